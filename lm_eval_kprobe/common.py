@@ -1,0 +1,54 @@
+"""What every layer needs: the error type, the logger, hashing and the shipped folders."""
+
+import hashlib
+import json
+import logging
+import sys
+from collections.abc import Iterable
+from difflib import get_close_matches
+from functools import cache
+from pathlib import Path
+from types import TracebackType
+from typing import Literal
+
+# A child of the harness's logger, so that our lines share its handler, format and level.
+log = logging.getLogger("lm_eval.kprobe")
+
+
+class KprobeError(Exception):
+    """A problem that the user can fix. The message names the cause and the fix."""
+
+
+@cache
+def print_errors_plainly() -> None:
+    """Let a `KprobeError` that ends the program print its message and no traceback."""
+    previous = sys.excepthook
+
+    def report(
+        kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
+        if isinstance(error, KprobeError):
+            print(f"\nkprobe error: {error}", file=sys.stderr)
+        else:
+            previous(kind, error, trace)
+
+    sys.excepthook = report
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """Return a sentence that offers the known name nearest to `name`, or else all of them."""
+    names = sorted(known)
+    if nearest := get_close_matches(name, names, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Choose from: {', '.join(names)}."
+
+
+def digest(value: object) -> str:
+    """Return a short hash of JSON data that is the same in every process and release."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def shipped_folder(name: Literal["tasks", "templates"]) -> Path:
+    """Locate a folder that a wheel holds inside the package, and a checkout beside it."""
+    package = Path(__file__).resolve().parent
+    return package / name if (package / name).is_dir() else package.parent / name

@@ -1,0 +1,1 @@
+"""Sources, readers and record types."""

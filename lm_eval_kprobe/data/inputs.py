@@ -1,0 +1,41 @@
+"""Opens a task's input files, and remembers their hashes for its signature."""
+
+import hashlib
+from collections import defaultdict
+from pathlib import Path
+
+from lm_eval_kprobe.common import KprobeError, digest
+from lm_eval_kprobe.data import store
+from lm_eval_kprobe.data.parsing import InputFile
+from lm_eval_kprobe.data.sources import pinned_file, source_of
+
+
+class Inputs:
+    """Everything that one task reads goes through one of these."""
+
+    def __init__(self) -> None:
+        self._hashes: defaultdict[str, set[str]] = defaultdict(set)
+
+    def published(self, path: str) -> InputFile:
+        return self.open(source_of(path), store.fetch(pinned_file(path)))
+
+    def mini(self, name: str) -> InputFile:
+        return self.open("mini", Path(__file__).parent / "mini" / name)
+
+    def open(self, role: str, path: Path) -> InputFile:
+        """Read a file, which the signature will list under `role`."""
+        try:
+            content = path.expanduser().read_bytes()
+        except OSError as error:
+            raise KprobeError(
+                f"Cannot read {path} (given as {role}): {error.strerror}. Check the path."
+            ) from error
+        self.record(role, hashlib.sha256(content).hexdigest())
+        return InputFile(str(path), content)
+
+    def record(self, role: str, content_hash: str) -> None:
+        """Note an input that is no file, such as a helper model."""
+        self._hashes[role].add(content_hash)
+
+    def hashes(self) -> dict[str, str]:
+        return {role: digest(sorted(hashes)) for role, hashes in sorted(self._hashes.items())}

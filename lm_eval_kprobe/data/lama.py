@@ -1,0 +1,129 @@
+"""Readers for T-REx, its prompt sets, BEAR and the mini facts."""
+
+import io
+import tarfile
+from collections.abc import Collection, Sequence
+from typing import Literal
+
+from pydantic import AliasChoices, BaseModel, Field
+
+from lm_eval_kprobe.data.facts import Fact, Prompt, Relation, select_relations
+from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.data.parsing import InputFile
+from lm_eval_kprobe.data.sources import is_published
+
+PromptSet = Literal["manual", "mine", "paraphrase", "manual_paraphrase", "pararel"]
+TrainingSet = Literal["autoprompt", "lpaqa"]
+
+
+class _FactRow(BaseModel):
+    # Where a record has both, `sub` is an id and `sub_label` the name.
+    subject: str = Field(validation_alias=AliasChoices("sub_label", "sub"))
+    object: str = Field(validation_alias=AliasChoices("obj_label", "obj"))
+
+
+class _PromptRow(BaseModel):
+    relation: str = ""
+    template: str = Field(validation_alias=AliasChoices("template", "pattern"))
+
+
+def read_trex(
+    inputs: Inputs,
+    relations: Collection[str] | None,
+    prompt_sets: Sequence[PromptSet] = (),
+    training: TrainingSet | None = None,
+) -> list[Relation]:
+    manual = {
+        row.relation: Prompt(row.template)
+        for row in inputs.published("lama/LAMA_relations.jsonl").records(_PromptRow)
+        if is_published(f"trex/{row.relation}/test.jsonl")
+    }
+    names = select_relations(manual, relations)
+    train = _training_facts(inputs, names, training) if training else {}
+    return [
+        Relation(
+            name,
+            manual[name],
+            test=_facts(inputs.published(f"trex/{name}/test.jsonl"), name),
+            prompts=tuple(
+                prompt
+                for prompt_set in prompt_sets
+                for prompt in _prompts(inputs, prompt_set, name, manual[name])
+            ),
+            train=train.get(name, ()),
+        )
+        for name in names
+    ]
+
+
+def read_bear(inputs: Inputs, relations: Collection[str] | None) -> list[Relation]:
+    metadata = inputs.published("bear/metadata_relations.json").json()
+    return [
+        Relation(
+            name,
+            Prompt(metadata[name]["templates"][0]),
+            test=_facts(inputs.published(f"bear/{name}.jsonl"), name),
+            answer_list=tuple(metadata[name]["answer_space_labels"]),
+        )
+        for name in select_relations(metadata, relations)
+    ]
+
+
+def read_mini_facts(inputs: Inputs, relations: Collection[str] | None) -> list[Relation]:
+    entries = inputs.mini("facts.json").json()["relations"]
+
+    def facts(name: str, split: str) -> tuple[Fact, ...]:
+        subjects_by_object = entries[name][split].items()
+        return tuple(Fact(name, sub, obj) for obj, subs in subjects_by_object for sub in subs)
+
+    return [
+        Relation(
+            name,
+            Prompt(entries[name]["prompts"][0]),
+            test=facts(name, "test"),
+            prompts=tuple(map(Prompt, entries[name]["prompts"])),
+            train=facts(name, "train"),
+        )
+        for name in select_relations(entries, relations)
+    ]
+
+
+def read_common_vocabulary(inputs: Inputs) -> tuple[str, ...]:
+    return tuple(word for _, word in inputs.published("lama/common_vocab_cased.txt").lines())
+
+
+def _facts(file: InputFile, relation: str) -> tuple[Fact, ...]:
+    return tuple(Fact(relation, row.subject, row.object) for row in file.records(_FactRow))
+
+
+def _prompts(inputs: Inputs, prompt_set: PromptSet, relation: str, manual: Prompt) -> list[Prompt]:
+    match prompt_set:
+        case "manual":
+            return [manual]
+        case "manual_paraphrase":
+            file = inputs.published(f"lpaqa/prompt/manual_paraphrase/{relation}.txt")
+            return [Prompt(line.strip()) for _, line in file.lines()]
+        case "pararel":
+            path = f"pararel/{relation}.jsonl"
+        case _:
+            path = f"lpaqa/prompt/{prompt_set}/{relation}.jsonl"
+    if not is_published(path):
+        return []
+    return [Prompt(row.template) for row in inputs.published(path).records(_PromptRow)]
+
+
+def _training_facts(
+    inputs: Inputs, relations: Sequence[str], training: TrainingSet
+) -> dict[str, tuple[Fact, ...]]:
+    if training == "autoprompt":
+        return {
+            name: _facts(inputs.published(f"trex/{name}/train.jsonl"), name) for name in relations
+        }
+    members = {f"TREx_train/{name}.jsonl": name for name in relations}
+    facts = {}
+    content = inputs.published("lpaqa/TREx_train.tar.gz").content
+    with tarfile.open(fileobj=io.BytesIO(content)) as archive:
+        for member in archive:
+            if (name := members.get(member.name)) and (stream := archive.extractfile(member)):
+                facts[name] = _facts(InputFile(member.name, stream.read()), name)
+    return facts

@@ -1,0 +1,36 @@
+"""Item ids and orders that do not depend on how a file happens to be sorted."""
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from itertools import chain, zip_longest
+from typing import TypeVar
+
+T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
+
+
+def unique_ids(names: Iterable[str]) -> list[str]:
+    """Keep repeated items apart: the second "a" becomes "a#2"."""
+    seen: Counter[str] = Counter()
+    ids = []
+    for name in names:
+        seen[name] += 1
+        ids.append(name if seen[name] == 1 else f"{name}#{seen[name]}")
+    return ids
+
+
+def hash_order(items: Iterable[T], name: Callable[[T], str]) -> list[T]:
+    return sorted(items, key=lambda item: hashlib.sha256(name(item).encode()).digest())
+
+
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups: defaultdict[K, list[T]] = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+def round_robin(groups: Iterable[Iterable[T]]) -> list[T]:
+    """Deal one item from each group in turn, so that any first N are a fair mix."""
+    return [item for item in chain.from_iterable(zip_longest(*groups)) if item is not None]

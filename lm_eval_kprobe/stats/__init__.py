@@ -1,0 +1,1 @@
+"""Outcomes in; metrics and their uncertainty out."""

@@ -1,0 +1,156 @@
+"""The ways to reduce per-item values to a metric, each with its linear approximation.
+
+Near its value every metric here behaves as a weighted sum of one term per item. That gives one
+formula for all standard errors: items are sampled, and their strata (relations, labels) are fixed.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Labels = NDArray[np.intp]
+Reducer = Literal["mean", "group_mean", "gold_mean", "harmonic", "geometric", "ratio", "auc", "f1"]
+
+
+@dataclass(frozen=True)
+class Table:
+    values: Floats
+    """Items by columns; NaN where an item lacks a value."""
+    groups: Labels
+    golds: Labels
+    """Equal for items with the same group and the same gold answer."""
+
+
+@dataclass(frozen=True)
+class Linearised:
+    value: float
+    terms: Floats
+    weights: Floats
+    strata: tuple[Labels, ...] = ()
+    """Nested, from the coarsest to the finest."""
+
+    def stderr(self) -> float:
+        """Return sqrt(sum of w^2 (term - its stratum's mean)^2 n / (n - 1)).
+
+        An item alone in its stratum says nothing of the spread there, so it is measured against
+        the next coarser stratum. That errs on the side of a larger error.
+        """
+        squares = np.full(len(self.terms), math.nan)
+        for stratum in (np.zeros(len(self.terms), dtype=np.intp), *self.strata):
+            sizes = _sizes(stratum)
+            deviations = self.terms - np.bincount(stratum, self.terms)[stratum] / sizes
+            squares = np.where(sizes > 1, deviations**2 * sizes / np.maximum(sizes - 1, 1), squares)
+        return math.sqrt(self.weights**2 @ squares)
+
+
+def labels(keys: Iterable[Hashable]) -> Labels:
+    """Number the distinct keys from zero."""
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys], dtype=np.intp)
+
+
+def _sizes(strata: Labels) -> Labels:
+    return np.bincount(strata)[strata]
+
+
+def _evenly_weighted(value: float, terms: Floats, *strata: Labels) -> Linearised:
+    return Linearised(float(value), terms, np.full(len(terms), 1 / len(terms)), strata)
+
+
+def _mean(table: Table) -> Linearised:
+    """The mean over items."""
+    values = table.values[:, 0]
+    return _evenly_weighted(values.mean(), values, table.groups)
+
+
+def _group_mean(table: Table) -> Linearised:
+    """The mean over groups of the mean within each."""
+    values = table.values[:, 0]
+    weights = 1 / _sizes(table.groups)
+    weights /= weights.sum()
+    return Linearised(float(np.average(values, weights=weights)), values, weights, (table.groups,))
+
+
+def _gold_mean(table: Table) -> Linearised:
+    """The mean over groups, of the mean over each group's gold answers, of the mean for each."""
+    values = table.values[:, 0]
+    within_gold = 1 / _sizes(table.golds)
+    weights = within_gold / np.bincount(table.groups, within_gold)[table.groups]
+    weights /= weights.sum()
+    value = float(np.average(values, weights=weights))
+    return Linearised(value, values, weights, (table.groups, table.golds))
+
+
+def _harmonic(table: Table) -> Linearised | None:
+    """The harmonic mean of the columns' means."""
+    shares = (~np.isnan(table.values)).mean(axis=0)
+    if not shares.all():
+        return None
+    means = np.nanmean(table.values, axis=0)
+    if not means.all():
+        return _evenly_weighted(0.0, np.full(len(table.values), math.nan))
+    value = len(means) / (1 / means).sum()
+    gradient = (value / means) ** 2 / len(means)
+    return _evenly_weighted(value, np.nan_to_num(table.values - means) / shares @ gradient)
+
+
+def _geometric(table: Table) -> Linearised:
+    """The geometric mean, of a column that holds logarithms."""
+    logs = table.values[:, 0]
+    value = math.exp(logs.mean())
+    return _evenly_weighted(value, value * logs)
+
+
+def _ratio(table: Table) -> Linearised | None:
+    """The mean of the first column over the mean of the second."""
+    above, below = table.values.T
+    if not below.mean():
+        return None
+    value = above.mean() / below.mean()
+    return _evenly_weighted(value, (above - value * below) / below.mean())
+
+
+def _auc(table: Table) -> Linearised | None:
+    """The area under the ROC curve, of the columns (score, label), with DeLong's terms."""
+    scores, is_true = table.values[:, 0], table.values[:, 1] == 1
+    if is_true.all() or not is_true.any():
+        return None
+    terms = np.empty(len(scores))
+    terms[is_true] = _share_below(scores[is_true], scores[~is_true])
+    terms[~is_true] = 1 - _share_below(scores[~is_true], scores[is_true])
+    classes = is_true.astype(np.intp)
+    return Linearised(float(terms[is_true].mean()), terms, 1 / _sizes(classes), (classes,))
+
+
+def _share_below(scores: Floats, others: Floats) -> Floats:
+    """For each score, the share of `others` below it. A tie counts half, as chance would."""
+    ranked = np.sort(others)
+    below_twice = np.searchsorted(ranked, scores, "left") + np.searchsorted(ranked, scores, "right")
+    return below_twice / (2 * len(ranked))
+
+
+def _f1(table: Table) -> Linearised | None:
+    """2 TP / (predicted true + true), of the columns (predicted, label)."""
+    if np.isnan(table.values).any():
+        return None
+    predicted, label = table.values.T
+    parts = np.column_stack([2 * predicted * label, predicted + label])
+    ratio = _ratio(Table(parts, table.groups, table.golds))
+    return ratio and _evenly_weighted(ratio.value, ratio.terms, label.astype(np.intp))
+
+
+REDUCERS: dict[Reducer, Callable[[Table], Linearised | None]] = {
+    "mean": _mean,
+    "group_mean": _group_mean,
+    "gold_mean": _gold_mean,
+    "harmonic": _harmonic,
+    "geometric": _geometric,
+    "ratio": _ratio,
+    "auc": _auc,
+    "f1": _f1,
+}
