@@ -1,0 +1,1 @@
+"""Texts in, log-probabilities out."""
