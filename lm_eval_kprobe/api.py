@@ -1,0 +1,38 @@
+"""The tasks of the `lm_eval` command, from Python."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lm_eval_kprobe.harness.backend import KprobeLM
+from lm_eval_kprobe.harness.catalog import find_task
+from lm_eval_kprobe.harness.models import LM, as_respondent, choose_scorer
+from lm_eval_kprobe.running.plan import LoadedTask
+from lm_eval_kprobe.running.runner import Result, run
+
+
+def load_model(pretrained: Any, *, device: str | None = None, **model_args: Any) -> LM:
+    """Load a causal or a masked model, as `--model kprobe` does.
+
+    `pretrained` is a name, a folder or a transformers model. The device is a GPU if there is one.
+    `model_args` are those of the harness's `hf` backend, such as `dtype` or `batch_size`.
+    """
+    return KprobeLM(pretrained, device=device or "auto", **model_args)
+
+
+def evaluate(
+    model: str | LM,
+    task: str,
+    *,
+    limit: int | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Result:
+    """Run one task, given by its name or the path of its YAML.
+
+    `model` is a name, a folder, what `load_model` returned, or any model of the harness.
+    `options` are what `--metadata` takes under "kprobe". Bad input raises `KprobeError`.
+    """
+    definition = find_task(task, options or {})
+    plan = LoadedTask(definition).plan(limit=limit)
+    lm = model if isinstance(model, LM) else load_model(model)
+    scorer = choose_scorer(lm, force_harness=definition.options.scorer == "harness")
+    return run(plan, as_respondent(lm, scorer))

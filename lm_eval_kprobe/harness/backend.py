@@ -1,0 +1,124 @@
+"""`--model kprobe`: the harness's Hugging Face backend, with masked models and our scorers."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from accelerate import PartialState
+from lm_eval.api.instance import Instance
+from lm_eval.models.huggingface import HFLM
+from tqdm.auto import tqdm
+from transformers import AutoModelForMaskedLM, PretrainedConfig
+
+from lm_eval_kprobe.common import KprobeError, log, print_errors_plainly
+from lm_eval_kprobe.harness.models import is_masked, local_scorer
+from lm_eval_kprobe.scoring.answers import AnswerTokens
+from lm_eval_kprobe.scoring.base import Sentence
+from lm_eval_kprobe.scoring.causal import CausalScorer
+from lm_eval_kprobe.scoring.masked import MaskedScorer
+from lm_eval_kprobe.scoring.network import Readout
+
+T = TypeVar("T")
+TokenisedRequest = tuple[tuple[str, str] | None, list[int], list[int]]
+
+_REQUESTS_PER_STEP = 256
+_LANGUAGE_HEADS = ("MaskedLM", "PreTraining", "LMHead")
+
+
+class KprobeLM(HFLM):
+    """Takes the arguments of `HFLM`, and tells masked from causal checkpoints by itself."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        print_errors_plainly()
+        if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not torch.accelerator.is_available():
+            PartialState(cpu=True)  # without this, Accelerate takes every CPU rank for the only one
+        super().__init__(*args, **kwargs)
+        if hasattr(self, "accelerator"):
+            self._rank = self.accelerator.process_index
+            self._world_size = self.accelerator.num_processes
+
+    def _get_backend(self, config: PretrainedConfig, *args: Any, **kwargs: Any) -> None:
+        if not is_masked(config):
+            super()._get_backend(config, *args, **kwargs)
+            return
+        saved_as = config.architectures or ()
+        if saved_as and not any(head in name for name in saved_as for head in _LANGUAGE_HEADS):
+            raise KprobeError(
+                f"{config.name_or_path} was saved as {saved_as[0]}, without the layer that "
+                "predicts words. Use the masked language model that it was tuned from."
+            )
+        self.AUTO_MODEL_CLASS = AutoModelForMaskedLM
+
+    def loglikelihood(
+        self, requests: list[Instance], disable_tqdm: bool = False
+    ) -> list[tuple[float, bool]]:
+        """A masked model gives the continuation's pseudo-log-likelihood, given the context."""
+        if not isinstance(scorer := local_scorer(self), MaskedScorer):
+            return list(super().loglikelihood(requests, disable_tqdm))
+
+        def read(pairs: Sequence[tuple[str, str]]) -> list[Readout]:
+            sentences = [Sentence((text,), given=context) for context, text in pairs]
+            return [readout for readout, _ in scorer.read(sentences, "original")]
+
+        pairs = [request.args for request in requests]
+        return self._answer(pairs, pairs, read, disable_tqdm)
+
+    def _loglikelihood_tokens(
+        self, requests: list[TokenisedRequest], disable_tqdm: bool = False, **kwargs: Any
+    ) -> list[tuple[float, bool]]:
+        scorer = local_scorer(self)
+        if self.backend != "causal" or not isinstance(scorer, CausalScorer):
+            return list(super()._loglikelihood_tokens(requests, disable_tqdm, **kwargs))
+
+        def read(pairs: Sequence[tuple[tuple[int, ...], tuple[int, ...]]]) -> list[Readout]:
+            return scorer.read([(context, AnswerTokens([answer])) for context, answer in pairs])
+
+        pairs = [self._within_window(context, answer) for _, context, answer in requests]
+        return self._answer(pairs, [texts for texts, _, _ in requests], read, disable_tqdm)
+
+    def loglikelihood_rolling(self, *args: Any, **kwargs: Any) -> list[float]:
+        self._refuse_if_masked("perplexity")
+        return list(super().loglikelihood_rolling(*args, **kwargs))
+
+    def generate_until(self, *args: Any, **kwargs: Any) -> list[str]:
+        self._refuse_if_masked("generation")
+        return list(super().generate_until(*args, **kwargs))
+
+    def _refuse_if_masked(self, work: str) -> None:
+        if is_masked(self.config):
+            raise KprobeError(f"A masked model cannot run {work} tasks. Leave those out.")
+
+    def _within_window(
+        self, context: list[int], answer: list[int]
+    ) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Cut other tasks' prompts on the left as `--model hf` does, so that the two agree."""
+        room = self.max_length + 1 - len(answer)
+        if not answer or room < 1:
+            raise KprobeError(
+                f"A continuation has {len(answer)} tokens; it needs 1 to {self.max_length}. "
+                "Check the task's choices."
+            )
+        if len(context) > room:
+            log.warning("Cutting %d tokens from the left of a prompt.", len(context) - room)
+        return tuple(context[-room:]), tuple(answer)
+
+    def _answer(
+        self,
+        pairs: Sequence[tuple[T, T]],
+        cache_keys: Sequence[tuple[str, str] | None],
+        read: Callable[[Sequence[tuple[T, T]]], list[Readout]],
+        quiet: bool,
+    ) -> list[tuple[float, bool]]:
+        # Sorting brings the requests that share a prefix into the same step.
+        order = sorted(range(len(pairs)), key=pairs.__getitem__)
+        answers = {}
+        with tqdm(total=len(order), desc="Scoring", disable=quiet or self.rank > 0) as progress:
+            for start in range(0, len(order), _REQUESTS_PER_STEP):
+                step = order[start : start + _REQUESTS_PER_STEP]
+                for i, readout in zip(step, read([pairs[i] for i in step]), strict=True):
+                    answers[i] = (float(readout.logprobs.sum()), bool(readout.is_greedy.all()))
+                    if cache_keys[i] is not None:
+                        self.cache_hook.add_partial("loglikelihood", cache_keys[i], answers[i])
+                progress.update(len(step))
+        return [answers[i] for i in range(len(pairs))]

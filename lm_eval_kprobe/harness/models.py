@@ -1,0 +1,143 @@
+"""Picks the best scorer for a harness model, and adapts the model to the runner."""
+
+import inspect
+from collections.abc import Sequence
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import LM, CacheHook
+from lm_eval.models.huggingface import HFLM
+from transformers import PretrainedConfig, PreTrainedTokenizerBase
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.running.runner import Respondent
+from lm_eval_kprobe.scoring.backend import BackendScorer, Pair
+from lm_eval_kprobe.scoring.base import Scorer
+from lm_eval_kprobe.scoring.causal import CausalScorer
+from lm_eval_kprobe.scoring.masked import MaskedScorer
+from lm_eval_kprobe.scoring.network import DEFAULT_TOKENS_PER_PASS, Network
+from lm_eval_kprobe.scoring.tokens import FunctionEncoder, TextEncoder, TransformersEncoder
+from lm_eval_kprobe.stats.outcome import Outcome
+
+__all__ = ["LM", "as_respondent", "choose_scorer", "is_masked", "local_scorer"]
+
+_LARGEST_BATCH = 16
+
+
+def is_masked(config: PretrainedConfig) -> bool:
+    """Tell whether a checkpoint is a bidirectional encoder."""
+    reads_leftwards = any(
+        getattr(config, flag, False) for flag in ("is_decoder", "is_encoder_decoder", "causal")
+    )
+    names_masked_head = any(name.endswith("ForMaskedLM") for name in config.architectures or ())
+    is_encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES or names_masked_head
+    return is_encoder and not reads_leftwards
+
+
+def as_respondent(lm: LM, scorer: Scorer) -> Respondent:
+    return Respondent(
+        _name(lm),
+        scorer,
+        cache=getattr(getattr(lm, "cache_hook", None), "dbdict", None),
+        rank=lm.rank,
+        ranks=lm.world_size,
+        gather=partial(_gather_everywhere, lm),
+    )
+
+
+def choose_scorer(lm: LM, *, force_harness: bool = False) -> Scorer:
+    if not isinstance(lm, HFLM):
+        return _backend_scorer(lm)
+    if is_masked(lm.config):
+        _require_masked_head(lm)
+        if force_harness:
+            raise KprobeError(
+                'A masked model has no left-to-right requests, so scorer: "harness" cannot run '
+                "it. Remove that option."
+            )
+    # A subclass that changes how the model is called must be called in its own way.
+    elif force_harness or lm.backend != "causal" or type(lm)._model_call is not HFLM._model_call:
+        return _backend_scorer(lm)
+    return local_scorer(lm)
+
+
+def local_scorer(lm: HFLM) -> CausalScorer | MaskedScorer:
+    """Return the scorer that runs the model directly. It is built, and checked, once."""
+    if not hasattr(lm, "_kprobe_scorer"):
+        lm._kprobe_scorer = _build_local_scorer(lm)
+    scorer: CausalScorer | MaskedScorer = lm._kprobe_scorer
+    return scorer
+
+
+def _build_local_scorer(lm: HFLM) -> CausalScorer | MaskedScorer:
+    batch = lm.batch_size
+    if batch == "auto":
+        batch = 1 if lm.device.type == "cpu" else _LARGEST_BATCH
+    network = Network(
+        lm.model,
+        tokens_per_pass=min(batch, _LARGEST_BATCH) * DEFAULT_TOKENS_PER_PASS,
+        autocast=lm.mixed_precision_dtype,
+    )
+    if is_masked(lm.config):
+        return MaskedScorer(network, TransformersEncoder(lm.tokenizer), window=lm.max_length)
+    encoder = TransformersEncoder(lm.tokenizer, add_special=lm.add_bos_token is not False)
+    return CausalScorer(network, encoder, prefix_token=lm.prefix_token_id, window=lm.max_length)
+
+
+def _require_masked_head(lm: HFLM) -> None:
+    model = lm.model.get_base_model() if hasattr(lm.model, "get_base_model") else lm.model
+    head = type(model).__name__
+    expected = MODEL_FOR_MASKED_LM_MAPPING_NAMES.get(lm.config.model_type)
+    if head != expected and not head.endswith("ForMaskedLM"):
+        raise KprobeError(
+            f"{_name(lm)} is a masked language model, but it was loaded as {head}, whose scores "
+            "would mean nothing. Use --model kprobe, with the same --model_args."
+        )
+
+
+def _backend_scorer(lm: LM) -> BackendScorer:
+    tokenizer = getattr(lm, "tokenizer", None)
+    encoder: TextEncoder | None = None
+    special_tokens = set(getattr(tokenizer, "special_tokens_set", ()))
+    if isinstance(tokenizer, PreTrainedTokenizerBase):
+        adds_special = getattr(lm, "add_bos_token", None) is not False
+        encoder = TransformersEncoder(tokenizer, add_special=adds_special)
+        added = tokenizer.added_tokens_decoder.values()
+        special_tokens = {*tokenizer.all_special_tokens, *(t.content for t in added if t.special)}
+    elif tokenizer is not None:
+        encoder = FunctionEncoder(partial(lm.tok_encode, add_special_tokens=False))
+    return BackendScorer(
+        partial(_loglikelihood, lm),
+        encoder,
+        special_tokens=special_tokens,
+        window=getattr(lm, "max_length", None),
+    )
+
+
+def _loglikelihood(lm: LM, pairs: Sequence[Pair]) -> list[float]:
+    requests = [Instance("loglikelihood", {}, pair, 0) for pair in pairs]
+    has_bars = "disable_tqdm" in inspect.signature(lm.loglikelihood).parameters
+    quiet: dict[str, Any] = {"disable_tqdm": True} if has_bars else {}
+    # The harness would cache every pair, under keys that ignore which model answered.
+    hook, lm.cache_hook = getattr(lm, "cache_hook", CacheHook(None)), CacheHook(None)
+    try:
+        return [logprob for logprob, _ in lm.loglikelihood(requests, **quiet)]
+    finally:
+        lm.cache_hook = hook
+
+
+def _gather_everywhere(lm: LM, outcomes: list[Outcome]) -> list[Outcome]:
+    gathered = [lm.gather_object(outcomes, dst=rank) for rank in range(lm.world_size)]
+    return list(chain.from_iterable(gathered[lm.rank]))
+
+
+def _name(lm: LM) -> str:
+    if isinstance(lm, HFLM):
+        return str(lm.config.name_or_path or type(lm.model).__name__)
+    served = getattr(lm, "model", None)
+    if isinstance(served, str):
+        return served
+    return str(getattr(getattr(lm, "tokenizer", None), "name_or_path", type(lm).__name__))

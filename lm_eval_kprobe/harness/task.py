@@ -1,0 +1,195 @@
+"""Presents a probe to the harness as a task with one request, of our own type, per item."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import LM
+from lm_eval.api.task import Task
+from lm_eval.config.task import TaskConfig
+from lm_eval.filters import build_filter_ensemble
+
+from lm_eval_kprobe.common import KprobeError, log, print_errors_plainly
+from lm_eval_kprobe.harness.catalog import check_scopes, tags_of
+from lm_eval_kprobe.harness.models import as_respondent, choose_scorer
+from lm_eval_kprobe.probes.base import Item
+from lm_eval_kprobe.results.format import sample_doc
+from lm_eval_kprobe.running.definition import define_task, option_names, split_scopes
+from lm_eval_kprobe.running.plan import LoadedTask, Plan
+from lm_eval_kprobe.running.runner import Result, run
+from lm_eval_kprobe.stats.outcome import Outcome
+
+REQUEST_TYPE = "kprobe"
+
+
+class ProbeTask(Task):
+    """The `class` of every task YAML. Building one is cheap: data is read on first use."""
+
+    OUTPUT_TYPE = REQUEST_TYPE
+    plan: Plan
+    _result: Result
+    _outcomes: dict[str, Outcome]
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        # Not Task.__init__, which would load a dataset and warn about generation settings.
+        self._filters = [build_filter_ensemble("none", [["take_first", None]])]
+        print_errors_plainly()
+        self.tags = tags_of(config)
+        self.run_options = config["metadata"].get("kprobe", {})
+        self.definition = define_task(config, self.tags, self.run_options)
+        self.VERSION = self.definition.version
+        own_files = [Path(path).name for path in self.definition.own_files().values()]
+        alias = config.get("task_alias", self.definition.name)
+        self._config = TaskConfig(
+            task=self.definition.name,
+            task_alias=f"{alias} ({', '.join(own_files)})" if own_files else alias,
+            output_type=REQUEST_TYPE,
+            num_fewshot=0,
+            metadata=config["metadata"],
+        )
+
+    @cached_property
+    def _loaded(self) -> LoadedTask:
+        return LoadedTask(self.definition)
+
+    def build_all_requests(
+        self,
+        *,
+        limit: int | None = None,
+        samples: list[int] | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+        system_instruction: str | None = None,
+        apply_chat_template: bool = False,
+        **_: Any,
+    ) -> None:
+        if apply_chat_template or system_instruction:
+            _warn_of_raw_text()
+        self.plan = self._loaded.plan(limit=limit, samples=samples)
+        if len(self.plan.items) < world_size:
+            raise KprobeError(
+                f"{self.task_name} has {len(self.plan.items)} items to test, too few for "
+                f"{world_size} processes. Raise --limit, or start fewer processes."
+            )
+        self._instances = [
+            _Request(self, doc, number)
+            for number, doc in self.doc_iterator(rank=rank, world_size=world_size)
+        ]
+
+    def doc_iterator(
+        self, *, rank: int = 0, world_size: int = 1, **_: Any
+    ) -> Iterator[tuple[int, dict[str, Any]]]:
+        for number in range(rank, len(self.plan.items), world_size):
+            item = self.plan.items[number]
+            yield number, {"id": item.id, "question": item.question, "gold": item.gold}
+
+    def accept(self, result: Result) -> None:
+        self._result = result
+        self._outcomes = {outcome.id: outcome for outcome in result.outcomes}
+
+    def prediction(self, doc: dict[str, Any]) -> str | None:
+        return self._outcomes[doc["id"]].prediction
+
+    def process_results(self, doc: dict[str, Any], results: object) -> dict[str, float | None]:
+        outcome = self._outcomes[doc["id"]]
+        # The doc is the one part of a logged sample that the harness stores as structured JSON.
+        doc.update(sample_doc(outcome))
+        # NAME_stderr must follow NAME, to overwrite the "N/A" that the harness puts there.
+        return {name: outcome.values.get(name) for name in self._reported()}
+
+    def aggregation(self) -> dict[str, Callable[[object], float | str]]:
+        return {name: _constant(value) for name, value in self._reported().items()}
+
+    def higher_is_better(self) -> dict[str, bool]:
+        return {metric.name: metric.higher_is_better for metric in self._loaded.probe.metrics}
+
+    def dump_config(self) -> dict[str, Any]:
+        config: dict[str, Any] = super().dump_config()
+        if hasattr(self, "_result"):
+            config["metadata"]["kprobe"] = self._result.record.model_dump(mode="json")
+        return config
+
+    def override_metric(self, metric_name: str) -> None:
+        log.info("%s computes its metrics even under --predict_only.", self.task_name)
+
+    def _reported(self) -> dict[str, float | str]:
+        reported: dict[str, float | str] = {}
+        for name, estimate in self._result.metrics.items():
+            reported[name] = estimate.value
+            reported[f"{name}_stderr"] = "N/A" if math.isnan(estimate.stderr) else estimate.stderr
+        return reported
+
+    def has_training_docs(self) -> bool:
+        return False
+
+    def has_validation_docs(self) -> bool:
+        return False
+
+    def has_test_docs(self) -> bool:
+        return True
+
+    def test_docs(self) -> Sequence[Item[Any]]:
+        return self._loaded.probe.items
+
+    def doc_to_text(self, doc: dict[str, Any]) -> str:
+        return str(doc["question"])
+
+    def doc_to_target(self, doc: dict[str, Any]) -> str:
+        return str(doc["gold"])
+
+    def construct_requests(self, doc: dict[str, Any], ctx: str, **kwargs: Any) -> Instance:
+        return _Request(self, doc, kwargs["metadata"][1])
+
+
+class _Request(Instance):
+    def __init__(self, task: ProbeTask, doc: dict[str, Any], number: int) -> None:
+        super().__init__(REQUEST_TYPE, doc, (doc["question"],), 0, (task.task_name, number, 1))
+        self.task = task
+
+
+def _answer_requests(lm: LM, requests: list[_Request]) -> list[str | None]:
+    """Run the requests' tasks. The harness calls this as the method `lm.kprobe`."""
+    tasks = list(dict.fromkeys(request.task for request in requests))
+    _check_options(tasks)
+    scorers = [
+        choose_scorer(lm, force_harness=task.definition.options.scorer == "harness")
+        for task in tasks
+    ]
+    if lm.rank == 0:
+        for task, scorer in zip(tasks, scorers, strict=True):
+            log.info("%s", task.plan.describe_cost(scorer.kind))
+    for task, scorer in zip(tasks, scorers, strict=True):
+        task.accept(run(task.plan, as_respondent(lm, scorer)))
+    return [request.task.prediction(request.doc) for request in requests]
+
+
+def _check_options(tasks: Sequence[ProbeTask]) -> None:
+    """Make the checks that need to know all tasks of the run."""
+    names = {name for task in tasks for name in (task.task_name, *task.tags)}
+    in_use = {option for task in tasks for option in option_names(type(task.definition.options))}
+    unused = set()
+    for task in tasks:
+        check_scopes(task.run_options, names)
+        plain, scoped = split_scopes(task.run_options)
+        unused |= (plain.keys() - in_use) | (scoped.keys() - names)
+    if unused:
+        log.warning("These options apply to no task of this run: %s.", ", ".join(sorted(unused)))
+
+
+def _constant(value: float | str) -> Callable[[object], float | str]:
+    return lambda _: value
+
+
+@cache
+def _warn_of_raw_text() -> None:
+    log.warning(
+        "kprobe tasks are completions, so they score raw text: the chat template and the system "
+        "instruction apply to the other tasks of this run only."
+    )
+
+
+# The evaluator calls the method named after the request type, on whatever backend is in use.
+setattr(LM, REQUEST_TYPE, _answer_requests)

@@ -1,0 +1,79 @@
+"""Candidate answers as one model can tell them apart, and their ranking. A tie is never a win."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Literal
+
+import numpy as np
+
+from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.scoring.base import Floats, Ints, ModelKind, Scorer, Scores
+
+Answers = Literal["typed", "vocab"]
+
+
+class Candidates:
+    """The words that are scored.
+
+    A word with an unknown token is left out, since it would get the score of every unknown word.
+    Words with the same tokens ("Turkey" and "turkey", if uncased) stay, and tie.
+    """
+
+    def __init__(self, scorer: Scorer, words: Sequence[str], answers: Answers) -> None:
+        self._one_token_only = answers == "vocab"
+        kept = scorer.one_token(words) if self._one_token_only else readable(scorer, words)
+        self.words = tuple(word for word, keep in zip(words, kept, strict=True) if keep)
+        if not self.words:
+            raise KprobeError(
+                f"The model's tokenizer can read none of the candidates, such as {words[0]!r}. "
+                "Check that the tokenizer belongs to the model."
+            )
+        self.index = {word: number for number, word in enumerate(self.words)}
+        self.dropped = len(words) - len(self.words)
+        spellings = scorer.encoder.spell(self.words) if scorer.encoder else self.words
+        uses = Counter(spellings)
+        self._colliding = {w for w, s in zip(self.words, spellings, strict=True) if uses[s] > 1}
+
+    def prediction(self, scores: Floats) -> str | None:
+        best = winner(scores)
+        return None if best is None else self.words[best]
+
+    def excuses(self, gold: str) -> bool:
+        """Tell whether a gold answer is outside what the protocol asks of this model."""
+        return self._one_token_only and gold not in self.index
+
+    def counts(self, golds: Collection[str]) -> dict[str, int]:
+        """Count the gold answers that cannot win, by reason."""
+        missing = "gold_not_in_vocabulary" if self._one_token_only else "gold_unreadable"
+        return {
+            missing: sum(gold not in self.index for gold in golds),
+            "gold_collides": sum(gold in self._colliding for gold in golds),
+        }
+
+
+def readable(scorer: Scorer, words: Sequence[str]) -> list[bool]:
+    if scorer.encoder is None:
+        return [True] * len(words)
+    return [tokens is not None for tokens in scorer.encoder.spell(words)]
+
+
+def answer_scores(scores: Scores, kind: ModelKind) -> Floats:
+    """Sum a causal model's tokens. Masks are filled independently, so average those."""
+    return scores.means if kind == "masked" else scores.totals
+
+
+def winner(scores: Floats) -> int | None:
+    """Return the place of the one highest score, if there is just one."""
+    best = np.flatnonzero(scores == scores.max())
+    return int(best[0]) if len(best) == 1 else None
+
+
+def ranks(scores: Floats) -> Ints:
+    """Rank from 1. Tied scores all get the worst of their places."""
+    return len(scores) - np.searchsorted(np.sort(scores), scores, side="left")
+
+
+def leaders(words: Sequence[str], scores: Floats, count: int = 5) -> list[tuple[str, float]]:
+    """Return the best few words with their scores, rounded for a log."""
+    order = np.argsort(-scores, kind="stable")[:count]
+    return [(words[place], round(float(scores[place]), 4)) for place in order]

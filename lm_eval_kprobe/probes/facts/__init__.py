@@ -1,0 +1,1 @@
+"""Relational facts: LAMA, prompt ensembles and BEAR."""

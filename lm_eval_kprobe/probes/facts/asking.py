@@ -1,0 +1,70 @@
+"""Turns subjects, prompts and candidates into a table of scores."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from lm_eval_kprobe.data.facts import Prompt
+from lm_eval_kprobe.probes.candidates import answer_scores
+from lm_eval_kprobe.scoring.base import Floats, Gap, ModelKind, Pll, Scorer, Sentence
+
+Scoring = Literal["cloze", "statement"]
+
+
+@dataclass(frozen=True)
+class UsablePrompts:
+    prompts: tuple[Prompt, ...]
+    skipped: int
+    """Prompts whose subject the model would not get to see."""
+    merged: int
+    """Prompts that this model would see as an earlier one."""
+
+
+@dataclass(frozen=True)
+class Asker:
+    scoring: Scoring = "cloze"
+    pll: Pll = "original"
+    capitalise: bool = False
+
+    @property
+    def scores_per_call(self) -> int:
+        """How many scores to ask for at once, which bounds the memory in use."""
+        return 2**21 if self.scoring == "cloze" else 2**12
+
+    def usable(self, prompts: Iterable[Prompt], kind: ModelKind) -> UsablePrompts:
+        offered = list(prompts)
+        allowed = [p for p in offered if p.subject_first or not self._sees_left_only(kind)]
+        distinct: dict[str, Prompt] = {}
+        for prompt in allowed:
+            distinct.setdefault(self.as_seen(prompt, kind), prompt)
+        skipped, merged = len(offered) - len(allowed), len(allowed) - len(distinct)
+        return UsablePrompts(tuple(distinct.values()), skipped, merged)
+
+    def as_seen(self, prompt: Prompt, kind: ModelKind) -> str:
+        return prompt.text.partition("[Y]")[0] if self._sees_left_only(kind) else prompt.text
+
+    def table(
+        self,
+        scorer: Scorer,
+        subjects: Sequence[str],
+        prompts: Sequence[Prompt],
+        answers: tuple[str, ...],
+    ) -> Floats:
+        """Return log P(answer | subject, prompt), indexed [subject, prompt, answer]."""
+        sides = [prompt.around_object(subject) for subject in subjects for prompt in prompts]
+        if self.scoring == "cloze":
+            gaps = [Gap(before, answers, after) for before, after in sides]
+            rows = [answer_scores(scores, scorer.kind) for scores in scorer.score_answers(gaps)]
+        else:
+            texts = (before + answer + after for before, after in sides for answer in answers)
+            sentences = [Sentence((self._cased(text),)) for text in texts]
+            rows = [scores.totals for scores in scorer.score_sentences(sentences, self.pll)]
+        return np.concatenate(rows).reshape(len(subjects), len(prompts), len(answers))
+
+    def _sees_left_only(self, kind: ModelKind) -> bool:
+        return kind == "causal" and self.scoring == "cloze"
+
+    def _cased(self, text: str) -> str:
+        return text[:1].upper() + text[1:] if self.capitalise else text

@@ -1,0 +1,123 @@
+"""What the probes of relational facts share: options, items and candidates."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+from lm_eval_kprobe.data.facts import Fact, Prompt, Relation
+from lm_eval_kprobe.data.ordering import hash_order, round_robin, unique_ids
+from lm_eval_kprobe.probes.base import HowMany, Item, Options, Probe, expecting, first
+from lm_eval_kprobe.probes.candidates import Answers, Candidates
+from lm_eval_kprobe.probes.facts.asking import Asker, Scoring
+from lm_eval_kprobe.scoring.base import Floats, Pll, Scorer
+from lm_eval_kprobe.stats.metrics import Metric
+from lm_eval_kprobe.stats.outcome import Outcome
+
+ACC = Metric("acc", "group_mean", unit="fact", headline=True)
+ACC_MACRO = Metric("acc_macro", "gold_mean", ("acc",), unit="fact")
+
+_Relations = Annotated[
+    tuple[str, ...],
+    Field(min_length=1),
+    expecting('a list such as ["P19"]'),
+    # Neither order nor repeats change what is asked, so they must not change the signature.
+    AfterValidator(lambda names: tuple(sorted(set(names)))),
+]
+
+
+class RelationOptions(Options):
+    relations: _Relations | None = None
+    test_facts: HowMany = "all"
+    pll: Pll = "original"
+
+
+class LamaOptions(RelationOptions):
+    answers: Answers = "typed"
+    scoring: Scoring = "cloze"
+
+
+class FactProbe(Probe[Fact]):
+    """Each relation is a part of its own."""
+
+    batch_size = 512
+
+    def __init__(
+        self,
+        relations: Sequence[Relation],
+        test_facts: HowMany,
+        asker: Asker,
+        vocabulary: tuple[str, ...] | None = None,
+    ) -> None:
+        self._relations = {relation.name: relation for relation in relations}
+        self._asker = asker
+        self._vocabulary = vocabulary
+        # Relations are scored one after the other, and with `vocab` all have the same words.
+        self._candidates_among = lru_cache(maxsize=1)(Candidates)
+        self.items = round_robin(
+            first(hash_order(as_items(relation, relation.test), lambda i: i.id), test_facts)
+            for relation in relations
+        )
+
+    def part(self, item: Item[Fact]) -> str:
+        return item.group
+
+    def _words(self, relation: str) -> tuple[str, ...]:
+        return self._vocabulary or self._relations[relation].objects
+
+    def _candidates(self, scorer: Scorer, relation: str) -> Candidates:
+        answers: Answers = "vocab" if self._vocabulary else "typed"
+        return self._candidates_among(scorer, self._words(relation), answers)
+
+    def _coverage(self, scorer: Scorer, relation: str) -> dict[str, int]:
+        candidates = self._candidates(scorer, relation)
+        return {"candidates": len(candidates.words), "candidates_dropped": candidates.dropped}
+
+    def _tables(
+        self, scorer: Scorer, items: Sequence[Item[Fact]], prompts: Sequence[Prompt]
+    ) -> Iterator[tuple[Item[Fact], Floats]]:
+        """Yield the (prompt x candidate) scores of one relation's items, a few at a time."""
+        if not items:
+            return
+        words = self._candidates(scorer, items[0].group).words
+        step = max(1, self._asker.scores_per_call // (len(prompts) * len(words)))
+        for start in range(0, len(items), step):
+            batch = items[start : start + step]
+            subjects = [item.record.subject for item in batch]
+            yield from zip(batch, self._asker.table(scorer, subjects, prompts, words), strict=True)
+
+    def _outcomes(
+        self,
+        scorer: Scorer,
+        items: Sequence[Item[Fact]],
+        prompts: Sequence[Prompt],
+        judge: Callable[[Item[Fact], Candidates, Floats], Outcome],
+    ) -> list[Outcome]:
+        """Judge the items that can be asked, and give the others the reason why not."""
+        if not prompts:
+            return [item.outcome(counts={"no_usable_prompt": 1}) for item in items]
+        candidates = self._candidates(scorer, items[0].group)
+        asked = [item for item in items if not candidates.excuses(item.gold)]
+        judged = {
+            item.id: judge(item, candidates, table)
+            for item, table in self._tables(scorer, asked, prompts)
+        }
+        return [
+            judged.get(item.id) or item.outcome(counts=candidates.counts([item.gold]))
+            for item in items
+        ]
+
+
+def as_items(relation: Relation, facts: Sequence[Fact]) -> list[Item[Fact]]:
+    ids = unique_ids(f"{fact.relation}/{fact.subject}/{fact.object}" for fact in facts)
+    return [
+        Item(name, fact.relation, relation.manual.question(fact.subject), fact.object, fact)
+        for name, fact in zip(ids, facts, strict=True)
+    ]
+
+
+def secondary(*names: str) -> tuple[Metric, ...]:
+    """Declare metrics that are averaged as `acc` is."""
+    return tuple(replace(ACC, name=name, columns=(name,), headline=False) for name in names)

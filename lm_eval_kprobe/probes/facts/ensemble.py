@@ -1,0 +1,150 @@
+"""Facts under ensembles of prompts that are fitted to the model (Jiang et al. 2020)."""
+
+from collections import Counter
+from collections.abc import Sequence
+from math import comb
+
+import numpy as np
+
+from lm_eval_kprobe.data.facts import Fact, Prompt
+from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.data.lama import (
+    PromptSet,
+    TrainingSet,
+    read_common_vocabulary,
+    read_mini_facts,
+    read_trex,
+)
+from lm_eval_kprobe.probes.base import Fit, HowMany, Item, Setup, first
+from lm_eval_kprobe.probes.candidates import Candidates, leaders
+from lm_eval_kprobe.probes.facts.asking import Asker
+from lm_eval_kprobe.probes.facts.base import (
+    ACC,
+    ACC_MACRO,
+    FactProbe,
+    LamaOptions,
+    as_items,
+    secondary,
+)
+from lm_eval_kprobe.probes.facts.fitting import (
+    TrainingScores,
+    accuracies,
+    optimal_weights,
+    weighted_sum,
+)
+from lm_eval_kprobe.scoring.base import Floats, ModelKind, Scorer
+from lm_eval_kprobe.stats.outcome import Outcome
+
+_TOP_K = (1, 3, 5)
+
+
+class EnsembleSetup(Setup):
+    prompt_sets: tuple[PromptSet, ...] = ()
+    training_set: TrainingSet = "autoprompt"
+
+
+class EnsembleOptions(LamaOptions):
+    test_facts: HowMany = 100
+    train_facts: HowMany = 100
+
+
+class LamaEnsemble(FactProbe):
+    setup_type = EnsembleSetup
+    options_type = EnsembleOptions
+    metrics = (
+        ACC,
+        ACC_MACRO,
+        *secondary("acc_manual", *(f"acc_top{k}" for k in _TOP_K), "acc_oracle", "consistency"),
+    )
+    batch_size = 32
+
+    def __init__(self, setup: EnsembleSetup, options: EnsembleOptions, inputs: Inputs) -> None:
+        super().__init__(
+            read_mini_facts(inputs, options.relations)
+            if setup.data == "mini"
+            else read_trex(inputs, options.relations, setup.prompt_sets, setup.training_set),
+            options.test_facts,
+            Asker(options.scoring, options.pll),
+            vocabulary=read_common_vocabulary(inputs) if options.answers == "vocab" else None,
+        )
+        self._train_facts = options.train_facts
+
+    def cost(self, item: Item[Fact], kind: ModelKind) -> int:
+        prompts = self._asker.usable(self._relations[item.group].prompts, kind).prompts
+        return len(prompts) * len(self._words(item.group))
+
+    def training_items(self, part: str) -> Sequence[Item[Fact]]:
+        relation = self._relations[part]
+        words, tested = set(self._words(part)), set(relation.test)
+        usable = [fact for fact in relation.train if fact.object in words and fact not in tested]
+        return as_items(relation, first(usable, self._train_facts))
+
+    def fit(self, scorer: Scorer, part: str, training: Sequence[Item[Fact]]) -> Fit:
+        """Rank and weight the prompts. With no training fact, they keep their order and tie."""
+        usable = self._asker.usable(self._relations[part].prompts, scorer.kind)
+        prompts = usable.prompts
+        counts = {
+            "prompts_skipped": usable.skipped,
+            "prompts_merged": usable.merged,
+            "relations_without_prompts": int(not prompts),
+            "relations_with_one_prompt": int(len(prompts) == 1),
+        }
+        if not prompts:
+            return Fit({"prompts": []}, counts)
+
+        candidates = self._candidates(scorer, part)
+        answerable = [item for item in training if item.gold in candidates.index]
+        train_acc: Sequence[float | None] = [None] * len(prompts)
+        weights = np.full(len(prompts), 1 / len(prompts))
+        with TrainingScores(len(prompts), len(candidates.words)) as scores:
+            for item, table in self._tables(scorer, answerable, prompts):
+                scores.add(table, candidates.index[item.gold])
+            if answerable:
+                train_acc, weights = accuracies(scores).tolist(), optimal_weights(scores)
+        counts["train_facts_dropped"] = len(training) - len(answerable)
+        counts["relations_without_train_facts"] = int(not answerable)
+        ranked = [
+            {"prompt": prompts[i].text, "train_acc": train_acc[i], "weight": float(weights[i])}
+            for i in sorted(range(len(prompts)), key=lambda i: -(train_acc[i] or 0))
+        ]
+        coverage = self._coverage(scorer, part)
+        return Fit({"prompts": ranked, "train_facts": len(answerable), **coverage}, counts)
+
+    def score(self, scorer: Scorer, items: Sequence[Item[Fact]], fit: Fit) -> list[Outcome]:
+        relation = self._relations[items[0].group]
+        ranked = [Prompt(entry["prompt"]) for entry in fit.chosen["prompts"]]
+        weights = np.array([entry["weight"] for entry in fit.chosen["prompts"]])
+        # The manual prompt is asked too, as the last row unless the ensemble has it already.
+        prompts = self._asker.usable([*ranked, relation.manual], scorer.kind).prompts
+        seen = [self._asker.as_seen(prompt, scorer.kind) for prompt in prompts]
+        manual = self._asker.as_seen(relation.manual, scorer.kind)
+        manual_row = seen.index(manual) if manual in seen else None
+        return self._outcomes(
+            scorer,
+            items,
+            prompts if ranked else (),
+            lambda item, candidates, table: _judge(item, candidates, table, weights, manual_row),
+        )
+
+
+def _judge(
+    item: Item[Fact], candidates: Candidates, table: Floats, weights: Floats, manual_row: int | None
+) -> Outcome:
+    ranked = table[: len(weights)]
+    combined = weighted_sum(ranked, weights)
+    predictions = {
+        "acc": candidates.prediction(combined),
+        **{f"acc_top{k}": candidates.prediction(ranked[:k].mean(axis=0)) for k in _TOP_K},
+    }
+    details: dict[str, object] = {"top": leaders(candidates.words, combined)}
+    if manual_row is not None:
+        predictions["acc_manual"] = details["manual"] = candidates.prediction(table[manual_row])
+    values: dict[str, float] = {name: word == item.gold for name, word in predictions.items()}
+
+    votes = Counter(candidates.prediction(row) for row in ranked)
+    del votes[None]
+    values["acc_oracle"] = item.gold in votes
+    if len(ranked) > 1:
+        values["consistency"] = sum(comb(n, 2) for n in votes.values()) / comb(len(ranked), 2)
+    counts = candidates.counts([item.gold]) | {"tied": predictions["acc"] is None}
+    return item.outcome(predictions["acc"], values, counts, details)

@@ -1,0 +1,90 @@
+"""Facts under one prompt per relation: LAMA (Petroni et al. 2019) and BEAR (Wiland et al. 2024)."""
+
+import math
+from collections.abc import Sequence
+
+from lm_eval_kprobe.data.facts import Fact
+from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.data.lama import read_bear, read_common_vocabulary, read_mini_facts, read_trex
+from lm_eval_kprobe.probes.base import Fit, Item, Setup
+from lm_eval_kprobe.probes.candidates import Candidates, leaders
+from lm_eval_kprobe.probes.facts.asking import Asker
+from lm_eval_kprobe.probes.facts.base import (
+    ACC,
+    ACC_MACRO,
+    FactProbe,
+    LamaOptions,
+    RelationOptions,
+    secondary,
+)
+from lm_eval_kprobe.scoring.base import Floats, ModelKind, Scorer
+from lm_eval_kprobe.stats.metrics import Metric
+from lm_eval_kprobe.stats.outcome import Outcome
+
+
+class SinglePromptProbe(FactProbe):
+    def cost(self, item: Item[Fact], kind: ModelKind) -> int:
+        return len(self._words(item.group))
+
+    def fit(self, scorer: Scorer, part: str, training: Sequence[Item[Fact]]) -> Fit:
+        return Fit({"prompt": self._relations[part].manual.text, **self._coverage(scorer, part)})
+
+    def score(self, scorer: Scorer, items: Sequence[Item[Fact]], fit: Fit) -> list[Outcome]:
+        relation = self._relations[items[0].group]
+        prompts = self._asker.usable([relation.manual], scorer.kind).prompts
+        return self._outcomes(scorer, items, prompts, self._judge)
+
+    def _judge(self, item: Item[Fact], candidates: Candidates, table: Floats) -> Outcome:
+        (scores,) = table
+        relation = self._relations[item.group]
+        gold = candidates.index.get(item.gold)
+        rank = filtered_rank = math.inf
+        if gold is not None:
+            ahead = scores >= scores[gold]
+            others = relation.true_objects[item.record.subject] - {item.gold}
+            other_places = [candidates.index[word] for word in others if word in candidates.index]
+            rank = int(ahead.sum())
+            filtered_rank = rank - int(ahead[other_places].sum())
+        values = {
+            "acc": rank == 1,
+            "acc_filtered": filtered_rank == 1,
+            "p10": rank <= 10,
+            "mrr": 1 / rank,
+            "acc_majority": item.gold == relation.commonest_object,
+        }
+        wanted = {column for metric in self.metrics for column in metric.columns}
+        prediction = candidates.prediction(scores)
+        return item.outcome(
+            prediction,
+            {name: value for name, value in values.items() if name in wanted},
+            counts=candidates.counts([item.gold]) | {"tied": prediction is None},
+            details={
+                "rank": None if gold is None else rank,
+                "top": leaders(candidates.words, scores),
+            },
+        )
+
+
+class Lama(SinglePromptProbe):
+    options_type = LamaOptions
+    metrics = (ACC, ACC_MACRO, *secondary("acc_filtered", "p10", "mrr", "acc_majority"))
+
+    def __init__(self, setup: Setup, options: LamaOptions, inputs: Inputs) -> None:
+        read = read_mini_facts if setup.data == "mini" else read_trex
+        super().__init__(
+            read(inputs, options.relations),
+            options.test_facts,
+            Asker(options.scoring, options.pll),
+            vocabulary=read_common_vocabulary(inputs) if options.answers == "vocab" else None,
+        )
+
+
+class Bear(SinglePromptProbe):
+    options_type = RelationOptions
+    metrics = (Metric("acc", unit="fact", headline=True),)
+    batch_size = 16
+
+    def __init__(self, setup: Setup, options: RelationOptions, inputs: Inputs) -> None:
+        # BEAR's own scorer capitalises each statement.
+        asker = Asker("statement", options.pll, capitalise=True)
+        super().__init__(read_bear(inputs, options.relations), options.test_facts, asker)

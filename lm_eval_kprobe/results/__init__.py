@@ -1,0 +1,1 @@
+"""The stored format, and what reads it. Nothing here imports torch."""

@@ -1,0 +1,64 @@
+"""What a run stores: a record per task in the results file, and a `doc` per logged sample.
+
+Users keep these files, so a change here needs a new version and a migration from the old one.
+"""
+
+from dataclasses import asdict
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from lm_eval_kprobe.stats.metrics import Metric
+from lm_eval_kprobe.stats.outcome import Outcome
+
+FORMAT_VERSION = 1
+
+
+class Signature(BaseModel):
+    """What was asked. Runs with equal signatures can be compared, whatever their models."""
+
+    task_version: int
+    probe: str
+    setup: dict[str, Any]
+    options: dict[str, Any]
+    """Those that change scores. An option that names a file is under `inputs` instead."""
+    inputs: dict[str, str]
+    """Hashes of the data, templates and helper models."""
+    items: str
+    """A hash of the ids of the tested items."""
+
+
+class ModelRecord(BaseModel):
+    """Who answered, and how."""
+
+    name: str
+    kind: Literal["causal", "masked"]
+    fingerprint: str
+    """A hash of the model's scores on a fixed text."""
+    settings: dict[str, str]
+
+
+class TaskRecord(BaseModel):
+    """Stored at `configs[TASK].metadata.kprobe`."""
+
+    format_version: int = FORMAT_VERSION
+    kprobe_version: str
+    signature: Signature
+    model: ModelRecord
+    metrics: list[Metric]
+    tested: int
+    partial: bool
+    """Whether `--limit` or `--samples` left items out."""
+    own_files: dict[str, str]
+    """The user's files that stood in for the task's own, by option."""
+    counts: dict[str, int]
+    """What was dropped, shortened or tied, by reason."""
+    groups: dict[str, dict[str, float | None]]
+    """For each relation, its number of items and its metrics."""
+    fits: dict[str, dict[str, Any]]
+    """What was chosen for this model, by relation or else under "all"."""
+    seconds: float
+
+
+def sample_doc(outcome: Outcome) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, **asdict(outcome)}

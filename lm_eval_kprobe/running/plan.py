@@ -1,0 +1,78 @@
+"""A task with its data loaded, and the items that one run tests."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, cast
+
+from lm_eval_kprobe.common import KprobeError, digest
+from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.data.ordering import grouped
+from lm_eval_kprobe.probes.base import Item, Probe
+from lm_eval_kprobe.probes.registry import PROBES
+from lm_eval_kprobe.results.format import Signature
+from lm_eval_kprobe.running.definition import TaskDefinition
+from lm_eval_kprobe.scoring.base import ModelKind
+
+
+class LoadedTask:
+    def __init__(self, definition: TaskDefinition) -> None:
+        self.definition = definition
+        inputs = Inputs()
+        build = cast(Callable[..., Probe[Any]], PROBES[definition.probe])
+        self.probe = build(definition.setup, definition.options, inputs)
+        self.input_hashes = inputs.hashes()
+
+    def plan(self, *, limit: int | None = None, samples: Sequence[int] | None = None) -> "Plan":
+        """Choose all items, the first `limit`, or those at the places `samples`, in that order."""
+        items = self.probe.items
+        if not samples:
+            if limit is not None and limit < 1:
+                raise KprobeError(f"The limit is {limit}. It must be at least 1.")
+            return Plan(self, items[:limit])
+        if len(set(samples)) < len(samples) or min(samples) < 0 or max(samples) >= len(items):
+            raise KprobeError(
+                f"{self.definition.name} has the items 0 to {len(items) - 1}. "
+                "Choose among those, each at most once."
+            )
+        return Plan(self, [items[place] for place in samples])
+
+
+@dataclass(frozen=True)
+class Plan:
+    task: LoadedTask
+    items: Sequence[Item[Any]]
+
+    @property
+    def partial(self) -> bool:
+        return len(self.items) < len(self.task.probe.items)
+
+    @cached_property
+    def training(self) -> dict[str, Sequence[Item[Any]]]:
+        """Each tested part's training items. A partial run fits on no more than it tests."""
+        probe = self.task.probe
+        return {
+            part: probe.training_items(part)[: len(tested) if self.partial else None]
+            for part, tested in grouped(self.items, probe.part).items()
+        }
+
+    @cached_property
+    def signature(self) -> Signature:
+        definition = self.task.definition
+        return Signature(
+            task_version=definition.version,
+            probe=definition.probe,
+            setup=definition.setup.model_dump(mode="json"),
+            options=definition.scoring_options(),
+            inputs=self.task.input_hashes,
+            items=digest(sorted(item.id for item in self.items)),
+        )
+
+    def describe_cost(self, kind: ModelKind) -> str:
+        training = [item for items in self.training.values() for item in items]
+        texts = sum(self.task.probe.cost(item, kind) for item in [*self.items, *training])
+        fitted_on = f", fitted on {len(training):,} more" if training else ""
+        return (
+            f"{self.task.definition.name}: {len(self.items):,} of "
+            f"{len(self.task.probe.items):,} items{fitted_on}; about {texts:,} texts to score"
+        )
