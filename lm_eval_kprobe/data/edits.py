@@ -1,0 +1,183 @@
+"""Record types and readers for edits: CounterFact's schema, and TempLAMA's chains."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated
+
+from pydantic import AfterValidator, AliasPath, BaseModel, Field
+
+from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.data.ordering import grouped
+from lm_eval_kprobe.data.parsing import InputFile, Text
+
+SUBJECT_SLOT = "{}"
+
+
+@dataclass(frozen=True)
+class EditRecord:
+    """A fact's change from `old` to `new`."""
+
+    id: str
+    relation: str
+    subject: str
+    pattern: str
+    """The prompt, with {} for the subject."""
+    old: str
+    new: str
+    paraphrases: tuple[str, ...]
+    neighbours: tuple[str, ...]
+    """Prompts for which `old` must stay true."""
+
+    @property
+    def prompt(self) -> str:
+        return fill(self.pattern, self.subject)
+
+
+@dataclass(frozen=True)
+class Chain:
+    """One subject's answers to one question, over the years, oldest first."""
+
+    id: str
+    relation: str
+    subject_id: str
+    question: str
+    answers: tuple[tuple[str, str], ...]
+    """(year, answer) pairs."""
+
+    def prompt(self, year: str) -> str:
+        return f"In {year}, {self.question}"
+
+    def as_record(self) -> EditRecord:
+        """View the last change as an edit, after which the year before must keep its answer."""
+        (earlier_year, old), (year, new) = self.answers[-2:]
+        return EditRecord(
+            self.id,
+            self.relation,
+            self.subject_id,
+            self.prompt(year),
+            old,
+            new,
+            paraphrases=(f"As of {year}, {self.question}",),
+            neighbours=(self.prompt(earlier_year),),
+        )
+
+
+def fill(pattern: str, subject: str) -> str:
+    return pattern.replace(SUBJECT_SLOT, subject)
+
+
+def _with_subject_slot(pattern: str) -> str:
+    if SUBJECT_SLOT not in pattern:
+        raise ValueError("should hold {} where the subject goes")
+    return pattern
+
+
+class _Target(BaseModel):
+    text: Text = Field(alias="str")
+
+
+class _Rewrite(BaseModel):
+    prompt: Annotated[Text, AfterValidator(_with_subject_slot)]
+    relation_id: Text
+    subject: Text
+    target_true: _Target
+    target_new: _Target
+
+
+class _CounterFactRow(BaseModel):
+    case_id: int
+    requested_rewrite: _Rewrite
+    paraphrase_prompts: tuple[Text, ...]
+    neighborhood_prompts: tuple[Text, ...]
+
+
+class _WrongRelationRow(BaseModel):
+    relation: str
+    wrong: list[str]
+
+
+class _YearRow(BaseModel):
+    id: str
+    relation: str
+    query: str
+    date: str
+    answer: str = Field(validation_alias=AliasPath("answer", 0, "name"))
+
+
+def read_counterfact(file: InputFile) -> list[EditRecord]:
+    """Read records whose ids are their `case_id`."""
+    records = [
+        EditRecord(
+            str(row.case_id),
+            row.requested_rewrite.relation_id,
+            row.requested_rewrite.subject,
+            row.requested_rewrite.prompt,
+            row.requested_rewrite.target_true.text,
+            row.requested_rewrite.target_new.text,
+            row.paraphrase_prompts,
+            row.neighborhood_prompts,
+        )
+        for row in file.records(_CounterFactRow)
+    ]
+    if not records:
+        raise KprobeError(
+            f"{file.name} holds no records. Expected records in CounterFact's schema."
+        )
+    commonest_id, uses = Counter(record.id for record in records).most_common(1)[0]
+    if uses > 1:
+        raise file.error(f"case_id {commonest_id}", f"used {uses} times. Give each record its own.")
+    return records
+
+
+def without_lead_ins(records: Sequence[EditRecord]) -> tuple[list[EditRecord], int]:
+    """Remove the unrelated text that CounterFact puts before a paraphrase.
+
+    What stays is the longest ending that is one of the relation's prompts, filled with the
+    subject. Also returns the number of paraphrases that have no such ending and stay whole.
+    """
+    by_relation = grouped(records, lambda record: record.relation)
+    patterns = {name: {record.pattern for record in group} for name, group in by_relation.items()}
+    cleaned, unmatched = [], 0
+    for record in records:
+        prompts = [fill(pattern, record.subject) for pattern in patterns[record.relation]]
+        endings = [
+            max(filter(paraphrase.endswith, prompts), key=len, default=None)
+            for paraphrase in record.paraphrases
+        ]
+        unmatched += endings.count(None)
+        paraphrases = (end or whole for end, whole in zip(endings, record.paraphrases, strict=True))
+        cleaned.append(replace(record, paraphrases=tuple(paraphrases)))
+    return cleaned, unmatched
+
+
+def read_wrong_relations(file: InputFile) -> dict[str, list[str]]:
+    """Return, by relation, patterns that resemble its own but mean something else."""
+    return {
+        row.relation: [pattern.removesuffix(".") for pattern in row.wrong if "[Y]" not in pattern]
+        for row in file.records(_WrongRelationRow)
+    }
+
+
+def read_authors_neighbours(inputs: Inputs) -> dict[str, list[str]]:
+    """Return, by case id, the ids of the demonstrations that IKE's authors used, nearest first."""
+    lines = inputs.published("ike/corpus_idx.txt").lines()
+    return {str(number - 1): line.split() for number, line in lines}
+
+
+def read_chains(inputs: Inputs) -> list[Chain]:
+    chains = []
+    for entry in inputs.published("ike/time_editing.json").json():
+        years = [_YearRow.model_validate(fields) for fields in entry]
+        oldest = years[0]
+        chains.append(
+            Chain(
+                oldest.id,
+                oldest.relation,
+                subject_id=oldest.id.partition("_")[0],
+                question=oldest.query.removesuffix(" _X_."),
+                answers=tuple((year.date, year.answer) for year in years),
+            )
+        )
+    return chains

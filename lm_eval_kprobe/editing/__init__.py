@@ -1,0 +1,1 @@
+"""Editors, and the demonstrations that in-context editing is made of."""

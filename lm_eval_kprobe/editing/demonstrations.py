@@ -1,0 +1,94 @@
+"""Copy, update and retain demonstrations (Zheng et al. 2023)."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Literal, TypeVar, get_args
+
+from lm_eval_kprobe.data.edits import EditRecord
+from lm_eval_kprobe.data.ordering import hash_order
+
+T = TypeVar("T")
+Kind = Literal["copy", "update", "retain"]
+Ratio = tuple[int, int, int]
+Retrieve = Callable[[EditRecord], Sequence[EditRecord]]
+"""From a tested record to the records for its demonstrations, the most similar first."""
+
+
+@dataclass(frozen=True)
+class NewFact:
+    prompt: str
+    answer: str
+
+
+@dataclass(frozen=True)
+class Demonstration:
+    kind: Kind
+    fact: NewFact
+    prompt: str
+    answer: str
+    record_id: str
+    rank: int
+    """Its place by similarity. When the prompt is too long, the highest ranks go first."""
+
+
+@dataclass(frozen=True)
+class Demonstrator:
+    """Chooses a case's demonstrations from the seed and the case alone."""
+
+    retrieve: Retrieve
+    k: int
+    ratio: Ratio
+    seed: int
+    shuffle: bool = False
+    copy_tested_fact: bool = False
+
+    def demonstrations(self, record: EditRecord) -> list[Demonstration]:
+        """Return them in the order of the prompt."""
+        sources = self.retrieve(record)[: self.k]
+        salt = f"{self.seed}/{record.id}"
+        kinds = shuffled(apportion(len(sources), self.ratio), f"{salt}/kinds")
+        chosen = [
+            _demonstrate(source, kind, rank, f"{salt}/{source.id}")
+            for rank, (source, kind) in enumerate(zip(sources, kinds, strict=True))
+        ]
+        ordered = shuffled(chosen, f"{salt}/order") if self.shuffle else chosen[::-1]
+        if self.copy_tested_fact:
+            ordered.append(_demonstrate(record, "copy", -1, salt))
+        return ordered
+
+
+def apportion(count: int, ratio: Ratio) -> list[Kind]:
+    """Share `count` among the kinds by largest remainder. A tie goes to the earlier kind."""
+    quotas = [Fraction(count * part, sum(ratio)) for part in ratio]
+    by_remainder = sorted(range(len(ratio)), key=lambda place: -(quotas[place] % 1))
+    rounded_up = by_remainder[: count - sum(map(int, quotas))]
+    return [
+        kind
+        for place, kind in enumerate(get_args(Kind))
+        for _ in range(int(quotas[place]) + (place in rounded_up))
+    ]
+
+
+def eligible(record: EditRecord, pool: Iterable[EditRecord]) -> list[EditRecord]:
+    """Leave out the record itself, and whatever else would give away its answer."""
+    return [
+        other
+        for other in pool
+        if (other.subject, other.relation) != (record.subject, record.relation)
+    ]
+
+
+def shuffled(items: Iterable[T], salt: str) -> list[T]:
+    """Shuffle by hashing, which unlike `random` is promised to stay the same in every Python."""
+    return [item for _, item in hash_order(enumerate(items), lambda pair: f"{salt}/{pair[0]}")]
+
+
+def _demonstrate(source: EditRecord, kind: Kind, rank: int, salt: str) -> Demonstration:
+    prompts, answer = {
+        "copy": ((source.prompt,), source.new),
+        "update": (source.paraphrases, source.new),
+        "retain": (source.neighbours, source.old),
+    }[kind]
+    fact = NewFact(source.prompt, source.new)
+    return Demonstration(kind, fact, shuffled(prompts, salt)[0], answer, source.id, rank)

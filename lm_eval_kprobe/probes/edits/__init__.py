@@ -1,0 +1,1 @@
+"""Knowledge editing: CounterFact and TempLAMA."""

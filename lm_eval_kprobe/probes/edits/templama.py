@@ -1,0 +1,81 @@
+"""Edits that pile up over the years, on TempLAMA (Dhingra et al. 2022; Zheng et al. 2023)."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Literal
+
+from lm_eval_kprobe.data.edits import Chain, read_chains
+from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.data.ordering import dealt
+from lm_eval_kprobe.editing.demonstrations import NewFact
+from lm_eval_kprobe.editing.editors import Edit, Editor, NoEditor
+from lm_eval_kprobe.probes.base import Fit, Item, Probe, Setup
+from lm_eval_kprobe.probes.candidates import readable, winner
+from lm_eval_kprobe.probes.edits.counterfact import question
+from lm_eval_kprobe.probes.edits.options import IkeOptions, context_editor, ike_editor
+from lm_eval_kprobe.scoring.base import ModelKind, Scorer
+from lm_eval_kprobe.stats.metrics import Metric
+from lm_eval_kprobe.stats.outcome import Outcome
+
+
+class TempLamaOptions(IkeOptions):
+    editor: Literal["none", "prompt", "ike"] = "ike"
+
+
+class TempLama(Probe[Chain]):
+    options_type = TempLamaOptions
+    metrics = (
+        Metric("acc", unit="chain", headline=True),
+        Metric("memorization", "ratio", ("p_oldest_after_all", "p_oldest_after_first"), "chain"),
+    )
+    batch_size = 1
+
+    def __init__(self, setup: Setup, options: TempLamaOptions, inputs: Inputs) -> None:
+        chains = read_chains(inputs)
+        self.items = dealt(
+            Item(chain.id, chain.relation, f"{chain.question} ___", _by_year(chain.answers), chain)
+            for chain in chains
+        )
+        self._editor: Editor = NoEditor()
+        if options.editor == "prompt":
+            self._editor = context_editor(options, inputs)
+        elif options.editor == "ike":
+            records = [chain.as_record() for chain in chains]
+            self._editor = ike_editor(options, inputs, records, pool=records)
+
+    def cost(self, item: Item[Chain], kind: ModelKind) -> int:
+        return len(item.record.answers) ** 2 + 1
+
+    def score(self, scorer: Scorer, items: Sequence[Item[Chain]], fit: Fit) -> list[Outcome]:
+        return [self._score_chain(scorer, item) for item in items]
+
+    def _score_chain(self, scorer: Scorer, item: Item[Chain]) -> Outcome:
+        chain, record = item.record, item.record.as_record()
+        years, golds = zip(*chain.answers, strict=True)
+        answers = tuple(dict.fromkeys(golds))
+        facts = [NewFact(chain.prompt(year), gold) for year, gold in chain.answers]
+        questions = [question(fact.prompt, *answers) for fact in facts]
+        oldest = [question(facts[0].prompt, golds[0])]
+
+        with self._editor.apply(scorer, Edit(record, facts[:1], oldest)) as after_first:
+            (first,) = after_first.score_answers(oldest)
+        with self._editor.apply(scorer, Edit(record, facts, questions)) as after_all:
+            final = [scores.means for scores in after_all.score_answers(questions)]
+
+        can_read = readable(scorer, answers)
+        winners = [winner(logprobs) for logprobs in final]
+        predicted = [answers[w] if w is not None and can_read[w] else "?" for w in winners]
+        values = {
+            "acc": sum(map(str.__eq__, predicted, golds)) / len(golds),
+            "p_oldest_after_first": math.exp(first.means[0]),
+            "p_oldest_after_all": math.exp(final[0][0]),
+        }
+        counts = Counter(after_first.counts) + Counter(after_all.counts)
+        counts.update(tied=winners.count(None), answer_unreadable=not all(can_read))
+        prediction = _by_year(list(zip(years, predicted, strict=True)))
+        return item.outcome(prediction, values, counts, after_all.details)
+
+
+def _by_year(answers: Sequence[tuple[str, str]]) -> str:
+    return "; ".join(f"{year}: {answer}" for year, answer in answers)
