@@ -1,0 +1,1 @@
+"""ConceptNet triples: PMI, sentence likelihood, hits and opposites."""

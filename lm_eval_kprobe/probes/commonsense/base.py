@@ -1,0 +1,46 @@
+"""What the probes that tell true triples from false ones share."""
+
+from collections.abc import Sequence
+
+from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.data.ordering import dealt, grouped, round_robin, unique_ids
+from lm_eval_kprobe.data.triples import Split, Triple, read_labelled_triples
+from lm_eval_kprobe.probes.base import Item, Options, Probe, Setup
+from lm_eval_kprobe.prompts.sentences import Method, SentenceMaker
+from lm_eval_kprobe.scoring.helpers import DEFAULT_COHERENCY_MODEL
+from lm_eval_kprobe.stats.metrics import Metric
+
+AUC = Metric("auc", "auc", ("score", "label"), unit="triple", headline=True)
+F1 = Metric("f1", "f1", ("predicted", "label"), unit="triple")
+
+
+class TripleSetup(Setup):
+    split: Split = "test"
+
+
+class SentenceOptions(Options):
+    sentences: Method = "coherency"
+    coherency_model: str = DEFAULT_COHERENCY_MODEL
+
+
+class TripleProbe(Probe[Triple]):
+    setup_type = TripleSetup
+    batch_size = 128
+
+    def __init__(self, setup: TripleSetup, options: SentenceOptions, inputs: Inputs) -> None:
+        self.items = as_items(read_labelled_triples(inputs, setup.split, mini=setup.data == "mini"))
+        self._maker = SentenceMaker(options.sentences, options.coherency_model, inputs)
+
+
+def as_items(triples: Sequence[Triple]) -> list[Item[Triple]]:
+    """Order the triples so that labels alternate and relations take turns."""
+    ids = unique_ids(f"{triple.relation}/{triple.head}/{triple.tail}" for triple in triples)
+    items = (
+        Item(name, t.relation, f"({t.head}, {t.relation}, {t.tail})", verdict(t.is_true), t)
+        for name, t in zip(ids, triples, strict=True)
+    )
+    return round_robin(map(dealt, grouped(items, lambda item: item.gold).values()))
+
+
+def verdict(is_true: bool | None) -> str:
+    return "true" if is_true else "false"

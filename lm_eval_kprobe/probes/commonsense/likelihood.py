@@ -1,0 +1,78 @@
+"""Commonsense triples by the likelihood of their sentences (Trinh and Le 2019)."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.data.ordering import batched
+from lm_eval_kprobe.data.triples import Triple, read_labelled_triples
+from lm_eval_kprobe.probes.base import Advance, Fit, Item
+from lm_eval_kprobe.probes.commonsense.base import (
+    AUC,
+    F1,
+    SentenceOptions,
+    TripleProbe,
+    TripleSetup,
+    as_items,
+    verdict,
+)
+from lm_eval_kprobe.scoring.base import Bools, Floats, ModelKind, Pll, Scorer, Sentence
+from lm_eval_kprobe.stats.metrics import Metric
+from lm_eval_kprobe.stats.outcome import Outcome
+
+
+class LikelihoodOptions(SentenceOptions):
+    pll: Pll = "original"
+
+
+class Likelihood(TripleProbe):
+    options_type = LikelihoodOptions
+    metrics = (AUC, F1, Metric("acc", unit="triple"))
+
+    def __init__(self, setup: TripleSetup, options: LikelihoodOptions, inputs: Inputs) -> None:
+        super().__init__(setup, options, inputs)
+        self._pll = options.pll
+        self._dev = as_items(read_labelled_triples(inputs, "dev1", mini=setup.data == "mini"))
+
+    def cost(self, item: Item[Triple], kind: ModelKind) -> int:
+        return 1
+
+    def training_items(self, part: str) -> Sequence[Item[Triple]]:
+        return self._dev
+
+    def fit(
+        self, scorer: Scorer, part: str, training: Sequence[Item[Triple]], advance: Advance
+    ) -> Fit:
+        scores: list[float] = []
+        for batch in batched(training, self.batch_size):
+            scores += [score for _, score in self._scored_sentences(scorer, batch)]
+            advance(len(batch))
+        labels = np.array([item.record.is_true for item in training])
+        threshold = best_threshold(np.array(scores), labels)
+        return Fit({"threshold": threshold, "dev_triples": len(training)})
+
+    def score(self, scorer: Scorer, items: Sequence[Item[Triple]], fit: Fit) -> list[Outcome]:
+        outcomes = []
+        for item, (text, score) in zip(items, self._scored_sentences(scorer, items), strict=True):
+            label, predicted = bool(item.record.is_true), score > fit.chosen["threshold"]
+            tied = score == fit.chosen["threshold"]
+            values = {"score": score, "label": label, "predicted": predicted}
+            values["acc"] = predicted == label and not tied
+            prediction = None if tied else verdict(predicted)
+            outcomes.append(item.outcome(prediction, values, {"tied": tied}, {"sentence": text}))
+        return outcomes
+
+    def _scored_sentences(
+        self, scorer: Scorer, items: Sequence[Item[Triple]]
+    ) -> list[tuple[str, float]]:
+        texts = [wording.text for wording in self._maker.word([item.record for item in items])]
+        scored = scorer.score_sentences([Sentence((text,)) for text in texts], self._pll)
+        return [(text, scores.overall_mean) for text, scores in zip(texts, scored, strict=True)]
+
+
+def best_threshold(scores: Floats, labels: Bools) -> float:
+    """Return the lowest of the cuts, halfway between two scores, that get the most right."""
+    distinct = np.unique(scores)
+    cuts = (distinct[:-1] + distinct[1:]) / 2 if len(distinct) > 1 else distinct
+    return float(cuts[((scores > cuts[:, None]) == labels).sum(axis=1).argmax()])

@@ -1,0 +1,133 @@
+"""Commonsense triples by pointwise mutual information (Davison, Feldman and Rush 2019)."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field
+
+from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.data.triples import Triple
+from lm_eval_kprobe.probes.base import Fit, Item, expecting
+from lm_eval_kprobe.probes.commonsense.base import (
+    AUC,
+    F1,
+    SentenceOptions,
+    TripleProbe,
+    TripleSetup,
+    verdict,
+)
+from lm_eval_kprobe.prompts.wording import Form, Role, Wording
+from lm_eval_kprobe.scoring.base import (
+    Floats,
+    HiddenSpan,
+    MaskedScoring,
+    ModelKind,
+    Scorer,
+    Sentence,
+)
+from lm_eval_kprobe.stats.metrics import Metric
+from lm_eval_kprobe.stats.outcome import Outcome
+
+DEFAULT_LAMBDA = 1.5
+
+_AIC_LAMBDAS = [round(0.5 + 0.05 * step, 2) for step in range(90)]
+_HIDDEN = Form("something")
+_DIRECTIONS: tuple[tuple[Role, Role], ...] = (("tail", "head"), ("head", "tail"))
+
+
+def pmi_terms(scorer: Scorer, wordings: Sequence[Wording]) -> tuple[Floats, Floats]:
+    """Return log p(one entity | the other, r) and log p(one entity | r), as means of both ways."""
+    if scorer.kind == "masked" and isinstance(scorer, MaskedScoring):
+        queries = [
+            HiddenSpan(wording.text, wording.span(asked), also_hidden)
+            for wording in wordings
+            for asked, other in _DIRECTIONS
+            for also_hidden in (None, wording.span(other))
+        ]
+        conditional, marginal = scorer.unmask(queries).reshape(-1, 2, 2).mean(axis=1).T
+        return conditional, marginal
+    sentences = [
+        Sentence((replace(wording, head=head, tail=tail).text,))
+        for wording in wordings
+        for head in (wording.head, _HIDDEN)
+        for tail in (wording.tail, _HIDDEN)
+    ]
+    totals = np.concatenate([scores.totals for scores in scorer.score_sentences(sentences)])
+    both, head_only, tail_only, neither = totals.reshape(-1, 4).T
+    one_only = (head_only + tail_only) / 2
+    return both - one_only, one_only - neither
+
+
+class PmiOptions(SentenceOptions):
+    lambda_: Annotated[
+        Annotated[float, Field(gt=0)] | Literal["aic"], expecting('a positive number or "aic"')
+    ] = Field(DEFAULT_LAMBDA, alias="lambda")
+    seed: int = 0
+
+
+class Pmi(TripleProbe):
+    options_type = PmiOptions
+    metrics = (AUC, Metric("auc_pmi", "auc", ("pmi", "label"), unit="triple"), F1)
+
+    def __init__(self, setup: TripleSetup, options: PmiOptions, inputs: Inputs) -> None:
+        super().__init__(setup, options, inputs)
+        self._lambda, self._seed = options.lambda_, options.seed
+
+    def cost(self, item: Item[Triple], kind: ModelKind) -> int:
+        return 4
+
+    def score(self, scorer: Scorer, items: Sequence[Item[Triple]], fit: Fit) -> list[Outcome]:
+        wordings = self._maker.word([item.record for item in items])
+        return [
+            item.outcome(
+                values={
+                    "label": bool(item.record.is_true),
+                    "conditional": conditional,
+                    "marginal": marginal,
+                    "pmi": conditional - marginal,
+                },
+                details={"sentence": wording.text},
+            )
+            for item, wording, conditional, marginal in zip(
+                items, wordings, *pmi_terms(scorer, wordings), strict=True
+            )
+        ]
+
+    def finish(self, outcomes: list[Outcome]) -> tuple[list[Outcome], Fit]:
+        """Weigh the two terms, and split the scores into true and false without their labels."""
+        conditional = np.array([outcome.values["conditional"] for outcome in outcomes])
+        marginal = np.array([outcome.values["marginal"] for outcome in outcomes])
+        weights = _AIC_LAMBDAS if isinstance(self._lambda, str) else [self._lambda]
+        mixtures = {w: _two_gaussians(w * conditional - marginal, self._seed) for w in weights}
+        # The authors keep the largest AIC. The smallest lands at the end of the range.
+        weight = max(weights, key=lambda w: mixtures[w][0])
+        predictions = mixtures[weight][1]
+        finished = [
+            _with_verdict(outcome, float(score), predicted)
+            for outcome, score, predicted in zip(
+                outcomes, weight * conditional - marginal, predictions, strict=True
+            )
+        ]
+        return finished, Fit({"lambda": weight}, {"unclassified": predictions.count(None)})
+
+
+def _two_gaussians(scores: Floats, seed: int) -> tuple[float, list[Any]]:
+    """Return the mixture's AIC and who is in its upper part, or None each if all scores tie."""
+    from sklearn.mixture import GaussianMixture
+
+    if not np.ptp(scores):
+        return -np.inf, [None] * len(scores)
+    points = ((scores - scores.mean()) / scores.std())[:, None]
+    # Sorted, so that the fit does not depend on the order of the items.
+    mixture = GaussianMixture(2, random_state=seed % 2**32).fit(np.sort(points, axis=0))
+    return mixture.aic(points), (mixture.predict(points) == mixture.means_.argmax()).tolist()
+
+
+def _with_verdict(outcome: Outcome, score: float, predicted: bool | None) -> Outcome:
+    values = outcome.values | {"score": score}
+    if predicted is None:
+        return replace(outcome, values=values)
+    values["predicted"] = float(predicted)
+    return replace(outcome, prediction=verdict(predicted), values=values)

@@ -1,0 +1,200 @@
+"""Ranks the tails of a head and a relation: hits, and opposite relations (Kwon et al. 2019)."""
+
+from abc import abstractmethod
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from statistics import fmean
+
+import numpy as np
+
+from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.data.lama import read_common_vocabulary
+from lm_eval_kprobe.data.ordering import hash_order, round_robin
+from lm_eval_kprobe.data.triples import read_known_triples
+from lm_eval_kprobe.probes.base import Fit, HowMany, Item, Options, Probe, Setup, first
+from lm_eval_kprobe.probes.candidates import Answers, Candidates, answer_scores, leaders, ranks
+from lm_eval_kprobe.prompts.wording import Form, Wording, read_patterns
+from lm_eval_kprobe.scoring.base import Floats, Gap, ModelKind, Scorer
+from lm_eval_kprobe.stats.metrics import Metric
+from lm_eval_kprobe.stats.outcome import Outcome
+
+_CANDIDATES = 1000
+_TOP_K = (1, 10, 100)
+_GOLDS_SHOWN = 20
+_OPPOSITES = (
+    ("Synonym", "Antonym"),
+    ("Desires", "NotDesires"),
+    ("HasProperty", "NotHasProperty"),
+    ("CapableOf", "NotCapableOf"),
+)
+
+
+class TailOptions(Options):
+    answers: Answers = "typed"
+    test_heads: HowMany = 200
+
+
+@dataclass(frozen=True)
+class TailQuery:
+    gap: Gap
+    golds: tuple[str, ...]
+
+
+Queries = tuple[TailQuery, ...]
+
+
+class TailProbe(Probe[Queries]):
+    """An item asks for one head's tails under each relation of a group, among the same words."""
+
+    options_type = TailOptions
+    batch_size = 50
+
+    def __init__(self, setup: Setup, options: TailOptions, inputs: Inputs) -> None:
+        self._options = options
+        self._patterns = read_patterns(inputs)
+        self._vocabulary = read_common_vocabulary(inputs) if options.answers == "vocab" else None
+        self._candidates_among = lru_cache(maxsize=1)(Candidates)
+        self._tails: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+        self._uses: dict[str, Counter[str]] = defaultdict(Counter)
+        self.counts: Counter[str] = Counter()
+        for triple in read_known_triples(inputs):
+            if " " in triple.tail:
+                self.counts["tails_of_several_words"] += 1
+            else:
+                self._tails[triple.relation][triple.head].add(triple.tail)
+                self._uses[triple.relation][triple.tail] += 1
+        self._commonest_overall = _commonest(sum(self._uses.values(), Counter()))
+        self.items = round_robin(self._items(relations) for relations in self._groups())
+
+    @abstractmethod
+    def _groups(self) -> Iterable[Sequence[str]]: ...
+
+    @abstractmethod
+    def _judge(
+        self,
+        item: Item[Queries],
+        candidates: Candidates,
+        scores: Sequence[Floats],
+        counts: dict[str, int],
+    ) -> Outcome: ...
+
+    def part(self, item: Item[Queries]) -> str:
+        return item.group
+
+    def cost(self, item: Item[Queries], kind: ModelKind) -> int:
+        return sum(len(query.gap.answers) for query in item.record)
+
+    def score(self, scorer: Scorer, items: Sequence[Item[Queries]], fit: Fit) -> list[Outcome]:
+        words = items[0].record[0].gap.answers
+        candidates = self._candidates_among(scorer, words, self._options.answers)
+        gaps = [replace(q.gap, answers=candidates.words) for item in items for q in item.record]
+        scores = (answer_scores(row, scorer.kind) for row in scorer.score_answers(gaps))
+        outcomes = []
+        for item in items:
+            rows = [next(scores) for _ in item.record]
+            counts = candidates.counts([gold for query in item.record for gold in query.golds])
+            if any(all(map(candidates.excuses, query.golds)) for query in item.record):
+                outcomes.append(item.outcome(counts=counts | {"no_gold_left": 1}))
+            else:
+                outcomes.append(self._judge(item, candidates, rows, counts))
+        return outcomes
+
+    def _items(self, relations: Sequence[str]) -> list[Item[Queries]]:
+        words = self._vocabulary or tuple(sorted({w for r in relations for w in self._typed(r)}))
+        allowed = set(words)
+        heads = [
+            head
+            for head in self._tails[relations[0]]
+            if all(allowed & self._tails[relation].get(head, set()) for relation in relations)
+        ]
+        group, items = "/".join(relations), []
+        for head in first(hash_order(heads, str), self._options.test_heads):
+            queries = []
+            for relation in relations:
+                tails = self._tails[relation][head]
+                self.counts["gold_not_a_candidate"] += len(tails - allowed)
+                wording = Wording(self._patterns[relation][0], Form(head), Form("___"))
+                queries.append(
+                    TailQuery(wording.gap_for_tail(words), tuple(sorted(tails & allowed)))
+                )
+            question = " / ".join(f"{q.gap.before}___{q.gap.after}" for q in queries)
+            gold = " / ".join(", ".join(q.golds[:_GOLDS_SHOWN]) for q in queries)
+            items.append(Item(f"{group}/{head}", group, question, gold, tuple(queries)))
+        return items
+
+    def _typed(self, relation: str) -> list[str]:
+        """Return the relation's commonest tails, filled up with the commonest of all relations."""
+        words = dict.fromkeys([*_commonest(self._uses[relation]), *self._commonest_overall])
+        return list(words)[:_CANDIDATES]
+
+
+def _commonest(uses: Counter[str]) -> list[str]:
+    return sorted(uses, key=lambda word: (-uses[word], word))[:_CANDIDATES]
+
+
+def _top(candidates: Candidates, scores: Floats, k: int) -> set[str]:
+    return {candidates.words[place] for place in np.flatnonzero(ranks(scores) <= k)}
+
+
+def _share_in_top(golds: Sequence[str], candidates: Candidates, scores: Floats, k: int) -> float:
+    asked = {gold for gold in golds if not candidates.excuses(gold)}
+    return len(asked & _top(candidates, scores, k)) / len(asked)
+
+
+class Hits(TailProbe):
+    metrics = (
+        *(Metric(f"hits{k}", "group_mean", unit="head", headline=k == 10) for k in _TOP_K),
+        Metric("hits10_micro", "mean", ("hits10",), unit="head"),
+    )
+
+    def _groups(self) -> Iterable[Sequence[str]]:
+        return [(relation,) for relation in sorted(self._tails)]
+
+    def _judge(
+        self,
+        item: Item[Queries],
+        candidates: Candidates,
+        scores: Sequence[Floats],
+        counts: dict[str, int],
+    ) -> Outcome:
+        (query,), (row,) = item.record, scores
+        values = {f"hits{k}": _share_in_top(query.golds, candidates, row, k) for k in _TOP_K}
+        prediction = candidates.prediction(row)
+        details = {"top": leaders(candidates.words, row)}
+        return item.outcome(prediction, values, counts | {"tied": prediction is None}, details)
+
+
+class Opposites(TailProbe):
+    metrics = tuple(
+        Metric(name, "group_mean", unit="head", higher_is_better=False)
+        for name in (*(f"overlap{k}" for k in _TOP_K), "wrong_hits10")
+    )
+
+    def _groups(self) -> Iterable[Sequence[str]]:
+        return _OPPOSITES
+
+    def _judge(
+        self,
+        item: Item[Queries],
+        candidates: Candidates,
+        scores: Sequence[Floats],
+        counts: dict[str, int],
+    ) -> Outcome:
+        one, other = scores
+        values = {
+            f"overlap{k}": len(_top(candidates, one, k) & _top(candidates, other, k)) / k
+            for k in _TOP_K
+        }
+        crossed = zip(item.record, (other, one), strict=True)
+        values["wrong_hits10"] = fmean(
+            _share_in_top(q.golds, candidates, s, 10) for q, s in crossed
+        )
+        predictions = [candidates.prediction(row) for row in scores]
+        return item.outcome(
+            " / ".join(prediction or "?" for prediction in predictions),
+            values,
+            counts | {"tied": predictions.count(None)},
+            {"top": [leaders(candidates.words, row) for row in scores]},
+        )

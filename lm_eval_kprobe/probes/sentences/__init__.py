@@ -1,0 +1,1 @@
+"""Choice between sentences: CATS and its dual tests."""

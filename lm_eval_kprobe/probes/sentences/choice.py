@@ -1,0 +1,83 @@
+"""Picks the likeliest of several sentences: CATS (Zhou et al. 2020; Trinh and Le 2018)."""
+
+import re
+from collections.abc import Sequence
+from itertools import islice, takewhile
+from typing import Literal
+
+import numpy as np
+
+from lm_eval_kprobe.data.choices import Choice, read_choices
+from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.probes.base import Fit, Item, Options, Probe, Setup
+from lm_eval_kprobe.probes.candidates import winner
+from lm_eval_kprobe.scoring.base import ModelKind, Pll, Scorer, Scores, Sentence
+from lm_eval_kprobe.stats.metrics import Metric
+from lm_eval_kprobe.stats.outcome import Outcome
+
+_WORD_OR_MARK = re.compile(r"\s*(?:\w+|\S)")
+
+
+class ChoiceSetup(Setup):
+    test: Literal["ca", "wsc", "sm", "smr", "swag", "hella_swag", "arct_1", "arct_2"]
+
+
+class PllOptions(Options):
+    pll: Pll = "original"
+
+
+class ChoiceOptions(PllOptions):
+    span: Literal["whole", "after"] = "whole"
+
+
+class SentenceChoice(Probe[Choice]):
+    setup_type = ChoiceSetup
+    options_type = ChoiceOptions
+    metrics = (Metric("acc", unit="question", headline=True),)
+    batch_size = 32
+
+    def __init__(self, setup: ChoiceSetup, options: ChoiceOptions, inputs: Inputs) -> None:
+        self._options = options
+        file = inputs.published(f"cats/commonsense_ability_test/{setup.test}.txt")
+        self.items = [
+            Item(str(line), "", " | ".join(choice.sentences), choice.sentences[choice.gold], choice)
+            for line, choice in read_choices(file).items()
+        ]
+
+    def cost(self, item: Item[Choice], kind: ModelKind) -> int:
+        return len(item.record.sentences)
+
+    def score(self, scorer: Scorer, items: Sequence[Item[Choice]], fit: Fit) -> list[Outcome]:
+        partial = self._options.span == "after"
+        endings = [shared_ending(item.record.sentences) if partial else "" for item in items]
+        sentences = [
+            Sentence((ending,), given=text.removesuffix(ending)) if ending else Sentence((text,))
+            for item, ending in zip(items, endings, strict=True)
+            for text in item.record.sentences
+        ]
+        scored = iter(scorer.score_sentences(sentences, self._options.pll))
+        outcomes = []
+        for item, ending in zip(items, endings, strict=True):
+            best, means = choose(list(islice(scored, len(item.record.sentences))))
+            outcomes.append(
+                item.outcome(
+                    None if best is None else item.record.sentences[best],
+                    {"acc": best == item.record.gold},
+                    {"tied": best is None, "scored_whole": partial and not ending},
+                    {"scores": means},
+                )
+            )
+        return outcomes
+
+
+def choose(scored: Sequence[Scores]) -> tuple[int | None, list[float]]:
+    """Return the sentence with the one best mean token log-probability, and all means for a log."""
+    means = np.array([scores.overall_mean for scores in scored])
+    return winner(means), means.round(4).tolist()
+
+
+def shared_ending(texts: Sequence[str]) -> str:
+    """Return the whole words and punctuation that follow the last place where the texts differ."""
+    backwards = (reversed(_WORD_OR_MARK.findall(text)) for text in texts)
+    shared = takewhile(lambda words: len(set(words)) == 1, zip(*backwards, strict=False))
+    return "".join(reversed([words[0] for words in shared]))

@@ -1,0 +1,90 @@
+"""Dual tests: a question, and the same with one word added, deleted, changed or moved."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from lm_eval_kprobe.data.choices import Choice, read_duals, read_mini_duals
+from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.probes.base import Fit, Item, Probe, Setup
+from lm_eval_kprobe.probes.sentences.choice import PllOptions, choose
+from lm_eval_kprobe.probes.sentences.contributions import by_word, contributions, shared_total
+from lm_eval_kprobe.scoring.base import ModelKind, Scorer, Scores, Sentence
+from lm_eval_kprobe.stats.metrics import Metric
+from lm_eval_kprobe.stats.outcome import Outcome
+
+Pair = tuple[Choice, Choice]
+
+
+class DualSetup(Setup):
+    test: Literal["add", "del", "sub", "swap"] = "add"
+
+
+class Dual(Probe[Pair]):
+    setup_type = DualSetup
+    options_type = PllOptions
+    metrics = tuple(
+        Metric(name, unit="pair", headline=name == "acc_both")
+        for name in ("acc", "acc_dual", "acc_both", "consistency")
+    )
+    batch_size = 16
+
+    def __init__(self, setup: DualSetup, options: PllOptions, inputs: Inputs) -> None:
+        self._pll = options.pll
+        if setup.data == "mini":
+            pairs = read_mini_duals(inputs.mini("duals.json"))
+        else:
+            pairs = read_duals(inputs.published(f"cats/Robust_commonsense_test/{setup.test}.txt"))
+        self.items = [
+            Item(
+                str(line),
+                "",
+                question=" / ".join(" | ".join(half.sentences) for half in pair),
+                gold=" / ".join(half.sentences[half.gold] for half in pair),
+                record=pair,
+            )
+            for line, pair in pairs.items()
+        ]
+
+    def cost(self, item: Item[Pair], kind: ModelKind) -> int:
+        return 4
+
+    def score(self, scorer: Scorer, items: Sequence[Item[Pair]], fit: Fit) -> list[Outcome]:
+        texts = dict.fromkeys(t for item in items for half in item.record for t in half.sentences)
+        sentences = {text: by_word(text) for text in texts}
+        scored = scorer.score_sentences(list(sentences.values()), self._pll)
+        scores = dict(zip(texts, scored, strict=True))
+        outcomes = []
+        for item in items:
+            original, dual = (_judge(half, sentences, scores) for half in item.record)
+            right, dual_right = original["right"], dual["right"]
+            predictions = [original["prediction"], dual["prediction"]]
+            values = {
+                "acc": right,
+                "acc_dual": dual_right,
+                "acc_both": right and dual_right,
+                "consistency": right == dual_right and None not in predictions,
+            }
+            outcomes.append(
+                item.outcome(
+                    " / ".join(prediction or "?" for prediction in predictions),
+                    values,
+                    {"tied": predictions.count(None)},
+                    {"original": original, "dual": dual},
+                )
+            )
+        return outcomes
+
+
+def _judge(
+    choice: Choice, sentences: dict[str, Sentence], scores: dict[str, Scores]
+) -> dict[str, Any]:
+    texts = (choice.sentences[choice.gold], choice.sentences[1 - choice.gold])
+    best, means = choose([scores[text] for text in texts])
+    parts = contributions([sentences[text] for text in texts], [scores[text] for text in texts])
+    return {
+        "prediction": None if best is None else texts[best],
+        "right": best == 0,
+        "scores": means,
+        "words": [(part.right, part.wrong, round(part.q, 3)) for part in parts],
+        "Q": round(shared_total(parts), 3),
+    }

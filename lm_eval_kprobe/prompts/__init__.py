@@ -1,0 +1,1 @@
+"""Makes the sentences that probes score."""
