@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.harness.backend import KprobeLM
 from lm_eval_kprobe.harness.catalog import find_task
 from lm_eval_kprobe.harness.models import LM, as_respondent, choose_scorer
@@ -16,7 +17,13 @@ def load_model(pretrained: Any, *, device: str | None = None, **model_args: Any)
     `pretrained` is a name, a folder or a transformers model. The device is a GPU if there is one.
     `model_args` are those of the harness's `hf` backend, such as `dtype` or `batch_size`.
     """
-    return KprobeLM(pretrained, device=device or "auto", **model_args)
+    try:
+        return KprobeLM(pretrained, device=device or "auto", **model_args)
+    except OSError as error:
+        raise KprobeError(
+            f"Could not load {pretrained} ({str(error).splitlines()[0]}). "
+            "Check the name or the folder, and the network."
+        ) from error
 
 
 def evaluate(

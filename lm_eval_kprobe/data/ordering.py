@@ -2,12 +2,22 @@
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import chain, zip_longest
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
+
+
+class _Grouped(Protocol):
+    @property
+    def id(self) -> str: ...
+    @property
+    def group(self) -> str: ...
+
+
+GroupedT = TypeVar("GroupedT", bound=_Grouped)
 
 
 def unique_ids(names: Iterable[str]) -> list[str]:
@@ -34,3 +44,13 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 def round_robin(groups: Iterable[Iterable[T]]) -> list[T]:
     """Deal one item from each group in turn, so that any first N are a fair mix."""
     return [item for item in chain.from_iterable(zip_longest(*groups)) if item is not None]
+
+
+def dealt(items: Iterable[GroupedT]) -> list[GroupedT]:
+    """Deal the groups' items in turn, each group in the hash order of its ids."""
+    groups = grouped(items, lambda item: item.group).values()
+    return round_robin(hash_order(group, lambda item: item.id) for group in groups)
+
+
+def batched(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
+    return (items[start : start + size] for start in range(0, len(items), size))

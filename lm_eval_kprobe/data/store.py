@@ -67,7 +67,7 @@ def _download(file: PinnedFile) -> Path:
             # pooch downloads to a temporary file, and moves it only if the hash is right.
             pooch.retrieve(url, file.sha256, target.name, target.parent, downloader=downloader)
         except requests.HTTPError as error:
-            failures.append(f"{url} (HTTP {error.response.status_code})")
+            failures.append(f"{url} ({str(error).partition(' for url')[0]})")
         except (requests.ConnectionError, requests.Timeout):
             failures.append(f"{url} (no connection)")
         except (requests.RequestException, ValueError):

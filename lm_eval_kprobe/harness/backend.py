@@ -12,11 +12,12 @@ from tqdm.auto import tqdm
 from transformers import AutoModelForMaskedLM, PretrainedConfig
 
 from lm_eval_kprobe.common import KprobeError, log, print_errors_plainly
-from lm_eval_kprobe.harness.models import is_masked, local_scorer
+from lm_eval_kprobe.data.ordering import batched
+from lm_eval_kprobe.harness.models import local_scorer
 from lm_eval_kprobe.scoring.answers import AnswerTokens
 from lm_eval_kprobe.scoring.base import Sentence
 from lm_eval_kprobe.scoring.causal import CausalScorer
-from lm_eval_kprobe.scoring.masked import MaskedScorer
+from lm_eval_kprobe.scoring.masked import MaskedScorer, is_masked
 from lm_eval_kprobe.scoring.network import Readout
 
 T = TypeVar("T")
@@ -114,8 +115,7 @@ class KprobeLM(HFLM):
         order = sorted(range(len(pairs)), key=pairs.__getitem__)
         answers = {}
         with tqdm(total=len(order), desc="Scoring", disable=quiet or self.rank > 0) as progress:
-            for start in range(0, len(order), _REQUESTS_PER_STEP):
-                step = order[start : start + _REQUESTS_PER_STEP]
+            for step in batched(order, _REQUESTS_PER_STEP):
                 for i, readout in zip(step, read([pairs[i] for i in step]), strict=True):
                     answers[i] = (float(readout.logprobs.sum()), bool(readout.is_greedy.all()))
                     if cache_keys[i] is not None:

@@ -9,7 +9,8 @@ from typing import Any
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM, CacheHook
 from lm_eval.models.huggingface import HFLM
-from transformers import PretrainedConfig, PreTrainedTokenizerBase
+from lm_eval.utils import simple_parse_args_string as parse_model_args
+from transformers import PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from lm_eval_kprobe.common import KprobeError
@@ -17,24 +18,14 @@ from lm_eval_kprobe.running.runner import Respondent
 from lm_eval_kprobe.scoring.backend import BackendScorer, Pair
 from lm_eval_kprobe.scoring.base import Scorer
 from lm_eval_kprobe.scoring.causal import CausalScorer
-from lm_eval_kprobe.scoring.masked import MaskedScorer
+from lm_eval_kprobe.scoring.masked import MaskedScorer, is_masked
 from lm_eval_kprobe.scoring.network import DEFAULT_TOKENS_PER_PASS, Network
 from lm_eval_kprobe.scoring.tokens import FunctionEncoder, TextEncoder, TransformersEncoder
 from lm_eval_kprobe.stats.outcome import Outcome
 
-__all__ = ["LM", "as_respondent", "choose_scorer", "is_masked", "local_scorer"]
+__all__ = ["LM", "as_respondent", "choose_scorer", "local_scorer", "parse_model_args"]
 
 _LARGEST_BATCH = 16
-
-
-def is_masked(config: PretrainedConfig) -> bool:
-    """Tell whether a checkpoint is a bidirectional encoder."""
-    reads_leftwards = any(
-        getattr(config, flag, False) for flag in ("is_decoder", "is_encoder_decoder", "causal")
-    )
-    names_masked_head = any(name.endswith("ForMaskedLM") for name in config.architectures or ())
-    is_encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES or names_masked_head
-    return is_encoder and not reads_leftwards
 
 
 def as_respondent(lm: LM, scorer: Scorer) -> Respondent:

@@ -1,7 +1,7 @@
 """The interface between a method of probing and the code that runs it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
@@ -14,6 +14,8 @@ from lm_eval_kprobe.stats.metrics import Metric
 from lm_eval_kprobe.stats.outcome import Outcome
 
 RecordT = TypeVar("RecordT")
+Advance = Callable[[int], object]
+"""Tells the progress bar how many more items are done."""
 
 
 def expecting(description: str) -> WrapValidator:
@@ -122,7 +124,9 @@ class Probe(ABC, Generic[RecordT]):
     def training_items(self, part: str) -> Sequence[Item[RecordT]]:
         return ()
 
-    def fit(self, scorer: Scorer, part: str, training: Sequence[Item[RecordT]]) -> Fit:
+    def fit(
+        self, scorer: Scorer, part: str, training: Sequence[Item[RecordT]], advance: Advance
+    ) -> Fit:
         return Fit()
 
     def finish(self, outcomes: list[Outcome]) -> tuple[list[Outcome], Fit]:

@@ -11,7 +11,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from lm_eval_kprobe.common import KprobeError, log
-from lm_eval_kprobe.data.ordering import grouped
+from lm_eval_kprobe.data.ordering import batched, grouped
 from lm_eval_kprobe.probes.base import Fit, Item, Probe
 from lm_eval_kprobe.results.format import ModelRecord, TaskRecord
 from lm_eval_kprobe.running.memo import Memo, fingerprint
@@ -64,11 +64,11 @@ def run(plan: Plan, respondent: Respondent) -> Result:
         disable=respondent.rank > 0,
     ) as progress:
         for part, training in plan.training.items():
-            key = (part, len(training))
+            key, done_after_fit = (part, len(training)), progress.n + len(training)
             if (fit := memo.get(Fit, key)) is None:
-                memo.put(fit := probe.fit(scorer, part, training), key)
+                memo.put(fit := probe.fit(scorer, part, training, progress.update), key)
             fits[part] = fit
-            progress.update(len(training))
+            progress.update(done_after_fit - progress.n)
             for outcomes in _score_part(probe, scorer, share.get(part, []), fit, memo, key):
                 mine += outcomes
                 progress.update(len(outcomes))
@@ -76,8 +76,8 @@ def run(plan: Plan, respondent: Respondent) -> Result:
     by_id = {outcome.id: outcome for outcome in respondent.gather(mine)}
     outcomes, overall = probe.finish([by_id[item.id] for item in plan.items])
     counts = Counter(probe.counts)
-    for source in (*fits.values(), overall, *outcomes):
-        counts.update(source.counts)
+    for more in [f.counts for f in (*fits.values(), overall)] + [o.counts for o in outcomes]:
+        counts.update(more)
     chosen = {part: fit.chosen for part, fit in fits.items()}
     chosen["all"] = chosen.get("all", {}) | overall.chosen
     record = TaskRecord(
@@ -111,8 +111,8 @@ def _score_part(
     remembered = [memo.get(Outcome, fit_key, item.id) for item in items]
     yield [outcome for outcome in remembered if outcome]
     missing = [item for item, outcome in zip(items, remembered, strict=True) if not outcome]
-    for start in range(0, len(missing), probe.batch_size):
-        outcomes = _score_batch(probe, scorer, missing[start : start + probe.batch_size], fit)
+    for batch in batched(missing, probe.batch_size):
+        outcomes = _score_batch(probe, scorer, batch, fit)
         for outcome in outcomes:
             memo.put(outcome, fit_key, outcome.id)
         yield outcomes

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
+from lm_eval_kprobe.data.ordering import batched
 from lm_eval_kprobe.scoring.base import (
     Floats,
     Gap,
@@ -104,8 +105,7 @@ class BackendScorer(Scorer):
         for pair in distinct:
             self._require_plain_text("".join(pair))
         answers: dict[Pair, float] = {}
-        for start in range(0, len(distinct), _REQUESTS_PER_CALL):
-            chunk = distinct[start : start + _REQUESTS_PER_CALL]
+        for chunk in batched(distinct, _REQUESTS_PER_CALL):
             answers.update(zip(chunk, self._loglikelihood(chunk), strict=True))
         return [np.array([answers[pair] for pair in group], dtype=np.float64) for group in groups]
 

@@ -79,14 +79,15 @@ class Scores:
     @property
     def means(self) -> Floats:
         """Each entry's mean token log-probability."""
-        return self.totals / self._lengths()
+        return self.totals / self.lengths
 
     @property
     def overall_mean(self) -> float:
         """The mean token log-probability of all entries together."""
-        return float(self.totals.sum() / self._lengths().sum())
+        return float(self.totals.sum() / self.lengths.sum())
 
-    def _lengths(self) -> Ints:
+    @property
+    def lengths(self) -> Ints:
         if self.token_counts is None:
             raise KprobeError(NO_TOKENIZER)
         return self.token_counts
@@ -124,7 +125,7 @@ class Scorer(ABC):
 class MaskedScoring(Scorer):
     """What only masked models can do."""
 
-    kind = "masked"
+    kind: ModelKind = "masked"
 
     @abstractmethod
     def unmask(self, queries: Sequence[HiddenSpan]) -> Floats:

@@ -4,6 +4,8 @@ from collections.abc import Collection, Sequence
 from functools import lru_cache
 
 import numpy as np
+from transformers import PretrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.scoring.answers import AnswerTokens
@@ -26,6 +28,16 @@ from lm_eval_kprobe.scoring.tokens import ANCHOR, Tokens, TransformersEncoder, s
 
 # The tokens left of a gap, its answers, and the tokens right of it.
 _Frame = tuple[Tokens, AnswerTokens, Tokens]
+
+
+def is_masked(config: PretrainedConfig) -> bool:
+    """Tell whether a checkpoint is a bidirectional encoder."""
+    reads_leftwards = any(
+        getattr(config, flag, False) for flag in ("is_decoder", "is_encoder_decoder", "causal")
+    )
+    names_masked_head = any(name.endswith("ForMaskedLM") for name in config.architectures or ())
+    is_encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES or names_masked_head
+    return is_encoder and not reads_leftwards
 
 
 class MaskedScorer(MaskedScoring):

@@ -8,7 +8,7 @@ from typing import Annotated
 from pydantic import AfterValidator, Field
 
 from lm_eval_kprobe.data.facts import Fact, Prompt, Relation
-from lm_eval_kprobe.data.ordering import hash_order, round_robin, unique_ids
+from lm_eval_kprobe.data.ordering import batched, hash_order, round_robin, unique_ids
 from lm_eval_kprobe.probes.base import HowMany, Item, Options, Probe, expecting, first
 from lm_eval_kprobe.probes.candidates import Answers, Candidates
 from lm_eval_kprobe.probes.facts.asking import Asker, Scoring
@@ -82,9 +82,8 @@ class FactProbe(Probe[Fact]):
         if not items:
             return
         words = self._candidates(scorer, items[0].group).words
-        step = max(1, self._asker.scores_per_call // (len(prompts) * len(words)))
-        for start in range(0, len(items), step):
-            batch = items[start : start + step]
+        step = self._asker.scores_per_call // (len(prompts) * len(words))
+        for batch in batched(items, min(max(1, step), self.batch_size)):
             subjects = [item.record.subject for item in batch]
             yield from zip(batch, self._asker.table(scorer, subjects, prompts, words), strict=True)
 

@@ -15,7 +15,7 @@ from lm_eval_kprobe.data.lama import (
     read_mini_facts,
     read_trex,
 )
-from lm_eval_kprobe.probes.base import Fit, HowMany, Item, Setup, first
+from lm_eval_kprobe.probes.base import Advance, Fit, HowMany, Item, Setup, first
 from lm_eval_kprobe.probes.candidates import Candidates, leaders
 from lm_eval_kprobe.probes.facts.asking import Asker
 from lm_eval_kprobe.probes.facts.base import (
@@ -79,7 +79,9 @@ class LamaEnsemble(FactProbe):
         usable = [fact for fact in relation.train if fact.object in words and fact not in tested]
         return as_items(relation, first(usable, self._train_facts))
 
-    def fit(self, scorer: Scorer, part: str, training: Sequence[Item[Fact]]) -> Fit:
+    def fit(
+        self, scorer: Scorer, part: str, training: Sequence[Item[Fact]], advance: Advance
+    ) -> Fit:
         """Rank and weight the prompts. With no training fact, they keep their order and tie."""
         usable = self._asker.usable(self._relations[part].prompts, scorer.kind)
         prompts = usable.prompts
@@ -99,6 +101,7 @@ class LamaEnsemble(FactProbe):
         with TrainingScores(len(prompts), len(candidates.words)) as scores:
             for item, table in self._tables(scorer, answerable, prompts):
                 scores.add(table, candidates.index[item.gold])
+                advance(1)
             if answerable:
                 train_acc, weights = accuracies(scores).tolist(), optimal_weights(scores)
         counts["train_facts_dropped"] = len(training) - len(answerable)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from lm_eval_kprobe.data.facts import Fact
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.lama import read_bear, read_common_vocabulary, read_mini_facts, read_trex
-from lm_eval_kprobe.probes.base import Fit, Item, Setup
+from lm_eval_kprobe.probes.base import Advance, Fit, Item, Setup
 from lm_eval_kprobe.probes.candidates import Candidates, leaders
 from lm_eval_kprobe.probes.facts.asking import Asker
 from lm_eval_kprobe.probes.facts.base import (
@@ -26,7 +26,9 @@ class SinglePromptProbe(FactProbe):
     def cost(self, item: Item[Fact], kind: ModelKind) -> int:
         return len(self._words(item.group))
 
-    def fit(self, scorer: Scorer, part: str, training: Sequence[Item[Fact]]) -> Fit:
+    def fit(
+        self, scorer: Scorer, part: str, training: Sequence[Item[Fact]], advance: Advance
+    ) -> Fit:
         return Fit({"prompt": self._relations[part].manual.text, **self._coverage(scorer, part)})
 
     def score(self, scorer: Scorer, items: Sequence[Item[Fact]], fit: Fit) -> list[Outcome]:

@@ -1,0 +1,32 @@
+"""The `kprobe` command. It parses, calls and prints; each command imports torch only if it must."""
+
+import logging
+import sys
+
+import typer
+
+from lm_eval_kprobe.cli import ask, data, explain, show, triples
+from lm_eval_kprobe.common import KprobeError, log
+
+BAD_INPUT = 2
+
+app = typer.Typer(
+    help="Tools around the kprobe tasks of lm-evaluation-harness.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.add_typer(data.app, name="data")
+for command in (data.path, show.show, ask.ask, explain.explain, triples.triples):
+    app.command()(command)
+
+
+def main() -> None:
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        app()
+    except KprobeError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(BAD_INPUT)

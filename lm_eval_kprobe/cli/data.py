@@ -1,0 +1,78 @@
+"""`kprobe data` and `kprobe path`: where things are, and getting them there."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.progress import track
+
+from lm_eval_kprobe.cli.output import console, table
+from lm_eval_kprobe.common import KprobeError, shipped_folder, suggestion
+from lm_eval_kprobe.data import store
+from lm_eval_kprobe.data.cache import write_atomically
+from lm_eval_kprobe.data.sources import Source, sources
+from lm_eval_kprobe.scoring import helpers
+
+_MODELS = "models"
+
+app = typer.Typer()
+
+
+@app.callback(invoke_without_command=True)
+def list_sources(context: typer.Context) -> None:
+    """List the published data with its licence and state, or fetch it."""
+    if context.invoked_subcommand:
+        return
+    rows = [
+        (name, f"{source.content} ({source.credit})", source.licence, _size(source), _state(source))
+        for name, source in sources().items()
+    ]
+    console.print(table(["Source", "Content", "Licence", "Size", "State"], rows))
+    console.print(f"Downloads go to {store.download_folder()}", soft_wrap=True)
+
+
+@app.command()
+def fetch(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(help=f"Sources, or '{_MODELS}' for the helper models. Default: all."),
+    ] = None,
+    to: Annotated[
+        Path | None, typer.Option(help="Also copy the data here, for use as KPROBE_DATA.")
+    ] = None,
+) -> None:
+    """Download all that a machine without a network needs."""
+    known = [*sources(), _MODELS]
+    wanted = names or known
+    for name in wanted:
+        if name not in known:
+            raise KprobeError(f"There is no source {name!r}. {suggestion(name, known)}")
+    files = [file for name in wanted if name != _MODELS for file in sources()[name].files.values()]
+    for file in track(files, "Fetching", console=console, transient=True):
+        copy = store.fetch(file)
+        if to:
+            write_atomically(to / file.path, copy.read_bytes())
+    if files:
+        console.print(f"{len(files)} files are at hand, with the right checksums.")
+    if _MODELS in wanted:
+        helpers.load_encoder(helpers.DEFAULT_ENCODER)
+        helpers.load_coherency_model(helpers.DEFAULT_COHERENCY_MODEL)
+        console.print("The helper models are in the Hugging Face cache (HF_HOME).")
+
+
+def path() -> None:
+    """Print the folder of the task YAMLs, for lm_eval's --include_path."""
+    print(shipped_folder("tasks"))
+
+
+def _size(source: Source) -> str:
+    return f"{sum(file.size for file in source.files.values()) / 1e6:.1f} MB"
+
+
+def _state(source: Source) -> str:
+    found = [(file, copy) for file in source.files.values() if (copy := store.locate(file))]
+    if damaged := sum(not store.is_intact(file, copy) for file, copy in found):
+        return f"{damaged} damaged"
+    if len(found) == len(source.files):
+        return "ready"
+    return f"{len(found)} of {len(source.files)} files" if found else "not fetched"

@@ -1,0 +1,48 @@
+"""`kprobe explain`: the words that decided between two sentences."""
+
+from typing import Annotated
+
+import typer
+from rich.text import Text
+
+from lm_eval_kprobe.cli.model import Model, ModelArgs, load_scorer
+from lm_eval_kprobe.cli.output import console, table
+from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.probes.sentences.choice import choose
+from lm_eval_kprobe.probes.sentences.contributions import by_word, contributions, shared_total
+from lm_eval_kprobe.scoring.base import Pll
+
+_BAR_WIDTH = 20
+
+
+def explain(
+    right: str,
+    wrong: str,
+    model: Model,
+    pll: Annotated[Pll, typer.Option(help="How a masked model hides words.")] = "original",
+    model_args: ModelArgs = "",
+) -> None:
+    """Show which words made a model prefer one sentence: green for RIGHT, red for WRONG."""
+    if not (right.strip() and wrong.strip()):
+        raise KprobeError("A sentence is empty. Give the right sentence and then the wrong one.")
+    sentences = [by_word(right), by_word(wrong)]
+    scores = load_scorer(model, model_args).score_sentences(sentences, pll)
+    parts = contributions(sentences, scores)
+    largest = max(abs(part.q) for part in parts) or 1.0
+
+    rows = []
+    for part in parts:
+        length = round(_BAR_WIDTH * abs(part.q) / largest)
+        colour = "dim" if not length else "green" if part.q > 0 else "red"
+        differing = "" if part.wrong == part.right else part.wrong or "(nothing)"
+        bar = ("+" if part.q > 0 else "-") * length
+        cells = (part.right or "(nothing)", differing, f"{part.q:+.2f}", bar)
+        rows.append([Text(cell, colour) for cell in cells])
+    console.print(table(["Right", "Wrong", "q", ""], rows))
+
+    best, means = choose(scores)
+    choice = "neither sentence" if best is None else ("the right one", "the wrong one")[best]
+    console.print(
+        f"\nThe model prefers {choice}: {means[0]:.3f} against {means[1]:.3f} per token.\n"
+        f"Q over the shared words: {shared_total(parts):+.2f}"
+    )

@@ -1,0 +1,63 @@
+"""`kprobe show`: the texts that a model is given for one item."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from lm_eval_kprobe.cli.model import ModelArgs, load_scorer
+from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.scoring.base import Gap, ModelKind, Sentence
+from lm_eval_kprobe.scoring.transcript import Query, Transcript
+
+_ANSWERS_SHOWN = 20
+
+
+def show(
+    task: Annotated[str, typer.Argument(help="A task's name, or the path of its YAML.")],
+    item: Annotated[int, typer.Option(help="The item's place, as doc_id in the samples.")] = 0,
+    options: Annotated[str, typer.Option(help='Task options as JSON: {"k": 4}.')] = "{}",
+    masked: Annotated[bool, typer.Option("--masked", help="As a masked model is asked.")] = False,
+    model: Annotated[
+        str | None, typer.Option(help="As this model is asked, with its window and vocabulary.")
+    ] = None,
+    model_args: ModelArgs = "",
+    all_answers: Annotated[bool, typer.Option("--all-answers", help="List every answer.")] = False,
+) -> None:
+    """Print exactly the texts that a model is given for one item of a task."""
+    from lm_eval_kprobe.harness.catalog import find_task
+    from lm_eval_kprobe.running.plan import LoadedTask
+
+    try:
+        run_options = json.loads(options)
+    except json.JSONDecodeError as error:
+        raise KprobeError(f"""--options is not JSON ({error}). Try '{{"k": 4}}'.""") from error
+    plan = LoadedTask(find_task(task, run_options)).plan(samples=[item])
+    scorer = load_scorer(model, model_args) if model else None
+    kind: ModelKind = scorer.kind if scorer else "masked" if masked else "causal"
+
+    probe, ((part, training),) = plan.task.probe, plan.training.items()
+    fit = probe.fit(Transcript(kind, scorer), part, training, advance=lambda _: None)
+    (outcome,) = probe.score(transcript := Transcript(kind, scorer), plan.items, fit)
+
+    print(f"{task}, item {item}, for a {kind} model\nid: {outcome.id}\ngold: {outcome.gold}")
+    if not outcome.values:
+        print(f"not scored: {', '.join(outcome.counts)}")
+    for number, query in enumerate(transcript.queries, start=1):
+        print(f"\n--- {number} of {len(transcript.queries)} ---")
+        print(_as_text(query, kind, None if all_answers else _ANSWERS_SHOWN))
+
+
+def _as_text(query: Query, kind: ModelKind, most_answers: int | None) -> str:
+    if isinstance(query, Gap):
+        shown = query.answers[:most_answers]
+        more = len(query.answers) - len(shown)
+        after = query.after if kind == "masked" else ""
+        listed = " | ".join(shown) + (f" | ... and {more:,} more" if more else "")
+        return f"{query.before}___{after}\n  ___ = {listed}"
+    if isinstance(query, Sentence):
+        return query.text + (f"\n  scored: {''.join(query.pieces).strip()}" if query.given else "")
+    text = query.text
+    for start, end in sorted(filter(None, (query.span, query.also_hidden)), reverse=True):
+        text = text[:start] + ("___" if (start, end) == query.span else "[hidden]") + text[end:]
+    return f"{text}\n  ___ = {query.text[slice(*query.span)]}"

@@ -1,0 +1,65 @@
+"""`kprobe triples`: commonsense mining, by ranking unlabelled triples."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from tqdm.auto import tqdm
+
+from lm_eval_kprobe.cli.model import Model, ModelArgs, load_scorer
+from lm_eval_kprobe.cli.output import console, table
+from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.data.ordering import batched
+from lm_eval_kprobe.data.tables import as_csv
+from lm_eval_kprobe.data.triples import read_own_triples
+from lm_eval_kprobe.probes.commonsense.pmi import DEFAULT_LAMBDA, Pmi, pmi_terms
+from lm_eval_kprobe.prompts.sentences import Method, SentenceMaker
+from lm_eval_kprobe.prompts.wording import read_patterns
+from lm_eval_kprobe.scoring.helpers import DEFAULT_COHERENCY_MODEL
+
+_FORMAT_VERSION = 1
+_HEADERS = ("score", "relation", "head", "tail", "sentence")
+
+
+def triples(
+    file: Annotated[Path, typer.Argument(help="CSV or TSV with relation, head and tail.")],
+    model: Model,
+    sentences: Annotated[Method, typer.Option(help="How a triple is worded.")] = "coherency",
+    coherency_model: Annotated[
+        str, typer.Option(help="The model that picks the wording.")
+    ] = DEFAULT_COHERENCY_MODEL,
+    weight: Annotated[
+        float, typer.Option("--lambda", min=0, max=100, help="The weight of the conditional term.")
+    ] = DEFAULT_LAMBDA,
+    output_format: Annotated[Literal["table", "csv", "json"], typer.Option("--format")] = "table",
+    model_args: ModelArgs = "",
+) -> None:
+    """Rank triples by PMI, the most plausible first, each with the sentence chosen for it."""
+    inputs = Inputs()
+    relations = None if sentences == "concat" else read_patterns(inputs)
+    found = read_own_triples(inputs.open("triples", file), relations)
+    maker = SentenceMaker(sentences, coherency_model, inputs)
+    scorer = load_scorer(model, model_args)
+
+    rows = []
+    with tqdm(total=len(found), unit="triple", leave=False) as progress:
+        for batch in batched(found, Pmi.batch_size):
+            wordings = maker.word(batch)
+            conditional, marginal = pmi_terms(scorer, wordings)
+            scores = (weight * conditional - marginal).round(3).tolist()
+            rows += [
+                (score, triple.relation, triple.head, triple.tail, wording.text)
+                for score, triple, wording in zip(scores, batch, wordings, strict=True)
+            ]
+            progress.update(len(batch))
+    rows.sort(key=lambda row: -row[0])
+
+    if output_format == "csv":
+        sys.stdout.write(as_csv([_HEADERS, *rows]))
+    elif output_format == "json":
+        ranked = [dict(zip(_HEADERS, row, strict=True)) for row in rows]
+        print(json.dumps({"format_version": _FORMAT_VERSION, "triples": ranked}, indent=2))
+    else:
+        console.print(table(_HEADERS, [(f"{score:.2f}", *texts) for score, *texts in rows]))
