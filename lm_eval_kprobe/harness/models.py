@@ -14,6 +14,7 @@ from transformers import PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.running.memo import fingerprint
 from lm_eval_kprobe.running.runner import Respondent
 from lm_eval_kprobe.scoring.backend import BackendScorer, Pair
 from lm_eval_kprobe.scoring.base import Scorer
@@ -30,8 +31,9 @@ _LARGEST_BATCH = 16
 
 def as_respondent(lm: LM, scorer: Scorer) -> Respondent:
     return Respondent(
-        _name(lm),
         scorer,
+        name=_name(lm),
+        fingerprint=fingerprint(scorer),
         cache=getattr(getattr(lm, "cache_hook", None), "dbdict", None),
         rank=lm.rank,
         ranks=lm.world_size,

@@ -14,7 +14,7 @@ from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.data.ordering import batched, grouped
 from lm_eval_kprobe.probes.base import Fit, Item, Probe
 from lm_eval_kprobe.results.format import ModelRecord, TaskRecord
-from lm_eval_kprobe.running.memo import Memo, fingerprint
+from lm_eval_kprobe.running.memo import Memo
 from lm_eval_kprobe.running.plan import Plan
 from lm_eval_kprobe.scoring.base import Scorer, UnscorableTextError
 from lm_eval_kprobe.stats.metrics import Estimate, Metric, estimate
@@ -35,8 +35,9 @@ class Result:
 class Respondent:
     """A model, as one process of a run has it."""
 
-    name: str
     scorer: Scorer
+    name: str = ""
+    fingerprint: str = ""
     cache: MutableMapping[str, str] | None = None
     rank: int = 0
     ranks: int = 1
@@ -50,7 +51,7 @@ def run(plan: Plan, respondent: Respondent) -> Result:
     model = ModelRecord(
         name=respondent.name,
         kind=scorer.kind,
-        fingerprint=fingerprint(scorer),
+        fingerprint=respondent.fingerprint,
         settings=scorer.settings(),
     )
     memo = Memo(respondent.cache, plan.signature, model)

@@ -80,7 +80,7 @@ class BackendScorer(Scorer):
             # The harness misreads a token that spans the join, so move the join in front of it.
             start, cut = context, len(text)
             while shared_length(start, whole) < len(start):
-                cut -= 1
+                cut = len(text[: cut - 1].rstrip())
                 (start,) = self.encoder.encode([text[:cut]])
             pairs[number] = (text[:cut], text[cut:] + pairs[number][1])
             counts.append(len(whole) - len(start))
