@@ -1,0 +1,81 @@
+import logging
+import os
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import pytest
+from hypothesis import settings
+from support import missing
+
+from lm_eval_kprobe.common import log
+from lm_eval_kprobe.data import store
+from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.probes.facts import ensemble, single
+
+settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _isolated(tmp_path_factory):
+    """Keep the tests out of the user's cache, and away from the addresses of published data."""
+    download = store._download
+
+    def download_from_loopback(file):
+        assert all(urlsplit(url).hostname == "127.0.0.1" for url in file.urls), file.path
+        return download(file)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KPROBE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setattr(store, "_download", download_from_loopback)
+        yield
+
+
+@pytest.fixture(scope="session")
+def published():
+    if not os.environ.get("KPROBE_DATA"):
+        missing("KPROBE_DATA names no folder of published data")
+
+
+@pytest.fixture(scope="session")
+def counterfact(published):
+    """CounterFact, or in KPROBE_TEST_EDITS a part of it that has the cases 0 to 59."""
+    whole = Path(os.environ["KPROBE_DATA"]) / "counterfact" / "counterfact.json"
+    path = Path(os.environ.get("KPROBE_TEST_EDITS", whole))
+    if not path.is_file():
+        missing(f"there is no {path}")
+    return str(path)
+
+
+@pytest.fixture
+def logged(caplog, monkeypatch):
+    """What the plugin logs. The harness stops those records from reaching pytest by itself."""
+    monkeypatch.setattr(log, "handlers", [caplog.handler])
+    monkeypatch.setattr(log, "propagate", False)
+    with caplog.at_level(logging.INFO, logger=log.name):
+        yield caplog
+
+
+@pytest.fixture(scope="session")
+def tiny_checkpoints(tmp_path_factory):
+    """Folders that hold a tiny causal and a tiny masked model."""
+    import tiny
+
+    return {
+        kind: tiny.save(family, tmp_path_factory.mktemp(kind))
+        for kind, family in {"causal": "gpt2", "masked": "bert"}.items()
+    }
+
+
+@pytest.fixture
+def fact_probe(monkeypatch):
+    """Build a fact probe on the given relations, and optionally a vocabulary."""
+
+    def build(probe, *relations, vocabulary=None, **options):
+        for module in (single, ensemble):
+            monkeypatch.setattr(module, "read_trex", lambda *_: relations)
+            monkeypatch.setattr(module, "read_common_vocabulary", lambda _: vocabulary)
+        options["answers"] = "vocab" if vocabulary else "typed"
+        return probe(probe.setup_type(), probe.options_type(**options), Inputs())
+
+    return build

@@ -1,0 +1,145 @@
+import hashlib
+import json
+import socket
+import threading
+from functools import partial
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import pytest
+from probing import load_task
+from typer.testing import CliRunner
+
+from lm_eval_kprobe import KprobeError, data
+from lm_eval_kprobe.cli import app
+from lm_eval_kprobe.data import store
+from lm_eval_kprobe.data.cache import write_atomically
+from lm_eval_kprobe.data.sources import PinnedFile, sources
+
+EDITS = Path(data.__file__).parent / "mini" / "edits.jsonl"
+CONTENT = json.dumps([json.loads(line) for line in EDITS.read_text().splitlines()]).encode()
+PATH = "counterfact/counterfact.json"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def __init__(self, requested, *args):
+        self.requested = requested
+        super().__init__(*args)
+
+    def do_GET(self):
+        self.requested.append(self.path)
+        bodies = {"/good": CONTENT, "/cut": CONTENT[:100], "/altered": CONTENT[::-1]}
+        self.send_response(200 if self.path in bodies else 404)
+        self.send_header("Content-Length", str(len(CONTENT) if self.path in bodies else 0))
+        self.end_headers()
+        self.wfile.write(bodies.get(self.path, b""))
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("KPROBE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.delenv("KPROBE_DATA", raising=False)
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def server():
+    requested = []
+    with HTTPServer(("127.0.0.1", 0), partial(Handler, requested)) as http:
+        threading.Thread(target=http.serve_forever, args=(0.01,), daemon=True).start()
+        http.requested = requested
+        yield http
+        http.shutdown()
+
+
+def pinned(port, *routes):
+    urls = tuple(f"http://127.0.0.1:{port}/{route}" for route in routes)
+    return PinnedFile(PATH, len(CONTENT), hashlib.sha256(CONTENT).hexdigest(), urls)
+
+
+def files_in(folder):
+    return [path for path in folder.rglob("*") if path.is_file()]
+
+
+def test_addresses_are_tried_in_order_and_the_file_is_fetched_once(server):
+    file = pinned(server.server_port, "gone", "altered", "good", "unused")
+    assert store.fetch(file).read_bytes() == store.fetch(file).read_bytes() == CONTENT
+    assert server.requested == ["/gone", "/altered", "/good"]
+
+
+@pytest.mark.parametrize("route", ["cut", "altered"])
+def test_a_bad_download_is_a_checksum_error_and_leaves_nothing(server, cache, route):
+    with pytest.raises(KprobeError, match="checksum"):
+        store.fetch(pinned(server.server_port, route))
+    assert files_in(cache) == []
+
+
+def test_no_network_names_the_file_the_address_and_the_ways_out():
+    with socket.socket() as never_listens:
+        never_listens.bind(("127.0.0.1", 0))
+        file = pinned(never_listens.getsockname()[1], "good")
+        with pytest.raises(KprobeError) as raised:
+            store.fetch(file)
+    for part in (PATH, file.urls[0], "no connection", "KPROBE_DATA", "kprobex_mini"):
+        assert part in str(raised.value)
+
+
+def test_a_damaged_cache_is_repaired_aloud(server, logged):
+    file = pinned(server.server_port, "good")
+    store.fetch(file).write_bytes(b"damaged")
+    assert store.fetch(file).read_bytes() == CONTENT
+    assert "fails its checksum" in logged.text
+
+
+def test_kprobe_data_comes_first_and_is_checked_but_never_written(server, tmp_path, monkeypatch):
+    file, copy = pinned(server.server_port, "good"), tmp_path / "data" / PATH
+    write_atomically(copy, CONTENT)
+    monkeypatch.setenv("KPROBE_DATA", str(tmp_path / "data"))
+    assert store.fetch(file) == copy
+    copy.write_bytes(b"other data")
+    with pytest.raises(KprobeError, match="not the published file"):
+        store.fetch(file)
+    assert (copy.read_bytes(), server.requested) == (b"other data", [])
+
+
+def test_a_mistyped_kprobe_data_is_an_error(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("KPROBE_DATA", str(tmp_path / "nowhere"))
+    with pytest.raises(KprobeError, match="no folder"):
+        store.fetch(pinned(server.server_port, "good"))
+
+
+def test_an_unwritable_cache_names_the_variable(server, cache):
+    cache.write_text("a file where the folder should be")
+    with pytest.raises(KprobeError, match="KPROBE_CACHE"):
+        store.fetch(pinned(server.server_port, "good"))
+
+
+def test_counterfact_is_downloaded_when_no_file_is_named(server, monkeypatch):
+    monkeypatch.setitem(sources()["counterfact"].files, PATH, pinned(server.server_port, "good"))
+    task = load_task("kprobe_counterfact_base", test_cases=5)
+    assert [item.id for item in task.probe.items] == ["0", "1", "2", "3", "4"]
+    assert (list(task.input_hashes), server.requested) == (["counterfact"], ["/good"])
+
+
+def test_the_command_lists_fetches_and_copies(server, tmp_path, monkeypatch):
+    monkeypatch.setitem(sources()["counterfact"].files, PATH, pinned(server.server_port, "good"))
+    kprobe = partial(CliRunner().invoke, app)
+    listing = kprobe(["data"]).output
+    assert "GPL-3.0" in listing
+    assert "ready" not in listing
+    assert kprobe(["data", "fetch", "counterfact", "--to", str(tmp_path / "out")]).exit_code == 0
+    assert (tmp_path / "out" / PATH).read_bytes() == CONTENT
+    assert kprobe(["data"]).output.count("ready") == 1
+    assert "Did you mean 'trex'" in str(kprobe(["data", "fetch", "trx"]).exception)
+
+
+def test_every_published_file_has_a_secure_address():
+    for source in sources().values():
+        assert source.files
+        for file in source.files.values():
+            assert file.urls
+            assert all(url.startswith("https://") for url in file.urls)

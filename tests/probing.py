@@ -1,0 +1,77 @@
+"""Helpers for running probes, with real models or with scripted scores."""
+
+from functools import cache
+
+import numpy as np
+from support import missing
+
+from lm_eval_kprobe import KprobeError, load_model
+from lm_eval_kprobe.common import digest
+from lm_eval_kprobe.data.facts import Fact, Prompt, Relation
+from lm_eval_kprobe.data.ordering import grouped
+from lm_eval_kprobe.harness.catalog import find_task
+from lm_eval_kprobe.running.plan import LoadedTask
+from lm_eval_kprobe.running.runner import Respondent, run
+from lm_eval_kprobe.scoring.base import checked
+from lm_eval_kprobe.scoring.transcript import Transcript
+
+
+@cache
+def pretrained(name):
+    """Load a real model in float32, once per session."""
+    try:
+        return load_model(name, device="cpu", dtype="float32")
+    except KprobeError as error:
+        missing(str(error))
+
+
+def load_task(name, **options):
+    return LoadedTask(find_task(name, options))
+
+
+def run_task(name, scorer, *, limit=None, **options):
+    return run(load_task(name, **options).plan(limit=limit), Respondent(scorer))
+
+
+def run_probe(probe, scorer):
+    """Fit and score a probe directly. Return its outcomes by id, and its fits by part."""
+    outcomes, fits = [], {}
+    for part, items in grouped(probe.items, probe.part).items():
+        fits[part] = probe.fit(scorer, part, probe.training_items(part), lambda _: None)
+        outcomes += probe.score(scorer, items, fits[part])
+    return {outcome.id: outcome for outcome in outcomes}, fits
+
+
+def values(result):
+    return {name: estimate.value for name, estimate in result.metrics.items()}
+
+
+class ScriptedScorer(Transcript):
+    """Scores an answer by `rule(text before the gap, answer)`, and a piece likewise."""
+
+    def __init__(self, rule, kind="causal"):
+        super().__init__(kind)
+        self._rule = rule
+
+    def score_answers(self, gaps):
+        super().score_answers(gaps)
+        return [self._scores([(gap.before, answer) for answer in gap.answers]) for gap in gaps]
+
+    def score_sentences(self, sentences, pll="original"):
+        super().score_sentences(sentences)
+        return [self._scores(list(zip(s.prefixes(), s.pieces, strict=False))) for s in sentences]
+
+    def _scores(self, pairs):
+        totals = np.array([float(self._rule(*pair)) for pair in pairs])
+        return checked(pairs[0][0], totals, np.ones(len(pairs), dtype=int))
+
+
+def noise(*texts):
+    """A repeatable number between -5 and 0 that has nothing to do with the texts' meaning."""
+    return -5 * int(digest(texts), 16) / 16**16
+
+
+def relation(test, *, prompts=("[X] is in [Y].",), train=(), name="R"):
+    """Build a relation from (subject, object) pairs. Its first prompt is the manual one."""
+    test, train = (tuple(Fact(name, *pair) for pair in pairs) for pairs in (test, train))
+    return Relation(name, Prompt(prompts[0]), test, tuple(map(Prompt, prompts)), train)
