@@ -1,0 +1,86 @@
+import naive
+import pytest
+import tiny
+import transformers
+from harness_run import harness, record
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import LM
+from lm_eval.models.huggingface import HFLM
+from probing import noise
+
+from lm_eval_kprobe import KprobeError, evaluate, load_model
+
+PAIRS = [("Kenya is in", " Africa"), ("Kenya is in", " South America"), ("", "Fish can swim.")]
+
+
+def requests(pairs):
+    return [Instance("loglikelihood", {}, pair, 0) for pair in pairs]
+
+
+def test_other_tasks_get_the_scores_of_the_hf_backend():
+    network, words = tiny.model("llama")
+    ours, theirs = (make(network, tokenizer=words, max_length=20) for make in (load_model, HFLM))
+    context = ours.tok_encode("Kenya is in")
+    greedy = int(naive._logprobs(ours, context)[-1].argmax())
+    asked = requests([*PAIRS, ("A very long prompt. " * 9, "Yes")])
+    tokenised = [(None, context, [greedy])]
+    expected = theirs.loglikelihood(asked) + theirs._loglikelihood_tokens(tokenised)
+    actual = ours.loglikelihood(asked) + ours._loglikelihood_tokens(tokenised)
+    assert [score for score, _ in actual] == pytest.approx([s for s, _ in expected], abs=1e-4)
+    assert [flag for _, flag in actual] == [flag for _, flag in expected]
+    assert actual[-1][1]
+
+
+def test_a_masked_model_serves_likelihoods_and_refuses_the_rest(tiny_checkpoints):
+    lm = load_model(tiny_checkpoints["masked"])
+    ((score, _),) = lm.loglikelihood(requests(PAIRS[2:]))
+    assert score == pytest.approx(naive.pseudo_likelihood(lm, PAIRS[2][1]).sum(), abs=1e-4)
+    with pytest.raises(KprobeError, match="cannot run generation"):
+        lm.generate_until([])
+    with pytest.raises(KprobeError, match="Remove that option"):
+        evaluate(lm, "kprobex_mini_dual", options={"scorer": "harness"})
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta"])
+def test_a_masked_checkpoint_under_hf_is_sent_to_our_backend(family, tmp_path):
+    words = tiny.tokenizer("words")
+    sizes = tiny.FAMILIES["bert"][1] | {"vocab_size": len(words)}
+    config = transformers.AutoConfig.for_model(family, **sizes)
+    for part in (transformers.AutoModelForMaskedLM.from_config(config), words):
+        part.save_pretrained(tmp_path)
+    with pytest.raises(KprobeError, match="--model kprobe"):
+        harness(HFLM(str(tmp_path), device="cpu"), ["kprobex_mini_lama"])
+
+
+def test_a_checkpoint_without_its_output_layer_is_refused(tmp_path):
+    network, words = tiny.model("bert")
+    for part in (network.base_model, words):
+        part.save_pretrained(tmp_path)
+    with pytest.raises(KprobeError, match="without the layer that predicts words"):
+        load_model(str(tmp_path))
+
+
+def test_a_sequence_to_sequence_model_runs_through_plain_requests():
+    words = tiny.tokenizer("bytes")
+    config = transformers.T5Config(
+        vocab_size=len(words), d_model=8, d_ff=8, num_layers=1, decoder_start_token_id=0
+    )
+    lm = load_model(transformers.T5ForConditionalGeneration(config), tokenizer=words)
+    result = evaluate(lm, "kprobex_mini_lama", limit=2)
+    assert (result.record.model.settings["scorer"], result.metrics["acc"].items) == ("harness", 2)
+
+
+class BareBackend(LM):
+    """The least that the harness asks of a backend: no tokenizer and no window."""
+
+    loglikelihood_rolling = generate_until = None
+
+    def loglikelihood(self, requests):
+        return [(noise(*request.args), False) for request in requests]
+
+
+def test_a_backend_without_a_tokenizer_runs_what_needs_no_token_counts():
+    results = harness(BareBackend(), ["kprobex_mini_lama"], limit=8)
+    assert record(results, "kprobex_mini_lama")["tested"] == 8
+    with pytest.raises(KprobeError, match="backend has no tokenizer"):
+        harness(BareBackend(), ["kprobex_mini_dual"], limit=1)

@@ -1,0 +1,51 @@
+import pytest
+import tiny
+from harness_run import harness
+
+from lm_eval_kprobe import KprobeError
+from lm_eval_kprobe.harness.catalog import find_task
+
+
+def test_the_task_s_scope_beats_the_tag_s_which_beats_plain_options_and_the_yaml():
+    options = {"k": 1, "kprobe_counterfact": {"k": 2}, "kprobe_counterfact_ike": {"k": 3}}
+    assert find_task("kprobe_counterfact_ike", options).options.k == 3
+    del options["kprobe_counterfact_ike"]
+    assert find_task("kprobe_counterfact_ike", options).options.k == 2
+    assert find_task("kprobex_ike_k8", options).options.k == 1
+    assert find_task("kprobex_ike_k8", {}).options.k == 8
+
+
+def test_an_option_applies_only_to_the_tasks_that_have_it():
+    assert find_task("kprobe_lama_manual", {"k": 4}) == find_task("kprobe_lama_manual", {})
+
+
+def test_the_mini_tasks_keep_their_data():
+    assert find_task("kprobex_mini_ike", {"edits": "mine.json"}).own_files() == {}
+
+
+def test_the_order_of_relations_is_not_in_the_signature():
+    first, second = ({"relations": names} for names in (["P19", "P20"], ["P20", "P19"]))
+    assert find_task("kprobe_bear", first) == find_task("kprobe_bear", second)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"relation": ["P17"]}, "No task has the option 'relation'. Did you mean 'relations'"),
+        ({"kprobe_lamma": {"k": 1}}, "no task or tag. Did you mean 'kprobe_lama'"),
+        ({"kprobex_mini_lama": {"k": 1}}, "kprobex_mini_lama has no option 'k'"),
+        ({"answers": "all"}, "'answers' should be 'typed' or 'vocab', not 'all'"),
+        ({"test_facts": 0}, "'test_facts' should be a positive number or \"all\", not 0"),
+        ({"relations": "P17"}, "'relations' should be a list"),
+        ({"relations": ["P9"]}, "no relation P9; it has P17"),
+        ("k=4", "must be a JSON object"),
+    ],
+)
+def test_a_bad_option_gets_one_message_with_the_fix(options, message):
+    with pytest.raises(KprobeError, match=message):
+        harness(tiny.lm("gpt2"), ["kprobex_mini_lama"], options)
+
+
+def test_options_that_no_task_of_the_run_takes_are_pointed_out(logged):
+    harness(tiny.lm("gpt2"), ["kprobex_mini_dual"], {"k": 4, "kprobe_lama": {}}, limit=1)
+    assert "apply to no task of this run: k, kprobe_lama" in logged.text

@@ -1,0 +1,174 @@
+import json
+import math
+import os
+import subprocess
+import sys
+
+import pytest
+import tiny
+import torch
+from harness_run import docs, harness, record
+from lm_eval.utils import make_table
+
+import lm_eval_kprobe
+from lm_eval_kprobe import KprobeError
+from lm_eval_kprobe.harness import task as task_module
+from lm_eval_kprobe.probes.facts.ensemble import LamaEnsemble
+
+LAMA = "kprobex_mini_lama"
+MINI = [LAMA, "kprobex_mini_ike", "kprobex_mini_pmi", "kprobex_mini_dual"]
+
+
+def numbers(results):
+    return {
+        (task, name): value
+        for task, row in results["results"].items()
+        for name, value in row.items()
+        if isinstance(value, float)
+    }
+
+
+def assert_same_numbers(first, second):
+    assert numbers(first)
+    assert numbers(first) == pytest.approx(numbers(second), abs=1e-4, nan_ok=True)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "bert"])
+def test_the_mini_tasks_report_every_metric_with_an_error_and_log_small_samples(family):
+    results = harness(tiny.lm(family), ["kprobex_mini"], limit=10)
+    for task in MINI:
+        stored, row = record(results, task), results["results"][task]
+        assert stored["model"]["kind"] == ("masked" if family == "bert" else "causal")
+        assert (stored["format_version"], stored["tested"], stored["partial"]) == (1, 10, True)
+        assert sum(metric["headline"] for metric in stored["metrics"]) == 1
+        for metric in stored["metrics"]:
+            assert math.isfinite(row[f"{metric['name']},none"])
+            if row[f"{metric['name']},none"]:
+                assert row[f"{metric['name']}_stderr,none"] >= 0
+        assert max(len(json.dumps(sample)) for sample in results["samples"][task]) < 4000
+    by_relation = [group["acc"] for group in record(results, LAMA)["groups"].values()]
+    assert results["results"][LAMA]["acc,none"] == pytest.approx(sum(by_relation) / 8)
+
+
+def test_the_harness_scorer_gives_the_same_metrics():
+    lm = tiny.lm("llama")
+    slow = harness(lm, ["kprobex_mini"], {"scorer": "harness"}, limit=9)
+    fast = harness(lm, ["kprobex_mini"], limit=9)
+    assert_same_numbers(slow, fast)
+    assert record(slow, LAMA)["model"]["settings"]["scorer"] == "harness"
+    assert record(slow, LAMA)["signature"] == record(fast, LAMA)["signature"]
+
+
+def test_the_python_api_gives_what_the_harness_gives():
+    lm = tiny.lm("gpt2")
+    result = lm_eval_kprobe.evaluate(lm, LAMA, options={"relations": ["P30"]})
+    results = harness(lm, [LAMA], {"relations": ["P30"]})
+    assert result.metrics["acc"].stderr == results["results"][LAMA]["acc_stderr,none"]
+    assert [o.prediction for o in result.outcomes] == [d["prediction"] for d in docs(results, LAMA)]
+    assert not result.record.partial
+
+
+def test_a_limit_of_one_reports_what_is_undefined_as_such():
+    results = harness(tiny.lm("gpt2"), ["kprobex_mini"], limit=1)
+    assert math.isnan(results["results"]["kprobex_mini_pmi"]["auc,none"])
+    assert results["results"][LAMA]["acc_stderr,none"] == "N/A"
+    assert "N/A" in make_table(results)
+
+
+def test_a_fractional_limit_mixes_the_relations():
+    results = harness(tiny.lm("gpt2"), [LAMA], limit=0.1)
+    assert (record(results, LAMA)["tested"], len(record(results, LAMA)["groups"])) == (14, 8)
+
+
+def test_unsorted_samples_keep_their_own_ids():
+    lm = tiny.lm("gpt2")
+    first = docs(harness(lm, [LAMA], limit=10), LAMA)
+    chosen = harness(lm, [LAMA], samples={LAMA: [9, 2, 5]})["samples"][LAMA]
+    assert [(s["doc_id"], s["doc"]["id"]) for s in chosen] == [
+        (n, first[n]["id"]) for n in (9, 2, 5)
+    ]
+
+
+def test_the_signature_follows_the_questions_and_not_the_model():
+    def signature(family, options=None, limit=2):
+        return record(harness(tiny.lm(family), [LAMA], options, limit=limit), LAMA)["signature"]
+
+    assert signature("gpt2") == signature("bert")
+    assert signature("gpt2")["items"] != signature("gpt2", limit=3)["items"]
+    assert signature("gpt2")["options"] != signature("gpt2", {"train_facts": 3})["options"]
+
+
+def test_chat_and_few_shot_flags_leave_the_text_raw_and_say_so(logged, monkeypatch):
+    lm = tiny.lm("gpt2")
+    monkeypatch.setattr(lm.tokenizer, "chat_template", "<{{ messages[0].content }}>")
+    task_module._warn_of_raw_text.cache_clear()
+    flags = {"apply_chat_template": True, "system_instruction": "Be brief.", "num_fewshot": 5}
+    with_flags = harness(lm, MINI[:2], limit=2, **flags)
+    assert docs(with_flags, LAMA) == docs(harness(lm, [LAMA], limit=2), LAMA)
+    assert logged.text.count("score raw text") == 1
+
+
+def test_a_nan_stops_the_run_and_names_the_item():
+    lm = tiny.lm("gpt2", config={"tie_word_embeddings": False})
+    culprit = docs(harness(lm, ["kprobex_mini_dual"], limit=4), "kprobex_mini_dual")[1]
+    assert "gravel" in culprit["question"]
+    with torch.no_grad():
+        lm.model.get_input_embeddings().weight[lm.tok_encode(" gravel")[0]] = math.nan
+    with pytest.raises(KprobeError, match=f"Item '{culprit['id']}'.*not finite"):
+        harness(lm, ["kprobex_mini_dual"], limit=4)
+
+
+def test_the_cache_spares_the_work_but_never_serves_another_model(tmp_path, monkeypatch):
+    def cached_run(seed, **cache):
+        folder = tiny.save("gpt2", tmp_path / "model", seed=seed)
+        return docs(harness(lm_eval_kprobe.load_model(folder), [LAMA], limit=3, **cache), LAMA)
+
+    cache = {"use_cache": str(tmp_path / "cache")}
+    first = cached_run(0, **cache)
+    assert cached_run(1, **cache) == cached_run(1) != first
+    monkeypatch.setattr(LamaEnsemble, "fit", None)
+    monkeypatch.setattr(LamaEnsemble, "score", None)
+    assert json.dumps(cached_run(0, **cache)) == json.dumps(first)
+
+
+def test_an_edited_template_takes_effect_between_cached_runs(tmp_path):
+    lm, template, seen = tiny.lm("gpt2"), tmp_path / "own.jinja", []
+    body = "{% for d in demonstrations %}{{ d.prompt }}{% endfor %}{{ new_facts[0].answer }}"
+    for word in ("Suppose", "Imagine"):
+        template.write_text(f"{body} {word} {{{{ question }}}}")
+        results = harness(
+            lm, MINI[1:2], {"template": str(template)}, limit=1, use_cache=str(tmp_path / "cache")
+        )
+        seen.append(docs(results, MINI[1])[0]["values"])
+    assert seen[0] != seen[1]
+    assert results["results"][MINI[1]]["alias"] == "kprobex_mini_ike (own.jinja)"
+
+
+def test_fewer_items_than_ranks_is_a_clear_error():
+    lm = tiny.lm("gpt2")
+    lm._world_size = 2
+    with pytest.raises(KprobeError, match="too few for 2 processes"):
+        harness(lm, [LAMA], limit=1)
+
+
+@pytest.mark.slow
+def test_two_ranks_and_an_odd_number_of_items_give_the_result_of_one(tiny_checkpoints, tmp_path):
+    script = tmp_path / "ranks.py"
+    script.write_text(
+        "import json, os, sys\n"
+        f"sys.path[:0] = {sys.path!r}\n"
+        "from harness_run import harness\n"
+        "from lm_eval_kprobe import load_model\n"
+        f"lm = load_model({tiny_checkpoints['causal']!r}, device='cpu')\n"
+        "assert lm.world_size == 2\n"
+        "if results := harness(lm, ['kprobex_mini'], limit=7):\n"
+        f"    json.dump(results, open({str(tmp_path / 'results.json')!r}, 'w'), default=str)\n"
+    )
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    on_cpu = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run([*launcher, script], check=True, timeout=300, env=on_cpu)
+    shared = json.loads((tmp_path / "results.json").read_text())
+    alone = harness(lm_eval_kprobe.load_model(tiny_checkpoints["causal"]), MINI, limit=7)
+    assert_same_numbers(shared, alone)
+    assert sorted(d["id"] for d in docs(shared, LAMA)) == sorted(d["id"] for d in docs(alone, LAMA))
