@@ -2,10 +2,11 @@
 
 import logging
 import sys
+import traceback
 
 import typer
 
-from lm_eval_kprobe.cli import ask, data, explain, show, triples
+from lm_eval_kprobe.cli import ask, compare, data, explain, report, show, triples
 from lm_eval_kprobe.common import KprobeError, log
 
 BAD_INPUT = 2
@@ -17,7 +18,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(data.app, name="data")
-for command in (data.path, show.show, ask.ask, explain.explain, triples.triples):
+for command in (
+    compare.compare,
+    report.report,
+    data.path,
+    show.show,
+    ask.ask,
+    explain.explain,
+    triples.triples,
+):
     app.command()(command)
 
 
@@ -29,4 +38,8 @@ def main() -> None:
         app()
     except KprobeError as error:
         print(f"Error: {error}", file=sys.stderr)
+        sys.exit(BAD_INPUT)
+    except Exception:  # noqa: BLE001
+        # Python would exit with 1, which `compare` keeps for a model that is worse.
+        traceback.print_exc()
         sys.exit(BAD_INPUT)

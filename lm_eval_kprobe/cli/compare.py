@@ -1,0 +1,86 @@
+"""`kprobe compare`: is the candidate worse than the baseline, and where?"""
+
+import math
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from lm_eval_kprobe.cli.output import table
+from lm_eval_kprobe.cli.runs import Tasks, patterns, write_out
+from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.results.comparison import Comparison, compare_runs
+from lm_eval_kprobe.results.comparison_text import as_markdown, conclusion, details, summary
+from lm_eval_kprobe.results.policy import Policy, read_policy
+from lm_eval_kprobe.results.runs import read_run
+from lm_eval_kprobe.results.text import Block, printable, versioned_json
+
+_EXIT_CODES = {"pass": 0, "fail": 1, "inconclusive": 3}
+_COLOURS = {"pass": "green", "fail": "red", "inconclusive": "yellow"}
+_LOG_WIDTH = 160
+
+
+def compare(
+    baseline: Annotated[Path, typer.Argument(help="A run's folder, or its results file.")],
+    candidate: Annotated[Path, typer.Argument(help="The run to check against it.")],
+    tolerance: Annotated[
+        float | None,
+        typer.Option(help="How much worse a headline metric may be: 0.02 is two points."),
+    ] = None,
+    policy: Annotated[
+        Path | None, typer.Option(help="A TOML file of tolerances and floors per task and metric.")
+    ] = None,
+    tasks: Tasks = "*",
+    examples: Annotated[int, typer.Option(min=0, help="Lost and gained items per task.")] = 3,
+    output_format: Annotated[
+        Literal["table", "json", "markdown"], typer.Option("--format")
+    ] = "table",
+) -> None:
+    """Compare two runs item by item, and gate on the difference.
+
+    Exits with 0 (pass), 1 (worse), 2 (cannot be compared) or 3 (inconclusive).
+    """
+    rules = read_policy(policy) if policy else Policy()
+    if tolerance is not None:
+        if not 0 <= tolerance < math.inf:
+            raise KprobeError(f"--tolerance is {tolerance}. For a drop of two points, write 0.02.")
+        rules = rules.model_copy(update={"tolerance": tolerance})
+    comparison = compare_runs(
+        read_run(baseline), read_run(candidate), rules, patterns(tasks), examples
+    )
+    render = {"table": _for_terminal, "json": versioned_json, "markdown": as_markdown}
+    write_out(render[output_format](comparison))
+    raise typer.Exit(_EXIT_CODES[comparison.verdict])
+
+
+def _for_terminal(comparison: Comparison) -> str:
+    """Put the verdict last, where a terminal and a CI log show it."""
+    # A log has no width, and the 80 columns that Rich assumes would fold the tables.
+    console = Console(width=None if sys.stdout.isatty() else _LOG_WIDTH)
+    with console.capture() as captured:
+        for task in comparison.tasks:
+            _print_section(console, task.task, details(task))
+        _print_section(console, "Summary", summary(comparison))
+        console.print(Text(conclusion(comparison), f"bold {_COLOURS[comparison.verdict]}"))
+    return "".join(f"{line.rstrip()}\n" for line in captured.get().splitlines())
+
+
+def _print_section(console: Console, title: str, blocks: Iterable[Block]) -> None:
+    console.print(_plain(f"== {title} =="), style="bold")
+    after_table = False
+    for block in blocks:
+        if isinstance(block, str):
+            console.print("\n" * after_table, _plain(block), sep="", soft_wrap=True)
+        else:
+            console.line()
+            console.print(table(block.headers, [list(map(_plain, row)) for row in block.rows]))
+        after_table = not isinstance(block, str)
+    console.line()
+
+
+def _plain(text: str) -> Text:
+    return Text(printable(text))

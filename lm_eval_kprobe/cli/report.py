@@ -1,0 +1,57 @@
+"""`kprobe report`: a page, or a leaderboard, of any number of runs."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from lm_eval_kprobe.cli.runs import Tasks, patterns, write_out
+from lm_eval_kprobe.common import log
+from lm_eval_kprobe.data.cache import write_atomically
+from lm_eval_kprobe.results.entrants import read_field
+from lm_eval_kprobe.results.leaderboard import rank_models
+from lm_eval_kprobe.results.leaderboard_text import leaderboard_csv, leaderboard_markdown
+from lm_eval_kprobe.results.page import report_page
+from lm_eval_kprobe.results.runs import read_run
+from lm_eval_kprobe.results.text import printable, versioned_json
+
+Format = Literal["html", "csv", "json", "markdown"]
+
+_DEFAULT_PAGE = Path("report.html")
+_FORMAT_OF_SUFFIX: dict[str, Format] = {".csv": "csv", ".json": "json", ".md": "markdown"}
+_WRITERS = {"csv": leaderboard_csv, "json": versioned_json, "markdown": leaderboard_markdown}
+
+
+def report(
+    runs: Annotated[list[Path], typer.Argument(help="Each run's folder, or its results file.")],
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output",
+            "-o",
+            dir_okay=False,
+            help="The file to write. By default report.html, or standard output for a leaderboard.",
+        ),
+    ] = None,
+    output_format: Annotated[
+        Format | None,
+        typer.Option("--format", help="By default what the file's suffix says, or else html."),
+    ] = None,
+    tasks: Tasks = "*",
+) -> None:
+    """Write an HTML report that needs no network, or its leaderboard as CSV, JSON or Markdown."""
+    chosen = output_format or _FORMAT_OF_SUFFIX.get(output.suffix.lower() if output else "", "html")
+    found = [read_run(path) for path in runs]
+    if chosen == "html":
+        text, output = report_page(found, patterns(tasks)), output or _DEFAULT_PAGE
+    else:
+        leaderboard = rank_models(read_field(found, patterns(tasks), observe=None))
+        text = _WRITERS[chosen](leaderboard)
+        if chosen == "csv":  # It has no place for the notes.
+            for note in leaderboard.notes:
+                log.info("Note: %s", printable(note))
+    if output:
+        write_atomically(output, text.encode())
+        log.info("Wrote %s.", output)
+    else:
+        write_out(text)

@@ -1,0 +1,165 @@
+"""Finds and reads what `lm_eval --output_path DIR --log_samples` wrote."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import AliasPath, BaseModel, ConfigDict, Field, ValidationError
+
+from lm_eval_kprobe.common import KprobeError, digest
+from lm_eval_kprobe.data.parsing import InputFile, explain
+from lm_eval_kprobe.results.format import FORMAT_VERSION, ModelRecord, TaskRecord
+from lm_eval_kprobe.stats.outcome import Outcome
+
+# The time in a results file's name is all that ties it to its samples.
+_TIMED_NAME = re.compile(r".*_(?P<time>\d{4}-\d\d-\d\dT[\d.-]+)\.json")
+_HOW_TO_RUN = "lm_eval --tasks 'kprobe_*' --output_path DIR --log_samples"
+_COPY_AGAIN = "The file is cut or altered: copy it again, or repeat the run."
+_RUNS_LISTED = 10
+
+
+class _Sample(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    doc: Outcome
+    version: int = Field(validation_alias=AliasPath("doc", "format_version"))
+
+
+@dataclass(frozen=True)
+class Run:
+    """One results file. Samples are read a task at a time, which bounds the memory in use."""
+
+    file: Path
+    tasks: dict[str, TaskRecord]
+
+    @property
+    def model(self) -> ModelRecord:
+        return next(iter(self.tasks.values())).model
+
+    def outcomes(self, task: str) -> list[Outcome]:
+        """Return a task's outcomes by id, so that those of runs with one signature line up."""
+        path, record = self._samples_file(task), self.tasks[task]
+        with _reading(path), path.open("rb") as lines:
+            outcomes = [
+                _outcome(line, f"{path}, line {number}")
+                for number, line in enumerate(lines, start=1)
+                if not line.isspace()
+            ]
+        outcomes.sort(key=lambda outcome: outcome.id)
+        if digest([outcome.id for outcome in outcomes]) != record.signature.items:
+            raise KprobeError(
+                f"{path} holds {len(outcomes):,} samples, which are not the {record.tested:,} "
+                f"items that the run tested. {_COPY_AGAIN}"
+            )
+        return outcomes
+
+    def _samples_file(self, task: str) -> Path:
+        if not (name := _TIMED_NAME.fullmatch(self.file.name)):
+            raise KprobeError(
+                f"{self.file} was renamed, so its samples cannot be found. Give it back the name "
+                "that lm_eval chose, results_TIME.json, with the time in the samples' names."
+            )
+        path = self.file.parent / f"samples_{task}_{name['time']}.jsonl"
+        if not path.is_file():
+            raise KprobeError(
+                f"{path} is missing. Keep a run's samples beside its results file. If the run "
+                "wrote none, repeat it with --log_samples."
+            )
+        return path
+
+
+def read_run(path: Path) -> Run:
+    """Read the run that a folder holds, or that a results file describes."""
+    with _reading(path):
+        file = _only_results_file(path) if path.is_dir() else path
+    if file.suffix == ".jsonl":
+        raise KprobeError(f"{file} is no results file. Name the run's folder, not its samples.")
+    tasks = {
+        task: _record(fields, f"{file}, task {task!r}") for task, fields in _stored_records(file)
+    }
+    if not tasks:
+        raise KprobeError(f"{file} holds no kprobe task. Make a run with: {_HOW_TO_RUN}")
+    return Run(file, dict(sorted(tasks.items())))
+
+
+def _only_results_file(folder: Path) -> Path:
+    files = sorted(path for path in folder.rglob("*.json") if _TIMED_NAME.fullmatch(path.name))
+    if not files:
+        raise KprobeError(f"{folder} holds no results_TIME.json. Make one with: {_HOW_TO_RUN}")
+    if len(files) > 1:
+        listed = "".join(f"\n  {file}" for file in files[:_RUNS_LISTED])
+        more = f"\n  and {len(files) - _RUNS_LISTED} more" if files[_RUNS_LISTED:] else ""
+        raise KprobeError(
+            f"{folder} holds {len(files)} runs. Name each run that you mean by its results file:"
+            f"{listed}{more}"
+        )
+    return files[0]
+
+
+def _stored_records(file: Path) -> Iterator[tuple[str, Any]]:
+    with _reading(file):
+        text = InputFile(str(file), file.read_bytes()).text()
+    foreign = f"{file} is not a results file of lm_eval. Make one with: {_HOW_TO_RUN}"
+    try:
+        results = json.loads(text)
+    except json.JSONDecodeError as error:
+        cut = f"{file}, line {error.lineno}: not valid JSON. {_COPY_AGAIN}"
+        raise KprobeError(cut if text.lstrip()[:1] in "{" else foreign) from error
+    if not isinstance(configs := _at(results, "configs"), dict):
+        raise KprobeError(foreign)
+    for task, config in configs.items():
+        # Other tasks of the run can have a `metadata.kprobe` too: the options from --metadata.
+        if _at(config, "output_type") == "kprobe":
+            yield task, _at(config, "metadata", "kprobe")
+
+
+def _at(data: Any, *keys: str) -> Any:
+    for key in keys:
+        data = data.get(key) if isinstance(data, dict) else None
+    return data
+
+
+def _record(fields: Any, place: str) -> TaskRecord:
+    _check_version(_at(fields, "format_version"), place)
+    try:
+        return TaskRecord.model_validate(fields)
+    except ValidationError as error:
+        raise KprobeError(f"{place}: field {explain(error)} {_COPY_AGAIN}") from error
+
+
+def _outcome(line: bytes, place: str) -> Outcome:
+    try:
+        sample = _Sample.model_validate_json(line)
+    except ValidationError as error:
+        problem = f"field {explain(error)}" if error.errors()[0]["loc"] else "not a whole sample."
+        raise KprobeError(f"{place}: {problem} {_COPY_AGAIN}") from error
+    _check_version(sample.version, place)
+    return sample.doc
+
+
+def _check_version(version: object, place: str) -> None:
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise too_new(place, version, FORMAT_VERSION)
+    if version != FORMAT_VERSION:
+        raise KprobeError(f"{place}: there is no valid 'format_version'. {_COPY_AGAIN}")
+
+
+def too_new(place: str, version: int, known: int) -> KprobeError:
+    return KprobeError(
+        f"{place}: format version {version} is newer than this release reads ({known}). "
+        "Upgrade with: pip install --upgrade lm-eval-kprobe"
+    )
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise KprobeError(
+            f"Cannot read {path}: {error.strerror}. Name a run by its folder or its results file."
+        ) from error

@@ -1,0 +1,57 @@
+"""Tables and paragraphs for people and programs, in which users' text stays text."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from pydantic_core import to_json, to_jsonable_python
+
+_OUTPUT_VERSION = 1
+# An underscore inside a word is no markup, and the names of tasks are full of them.
+_MARKDOWN_MARKS = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|^[-+]")
+_MENTION_MARKS = re.compile(r"[@#]")
+
+
+@dataclass(frozen=True)
+class Grid:
+    headers: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+Block = str | Grid
+"""A paragraph or a table, in plain text."""
+
+
+def number(value: float, form: str = ".3f") -> str:
+    return "n/a" if math.isnan(value) else format(value, form)
+
+
+def printable(text: str) -> str:
+    """Spell out line breaks, terminal escapes and other characters that do not show."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def markdown_text(text: str) -> str:
+    escaped = _MARKDOWN_MARKS.sub(r"\\\g<0>", printable(text))
+    # No backslash stops a pull request from notifying @name or linking #1. A word joiner does.
+    return _MENTION_MARKS.sub(r"\g<0>&NoBreak;", escaped)
+
+
+def markdown(blocks: Iterable[Block]) -> str:
+    return "\n\n".join(
+        markdown_text(block) if isinstance(block, str) else _markdown_table(block)
+        for block in blocks
+    )
+
+
+def _markdown_table(grid: Grid) -> str:
+    header, *rows = (map(markdown_text, cells) for cells in (grid.headers, *grid.rows))
+    lines = (header, ["---"] * len(grid.headers), *rows)
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def versioned_json(record: object) -> str:
+    """Write a dataclass as strict JSON, in which an undefined number is null."""
+    fields = {"format_version": _OUTPUT_VERSION, **to_jsonable_python(record)}
+    return to_json(fields, indent=2, inf_nan_mode="null").decode() + "\n"
