@@ -70,9 +70,10 @@ class Plan:
 
     def describe_cost(self, kind: ModelKind) -> str:
         training = [item for items in self.training.values() for item in items]
-        texts = sum(self.task.probe.cost(item, kind) for item in [*self.items, *training])
+        scores = sum(self.task.probe.cost(item, kind) for item in [*self.items, *training])
         fitted_on = f", fitted on {len(training):,} more" if training else ""
         return (
             f"{self.task.definition.name}: {len(self.items):,} of "
-            f"{len(self.task.probe.items):,} items{fitted_on}; about {texts:,} texts to score"
+            f"{len(self.task.probe.items):,} items{fitted_on}; about {scores:,} answers or "
+            "sentences to score"
         )
