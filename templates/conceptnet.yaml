@@ -38,10 +38,10 @@ HasA:
   - "{{ head }} contains {{ tail }}."
   - "{{ head }} comes with {{ tail }}."
 HasFirstSubevent:
-  - "When {{ head }}, first you {{ bare_tail }}."
+  - "When you {{ bare_head }}, first you {{ bare_tail }}."
   - "{{ head }} begins with {{ tail }}."
 HasLastSubevent:
-  - "When {{ head }}, finally you {{ bare_tail }}."
+  - "When you {{ bare_head }}, finally you {{ bare_tail }}."
   - "{{ head }} ends with {{ tail }}."
 HasPainCharacter:
   - "The pain of {{ head }} feels like {{ tail }}."
@@ -58,8 +58,8 @@ HasProperty:
   - "{{ head }} can be {{ bare_tail }}."
   - "{{ head }} is usually {{ bare_tail }}."
 HasSubevent:
-  - "While {{ head }}, you might {{ bare_tail }}."
   - "When you {{ bare_head }}, you {{ bare_tail }}."
+  - "While {{ head }}, you might {{ bare_tail }}."
   - "{{ head }} involves {{ tail }}."
 InheritsFrom:
   - "{{ head }} is a special case of {{ tail }}."

@@ -11,6 +11,11 @@ from typer.testing import CliRunner
 
 from lm_eval_kprobe import KprobeError, load_model
 from lm_eval_kprobe.cli import app
+from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.data.triples import Triple
+from lm_eval_kprobe.harness.models import choose_scorer
+from lm_eval_kprobe.probes.commonsense.pmi import pmi_terms
+from lm_eval_kprobe.prompts.sentences import SentenceMaker
 
 
 def kprobe(*arguments):
@@ -68,6 +73,7 @@ def test_explain_gives_each_word_its_share(tiny_checkpoints):
     last = len(tiny.tokenizer("bytes").tokenize(" swim"))
     printed = kprobe("explain", "--model", folder, *texts)
     assert re.search(r"Fish +Eagles", printed)
+    assert f"prefers the {'right' if right.mean() > wrong.mean() else 'wrong'} one" in printed
     q = float(re.search(r"swim +(\S+)", printed)[1])
     assert q == pytest.approx(right[-last:].sum() - wrong[-last:].sum(), abs=0.01)
 
@@ -76,9 +82,12 @@ def test_explain_gives_each_word_its_share(tiny_checkpoints):
 def test_triples_are_ranked_with_their_sentences(tiny_checkpoints, tmp_path, kind):
     (file := tmp_path / "triples.csv").write_text("IsA,cat,pet\nIsA,=1+1,sum\nHasA,car,wheel\n")
     command = ("triples", file, "--model", tiny_checkpoints[kind], "--sentences", "template")
-    ranked = json.loads(kprobe(*command, "--format", "json"))["triples"]
+    ranked = json.loads(kprobe(*command, "--lambda", 2, "--format", "json"))["triples"]
     scores = [entry["score"] for entry in ranked]
     assert scores == sorted(scores, reverse=True)
-    assert "Cat is a kind of pet." in [entry["sentence"] for entry in ranked]
+    wordings = SentenceMaker("template", "", Inputs()).word([Triple("IsA", "cat", "pet")])
+    conditional, marginal = pmi_terms(choose_scorer(load_model(tiny_checkpoints[kind])), wordings)
+    (cat,) = [entry for entry in ranked if entry["sentence"] == "Cat is a kind of pet."]
+    assert cat["score"] == pytest.approx(2 * conditional[0] - marginal[0], abs=2e-3)
     rows = list(csv.DictReader(kprobe(*command, "--format", "csv").splitlines()))
     assert {row["head"] for row in rows} == {"cat", "'=1+1", "car"}

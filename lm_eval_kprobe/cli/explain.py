@@ -46,3 +46,9 @@ def explain(
         f"\nThe model prefers {choice}: {means[0]:.3f} against {means[1]:.3f} per token.\n"
         f"Q over the shared words: {shared_total(parts):+.2f}"
     )
+    right_tokens, wrong_tokens = (int(sentence.lengths.sum()) for sentence in scores)
+    if right_tokens != wrong_tokens:
+        console.print(
+            f"The sentences have {right_tokens} and {wrong_tokens} tokens. Each q is a sum, which "
+            "counts against more tokens, while the choice goes by the mean."
+        )

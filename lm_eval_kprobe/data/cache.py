@@ -2,16 +2,31 @@
 
 import os
 import uuid
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from platformdirs import user_cache_path
 
-from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.common import KprobeError, log
+
+T = TypeVar("T")
 
 
 def cache_folder() -> Path:
     chosen = os.environ.get("KPROBE_CACHE")
     return Path(chosen).expanduser() if chosen else user_cache_path("lm-eval-kprobe")
+
+
+def read_cached(path: Path, parse: Callable[[bytes], T]) -> T | None:
+    """Return what a cache file holds, or None if it must be computed."""
+    try:
+        return parse(path.read_bytes())
+    except FileNotFoundError:
+        return None
+    except (EOFError, OSError, ValueError):
+        log.warning("The cache file %s cannot be read, and is made again.", path)
+        return None
 
 
 def write_atomically(path: Path, content: bytes) -> None:

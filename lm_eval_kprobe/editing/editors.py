@@ -4,12 +4,12 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any, Protocol, get_args
 
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.edits import EditRecord
 from lm_eval_kprobe.data.templates import Template
-from lm_eval_kprobe.editing.demonstrations import Demonstration, Demonstrator, NewFact
+from lm_eval_kprobe.editing.demonstrations import Demonstration, Demonstrator, Kind, NewFact
 from lm_eval_kprobe.scoring.base import Gap, Scorer, Scores
 from lm_eval_kprobe.scoring.tokens import split_trailing_space
 
@@ -21,6 +21,8 @@ class Edit:
     """What the model is to take as true, in the order in which it learns them."""
     questions: Sequence[Gap]
     """What will be asked. An editor may use these only to leave room for them."""
+    later_facts: Sequence[NewFact] = ()
+    """What a later edit will add. Room is left for it, so that both get the same context."""
 
 
 @dataclass(frozen=True)
@@ -81,8 +83,8 @@ class ContextEditor:
             return [demonstration for demonstration in offered if demonstration not in dropped]
 
         def fits_without(count: int) -> bool:
-            kept = without(count)
-            return all(scorer.fits(self._in_context(q, edit.facts, kept)) for q in edit.questions)
+            kept, facts = without(count), [*edit.facts, *edit.later_facts]
+            return all(scorer.fits(self._in_context(q, facts, kept)) for q in edit.questions)
 
         if not offered or fits_without(0):
             return list(offered)
@@ -99,11 +101,13 @@ class ContextEditor:
 
     def _check_template(self) -> None:
         """Fail before any scoring, and refuse a template that would ignore part of the task."""
-        example = Demonstration("copy", NewFact("a", "b"), "<demonstration>", "b", "0", 0)
-        text = self._in_context(Gap("<question>", ()), [NewFact("c", "<new>")], [example]).before
-        needed = {"question": "<question>", "new_facts": "<new>"}
+        # The marks are digits, which survive filters such as upper and escape.
+        marks = {"question": "90001", "new_facts": "90002"}
         if self._demonstrator:
-            needed["demonstrations"] = "<demonstration>"
-        for variable, mark in needed.items():
+            marks["demonstrations"] = "90003"
+        fact, shown = NewFact("90002", "90002"), NewFact("90003", "90003")
+        examples = [Demonstration(kind, shown, "90003", "90003", "0", 0) for kind in get_args(Kind)]
+        text = self._in_context(Gap("90001", ()), [fact], examples).before
+        for variable, mark in marks.items():
             if mark not in text:
                 raise KprobeError(f"{self._template.origin} must print {variable}, and does not.")

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from itertools import islice, product
 from typing import Literal
 
-from lm_eval_kprobe.common import digest
-from lm_eval_kprobe.data.cache import cache_folder, write_atomically
+from lm_eval_kprobe.common import digest, log
+from lm_eval_kprobe.data.cache import cache_folder, read_cached, write_atomically
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.triples import Triple
 from lm_eval_kprobe.prompts.wording import (
@@ -66,6 +66,7 @@ class _CoherencyJudge:
     def __init__(self, model: str, inputs: Inputs) -> None:
         helper = load_coherency_model(model)
         inputs.record("coherency_model", helper.weights_hash)
+        log.info("%s words each new triple, on the CPU. Its choices are cached.", model)
         self._scorer = helper.model
         self._path = cache_folder() / "sentences" / f"v1-{helper.weights_hash[:16]}.json"
 
@@ -83,7 +84,8 @@ class _CoherencyJudge:
         return [wordings[chosen[key]] for wordings, key in zip(candidates, keys, strict=True)]
 
     def _remembered(self) -> dict[str, int]:
-        return json.loads(self._path.read_bytes()) if self._path.is_file() else {}
+        chosen: dict[str, int] = read_cached(self._path, json.loads) or {}
+        return chosen
 
     def _likeliest(self, groups: Sequence[Sequence[str]]) -> list[int]:
         sentences = [Sentence((text,)) for texts in groups for text in texts]

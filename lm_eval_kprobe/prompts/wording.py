@@ -18,7 +18,7 @@ Role = Literal["head", "tail"]
 class Form:
     words: str
     article: str = ""
-    """With its trailing space. It is context, and is never hidden or scored as the entity."""
+    """With its trailing space. A masked model sees it as context, not as part of the entity."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import naive
 import numpy as np
@@ -16,6 +17,7 @@ from lm_eval_kprobe.probes.commonsense.pmi import pmi_terms
 from lm_eval_kprobe.prompts import sentences
 from lm_eval_kprobe.prompts.sentences import SentenceMaker
 from lm_eval_kprobe.prompts.wording import Slot, read_patterns
+from lm_eval_kprobe.scoring.base import Scores
 from lm_eval_kprobe.scoring.helpers import Helper
 
 
@@ -151,6 +153,7 @@ def test_the_threshold_comes_from_the_dev_triples_alone():
 def known(monkeypatch):
     rows = [("Synonym", "big", "w00"), ("Synonym", "big", "w05"), ("Synonym", "big", "w15")]
     rows += [("Synonym", "big", "very large"), ("Antonym", "big", "w19"), ("Antonym", "hot", "w01")]
+    rows += [("Synonym", "big", "big")]
     rows += [("IsA", f"head{i}", f"w{i:02}") for i in range(20)]
     monkeypatch.setattr(tails, "read_known_triples", lambda _: [Triple(*row) for row in rows])
 
@@ -165,7 +168,7 @@ def test_hits_are_the_share_of_gold_tails_in_the_top_k(known):
     assert big.values == pytest.approx({"hits1": 1 / 3, "hits10": 2 / 3, "hits100": 1})
     assert values(result)["hits10"] == pytest.approx((2 / 3 + 1 / 2 + 1 / 2) / 3)
     assert values(result)["hits10_micro"] == pytest.approx((2 / 3 + 1 + 10) / 23)
-    assert result.record.counts == {"tails_of_several_words": 1}
+    assert result.record.counts == {"tails_equal_to_head": 1, "tails_of_several_words": 1}
 
 
 def test_tails_outside_the_candidates_are_counted_and_ties_go_by_spelling(known, monkeypatch):
@@ -182,3 +185,27 @@ def test_opposites_compare_the_two_rankings_of_heads_that_have_both(known):
     assert values(result) == pytest.approx(
         {"overlap1": 0, "overlap10": 0, "overlap100": 20 / 100, "wrong_hits10": (1 / 3 + 0) / 2}
     )
+
+
+@pytest.mark.parametrize("rule", [lambda _, answer: -int(answer[1:]), lambda *_: -1])
+def test_ignoring_the_relation_or_scoring_everything_alike_is_full_overlap(known, rule):
+    result = values(run_task("kprobe_commonsense_opposites", ScriptedScorer(rule)))
+    assert (result["overlap1"], result["overlap10"]) == (1, 1)
+
+
+@pytest.mark.parametrize(("longer_total", "winner"), [(-19, "A dog"), (-21, "Dog")])
+def test_coherency_divides_by_the_fifth_root_of_the_length(
+    monkeypatch, tmp_path, longer_total, winner
+):
+    table = {"Dog is a kind of pet.": (-10, 1), "A dog is a kind of pet.": (longer_total, 32)}
+
+    def score_sentences(sentences):
+        entries = (table.get(sentence.text, (-99, 1)) for sentence in sentences)
+        return [Scores(np.array([total]), np.array([length])) for total, length in entries]
+
+    judge = Helper(SimpleNamespace(score_sentences=score_sentences), "weights")
+    monkeypatch.setenv("KPROBE_CACHE", str(tmp_path))
+    monkeypatch.setattr(sentences, "load_coherency_model", lambda _: judge)
+    assert word("coherency", "IsA", "dog", "pet").text == f"{winner} is a kind of pet."
+    next(tmp_path.rglob("*.json")).write_text("")  # a damaged cache is made again
+    assert word("coherency", "IsA", "dog", "pet").text == f"{winner} is a kind of pet."

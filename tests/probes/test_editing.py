@@ -221,10 +221,10 @@ def test_odd_records_are_kept_and_counted(edits):
 def test_an_own_template_is_used_and_its_content_is_in_the_signature(edits, tmp_path):
     path, signatures = tmp_path / "own.jinja", []
     for word in ("Suppose", "Imagine"):
-        path.write_text(word + " {{ new_facts[0].answer }}. {{ question }}\n")
+        path.write_text(word + " {{ new_facts[0].answer | upper }}. {{ question }}\n")
         scorer = ScriptedScorer(noise)
         result = ike("kprobe_counterfact_prompt", scorer, template=str(path), **edits())
-        assert scorer.queries[0].before == f"{word} new0. S0 lies in "
+        assert scorer.queries[0].before == f"{word} NEW0. S0 lies in "
         signatures.append(result.record.signature)
     assert signatures[0].inputs["template"] != signatures[1].inputs["template"]
     assert signatures[0].options == signatures[1].options
@@ -272,3 +272,23 @@ def test_templama_piles_up_its_edits_behind_other_chains(published):
     assert scorer.queries[1].before.endswith("\n\n" + "".join(facts) + oldest)
     assert chain.question not in scorer.queries[1].before.rpartition("\n\n")[0]
     assert values(result) == pytest.approx({"acc": 1 / len(facts), "memorization": 0.25})
+
+
+def test_templama_shows_the_same_demonstrations_after_the_first_edit_and_after_all(published):
+    options = {"k": 8, "selection": "random", "order": "random"}
+    scorer = ScriptedScorer(noise)
+    for room in range(4, 9):
+        scorer.fits = lambda gap, room=room: gap.before.count("New Fact") <= room + 1
+        scorer.queries.clear()
+        result = run_task("kprobe_templama", scorer, limit=1, **options)
+        assert len({gap.before.rpartition("\n\n")[0] for gap in scorer.queries}) == 1
+        assert result.record.counts["prompts_shortened"] == 1
+
+
+def test_the_batch_size_changes_neither_demonstrations_nor_values(edits):
+    small, large = (
+        ike(scorer=tiny.scorer("gpt2", batch_size=size, max_length=150), **edits(test_cases=2))
+        for size in (1, 8)
+    )
+    assert list(map(shown, small.outcomes)) == list(map(shown, large.outcomes))
+    assert values(small) == pytest.approx(values(large), abs=1e-4)

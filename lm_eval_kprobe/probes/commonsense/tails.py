@@ -54,13 +54,17 @@ class TailProbe(Probe[Queries]):
     def __init__(self, setup: Setup, options: TailOptions, inputs: Inputs) -> None:
         self._options = options
         self._patterns = read_patterns(inputs)
-        self._vocabulary = read_common_vocabulary(inputs) if options.answers == "vocab" else None
+        # ConceptNet is in lower case, and in an uncased model "Port" would tie with "port".
+        words = read_common_vocabulary(inputs) if options.answers == "vocab" else ()
+        self._vocabulary = tuple(dict.fromkeys(word.lower() for word in words))
         self._candidates_among = lru_cache(maxsize=1)(Candidates)
         self._tails: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
         self._uses: dict[str, Counter[str]] = defaultdict(Counter)
         self.counts: Counter[str] = Counter()
         for triple in read_known_triples(inputs):
-            if " " in triple.tail:
+            if triple.tail == triple.head:
+                self.counts["tails_equal_to_head"] += 1
+            elif " " in triple.tail:
                 self.counts["tails_of_several_words"] += 1
             else:
                 self._tails[triple.relation][triple.head].add(triple.tail)
@@ -134,13 +138,15 @@ def _commonest(uses: Counter[str]) -> list[str]:
     return sorted(uses, key=lambda word: (-uses[word], word))[:_CANDIDATES]
 
 
-def _top(candidates: Candidates, scores: Floats, k: int) -> set[str]:
-    return {candidates.words[place] for place in np.flatnonzero(ranks(scores) <= k)}
+def _top(candidates: Candidates, scores: Floats, k: int, *, with_ties: bool = False) -> set[str]:
+    """Return the best k words. Those that tie across the cut are all in, or all out."""
+    places = len(scores) + 1 - ranks(-scores) if with_ties else ranks(scores)
+    return {candidates.words[place] for place in np.flatnonzero(places <= k)}
 
 
-def _share_in_top(golds: Sequence[str], candidates: Candidates, scores: Floats, k: int) -> float:
+def _share(golds: Sequence[str], candidates: Candidates, top: set[str]) -> float:
     asked = {gold for gold in golds if not candidates.excuses(gold)}
-    return len(asked & _top(candidates, scores, k)) / len(asked)
+    return len(asked & top) / len(asked)
 
 
 class Hits(TailProbe):
@@ -160,7 +166,9 @@ class Hits(TailProbe):
         counts: dict[str, int],
     ) -> Outcome:
         (query,), (row,) = item.record, scores
-        values = {f"hits{k}": _share_in_top(query.golds, candidates, row, k) for k in _TOP_K}
+        values = {
+            f"hits{k}": _share(query.golds, candidates, _top(candidates, row, k)) for k in _TOP_K
+        }
         prediction = candidates.prediction(row)
         details = {"top": leaders(candidates.words, row)}
         return item.outcome(prediction, values, counts | {"tied": prediction is None}, details)
@@ -182,15 +190,11 @@ class Opposites(TailProbe):
         scores: Sequence[Floats],
         counts: dict[str, int],
     ) -> Outcome:
-        one, other = scores
-        values = {
-            f"overlap{k}": len(_top(candidates, one, k) & _top(candidates, other, k)) / k
-            for k in _TOP_K
-        }
-        crossed = zip(item.record, (other, one), strict=True)
-        values["wrong_hits10"] = fmean(
-            _share_in_top(q.golds, candidates, s, 10) for q, s in crossed
-        )
+        # Lower is better here, so a tie must count as inside the list to be no win.
+        tops = {k: [_top(candidates, row, k, with_ties=True) for row in scores] for k in _TOP_K}
+        values = {f"overlap{k}": min(1, len(one & other) / k) for k, (one, other) in tops.items()}
+        crossed = zip(item.record, reversed(tops[10]), strict=True)
+        values["wrong_hits10"] = fmean(_share(q.golds, candidates, top) for q, top in crossed)
         predictions = [candidates.prediction(row) for row in scores]
         return item.outcome(
             " / ".join(prediction or "?" for prediction in predictions),

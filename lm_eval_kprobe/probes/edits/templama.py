@@ -1,7 +1,6 @@
 """Edits that pile up over the years, on TempLAMA (Dhingra et al. 2022; Zheng et al. 2023)."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from typing import Literal
 
@@ -56,10 +55,10 @@ class TempLama(Probe[Chain]):
         answers = tuple(dict.fromkeys(golds))
         facts = [NewFact(chain.prompt(year), gold) for year, gold in chain.answers]
         questions = [question(fact.prompt, *answers) for fact in facts]
-        oldest = [question(facts[0].prompt, golds[0])]
 
-        with self._editor.apply(scorer, Edit(record, facts[:1], oldest)) as after_first:
-            (first,) = after_first.score_answers(oldest)
+        first_edit = Edit(record, facts[:1], questions, later_facts=facts[1:])
+        with self._editor.apply(scorer, first_edit) as after_first:
+            (first,) = after_first.score_answers([question(facts[0].prompt, golds[0])])
         with self._editor.apply(scorer, Edit(record, facts, questions)) as after_all:
             final = [scores.means for scores in after_all.score_answers(questions)]
 
@@ -71,8 +70,10 @@ class TempLama(Probe[Chain]):
             "p_oldest_after_first": math.exp(first.means[0]),
             "p_oldest_after_all": math.exp(final[0][0]),
         }
-        counts = Counter(after_first.counts) + Counter(after_all.counts)
-        counts.update(tied=winners.count(None), answer_unreadable=not all(can_read))
+        counts = after_all.counts | {
+            "tied": winners.count(None),
+            "answer_unreadable": not all(can_read),
+        }
         prediction = _by_year(list(zip(years, predicted, strict=True)))
         return item.outcome(prediction, values, counts, after_all.details)
 
