@@ -13,7 +13,7 @@ ALPHA = 0.05
 _MOST_EXACT_SUMS = 2**16
 _MOST_RESAMPLES = 20_000
 _BATCH = 250
-_ENOUGH_HITS = 100
+_ENOUGH_HITS = 400
 _SIGNS_OF_BYTE = np.array(list(product((-1.0, 1.0), repeat=8)))
 
 
