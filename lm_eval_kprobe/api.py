@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.common import KprobeError, first_line
 from lm_eval_kprobe.harness.backend import KprobeLM
 from lm_eval_kprobe.harness.catalog import find_task
 from lm_eval_kprobe.harness.models import LM, as_respondent, choose_scorer
@@ -19,10 +19,12 @@ def load_model(pretrained: Any, *, device: str | None = None, **model_args: Any)
     """
     try:
         return KprobeLM(pretrained, device=device or "auto", **model_args)
-    except OSError as error:
+    # transformers and torch report a bad name, argument or device with any of these.
+    except (AssertionError, AttributeError, OSError, TypeError, ValueError) as error:
+        name = getattr(pretrained, "name_or_path", pretrained)
         raise KprobeError(
-            f"Could not load {pretrained} ({str(error).splitlines()[0]}). "
-            "Check the name or the folder, and the network."
+            f"Could not load {name} ({first_line(error)}). "
+            "Check the name or the folder, the model's arguments, and the network."
         ) from error
 
 

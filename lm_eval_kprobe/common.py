@@ -35,6 +35,15 @@ def print_errors_plainly() -> None:
     sys.excepthook = report
 
 
+@cache
+def warn_once(message: str) -> None:
+    log.warning("%s", message)
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """Return a sentence that offers the known name nearest to `name`, or else all of them."""
     names = sorted(known)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import settings
 from support import missing
 
-from lm_eval_kprobe.common import log
+from lm_eval_kprobe.common import log, warn_once
 from lm_eval_kprobe.data import store
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.probes.facts import ensemble, single
@@ -50,6 +50,7 @@ def counterfact(published):
 @pytest.fixture
 def logged(caplog, monkeypatch):
     """What the plugin logs. The harness stops those records from reaching pytest by itself."""
+    warn_once.cache_clear()
     monkeypatch.setattr(log, "handlers", [caplog.handler])
     monkeypatch.setattr(log, "propagate", False)
     with caplog.at_level(logging.INFO, logger=log.name):

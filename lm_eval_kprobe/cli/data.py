@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.filesize import decimal
 from rich.progress import track
 
 from lm_eval_kprobe.cli.output import console, table
@@ -66,7 +67,7 @@ def path() -> None:
 
 
 def _size(source: Source) -> str:
-    return f"{sum(file.size for file in source.files.values()) / 1e6:.1f} MB"
+    return decimal(sum(file.size for file in source.files.values()))
 
 
 def _state(source: Source) -> str:

@@ -34,6 +34,8 @@ def show(
         raise KprobeError(f"""--options is not JSON ({error}). Try '{{"k": 4}}'.""") from error
     plan = LoadedTask(find_task(task, run_options)).plan(samples=[item])
     scorer = load_scorer(model, model_args) if model else None
+    if masked and scorer and scorer.kind != "masked":
+        raise KprobeError(f"{model} is no masked model. Remove --masked.")
     kind: ModelKind = scorer.kind if scorer else "masked" if masked else "causal"
 
     probe, ((part, training),) = plan.task.probe, plan.training.items()
@@ -56,7 +58,9 @@ def _as_text(query: Query, kind: ModelKind, most_answers: int | None) -> str:
         listed = " | ".join(shown) + (f" | ... and {more:,} more" if more else "")
         return f"{query.before}___{after}\n  ___ = {listed}"
     if isinstance(query, Sentence):
-        return query.text + (f"\n  scored: {''.join(query.pieces).strip()}" if query.given else "")
+        scored = "".join(query.pieces).strip() if query.given else "all of it"
+        how = ", each token hidden in turn" if kind == "masked" else ""
+        return f"{query.text}\n  scored{how}: {scored}"
     text = query.text
     for start, end in sorted(filter(None, (query.span, query.also_hidden)), reverse=True):
         text = text[:start] + ("___" if (start, end) == query.span else "[hidden]") + text[end:]

@@ -85,6 +85,8 @@ def explain(error: ValidationError) -> str:
     field = ".".join(map(str, problem["loc"]))
     if problem["type"] == "missing":
         return f"{field!r} is missing."
+    if problem["type"] == "extra_forbidden":
+        return f"{field!r} is not known. Correct or remove it."
     if problem["type"] == "string_too_short":
         return f"{field!r} is empty; expected text."
     expected = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")

@@ -30,8 +30,12 @@ _LANGUAGE_HEADS = ("MaskedLM", "PreTraining", "LMHead")
 class KprobeLM(HFLM):
     """Takes the arguments of `HFLM`, and tells masked from causal checkpoints by itself."""
 
+    @classmethod
+    def create_from_arg_obj(cls, *args: Any, **kwargs: Any) -> Any:
+        print_errors_plainly()  # this is how the lm_eval command builds its model
+        return super().create_from_arg_obj(*args, **kwargs)
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        print_errors_plainly()
         if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not torch.accelerator.is_available():
             PartialState(cpu=True)  # without this, Accelerate takes every CPU rank for the only one
         super().__init__(*args, **kwargs)

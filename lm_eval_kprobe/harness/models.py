@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -98,15 +99,17 @@ def _backend_scorer(lm: LM) -> BackendScorer:
     if isinstance(tokenizer, PreTrainedTokenizerBase):
         adds_special = getattr(lm, "add_bos_token", None) is not False
         encoder = TransformersEncoder(tokenizer, add_special=adds_special)
-        added = tokenizer.added_tokens_decoder.values()
-        special_tokens = {*tokenizer.all_special_tokens, *(t.content for t in added if t.special)}
+        with suppress(NotImplementedError):  # not every tokenizer lists its added tokens
+            added = tokenizer.added_tokens_decoder.values()
+            special_tokens |= {token.content for token in added if token.special}
+        special_tokens |= set(tokenizer.all_special_tokens)
     elif tokenizer is not None:
         encoder = FunctionEncoder(partial(lm.tok_encode, add_special_tokens=False))
+    window = getattr(lm, "max_length", None)
+    if window and not isinstance(lm, HFLM):
+        window -= 2  # servers also count the answer's last token, and vLLM one that it generates
     return BackendScorer(
-        partial(_loglikelihood, lm),
-        encoder,
-        special_tokens=special_tokens,
-        window=getattr(lm, "max_length", None),
+        partial(_loglikelihood, lm), encoder, special_tokens=special_tokens, window=window
     )
 
 

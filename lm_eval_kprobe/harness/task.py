@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,12 @@ from lm_eval.api.task import Task
 from lm_eval.config.task import TaskConfig
 from lm_eval.filters import build_filter_ensemble
 
-from lm_eval_kprobe.common import KprobeError, log, print_errors_plainly
-from lm_eval_kprobe.harness.catalog import check_scopes, tags_of
+from lm_eval_kprobe.common import KprobeError, log, print_errors_plainly, warn_once
+from lm_eval_kprobe.harness.catalog import check_options, tags_of
 from lm_eval_kprobe.harness.models import as_respondent, choose_scorer
 from lm_eval_kprobe.probes.base import Item
 from lm_eval_kprobe.results.format import sample_doc
-from lm_eval_kprobe.running.definition import define_task, option_names, split_scopes
+from lm_eval_kprobe.running.definition import check_wrapping, define_task
 from lm_eval_kprobe.running.plan import LoadedTask, Plan
 from lm_eval_kprobe.running.runner import Result, run
 from lm_eval_kprobe.stats.outcome import Outcome
@@ -37,9 +37,9 @@ class ProbeTask(Task):
         # Not Task.__init__, which would load a dataset and warn about generation settings.
         self._filters = [build_filter_ensemble("none", [["take_first", None]])]
         print_errors_plainly()
-        self.tags = tags_of(config)
+        check_wrapping(config["metadata"])
         self.run_options = config["metadata"].get("kprobe", {})
-        self.definition = define_task(config, self.tags, self.run_options)
+        self.definition = define_task(config, tags_of(config), self.run_options)
         self.VERSION = self.definition.version
         own_files = [Path(path).name for path in self.definition.own_files().values()]
         alias = config.get("task_alias", self.definition.name)
@@ -67,7 +67,10 @@ class ProbeTask(Task):
         **_: Any,
     ) -> None:
         if apply_chat_template or system_instruction:
-            _warn_of_raw_text()
+            warn_once(
+                "kprobe tasks are completions, so they score raw text: the chat template and the "
+                "system instruction apply to the other tasks of this run only."
+            )
         self.plan = self._loaded.plan(limit=limit, samples=samples)
         if len(self.plan.items) < world_size:
             raise KprobeError(
@@ -153,7 +156,9 @@ class _Request(Instance):
 def _answer_requests(lm: LM, requests: list[_Request]) -> list[str | None]:
     """Run the requests' tasks. The harness calls this as the method `lm.kprobe`."""
     tasks = list(dict.fromkeys(request.task for request in requests))
-    _check_options(tasks)
+    definitions = [task.definition for task in tasks]
+    for task in tasks:
+        check_options(task.run_options, definitions)
     scorers = [
         choose_scorer(lm, force_harness=task.definition.options.scorer == "harness")
         for task in tasks
@@ -166,29 +171,8 @@ def _answer_requests(lm: LM, requests: list[_Request]) -> list[str | None]:
     return [request.task.prediction(request.doc) for request in requests]
 
 
-def _check_options(tasks: Sequence[ProbeTask]) -> None:
-    """Make the checks that need to know all tasks of the run."""
-    names = {name for task in tasks for name in (task.task_name, *task.tags)}
-    in_use = {option for task in tasks for option in option_names(type(task.definition.options))}
-    unused = set()
-    for task in tasks:
-        check_scopes(task.run_options, names)
-        plain, scoped = split_scopes(task.run_options)
-        unused |= (plain.keys() - in_use) | (scoped.keys() - names)
-    if unused:
-        log.warning("These options apply to no task of this run: %s.", ", ".join(sorted(unused)))
-
-
 def _constant(value: float | str) -> Callable[[object], float | str]:
     return lambda _: value
-
-
-@cache
-def _warn_of_raw_text() -> None:
-    log.warning(
-        "kprobe tasks are completions, so they score raw text: the chat template and the system "
-        "instruction apply to the other tasks of this run only."
-    )
 
 
 # The evaluator calls the method named after the request type, on whatever backend is in use.

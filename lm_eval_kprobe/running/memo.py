@@ -13,13 +13,17 @@ from lm_eval_kprobe.stats.outcome import Outcome
 
 T = TypeVar("T", Fit, Outcome)
 
-_FINGERPRINT_TEXT = Gap("The ferry to the island leaves at ", ("noon", "half past six"), ".")
+# The second gap has no context, so its score depends on the prefix token.
+_FINGERPRINT_GAPS = (
+    Gap("The ferry to the island leaves at ", ("noon", "half past six"), "."),
+    Gap("", ("Boats",), " float."),
+)
 
 
 def fingerprint(scorer: Scorer) -> str:
     """Identify a model by what it does, since paths and server names get reused."""
-    (scores,) = scorer.score_answers([_FINGERPRINT_TEXT])
-    return digest(scores.totals.round(5).tolist())
+    scored = scorer.score_answers(_FINGERPRINT_GAPS)
+    return digest([scores.totals.round(5).tolist() for scores in scored])
 
 
 class Memo:

@@ -4,9 +4,10 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from math import isnan
-from typing import Any
+from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
 
@@ -19,6 +20,8 @@ from lm_eval_kprobe.running.plan import Plan
 from lm_eval_kprobe.scoring.base import Scorer, UnscorableTextError
 from lm_eval_kprobe.stats.metrics import Estimate, Metric, estimate
 from lm_eval_kprobe.stats.outcome import Outcome
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,8 @@ def run(plan: Plan, respondent: Respondent) -> Result:
         for part, training in plan.training.items():
             key, done_after_fit = (part, len(training)), progress.n + len(training)
             if (fit := memo.get(Fit, key)) is None:
-                memo.put(fit := probe.fit(scorer, part, training, progress.update), key)
+                fitting = partial(probe.fit, scorer, part, advance=progress.update)
+                memo.put(fit := _naming_the_item(fitting, training), key)
             fits[part] = fit
             progress.update(done_after_fit - progress.n)
             for outcomes in _score_part(probe, scorer, share.get(part, []), fit, memo, key):
@@ -113,22 +117,20 @@ def _score_part(
     yield [outcome for outcome in remembered if outcome]
     missing = [item for item, outcome in zip(items, remembered, strict=True) if not outcome]
     for batch in batched(missing, probe.batch_size):
-        outcomes = _score_batch(probe, scorer, batch, fit)
+        outcomes = _naming_the_item(partial(probe.score, scorer, fit=fit), batch)
         for outcome in outcomes:
             memo.put(outcome, fit_key, outcome.id)
         yield outcomes
 
 
-def _score_batch(
-    probe: Probe[Any], scorer: Scorer, items: Sequence[Item[Any]], fit: Fit
-) -> list[Outcome]:
+def _naming_the_item(work: Callable[[Sequence[Item[Any]]], T], items: Sequence[Item[Any]]) -> T:
     try:
-        return probe.score(scorer, items, fit)
+        return work(items)
     except UnscorableTextError as batch_error:
         # One NaN spreads over its whole packed row, so only a lone item shows the true culprit.
         for item in items:
             try:
-                probe.score(scorer, [item], fit)
+                work([item])
             except UnscorableTextError as error:
                 raise KprobeError(f"Item {item.id!r}: {error}") from batch_error
         raise

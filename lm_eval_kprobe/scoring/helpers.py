@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, Generic, TypeVar
 
-from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.common import KprobeError, first_line
 from lm_eval_kprobe.scoring.base import Scorer
 
 T = TypeVar("T")
@@ -60,7 +60,7 @@ def _load(load: Callable[[], T], name: str, option: str) -> T:
         return load()
     except (OSError, ValueError) as error:
         raise KprobeError(
-            f"Could not load the helper model {name} ({str(error).splitlines()[0]}). Run `kprobe "
+            f"Could not load the helper model {name} ({first_line(error)}). Run `kprobe "
             f"data fetch` with a network, or set the option {option} to a local folder."
         ) from error
 

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from lm_eval_kprobe.scoring.base import Bools, Floats, Ints
 
 DEFAULT_TOKENS_PER_PASS = 1024
-# Bounds the logits of one pass: about 1 GB for a vocabulary of 128,000.
+# Bounds the logits of one pass: 1 GB for a vocabulary of 128,000.
 _POSITIONS_PER_PASS = 2048
 _VOCABULARY_SLICE = 16_384
 
@@ -132,10 +132,24 @@ class Network:
 
         with (
             torch.autocast(self.model.device.type, self._autocast, enabled=bool(self._autocast)),
-            _narrowed(self.model.get_output_embeddings(), select) as selected,
+            _narrowed(self.model.get_output_embeddings(), select, self._widens()) as selected,
         ):
             logits: torch.Tensor = self.model(**inputs).logits
         return (logits[0] if selected else select(logits)).float()
+
+    def _widens(self) -> bool:
+        """Tell whether to compute the logits in float32, since half-precision ones often tie.
+
+        An output layer that is quantised, adapted, sharded or offloaded keeps its own code.
+        """
+        layer = self.model.get_output_embeddings()
+        return (
+            self.dtype in (torch.float16, torch.bfloat16)
+            and type(layer) is torch.nn.Linear
+            and type(layer.weight) is torch.nn.Parameter
+            and not layer.weight.is_meta
+            and layer.out_features == self.model.config.get_text_config().vocab_size
+        )
 
 
 def _ancestor_mask(depths: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -150,20 +164,14 @@ def _ancestor_mask(depths: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 @contextmanager
 def _narrowed(
-    layer: torch.nn.Module | None, select: Callable[[torch.Tensor], torch.Tensor]
+    layer: torch.nn.Module | None, select: Callable[[torch.Tensor], torch.Tensor], widen: bool
 ) -> Iterator[list[torch.Tensor]]:
-    """Make the output layer compute only the selected positions, in float32 where it can.
+    """Make the output layer compute only the selected positions, in float32 if `widen`.
 
     Hooks keep whatever the model does to its logits afterwards, such as soft-capping. The yielded
     list stays empty if the model does not call the layer on a batch of rows.
     """
     selected: list[torch.Tensor] = []
-    # Half-precision logits often tie. Quantised, adapted or offloaded layers keep their own code.
-    widen = (
-        type(layer) is torch.nn.Linear
-        and layer.weight.dtype in (torch.float16, torch.bfloat16)
-        and not layer.weight.is_meta
-    )
 
     def before(_: torch.nn.Module, args: tuple[torch.Tensor, ...]) -> torch.Tensor | None:
         if args[0].dim() != 3:
@@ -175,9 +183,12 @@ def _narrowed(
         if not (widen and selected):
             return None
         states = selected[0].to(linear.weight.device, torch.float32)
-        slices = linear.weight.split(_VOCABULARY_SLICE)
-        logits = torch.cat([states @ weights.float().T for weights in slices], dim=-1)
-        return logits if linear.bias is None else logits + linear.bias
+        logits = states.new_empty((*states.shape[:2], linear.out_features))
+        with torch.autocast(states.device.type, enabled=False):
+            for start in range(0, linear.out_features, _VOCABULARY_SLICE):
+                words = slice(start, start + _VOCABULARY_SLICE)
+                logits[..., words] = states @ linear.weight[words].float().T
+        return logits if linear.bias is None else logits.add_(linear.bias)
 
     with ExitStack() as hooks:
         if layer is not None:

@@ -63,6 +63,9 @@ class TransformersEncoder(TextEncoder):
     def __init__(self, tokenizer: PreTrainedTokenizerBase, *, add_special: bool = True) -> None:
         self.tokenizer = tokenizer
         self.unknown_id = tokenizer.unk_token_id
+        # Mistral's own backend never reads special tokens out of text, and rejects the argument.
+        is_mistral = type(tokenizer).__name__ == "MistralCommonBackend"
+        self._as_text = {} if is_mistral else {"split_special_tokens": True}
         if add_special:
             bare, wrapped = self.encode([ANCHOR])[0], tuple(tokenizer.encode(ANCHOR))
             start = wrapped.index(bare[0])
@@ -94,9 +97,8 @@ class TransformersEncoder(TextEncoder):
         return self.tokenizer(
             list(texts),
             add_special_tokens=False,
-            split_special_tokens=True,
+            **self._as_text,
             return_attention_mask=False,
-            return_token_type_ids=False,
             verbose=False,
         )
 

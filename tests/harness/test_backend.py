@@ -9,6 +9,8 @@ from lm_eval.models.huggingface import HFLM
 from probing import noise
 
 from lm_eval_kprobe import KprobeError, evaluate, load_model
+from lm_eval_kprobe.harness.models import choose_scorer
+from lm_eval_kprobe.scoring.base import Gap
 
 PAIRS = [("Kenya is in", " Africa"), ("Kenya is in", " South America"), ("", "Fish can swim.")]
 
@@ -84,3 +86,21 @@ def test_a_backend_without_a_tokenizer_runs_what_needs_no_token_counts():
     assert record(results, "kprobex_mini_lama")["tested"] == 8
     with pytest.raises(KprobeError, match="backend has no tokenizer"):
         harness(BareBackend(), ["kprobex_mini_dual"], limit=1)
+
+
+def test_a_text_that_a_server_would_cut_does_not_fit():
+    backend = BareBackend()
+    backend.tokenizer = tiny.tokenizer("bytes")
+    gap, tokens = (
+        Gap("Kenya is in ", ("Africa",)),
+        len(backend.tokenizer.encode("Kenya is in Africa")),
+    )
+    for max_length, fits in [(tokens, False), (tokens + 1, True)]:
+        backend.max_length = max_length
+        assert choose_scorer(backend).fits(gap) == fits
+
+
+@pytest.mark.parametrize("arguments", [{"dtype": "float33"}, {"dtyp": "float32"}])
+def test_a_bad_model_argument_is_our_error(tiny_checkpoints, arguments):
+    with pytest.raises(KprobeError, match="the model's arguments"):
+        load_model(tiny_checkpoints["causal"], **arguments)

@@ -4,6 +4,7 @@ from harness_run import harness
 
 from lm_eval_kprobe import KprobeError
 from lm_eval_kprobe.harness.catalog import find_task
+from lm_eval_kprobe.running.definition import check_wrapping
 
 
 def test_the_task_s_scope_beats_the_tag_s_which_beats_plain_options_and_the_yaml():
@@ -49,3 +50,30 @@ def test_a_bad_option_gets_one_message_with_the_fix(options, message):
 def test_options_that_no_task_of_the_run_takes_are_pointed_out(logged):
     harness(tiny.lm("gpt2"), ["kprobex_mini_dual"], {"k": 4, "kprobe_lama": {}}, limit=1)
     assert "apply to no task of this run: k, kprobe_lama" in logged.text
+
+
+def test_options_outside_their_key_do_not_pass_unnoticed(logged):
+    with pytest.raises(KprobeError, match="go under the key 'kprobe'"):
+        check_wrapping({"kprobe_lama": {"relations": ["P30"]}})
+    check_wrapping({"relations": ["P30"], "seed": 1, "pretrained": "gpt2"})
+    assert logged.text.count("outside the key") == 1
+
+
+def test_a_plain_option_that_undoes_an_ablation_is_pointed_out(logged):
+    find_task("kprobex_ike_k4", {"k": 16})
+    assert "kprobex_ike_k4 sets k to 4, but your plain option makes it 16" in logged.text
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("probe: lama", "'task' is missing"),
+        ("task: a\nprobe: lama\noption: {}", "'option' is not known"),
+        ("task: a\nprobe: lamma", "Did you mean 'lama'"),
+        ("[1, 2", "no task YAML"),
+    ],
+)
+def test_a_bad_task_yaml_names_the_cause(tmp_path, text, message):
+    (path := tmp_path / "task.yaml").write_text(text)
+    with pytest.raises(KprobeError, match=message):
+        find_task(str(path), {})

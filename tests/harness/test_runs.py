@@ -1,3 +1,4 @@
+import copy
 import json
 import math
 import os
@@ -12,7 +13,6 @@ from lm_eval.utils import make_table
 
 import lm_eval_kprobe
 from lm_eval_kprobe import KprobeError
-from lm_eval_kprobe.harness import task as task_module
 from lm_eval_kprobe.probes.facts.ensemble import LamaEnsemble
 
 LAMA = "kprobex_mini_lama"
@@ -101,21 +101,30 @@ def test_the_signature_follows_the_questions_and_not_the_model():
 def test_chat_and_few_shot_flags_leave_the_text_raw_and_say_so(logged, monkeypatch):
     lm = tiny.lm("gpt2")
     monkeypatch.setattr(lm.tokenizer, "chat_template", "<{{ messages[0].content }}>")
-    task_module._warn_of_raw_text.cache_clear()
     flags = {"apply_chat_template": True, "system_instruction": "Be brief.", "num_fewshot": 5}
     with_flags = harness(lm, MINI[:2], limit=2, **flags)
     assert docs(with_flags, LAMA) == docs(harness(lm, [LAMA], limit=2), LAMA)
     assert logged.text.count("score raw text") == 1
 
 
-def test_a_nan_stops_the_run_and_names_the_item():
-    lm = tiny.lm("gpt2", config={"tie_word_embeddings": False})
-    culprit = docs(harness(lm, ["kprobex_mini_dual"], limit=4), "kprobex_mini_dual")[1]
-    assert "gravel" in culprit["question"]
+@pytest.mark.parametrize(
+    ("task", "word", "item"),
+    [("kprobex_mini_dual", " gravel", "2"), (LAMA, " Ecuador", "P30/Ecuador/South America")],
+)
+def test_a_nan_in_scoring_or_in_fitting_stops_the_run_and_names_the_item(task, word, item):
+    network, words = tiny.model("gpt2", tie_word_embeddings=False)
+    words = copy.deepcopy(words)
+    words.add_tokens([word])
+    network.resize_token_embeddings(len(words), mean_resizing=False)
     with torch.no_grad():
-        lm.model.get_input_embeddings().weight[lm.tok_encode(" gravel")[0]] = math.nan
-    with pytest.raises(KprobeError, match=f"Item '{culprit['id']}'.*not finite"):
-        harness(lm, ["kprobex_mini_dual"], limit=4)
+        network.get_input_embeddings().weight[-1] = math.nan
+    with pytest.raises(KprobeError, match=f"Item '{item}'.*not finite"):
+        harness(lm_eval_kprobe.load_model(network, tokenizer=words), [task])
+
+
+def test_the_prefix_token_is_part_of_a_model_s_identity():
+    runs = (harness(tiny.lm("gpt2", prefix_token_id=n), [LAMA], limit=1) for n in (0, 200))
+    assert len({record(results, LAMA)["model"]["fingerprint"] for results in runs}) == 2
 
 
 def test_the_cache_spares_the_work_but_never_serves_another_model(tmp_path, monkeypatch):

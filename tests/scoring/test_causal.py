@@ -1,3 +1,5 @@
+from collections import Counter
+
 import naive
 import numpy as np
 import pytest
@@ -87,13 +89,17 @@ def test_shared_tokens_pass_through_the_model_once():
     assert sum(widths) == len({tuple(s[:n]) for s in sequences for n in range(1, len(s))})
 
 
-@pytest.mark.parametrize("family", ["gpt2", "bloom"])
-@pytest.mark.parametrize("batch_size", [1, 8, "auto"])
-@pytest.mark.parametrize("side", ["left", "right"])
-def test_batch_size_and_padding_side_change_nothing(family, batch_size, side, monkeypatch):
-    lm = tiny.lm(family, batch_size=batch_size)
-    monkeypatch.setattr(lm.tokenizer, "padding_side", side)
-    assert_equals_naive(lm, SHORT + LONG)
+@pytest.mark.parametrize("family", ["gpt2", "bloom", "bert"])
+def test_batch_size_and_padding_side_change_the_passes_but_not_the_scores(family, monkeypatch):
+    gaps = [Gap(f"{n} {gap.before}", gap.answers) for n in range(20) for gap in LONG]
+    passes, totals = Counter(), []
+    for batch_size, side in [(1, "right"), (8, "left"), ("auto", "left")]:
+        lm = tiny.lm(family, batch_size=batch_size)
+        monkeypatch.setattr(lm.tokenizer, "padding_side", side)
+        lm.model.register_forward_hook(lambda *_, size=batch_size: passes.update([size]))
+        totals.append([s.totals for s in choose_scorer(lm).score_answers(gaps)])
+    assert passes[8] < passes[1]
+    np.testing.assert_allclose(totals[1:], [totals[0]] * 2, atol=1e-4)
 
 
 @pytest.mark.parametrize("style", ["bytes", "pieces"])
@@ -169,9 +175,10 @@ def test_a_text_may_fill_the_window_but_is_never_cut(force_harness):
         short.score_answers([gap])
 
 
-def test_bfloat16_logits_are_computed_in_float32():
+@pytest.mark.parametrize("autocast", [None, "bfloat16"])
+def test_bfloat16_logits_are_computed_in_float32(autocast):
     network, words = tiny.model("gpt2")
-    lm = load_model(network.to(torch.bfloat16), tokenizer=words)
+    lm = load_model(network.to(torch.bfloat16), tokenizer=words, mixed_precision_dtype=autocast)
     spelled = {words.decode([token]) for token in range(len(words))}
     answers = tuple(word[1:] for word in spelled if word[0] == " " and word[1:].isalpha())
     (scores,) = choose_scorer(lm).score_answers([Gap("Kenya is in ", answers)])
