@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from lm_eval_kprobe.results.entrants import Entrant, Score
 from lm_eval_kprobe.stats.metrics import Metric
@@ -56,7 +57,7 @@ def heat_map(entrants: Sequence[Entrant], task: str, metric: Metric) -> HeatMap 
     rows = [
         HeatRow(
             relation,
-            prompt=str(first.fits.get(relation, {}).get("prompt", "")),
+            prompt=_a_prompt(first.fits.get(relation, {})),
             items=int(summary["items"] or 0),
             values=[record.groups[relation].get(metric.name) for record in records.values()],
         )
@@ -65,6 +66,11 @@ def heat_map(entrants: Sequence[Entrant], task: str, metric: Metric) -> HeatMap 
     # The best known relations first.
     rows.sort(key=lambda row: -sum(value or 0 for value in row.values))
     return HeatMap(metric.name, list(records), rows) if rows else None
+
+
+def _a_prompt(fit: dict[str, Any]) -> str:
+    """Return a relation's one prompt or its best, which says more than an id such as P30."""
+    return str((fit.get("prompts") or [fit])[0].get("prompt", ""))
 
 
 def ensemble_steps(entrants: Sequence[Entrant], task: str) -> dict[str, dict[str, Score]]:

@@ -24,7 +24,7 @@ class Difference:
     p: float = math.nan
     stderr: float = math.nan
     step: float = math.nan
-    """How far the metric moves when one item is lost whole."""
+    """How far a changed item moves the metric, on average. If none changed, one lost whole."""
 
     @property
     def value(self) -> float:
@@ -69,7 +69,7 @@ def paired_difference(reducer: Reducer, baseline: Table, candidate: Table) -> Di
         high=high * span,
         p=sign_flip_p(swaps, observed),
         stderr=stderr,
-        step=span / items,
+        step=float(np.abs(swaps[swaps != 0]).mean()) if swaps.any() else span / items,
     )
 
 

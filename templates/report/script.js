@@ -55,9 +55,13 @@ function errorRow({ task, relation, question, gold, answers }, models) {
 function enableErrors() {
   const part = (name) => document.getElementById(`error-${name}`);
   const { models, tasks } = JSON.parse(part("data").textContent);
-  const items = Object.entries(tasks).flatMap(([task, rows]) =>
-    rows.map(([relation, question, gold, answers]) => ({ task, relation, question, gold, answers })),
-  );
+  const asItem = (task, [relation, question, gold, answers], turn) => ({
+    task, relation, question, gold, answers, turn,
+  });
+  // Tasks take turns, so that the first page shows some of each.
+  const items = Object.entries(tasks)
+    .flatMap(([task, rows]) => rows.map((row, turn) => asItem(task, row, turn)))
+    .sort((a, b) => a.turn - b.turn);
   let found = [];
 
   function showMore() {

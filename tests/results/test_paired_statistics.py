@@ -199,6 +199,12 @@ def test_with_noise_it_is_near_the_first_significant_one():
     assert binary(200 + smaller, 200 - smaller, 4000).p * 23 > 0.05
 
 
+def test_where_items_change_by_degrees_less_than_whole_items_can_be_shown():
+    found = paired_difference("mean", table(np.ones(16)), table(np.linspace(0.8, 0.95, 16)))
+    assert found.p * 7 <= 0.05
+    assert found.smallest_detectable(7) < -found.value
+
+
 def test_holm_steps_down_and_skips_undefined_tests():
     adjusted = holm([0.04, math.nan, 0.01, 0.03, 0.9])
     assert adjusted == pytest.approx([0.09, math.nan, 0.04, 0.09, 0.9], nan_ok=True)

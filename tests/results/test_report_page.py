@@ -77,7 +77,7 @@ def test_the_errors_can_be_searched_filtered_and_paged(open_report, three_runs):
     assert page.locator("#error-rows tr").count() == 100
 
     page.fill("#error-search", "p1 SUBJECT55")
-    assert texts(page, "#error-rows td:last-child") == ["Guess55 c, a", "Guess55 b"]
+    assert sorted(texts(page, "#error-rows td:last-child")) == ["Guess55 b", "Guess55 c, a"]
     page.select_option("#error-model", label="a")
     assert texts(page, "#error-rows td:last-child") == ["Guess55 a"]
     page.select_option("#error-task", "u")
@@ -124,7 +124,12 @@ def test_hostile_text_stays_text(open_report, tmp_path):
             for number, text in enumerate(HOSTILE)
         )
     )
-    for place in (".board tbody th", ".heat tbody th", ".prompt", "#error-rows td:first-child div"):
+    for place in (
+        ".board tbody th",
+        ".heat tbody small",
+        ".prompt",
+        "#error-rows td:first-child div",
+    ):
         assert set(texts(page, place)) == set(HOSTILE), place
     assert page.evaluate("[window.hacked, document.images.length, document.scripts.length]") == [
         None,
