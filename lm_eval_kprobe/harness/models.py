@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -99,9 +98,8 @@ def _backend_scorer(lm: LM) -> BackendScorer:
     if isinstance(tokenizer, PreTrainedTokenizerBase):
         adds_special = getattr(lm, "add_bos_token", None) is not False
         encoder = TransformersEncoder(tokenizer, add_special=adds_special)
-        with suppress(NotImplementedError):  # not every tokenizer lists its added tokens
-            added = tokenizer.added_tokens_decoder.values()
-            special_tokens |= {token.content for token in added if token.special}
+        if isinstance(added := tokenizer.added_tokens_decoder, dict):  # Mistral's is a stub
+            special_tokens |= {token.content for token in added.values() if token.special}
         special_tokens |= set(tokenizer.all_special_tokens)
     elif tokenizer is not None:
         encoder = FunctionEncoder(partial(lm.tok_encode, add_special_tokens=False))
