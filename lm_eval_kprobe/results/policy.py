@@ -1,7 +1,9 @@
 """What a release may lose: tolerances and limits, from a TOML file."""
 
 import tomllib
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -38,34 +40,45 @@ class Policy(BaseModel):
     tolerance: _Tolerance | None = None
     """For each headline metric that has none of its own."""
     tasks: dict[str, dict[str, Rule]] = {}
-    """By task name or glob, then by metric. A later entry overrides the keys that it sets."""
+    """By task name or glob, then by metric. A name overrides a glob, a longer glob a shorter."""
 
     def rules(self, metrics: Mapping[str, Sequence[Metric]]) -> dict[tuple[str, str], Rule]:
         """Give each metric of each task its rule. An entry that would have no effect is refused."""
-        rules = {
-            (task, metric.name): Rule(tolerance=self.tolerance if metric.headline else None)
-            for task, declared in metrics.items()
-            for metric in declared
-        }
-        if self.tolerance is not None and all(rule.tolerance is None for rule in rules.values()):
+        if self.tolerance is not None and not any(m.headline for m in chain(*metrics.values())):
             raise KprobeError(
                 "The tolerance is for headline metrics, and these tasks have none. "
                 "Set it for a metric by name, under [tasks.TASK.METRIC] in a --policy file."
             )
-        for pattern, entries in self.tasks.items():
+        entries: defaultdict[str, list[dict[str, Rule]]] = defaultdict(list)
+        for pattern in sorted(self.tasks, key=lambda pattern: (pattern in metrics, len(pattern))):
             for task in matching_tasks([pattern], metrics, "The policy"):
-                for name, entry in entries.items():
-                    if name not in (known := [metric.name for metric in metrics[task]]):
-                        raise KprobeError(
-                            f"The policy names {name!r}, which is no metric of {task}. "
-                            f"{suggestion(name, known)}"
-                        )
-                    changes = entry.model_dump(exclude_unset=True)
-                    rules[task, name] = rules[task, name].model_copy(update=changes)
+                _check_names(self.tasks[pattern], metrics[task], task)
+                entries[task].append(self.tasks[pattern])
+
+        rules = {}
         for task, declared in metrics.items():
             for metric in declared:
-                _check_fit(rules[task, metric.name], metric, task)
+                keys = {"tolerance": self.tolerance if metric.headline else None}
+                for entry in entries[task]:
+                    keys |= entry.get(metric.name, Rule()).model_dump(exclude_unset=True)
+                rules[task, metric.name] = rule = Rule(**keys)
+                _check_fit(rule, metric, task)
         return rules
+
+
+def _check_names(entry: Mapping[str, Rule], metrics: Sequence[Metric], task: str) -> None:
+    known = [metric.name for metric in metrics]
+    if not entry or Rule() in entry.values():
+        raise KprobeError(
+            f"The policy has an empty table for {task}. "
+            "Set a tolerance, a floor or a ceiling under [tasks.TASK.METRIC]."
+        )
+    for name in entry:
+        if name not in known:
+            raise KprobeError(
+                f"The policy names {name!r}, which is no metric of {task}. "
+                f"{suggestion(name, known)}"
+            )
 
 
 def _check_fit(rule: Rule, metric: Metric, task: str) -> None:

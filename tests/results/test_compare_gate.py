@@ -140,7 +140,8 @@ def test_different_signatures_are_refused_with_the_fields_that_differ(tmp_path):
         ("tolerance = 0.001", 200, INCONCLUSIVE),
         ("tolerance = 0.001\n[tasks.t.acc]\nfloor = 0", 200, INCONCLUSIVE),
         ("tolerance = 0.001\n[tasks.'*'.acc]\ntolerance = 0.1", 200, PASS),
-        ("[tasks.'*'.acc]\ntolerance = 0.001\n[tasks.t.acc]\ntolerance = 0.1", 200, PASS),
+        ("[tasks.t.acc]\ntolerance = 0.1\n[tasks.'t*'.acc]\ntolerance = 0.001", 200, PASS),
+        ("[tasks.'t*'.acc]\ntolerance = 0.1\n[tasks.'*'.acc]\ntolerance = 0.001", 200, PASS),
     ],
 )
 def test_policies(compare, policy, forgotten, code):
@@ -169,6 +170,7 @@ def test_where_lower_is_better_a_rise_is_a_loss(compare):
         ("[tasks.tt.acc]\nfloor = 0.1", "names 'tt', which is not among the tasks"),
         ("[tasks.t.ac]\nfloor = 0.1", "Did you mean 'acc'?"),
         ("[tasks.t]\nfloor = 0.1", "under [tasks.TASK.METRIC]"),
+        ("[tasks.t.forgotten]", "empty table"),
         ("[t.acc]\nfloor = 0.1", "Write [tasks.TASK.METRIC]"),
         ("[tasks.t.forgotten]\nfloor = 0.1", "Give it a ceiling"),
         ("[tasks.t.acc]\nfloor = 30", "write 0.3"),
