@@ -22,6 +22,7 @@ from lm_eval_kprobe.results.text import Block, printable, versioned_json
 _EXIT_CODES = {"pass": 0, "fail": 1, "inconclusive": 3}
 _COLOURS = {"pass": "green", "fail": "red", "inconclusive": "yellow"}
 _LOG_WIDTH = 160
+_ROOMY_WIDTH = 125
 
 
 def compare(
@@ -76,8 +77,11 @@ def _print_section(console: Console, title: str, blocks: Iterable[Block]) -> Non
         if isinstance(block, str):
             console.print("\n" * after_table, _plain(block), sep="", soft_wrap=True)
         else:
+            grid = table(block.headers, [list(map(_plain, row)) for row in block.rows])
+            if console.width < _ROOMY_WIDTH:
+                grid.padding = 0
             console.line()
-            console.print(table(block.headers, [list(map(_plain, row)) for row in block.rows]))
+            console.print(grid)
         after_table = not isinstance(block, str)
     console.line()
 

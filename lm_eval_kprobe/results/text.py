@@ -9,7 +9,7 @@ from pydantic_core import to_json, to_jsonable_python
 
 _OUTPUT_VERSION = 1
 # An underscore inside a word is no markup, and the names of tasks are full of them.
-_MARKDOWN_MARKS = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|^[-+]")
+_MARKDOWN_MARKS = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|^[-+] ")
 _MENTION_MARKS = re.compile(r"[@#]")
 
 
