@@ -105,7 +105,7 @@ def measure(label, *arguments, exit_code=0):
     _, status, usage = os.wait4(process.pid, 0)
     if (found := os.waitstatus_to_exitcode(status)) != exit_code:
         sys.exit(f"{label}: exit code {found}, not {exit_code}")
-    print(f"{label}: {time.perf_counter() - started:.1f} s, {usage.ru_maxrss / 1000:.0f} MB")
+    print(f"{label}: {time.perf_counter() - started:.1f} s, {usage.ru_maxrss * 1024 / 1e6:.0f} MB")
 
 
 def main():

@@ -9,7 +9,9 @@ import shutil
 
 import pytest
 from stored_runs import REAL_RUN, kprobe
+from support import ROOT
 
+from lm_eval_kprobe.results.policy import read_policy
 from lm_eval_kprobe.results.runs import read_run
 
 
@@ -49,6 +51,20 @@ def test_a_small_real_run_cannot_meet_a_tolerance():
     assert compared.code == 3
     assert "0 failed, 4 inconclusive, 0 passed" in compared.out
     assert "Only some items were tested" in compared.out
+
+
+def test_the_documented_policy_is_valid(tmp_path):
+    page = (ROOT / "docs" / "release-checks.md").read_text(encoding="utf-8")
+    (policy := tmp_path / "policy.toml").write_text(page.split("```toml")[1].split("```")[0])
+    assert read_policy(policy).tasks["kprobe_lama_manual"]["acc"].floor == 0.25
+
+
+def test_the_fields_of_the_json_output_are_documented():
+    page = (ROOT / "docs" / "release-checks.md").read_text(encoding="utf-8")
+    found = kprobe("compare", REAL_RUN, REAL_RUN, "--format", "json").json
+    task = found["tasks"][0]
+    fields = [*found, *found["baseline"], *task, *task["metrics"][0], *task["changes"]]
+    assert [field for field in fields if f"`{field}`" not in page.split("## JSON")[1]] == []
 
 
 def test_a_run_is_named_by_its_file_or_any_folder_above(run):
