@@ -10,9 +10,9 @@ from tqdm.auto import tqdm
 
 from lm_eval_kprobe.cli.model import Model, ModelArgs, load_scorer
 from lm_eval_kprobe.cli.output import console, table
+from lm_eval_kprobe.data.grids import as_csv
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.ordering import batched
-from lm_eval_kprobe.data.tables import as_csv
 from lm_eval_kprobe.data.triples import read_own_triples
 from lm_eval_kprobe.probes.commonsense.pmi import DEFAULT_LAMBDA, Pmi, pmi_terms
 from lm_eval_kprobe.prompts.sentences import Method, SentenceMaker

@@ -43,6 +43,12 @@ def write_atomically(path: Path, content: bytes) -> None:
         raise unwritable(path, error) from error
 
 
+def require_new(path: Path) -> None:
+    """Check before long work that its output will replace nothing."""
+    if path.exists():
+        raise KprobeError(f"{path} exists already. Remove it, or choose another name.")
+
+
 def unwritable(path: Path, error: OSError) -> KprobeError:
     in_cache = path.is_relative_to(cache_folder())
     fix = "Set KPROBE_CACHE to" if in_cache else "Choose"

@@ -1,10 +1,17 @@
-"""Record type and reader for CATS, whose lines each hold one question or a dual pair of them."""
+"""Record type and readers for choices between sentences, and for dual pairs of them."""
 
+import re
 from dataclasses import dataclass
+from typing import Annotated, Self
 
-from lm_eval_kprobe.data.parsing import InputFile
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-_SEPARATOR = "\x01"
+from lm_eval_kprobe.data.parsing import InputFile, Text
+from lm_eval_kprobe.data.tables import column, is_structured, read_table
+
+_CATS_SEPARATOR = "\x01"
+_RIGHT = ("right", "correct", "sentence_good", "good")
+_WRONG = ("wrong", "incorrect", "sentence_bad", "bad")
 
 
 @dataclass(frozen=True)
@@ -13,26 +20,70 @@ class Choice:
     gold: int
 
 
-def read_choices(file: InputFile) -> dict[int, Choice]:
-    """Return the questions by line number."""
-    return {number: _choice(line.split(_SEPARATOR)) for number, line in file.lines()}
+class _ListedRow(BaseModel):
+    sentences: Annotated[tuple[Text, ...], Field(min_length=2)] = column("sentences", "choices")
+    label: int = column("label", "gold", "answer")
+
+    @model_validator(mode="after")
+    def _label_names_a_sentence(self) -> Self:
+        if not 0 <= self.label < len(self.sentences):
+            raise ValueError(f"'label' is {self.label}; expected 0 to {len(self.sentences) - 1}")
+        return self
+
+    def choice(self) -> Choice:
+        return Choice(self.sentences, self.label)
 
 
-def read_duals(file: InputFile) -> dict[int, tuple[Choice, Choice]]:
-    """Return the (original, dual) pairs by line number."""
-    rows = {number: line.split(_SEPARATOR) for number, line in file.lines()}
-    return {number: (_choice(cells[:3]), _choice(cells[3:])) for number, cells in rows.items()}
+class _RightWrongRow(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    right: Text = column(*_RIGHT)
+    wrong: Text = column(*_WRONG, "wrong1", "wrong_1")
+
+    def choice(self) -> Choice:
+        others = (self.model_extra or {}).items()
+        more = [
+            str(text or "").strip() for name, text in others if re.fullmatch(r"wrong_?\d+", name)
+        ]
+        return Choice((self.right, self.wrong, *filter(None, more)), 0)
 
 
-def read_mini_duals(file: InputFile) -> dict[int, tuple[Choice, Choice]]:
-    """Read pairs that list each half's right sentence first."""
-    return {
-        number: (Choice(tuple(original), 0), Choice(tuple(dual), 0))
-        for number, (original, dual) in enumerate(file.json()["pairs"], start=1)
-    }
+class _PairRow(BaseModel):
+    right: Text = column(*_RIGHT)
+    wrong: Text = column(*_WRONG)
+    dual_right: Text = column(*(f"dual_{name}" for name in _RIGHT))
+    dual_wrong: Text = column(*(f"dual_{name}" for name in _WRONG))
 
 
-def _choice(cells: list[str]) -> Choice:
-    gold, *sentences = cells
+def read_choices(file: InputFile) -> list[Choice]:
+    if _is_cats(file):
+        return [_cats_choice(file, n, line.split(_CATS_SEPARATOR)) for n, line in file.lines()]
+    models: tuple[type[_RightWrongRow | _ListedRow], ...] = (_RightWrongRow, _ListedRow)
+    return [row.choice() for _, row in read_table(file, *models)]
+
+
+def read_pairs(file: InputFile) -> list[tuple[Choice, Choice]]:
+    """Return (original, dual) pairs."""
+    if not _is_cats(file):
+        return [
+            (Choice((row.right, row.wrong), 0), Choice((row.dual_right, row.dual_wrong), 0))
+            for _, row in read_table(file, _PairRow)
+        ]
+    pairs = []
+    for number, line in file.lines():
+        if len(cells := line.split(_CATS_SEPARATOR)) != 6:
+            raise file.error(
+                f"line {number}", f"{len(cells)} fields; expected a label and two sentences, twice."
+            )
+        pairs.append((_cats_choice(file, number, cells[:3]), _cats_choice(file, number, cells[3:])))
+    return pairs
+
+
+def _is_cats(file: InputFile) -> bool:
+    return not is_structured(file) and _CATS_SEPARATOR in file.text
+
+
+def _cats_choice(file: InputFile, line: int, cells: list[str]) -> Choice:
     # HellaSwag marks the end of its context with BERT's separator, which is not text.
-    return Choice(tuple(text.replace(" [SEP]", "").strip() for text in sentences), int(gold))
+    fields = {"label": cells[0], "sentences": [text.replace(" [SEP]", "") for text in cells[1:]]}
+    return file.validate(_ListedRow, fields, f"line {line}").choice()

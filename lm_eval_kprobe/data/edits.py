@@ -1,18 +1,24 @@
-"""Record types and readers for edits: CounterFact's schema, and TempLAMA's chains."""
+"""Record types for edits, and readers for the files of IKE's authors."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated
 
-from pydantic import AfterValidator, AliasPath, BaseModel, Field
+from pydantic import AliasPath, BaseModel, Field
 
-from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.ordering import grouped
-from lm_eval_kprobe.data.parsing import InputFile, Text
+from lm_eval_kprobe.data.parsing import InputFile
+from lm_eval_kprobe.data.tables import read_records
 
 SUBJECT_SLOT = "{}"
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    """A question whose true answer an edit must not change."""
+
+    prompt: str
+    answer: str
 
 
 @dataclass(frozen=True)
@@ -22,17 +28,13 @@ class EditRecord:
     id: str
     relation: str
     subject: str
-    pattern: str
-    """The prompt, with {} for the subject."""
+    prompt: str
     old: str
     new: str
     paraphrases: tuple[str, ...]
-    neighbours: tuple[str, ...]
-    """Prompts for which `old` must stay true."""
-
-    @property
-    def prompt(self) -> str:
-        return fill(self.pattern, self.subject)
+    neighbours: tuple[Neighbour, ...]
+    pattern: str = ""
+    """In CounterFact's schema, the prompt with {} for the subject."""
 
 
 @dataclass(frozen=True)
@@ -60,37 +62,12 @@ class Chain:
             old,
             new,
             paraphrases=(f"As of {year}, {self.question}",),
-            neighbours=(self.prompt(earlier_year),),
+            neighbours=(Neighbour(self.prompt(earlier_year), old),),
         )
 
 
 def fill(pattern: str, subject: str) -> str:
     return pattern.replace(SUBJECT_SLOT, subject)
-
-
-def _with_subject_slot(pattern: str) -> str:
-    if SUBJECT_SLOT not in pattern:
-        raise ValueError("should hold {} where the subject goes")
-    return pattern
-
-
-class _Target(BaseModel):
-    text: Text = Field(alias="str")
-
-
-class _Rewrite(BaseModel):
-    prompt: Annotated[Text, AfterValidator(_with_subject_slot)]
-    relation_id: Text
-    subject: Text
-    target_true: _Target
-    target_new: _Target
-
-
-class _CounterFactRow(BaseModel):
-    case_id: int
-    requested_rewrite: _Rewrite
-    paraphrase_prompts: tuple[Text, ...]
-    neighborhood_prompts: tuple[Text, ...]
 
 
 class _WrongRelationRow(BaseModel):
@@ -104,31 +81,6 @@ class _YearRow(BaseModel):
     query: str
     date: str
     answer: str = Field(validation_alias=AliasPath("answer", 0, "name"))
-
-
-def read_counterfact(file: InputFile) -> list[EditRecord]:
-    """Read records whose ids are their `case_id`."""
-    records = [
-        EditRecord(
-            str(row.case_id),
-            row.requested_rewrite.relation_id,
-            row.requested_rewrite.subject,
-            row.requested_rewrite.prompt,
-            row.requested_rewrite.target_true.text,
-            row.requested_rewrite.target_new.text,
-            row.paraphrase_prompts,
-            row.neighborhood_prompts,
-        )
-        for row in file.records(_CounterFactRow)
-    ]
-    if not records:
-        raise KprobeError(
-            f"{file.name} holds no records. Expected records in CounterFact's schema."
-        )
-    commonest_id, uses = Counter(record.id for record in records).most_common(1)[0]
-    if uses > 1:
-        raise file.error(f"case_id {commonest_id}", f"used {uses} times. Give each record its own.")
-    return records
 
 
 def without_lead_ins(records: Sequence[EditRecord]) -> tuple[list[EditRecord], int]:
@@ -156,7 +108,7 @@ def read_wrong_relations(file: InputFile) -> dict[str, list[str]]:
     """Return, by relation, patterns that resemble its own but mean something else."""
     return {
         row.relation: [pattern.removesuffix(".") for pattern in row.wrong if "[Y]" not in pattern]
-        for row in file.records(_WrongRelationRow)
+        for row in read_records(file, _WrongRelationRow)
     }
 
 

@@ -1,12 +1,21 @@
 """Record types for relational facts and their prompts."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.ordering import grouped
+
+
+class UnknownRelationError(KprobeError):
+    def __init__(self, unknown: Sequence[str], available: Sequence[str]) -> None:
+        super().__init__(
+            f"The data has no relation {', '.join(unknown)}; it has {', '.join(available)}. "
+            'To choose relations for some tasks only, write {"kprobe_lama": {"relations": [...]}}.'
+        )
+        self.names = unknown
 
 
 @dataclass(frozen=True)
@@ -21,10 +30,6 @@ class Prompt:
     """A sentence with [X] for the subject and [Y] for the object."""
 
     text: str
-
-    def __post_init__(self) -> None:
-        if self.text.count("[X]") != 1 or self.text.count("[Y]") != 1:
-            raise KprobeError(f"The prompt {self.text!r} must hold [X] and [Y] once each.")
 
     @property
     def subject_first(self) -> bool:
@@ -64,14 +69,17 @@ class Relation:
         return {subject: {fact.object for fact in facts} for subject, facts in by_subject.items()}
 
 
+def with_both_slots(text: str) -> str:
+    if text.count("[X]") != 1 or text.count("[Y]") != 1:
+        raise ValueError("should hold [X] for the subject and [Y] for the object, once each")
+    return text
+
+
 def select_relations(available: Iterable[str], wanted: Collection[str] | None) -> list[str]:
     """Return the wanted relations in the data's own order."""
     names = list(available)
     if wanted is None:
         return names
     if unknown := sorted(set(wanted) - set(names)):
-        raise KprobeError(
-            f"The data has no relation {', '.join(unknown)}; it has {', '.join(names)}. "
-            'To choose relations for some tasks only, write {"kprobe_lama": {"relations": [...]}}.'
-        )
+        raise UnknownRelationError(unknown, names)
     return [name for name in names if name in wanted]

@@ -2,11 +2,12 @@
 
 import hashlib
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 from lm_eval_kprobe.common import KprobeError, digest
 from lm_eval_kprobe.data import store
-from lm_eval_kprobe.data.parsing import InputFile
+from lm_eval_kprobe.data.parsing import MAX_FILE_BYTES, InputFile, too_large
 from lm_eval_kprobe.data.sources import pinned_file, source_of
 
 
@@ -17,7 +18,8 @@ class Inputs:
         self._hashes: defaultdict[str, set[str]] = defaultdict(set)
 
     def published(self, path: str) -> InputFile:
-        return self.open(source_of(path), store.fetch(pinned_file(path)))
+        file = self.open(source_of(path), store.fetch(pinned_file(path)))
+        return replace(file, origin="published")
 
     def mini(self, name: str) -> InputFile:
         return self.open("mini", Path(__file__).parent / "mini" / name)
@@ -25,6 +27,8 @@ class Inputs:
     def open(self, role: str, path: Path) -> InputFile:
         """Read a file, which the signature will list under `role`."""
         try:
+            if path.expanduser().stat().st_size > MAX_FILE_BYTES:
+                raise too_large(str(path))
             content = path.expanduser().read_bytes()
         except OSError as error:
             raise KprobeError(

@@ -5,37 +5,27 @@ import tarfile
 from collections.abc import Collection, Sequence
 from typing import Literal
 
-from pydantic import AliasChoices, BaseModel, Field
-
 from lm_eval_kprobe.data.facts import Fact, Prompt, Relation, select_relations
 from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.data.own_facts import FactRow
 from lm_eval_kprobe.data.parsing import InputFile
+from lm_eval_kprobe.data.prompt_sets import prompt_rows
 from lm_eval_kprobe.data.sources import is_published
+from lm_eval_kprobe.data.tables import read_records
 
-PromptSet = Literal["manual", "mine", "paraphrase", "manual_paraphrase", "pararel"]
+PublishedPrompts = Literal["manual", "mine", "paraphrase", "manual_paraphrase", "pararel"]
 TrainingSet = Literal["autoprompt", "lpaqa"]
-
-
-class _FactRow(BaseModel):
-    # Where a record has both, `sub` is an id and `sub_label` the name.
-    subject: str = Field(validation_alias=AliasChoices("sub_label", "sub"))
-    object: str = Field(validation_alias=AliasChoices("obj_label", "obj"))
-
-
-class _PromptRow(BaseModel):
-    relation: str = ""
-    template: str = Field(validation_alias=AliasChoices("template", "pattern"))
 
 
 def read_trex(
     inputs: Inputs,
     relations: Collection[str] | None,
-    prompt_sets: Sequence[PromptSet] = (),
+    prompt_sets: Sequence[PublishedPrompts] = (),
     training: TrainingSet | None = None,
 ) -> list[Relation]:
     manual = {
-        row.relation: Prompt(row.template)
-        for row in inputs.published("lama/LAMA_relations.jsonl").records(_PromptRow)
+        row.relation: Prompt(row.prompt)
+        for row in prompt_rows(inputs.published("lama/LAMA_relations.jsonl"))
         if is_published(f"trex/{row.relation}/test.jsonl")
     }
     names = select_relations(manual, relations)
@@ -93,23 +83,24 @@ def read_common_vocabulary(inputs: Inputs) -> tuple[str, ...]:
 
 
 def _facts(file: InputFile, relation: str) -> tuple[Fact, ...]:
-    return tuple(Fact(relation, row.subject, row.object) for row in file.records(_FactRow))
+    return tuple(Fact(relation, row.subject, row.object) for row in read_records(file, FactRow))
 
 
-def _prompts(inputs: Inputs, prompt_set: PromptSet, relation: str, manual: Prompt) -> list[Prompt]:
+def _prompts(
+    inputs: Inputs, prompt_set: PublishedPrompts, relation: str, manual: Prompt
+) -> list[Prompt]:
     match prompt_set:
         case "manual":
             return [manual]
         case "manual_paraphrase":
-            file = inputs.published(f"lpaqa/prompt/manual_paraphrase/{relation}.txt")
-            return [Prompt(line.strip()) for _, line in file.lines()]
+            path = f"lpaqa/prompt/manual_paraphrase/{relation}.txt"
         case "pararel":
             path = f"pararel/{relation}.jsonl"
         case _:
             path = f"lpaqa/prompt/{prompt_set}/{relation}.jsonl"
     if not is_published(path):
         return []
-    return [Prompt(row.template) for row in inputs.published(path).records(_PromptRow)]
+    return [Prompt(row.prompt) for row in prompt_rows(inputs.published(path))]
 
 
 def _training_facts(
@@ -125,5 +116,5 @@ def _training_facts(
     with tarfile.open(fileobj=io.BytesIO(content)) as archive:
         for member in archive:
             if (name := members.get(member.name)) and (stream := archive.extractfile(member)):
-                facts[name] = _facts(InputFile(member.name, stream.read()), name)
+                facts[name] = _facts(InputFile(member.name, stream.read(), "published"), name)
     return facts

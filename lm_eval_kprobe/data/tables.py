@@ -1,73 +1,178 @@
-"""Reads and writes delimited text, as people and spreadsheets save it."""
+"""The one reader of records: CSV, TSV, xlsx, JSON, JSON Lines and Parquet, gzipped or not.
 
-import csv
+A record type is a pydantic model. The names that its fields go by are the columns that it knows.
+"""
+
 import io
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cache
+from itertools import chain, islice
+from statistics import fmean
+from typing import Any
 
-from lm_eval_kprobe.common import log
-from lm_eval_kprobe.data.parsing import InputFile
+from pydantic import AliasChoices, AliasPath, BaseModel, Field
 
-_DELIMITERS = "\t,;|"
+from lm_eval_kprobe.common import KprobeError, log
+from lm_eval_kprobe.data.grids import DELIMITERS, Grid, UnreadableCell, delimited, worksheets
+from lm_eval_kprobe.data.parsing import MAX_FILE_BYTES, InputFile, ModelT, parse_json, too_large
+
+Rows = Iterable[tuple[str, Any]]
+
 _HEADER_SEARCH_ROWS = 20
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_STARTS_AS_JSON = re.compile(r'\s*(\{\s*"|\[\s*[\[{\]])')
 
-_NumberedRow = tuple[int, list[str]]
+
+def column(*names: str, default: Any = ...) -> Any:
+    """Declare a field by the names that it goes by. Where several occur, the first one counts."""
+    return Field(default, validation_alias=AliasChoices(*names))
 
 
 def read_table(
-    file: InputFile, columns: Mapping[str, Sequence[str]]
-) -> Iterator[tuple[str, dict[str, str]]]:
-    """Yield each row's place and fields. `columns` lists the names that each field goes by.
+    file: InputFile, *models: type[ModelT], positional: Sequence[str] = ()
+) -> list[tuple[str, ModelT]]:
+    """Return each record with its place, as the first of `models` whose columns it has.
 
-    A header may stand below a title, and in any case or order. Without one, the fields are the
-    first columns, in the order of `columns`.
+    `positional` names the columns of a file without a header, if such files are allowed.
     """
-    text = file.text()
-    tables = [_rows(file, text, delimiter) for delimiter in _DELIMITERS]
-    rows = max(tables, key=lambda rows: sum(len(cells) >= len(columns) for _, cells in rows))
-    places, width = dict(zip(columns, range(len(columns)), strict=True)), None
-    for position, (line, cells) in enumerate(rows[:_HEADER_SEARCH_ROWS]):
-        if header := _header(cells, columns):
-            if position:
-                log.info(
-                    "%s: skipped %d rows above the header on line %d.", file.name, position, line
-                )
-            places, width, rows = header, len(cells), rows[position + 1 :]
-            break
-    for line, cells in rows:
-        width = width or len(cells)
-        if any(cells[width:]):
+    records = []
+    for place, row in _rows(file, models, positional):
+        if not isinstance(row, dict):
+            raise file.error(place, "expected an object with named fields.")
+        fields = {_plain(name): value for name, value in row.items()}
+        model = max(models, key=lambda model: _coverage(model, fields))
+        for name in chain.from_iterable(_names(model, required=False)):
+            if isinstance(fields.get(name), UnreadableCell):
+                raise file.error(place, f"field {name!r} {fields[name]}.")
+        records.append((place, file.validate(model, fields, place)))
+    if not records:
+        raise KprobeError(f"{file.name} holds no records. Expected {_expected(models)}.")
+    return records
+
+
+def read_records(file: InputFile, model: type[ModelT]) -> list[ModelT]:
+    return [record for _, record in read_table(file, model)]
+
+
+def is_structured(file: InputFile) -> bool:
+    """Tell JSON, xlsx and Parquet from text that is read line by line."""
+    return _is_workbook(file) or _is_parquet(file) or _is_json(file)
+
+
+def _is_workbook(file: InputFile) -> bool:
+    return file.unzipped.startswith(b"PK\x03\x04") or file.suffix in (".xlsx", ".xls")
+
+
+def _is_parquet(file: InputFile) -> bool:
+    return file.unzipped.startswith(b"PAR1") or file.suffix == ".parquet"
+
+
+def _is_json(file: InputFile) -> bool:
+    return file.suffix in (".json", ".jsonl") or bool(_STARTS_AS_JSON.match(file.text))
+
+
+def _rows(file: InputFile, models: Sequence[type[BaseModel]], positional: Sequence[str]) -> Rows:
+    if _is_parquet(file):
+        return _parquet_rows(file)
+    if _is_workbook(file):
+        found = [rows for sheet in worksheets(file) if (rows := _under_header(file, sheet, models))]
+        if len(found) > 1:
+            raise KprobeError(f"{file.name} has several sheets of such records. Keep one.")
+    elif _is_json(file):
+        return _json_rows(file)
+    else:
+        grids = (delimited(file, delimiter) for delimiter in DELIMITERS)
+        found = list(islice(filter(None, (_under_header(file, g, models) for g in grids)), 1))
+        if positional and not found:
+            return _named(file, delimited(file, _likeliest_delimiter(file)), positional, width=None)
+    if not found:
+        raise KprobeError(
+            f"{file.name} has no header in its first {_HEADER_SEARCH_ROWS} rows. "
+            f"Expected {_expected(models)}."
+        )
+    return found[0]
+
+
+def _under_header(file: InputFile, grid: Grid, models: Sequence[type[BaseModel]]) -> Rows | None:
+    """Find the header, which may stand below a title, and name the cells of the rows after it."""
+    for skipped, (place, cells) in enumerate(islice(grid, _HEADER_SEARCH_ROWS)):
+        names = [_plain(cell) for cell in cells]
+        if any(_coverage(model, names) == 1 for model in models):
+            if repeated := {name for name in names if name and names.count(name) > 1}:
+                raise file.error(place, f"two columns are called {min(repeated)!r}. Rename one.")
+            if skipped:
+                log.info("%s: the header is on %s; rows above it are ignored.", file.name, place)
+            return _named(file, grid, names, width=len(names))
+    return None
+
+
+def _named(file: InputFile, grid: Grid, names: Sequence[str], width: int | None) -> Rows:
+    for place, cells in grid:
+        if len(cells) == 1 and isinstance(cells[0], UnreadableCell):
+            raise file.error(place, f"the row {cells[0]}.")
+        width = width or min(len(cells), len(names))
+        if any(cell.strip() for cell in cells[width:]):
             raise file.error(
-                f"line {line}", f"more than {width} cells. Quote a cell that holds the delimiter."
+                place, f"more than {width} cells. Quote a cell that holds a delimiter."
             )
-        yield f"line {line}", {name: cells[i] for name, i in places.items() if i < len(cells)}
+        if [_plain(cell) for cell in cells] == names:
+            log.info("%s: %s repeats the header, and is ignored.", file.name, place)
+        else:
+            yield place, dict(zip(names, cells, strict=False))
 
 
-def as_csv(rows: Iterable[Sequence[object]]) -> str:
-    """Format rows so that a spreadsheet shows their text, and never runs it as a formula."""
-    out = io.StringIO()
-    csv.writer(out).writerows([_defused(cell) for cell in row] for row in rows)
-    return out.getvalue()
+def _likeliest_delimiter(file: InputFile) -> str:
+    lines = [line for _, line in islice(file.lines(), _HEADER_SEARCH_ROWS)]
+    return max(DELIMITERS, key=lambda delimiter: sum(delimiter in line for line in lines))
 
 
-def _defused(cell: object) -> object:
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
+def _json_rows(file: InputFile) -> Iterator[tuple[str, Any]]:
+    if file.text.lstrip().startswith("["):
+        return ((f"record {number}", row) for number, row in enumerate(file.json(), start=1))
+    return (
+        (f"line {number}", parse_json(file.name, line, number)) for number, line in file.lines()
+    )
 
 
-def _rows(file: InputFile, text: str, delimiter: str) -> list[_NumberedRow]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+def _parquet_rows(file: InputFile) -> Iterator[tuple[str, Any]]:
+    import pyarrow.parquet
+
     try:
-        rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-    except csv.Error as error:
-        raise file.error(f"line {reader.line_num}", f"{error}. Is a quote left open?") from error
-    return [(line, cells) for line, cells in rows if any(cells)]
+        parquet = pyarrow.parquet.ParquetFile(io.BytesIO(file.unzipped))
+        groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+        if sum(group.total_byte_size for group in groups) > MAX_FILE_BYTES:
+            raise too_large(file.name)
+        rows = parquet.read().to_pylist()
+    except (pyarrow.ArrowException, OSError) as error:
+        raise KprobeError(f"{file.name} is no readable Parquet file. Write it again.") from error
+    for number, row in enumerate(rows, start=1):
+        yield f"row {number}", {k: str(v) if type(v) is int else v for k, v in row.items()}
 
 
-def _header(cells: Sequence[str], columns: Mapping[str, Sequence[str]]) -> dict[str, int] | None:
-    names = [cell.casefold() for cell in cells]
-    places = {
-        field: names.index(found)
-        for field, aliases in columns.items()
-        if (found := next((alias for alias in aliases if alias in names), None))
-    }
-    return places if len(places) == len(columns) else None
+def _plain(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().casefold())
+
+
+@cache
+def _names(model: type[BaseModel], *, required: bool) -> list[list[str]]:
+    """List, for each field or each required one, the column names that it goes by."""
+
+    def aliases(name: str, alias: object) -> list[str]:
+        choices = alias.choices if isinstance(alias, AliasChoices) else [alias or name]
+        return [str(c.path[0] if isinstance(c, AliasPath) else c) for c in choices]
+
+    return [
+        aliases(name, field.validation_alias)
+        for name, field in model.model_fields.items()
+        if field.is_required() or not required
+    ]
+
+
+def _coverage(model: type[BaseModel], columns: Collection[str]) -> float:
+    """Return the share of the model's required fields that the columns supply."""
+    return fmean(any(name in columns for name in names) for names in _names(model, required=True))
+
+
+def _expected(models: Sequence[type[BaseModel]]) -> str:
+    lists = (", ".join(names[0] for names in _names(model, required=True)) for model in models)
+    return "the columns " + "; or ".join(lists)

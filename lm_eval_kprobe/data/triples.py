@@ -1,23 +1,19 @@
 """Record type and readers for commonsense triples."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, BeforeValidator
 
-from lm_eval_kprobe.common import KprobeError, suggestion
+from lm_eval_kprobe.common import suggestion
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.parsing import InputFile, Text
-from lm_eval_kprobe.data.tables import read_table
+from lm_eval_kprobe.data.splits import SplitField, SplitName, uses_splits
+from lm_eval_kprobe.data.tables import column, read_table
 
-Split = Literal["test", "dev1"]
-
-_COLUMNS = {
-    "relation": ("relation", "rel", "predicate"),
-    "head": ("head", "subject", "start"),
-    "tail": ("tail", "object", "end"),
-}
+PublishedSplit = Literal["test", "dev1"]
 
 
 @dataclass(frozen=True)
@@ -26,22 +22,36 @@ class Triple:
     head: str
     tail: str
     is_true: bool | None = None
+    split: SplitName | None = None
+
+
+def _truth(value: object) -> object:
+    """Read a label, or one of ConceptNet's confidence scores: those are 1 or more, and true."""
+    if value is None or not (text := str(value).strip()):
+        return None
+    try:
+        number = float(text)
+    except ValueError:
+        return text
+    return number > 0 if number == 0 or 1 <= number < math.inf else text
 
 
 class _TripleRow(BaseModel):
-    relation: Text
-    head: Text
-    tail: Text
+    relation: Text = column("relation", "rel", "predicate")
+    head: Text = column("head", "subject", "start")
+    tail: Text = column("tail", "object", "end")
+    label: Annotated[bool | None, BeforeValidator(_truth)] = column(
+        "label", "is_true", "truth", "true", default=None
+    )
+    split: SplitField = None
 
 
-def read_labelled_triples(inputs: Inputs, split: Split, *, mini: bool) -> list[Triple]:
+def read_labelled_triples(inputs: Inputs, split: PublishedSplit, *, mini: bool) -> list[Triple]:
     if mini:
         file = inputs.mini(f"triples_{split}.tsv")
     else:
         file = inputs.published(f"ckbc/new_omcs_{split}.txt")
-    return [
-        Triple(relation, head, tail, label == "1") for relation, head, tail, label in _cells(file)
-    ]
+    return read_own_triples(file, relations=None, labelled=True)
 
 
 def read_known_triples(inputs: Inputs) -> list[Triple]:
@@ -54,24 +64,23 @@ def read_known_triples(inputs: Inputs) -> list[Triple]:
     ]
 
 
-def read_own_triples(file: InputFile, relations: Collection[str] | None) -> list[Triple]:
-    """Read a user's unlabelled triples. If `relations` is given, no others are allowed."""
-    triples = []
-    for place, fields in read_table(file, _COLUMNS):
-        row = file.validate(_TripleRow, fields, place)
+def read_own_triples(
+    file: InputFile, relations: Collection[str] | None, *, labelled: bool = False
+) -> list[Triple]:
+    """Read a table of triples. If `relations` is given, no others are allowed."""
+    table = read_table(file, _TripleRow, positional=("relation", "head", "tail", "label"))
+    for place, row in table:
         if relations is not None and row.relation not in relations:
             raise file.error(
                 place,
                 f"field 'relation' is {row.relation!r}, which has no sentence templates. "
                 f"{suggestion(row.relation, relations)} Without a header, the columns are "
-                "relation, head and tail. --sentences concat takes any relation.",
+                "relation, head, tail and label. If `sentences` is concat, any relation goes.",
             )
-        triples.append(Triple(row.relation, row.head, row.tail))
-    if not triples:
-        raise KprobeError(
-            f"{file.name} holds no triples. Expected rows of relation, head and tail."
-        )
-    return triples
+        if labelled and row.label is None:
+            raise file.error(place, "field 'label' is missing; expected 1 or 0, true or false.")
+    uses_splits([(f"{file.name}, {place}", row.split) for place, row in table])
+    return [Triple(row.relation, row.head, row.tail, row.label, row.split) for _, row in table]
 
 
 def _cells(file: InputFile) -> list[list[str]]:

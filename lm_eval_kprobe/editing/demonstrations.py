@@ -85,10 +85,10 @@ def shuffled(items: Iterable[T], salt: str) -> list[T]:
 
 
 def _demonstrate(source: EditRecord, kind: Kind, rank: int, salt: str) -> Demonstration:
-    prompts, answer = {
-        "copy": ((source.prompt,), source.new),
-        "update": (source.paraphrases, source.new),
-        "retain": (source.neighbours, source.old),
+    choices = {
+        "copy": [(source.prompt, source.new)],
+        "update": [(paraphrase, source.new) for paraphrase in source.paraphrases],
+        "retain": [(neighbour.prompt, neighbour.answer) for neighbour in source.neighbours],
     }[kind]
     fact = NewFact(source.prompt, source.new)
-    return Demonstration(kind, fact, shuffled(prompts, salt)[0], answer, source.id, rank)
+    return Demonstration(kind, fact, *shuffled(choices, salt)[0], source.id, rank)

@@ -75,7 +75,7 @@ def read_patterns(inputs: Inputs) -> dict[str, list[Pattern]]:
     file = inputs.open("template", shipped_folder("templates") / "conceptnet.yaml")
     return {
         relation: [_pattern(Template(source, file.name)) for source in sources]
-        for relation, sources in yaml.safe_load(file.text()).items()
+        for relation, sources in yaml.safe_load(file.text).items()
     }
 
 

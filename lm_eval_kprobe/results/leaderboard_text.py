@@ -2,7 +2,7 @@
 
 import math
 
-from lm_eval_kprobe.data.tables import as_csv
+from lm_eval_kprobe.data.grids import as_csv
 from lm_eval_kprobe.results.entrants import Score
 from lm_eval_kprobe.results.leaderboard import Leaderboard
 from lm_eval_kprobe.results.text import Block, Grid, markdown, number

@@ -102,7 +102,7 @@ def _check_fit(rule: Rule, metric: Metric, task: str) -> None:
 
 def read_policy(path: Path) -> Policy:
     try:
-        fields = tomllib.loads(InputFile(str(path), path.read_bytes()).text())
+        fields = tomllib.loads(InputFile(str(path), path.read_bytes()).text)
     except OSError as error:
         raise KprobeError(f"Cannot read the policy {path}: {error.strerror}.") from error
     except tomllib.TOMLDecodeError as error:

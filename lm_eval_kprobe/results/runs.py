@@ -102,7 +102,7 @@ def _only_results_file(folder: Path) -> Path:
 
 def _stored_records(file: Path) -> Iterator[tuple[str, Any]]:
     with _reading(file):
-        text = InputFile(str(file), file.read_bytes()).text()
+        text = InputFile(str(file), file.read_bytes()).text
     foreign = f"{file} is not a results file of lm_eval. Make one with: {_HOW_TO_RUN}"
     try:
         results = json.loads(text)

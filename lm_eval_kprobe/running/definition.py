@@ -14,7 +14,7 @@ from lm_eval_kprobe.probes.registry import PROBES
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
-_DATA_OPTIONS = ("edits",)
+_DATA_OPTIONS = ("facts", "prompts", "triples", "choices", "pairs", "edits")
 
 
 class _TaskYaml(BaseModel):

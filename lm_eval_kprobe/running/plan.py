@@ -21,6 +21,12 @@ class LoadedTask:
         inputs = Inputs()
         build = cast(Callable[..., Probe[Any]], PROBES[definition.probe])
         self.probe = build(definition.setup, definition.options, inputs)
+        if not self.probe.items:
+            files = ", ".join(definition.own_files().values())
+            raise KprobeError(
+                f"{definition.name} finds nothing to test in {files}. "
+                "Leave this task out, or scope the option to the tasks that it suits."
+            )
         self.input_hashes = inputs.hashes()
 
     def plan(self, *, limit: int | None = None, samples: Sequence[int] | None = None) -> "Plan":

@@ -8,15 +8,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lm_eval_kprobe import KprobeError
-from lm_eval_kprobe.data.choices import read_choices, read_duals
-from lm_eval_kprobe.data.edits import read_counterfact, read_wrong_relations, without_lead_ins
+from lm_eval_kprobe.data.choices import read_choices, read_pairs
+from lm_eval_kprobe.data.edit_files import read_edits
+from lm_eval_kprobe.data.edits import read_wrong_relations, without_lead_ins
 from lm_eval_kprobe.data.facts import Prompt
+from lm_eval_kprobe.data.grids import as_csv
 from lm_eval_kprobe.data.ordering import round_robin, unique_ids
-from lm_eval_kprobe.data.parsing import InputFile
-from lm_eval_kprobe.data.tables import as_csv
+from lm_eval_kprobe.data.parsing import InputFile, tidy
 from lm_eval_kprobe.data.triples import Triple, read_own_triples
 
-words = st.text(st.characters(categories=["L", "N", "P", "S"]), min_size=1, max_size=8)
+words = st.text(st.characters(categories=["L", "N", "P", "S"]), min_size=1, max_size=8).map(tidy)
 encodings = st.sampled_from(["utf-8", "utf-8-sig", "utf-16"])
 
 
@@ -34,6 +35,10 @@ def record(case_id=0, **rewrite):
         "paraphrase_prompts": ["It rained. The town of Nîmes lies in", "Hello. Nîmes, a part of"],
         "neighborhood_prompts": ["Lyon lies in"],
     }
+
+
+def read_counterfact(file):
+    return read_edits(file).records
 
 
 def edits(*records):
@@ -109,7 +114,7 @@ def test_triples_survive_any_delimiter_encoding_and_column_order(pairs, delimite
 
 
 def test_triples_without_a_header_keep_numbers_and_na_as_text():
-    assert triples("IsA\t007\tNA\t1\n") == [Triple("IsA", "007", "NA")]
+    assert triples("IsA\t007\tNA\t1\n") == [Triple("IsA", "007", "NA", is_true=True)]
 
 
 @pytest.mark.parametrize(
@@ -118,8 +123,11 @@ def test_triples_without_a_header_keep_numbers_and_na_as_text():
         ("IsA,cat,pet\nIsA,dog\n", "line 2: field 'tail' is missing"),
         ("IsA,cat,pet\nIsA,,pet\n", "line 2: field 'head' is empty"),
         ("IsA,cat,pet\nIsA,salt, pepper,pair\n", "line 2: more than 3 cells"),
+        ("IsA,cat,pet, small\n", "line 1: field 'label'"),
+        ('IsA,cat,"pet\nIsA,dog,pet\n', "line 1: the row has broken quotes"),
+        ("IsA,cat\n", "line 1: field 'tail' is missing"),
         ("isa,cat,pet\n", "line 1: .* no sentence templates"),
-        ("relation,head,tail\n", "no triples"),
+        ("relation,head,tail\n", "no records"),
     ],
 )
 def test_bad_triples_name_the_line(text, message):
@@ -132,23 +140,18 @@ def test_csv_never_holds_a_formula():
 
 
 def test_cats_lines_lose_their_line_ends_and_separator_tokens():
-    (choice,) = read_choices(InputFile("c", b"1\x01He ran. [SEP] he won \x01He sat.\r\n")).values()
+    (choice,) = read_choices(InputFile("c", b"1\x01He ran. [SEP] he won \x01He sat.\r\n"))
     assert (choice.sentences, choice.gold) == (("He ran. he won", "He sat."), 1)
 
 
 def test_each_half_of_a_dual_line_has_its_own_label():
-    ((original, dual),) = read_duals(InputFile("d", b"1\x01a\x01b\x011\x01c\x01d")).values()
+    ((original, dual),) = read_pairs(InputFile("d", b"1\x01a\x01b\x011\x01c\x01d"))
     assert (original.gold, dual.gold, dual.sentences) == (1, 1, ("c", "d"))
 
 
 @pytest.mark.parametrize("subject", ["[Y]", "[X]", "{}", "{{ 1 + 1 }}", "[MASK]", r"\1"])
 def test_a_subject_is_never_read_as_a_slot(subject):
     assert Prompt("[X] is in [Y].").around_object(subject) == (f"{subject} is in ", ".")
-
-
-def test_a_prompt_needs_both_slots():
-    with pytest.raises(KprobeError, match=r"\[Y\]"):
-        Prompt("[X] is here.")
 
 
 def test_repeats_get_their_own_ids_and_groups_take_turns():

@@ -211,9 +211,9 @@ def test_metrics_follow_their_formulas(edits):
 
 def test_odd_records_are_kept_and_counted(edits):
     same = record(0, target_new={"str": "old0"}, relation_id="P0") | {"paraphrase_prompts": []}
-    result = ike("kprobe_counterfact_prompt", **edits([same]))
-    assert result.metrics["es"].value == 0
-    assert math.isnan(result.metrics["ps"].value)
+    result = ike("kprobe_counterfact_prompt", **edits([same, record(1)], test_cases=2))
+    assert result.outcomes[0].values["es"] == 0
+    assert [result.metrics[name].items for name in ("es", "ps", "cka")] == [2, 1, 1]
     for reason in ("new_equals_old", "no_paraphrases", "no_wrong_relations"):
         assert result.record.counts[reason] == 1
 

@@ -1,10 +1,17 @@
 """What the probes that tell true triples from false ones share."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
+from lm_eval_kprobe.common import log
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.ordering import dealt, grouped, round_robin, unique_ids
-from lm_eval_kprobe.data.triples import Split, Triple, read_labelled_triples
+from lm_eval_kprobe.data.triples import (
+    PublishedSplit,
+    Triple,
+    read_labelled_triples,
+    read_own_triples,
+)
 from lm_eval_kprobe.probes.base import Item, Options, Probe, Setup
 from lm_eval_kprobe.prompts.sentences import Method, SentenceMaker
 from lm_eval_kprobe.scoring.helpers import DEFAULT_COHERENCY_MODEL
@@ -15,10 +22,11 @@ F1 = Metric("f1", "f1", ("predicted", "label"), unit="triple")
 
 
 class TripleSetup(Setup):
-    split: Split = "test"
+    split: PublishedSplit = "test"
 
 
 class SentenceOptions(Options):
+    triples: Path | None = None
     sentences: Method = "coherency"
     coherency_model: str = DEFAULT_COHERENCY_MODEL
 
@@ -28,8 +36,16 @@ class TripleProbe(Probe[Triple]):
     batch_size = 128
 
     def __init__(self, setup: TripleSetup, options: SentenceOptions, inputs: Inputs) -> None:
-        self.items = as_items(read_labelled_triples(inputs, setup.split, mini=setup.data == "mini"))
         self._maker = SentenceMaker(options.sentences, options.coherency_model, inputs)
+        if options.triples:
+            file = inputs.open("triples", options.triples)
+            triples = read_own_triples(file, self._maker.patterns, labelled=True)
+            rule = "the field split decides" if triples[0].split else "all are tested"
+            log.info("%s has %d triples: %s.", options.triples.name, len(triples), rule)
+        else:
+            triples = read_labelled_triples(inputs, setup.split, mini=setup.data == "mini")
+        self.items = as_items([triple for triple in triples if triple.split in (None, "test")])
+        self._untested = [triple for triple in triples if triple.split in ("train", "dev")]
 
 
 def as_items(triples: Sequence[Triple]) -> list[Item[Triple]]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from lm_eval_kprobe.common import log
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.ordering import batched
 from lm_eval_kprobe.data.triples import Triple, read_labelled_triples
@@ -33,7 +34,11 @@ class Likelihood(TripleProbe):
     def __init__(self, setup: TripleSetup, options: LikelihoodOptions, inputs: Inputs) -> None:
         super().__init__(setup, options, inputs)
         self._pll = options.pll
-        self._dev = as_items(read_labelled_triples(inputs, "dev1", mini=setup.data == "mini"))
+        if options.triples and not self._untested:
+            log.info("No triple has the split train or dev, so dev1 sets the threshold.")
+        self._dev = as_items(
+            self._untested or read_labelled_triples(inputs, "dev1", mini=setup.data == "mini")
+        )
 
     def cost(self, item: Item[Triple], kind: ModelKind) -> int:
         return 1

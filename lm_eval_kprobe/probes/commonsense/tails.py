@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from pathlib import Path
 from statistics import fmean
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.lama import read_common_vocabulary
 from lm_eval_kprobe.data.ordering import hash_order, round_robin
-from lm_eval_kprobe.data.triples import read_known_triples
+from lm_eval_kprobe.data.triples import read_known_triples, read_own_triples
 from lm_eval_kprobe.probes.base import Fit, HowMany, Item, Options, Probe, Setup, first
 from lm_eval_kprobe.probes.candidates import Answers, Candidates, answer_scores, leaders, ranks
 from lm_eval_kprobe.prompts.wording import Form, Wording, read_patterns
@@ -32,6 +33,7 @@ _OPPOSITES = (
 
 
 class TailOptions(Options):
+    triples: Path | None = None
     answers: Answers = "typed"
     test_heads: HowMany = 200
 
@@ -61,8 +63,14 @@ class TailProbe(Probe[Queries]):
         self._tails: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
         self._uses: dict[str, Counter[str]] = defaultdict(Counter)
         self.counts: Counter[str] = Counter()
-        for triple in read_known_triples(inputs):
-            if triple.tail == triple.head:
+        if options.triples:
+            triples = read_own_triples(inputs.open("triples", options.triples), self._patterns)
+        else:
+            triples = read_known_triples(inputs)
+        for triple in triples:
+            if triple.is_true is False or triple.split in ("train", "dev"):
+                self.counts["triples_false_or_untested"] += 1
+            elif triple.tail == triple.head:
                 self.counts["tails_equal_to_head"] += 1
             elif " " in triple.tail:
                 self.counts["tails_of_several_words"] += 1

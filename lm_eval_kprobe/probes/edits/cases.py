@@ -1,11 +1,15 @@
 """Loads edit records, and divides them into tested cases and the pool of demonstrations."""
 
 from dataclasses import dataclass
+from itertools import compress
+from operator import not_
 from pathlib import Path
 
 from lm_eval_kprobe.common import KprobeError, log
-from lm_eval_kprobe.data.edits import EditRecord, read_counterfact, without_lead_ins
+from lm_eval_kprobe.data.edit_files import read_edits
+from lm_eval_kprobe.data.edits import EditRecord, without_lead_ins
 from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.editing.demonstrations import Ratio
 from lm_eval_kprobe.probes.base import Options, Positive, Setup
 
 _PUBLISHED_TEST_CASES = 2000
@@ -24,6 +28,33 @@ class Cases:
     pool: list[EditRecord]
     counts: dict[str, int]
 
+    def demonstrable(self, ratio: Ratio) -> tuple[list[EditRecord], Ratio]:
+        """Return the pool records that can show every kind of demonstration that the file has.
+
+        Also return the ratio, without the kinds for which the file has no prompts at all.
+        """
+        copy, update, retain = ratio
+        has_paraphrases = any(record.paraphrases for record in self.pool)
+        has_neighbours = any(record.neighbours for record in self.pool)
+        pool = [
+            record
+            for record in self.pool
+            if (record.paraphrases or not has_paraphrases)
+            and (record.neighbours or not has_neighbours)
+        ]
+        self.counts["pool_records_incomplete"] = len(self.pool) - len(pool)
+        possible = (copy, update * has_paraphrases, retain * has_neighbours)
+        if not pool or not any(possible):
+            raise KprobeError(
+                "No record is left to demonstrate with. Lower test_cases, add records with "
+                "paraphrases and neighbours, or change the ratio."
+            )
+        if possible != ratio:
+            log.warning(
+                "The pool lacks paraphrases or neighbours, so the ratio is %s.", list(possible)
+            )
+        return pool, possible
+
 
 def load_cases(setup: Setup, options: CaseOptions, inputs: Inputs) -> Cases:
     if setup.data == "mini":
@@ -32,24 +63,25 @@ def load_cases(setup: Setup, options: CaseOptions, inputs: Inputs) -> Cases:
         file = inputs.open("edits", options.edits)
     else:
         file = inputs.published("counterfact/counterfact.json")
-    records, counts = read_counterfact(file), {}
-    if options.clean_paraphrases:
+    read = read_edits(file)
+    records, counts = read.records, {}
+    if options.clean_paraphrases and read.is_counterfact:
         records, counts["paraphrases_not_cleaned"] = without_lead_ins(records)
 
     line = options.test_cases or _PUBLISHED_TEST_CASES
-    tested = [record for record in records if int(record.id) < line]
-    others = [record for record in records if int(record.id) >= line]
-    if options.test_cases or (tested and others):
-        rule = (
-            f"the {len(tested):,} with a case_id under {line:,} are tested, the rest are the pool"
-        )
+    is_tested = [case_id < line for case_id in read.case_ids]
+    if read.splits and not options.test_cases:
+        is_tested, rule = [split == "test" for split in read.splits], "the field split decides"
+    elif options.test_cases or (read.is_counterfact and any(is_tested) and not all(is_tested)):
+        rule = f"those with a case_id under {line} are tested, and the rest are the pool"
     else:
-        tested = others = records
-        rule = "each is tested, with the others as its pool"
+        is_tested, rule = [], "each is tested, with the others as its pool"
+    tested = list(compress(records, is_tested)) if is_tested else records
+    others = list(compress(records, map(not_, is_tested))) if is_tested else records
     if not tested:
         raise KprobeError(f"{file.name} has no case_id under {line}. Raise or remove test_cases.")
-    log.info("%s has %s records: %s.", Path(file.name).name, f"{len(records):,}", rule)
-
-    pool = [record for record in others if record.paraphrases and record.neighbours]
-    counts["pool_records_incomplete"] = len(others) - len(pool)
-    return Cases(records, tested, pool, counts)
+    log.info(
+        "%s has %d records: %s (%d tested, %d in the pool).",
+        *(Path(file.name).name, len(records), rule, len(tested), len(others)),
+    )
+    return Cases(records, tested, others, counts)

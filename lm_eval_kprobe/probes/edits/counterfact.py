@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
+from lm_eval_kprobe.common import log
 from lm_eval_kprobe.data.edits import (
     EditRecord,
     fill,
@@ -71,6 +72,14 @@ class Unedited(Probe[EditRecord]):
             for record in cases.tested
         ]
         self._editor = self._build_editor(options, cases, inputs)
+        if not any(record.paraphrases for record in cases.tested):
+            self._leave_out("paraphrases", "ps", "pm", "score")
+        if not any(record.neighbours for record in cases.tested):
+            self._leave_out("neighbours", "ns", "nm", "score")
+
+    def _leave_out(self, prompts: str, *names: str) -> None:
+        log.warning("The edits have no %s, so %s are left out.", prompts, ", ".join(names))
+        self.metrics = [metric for metric in self.metrics if metric.name not in names]
 
     def cost(self, item: Item[EditRecord], kind: ModelKind) -> int:
         return sum(len(gap.answers) for gap in self._questions(item.record))
@@ -85,8 +94,12 @@ class Unedited(Probe[EditRecord]):
         return NoEditor()
 
     def _questions(self, record: EditRecord) -> list[Gap]:
-        prompts = (record.prompt, *record.paraphrases, *record.neighbours)
-        return [question(prompt, record.old, record.new) for prompt in prompts]
+        own = [
+            question(text, record.old, record.new) for text in (record.prompt, *record.paraphrases)
+        ]
+        return own + [
+            question(other.prompt, other.answer, record.new) for other in record.neighbours
+        ]
 
     def _side_effects(
         self, scorer: Scorer, record: EditRecord, after: Floats, others: Sequence[Floats]
@@ -97,25 +110,29 @@ class Unedited(Probe[EditRecord]):
         record, questions = item.record, self._questions(item.record)
         edit = Edit(record, [NewFact(record.prompt, record.new)], questions)
         with self._editor.apply(scorer, edit) as edited:
-            logprobs = iter([scores.means for scores in edited.score_answers(questions)])
-        own = next(logprobs)
-        paraphrases = list(islice(logprobs, len(record.paraphrases)))
-        neighbours = list(islice(logprobs, len(record.neighbours)))
+            logprobs = [scores.means for scores in edited.score_answers(questions)]
+        asked = iter(zip(questions, logprobs, strict=True))
+        first, paraphrases, neighbours, others = (
+            list(islice(asked, n))
+            for n in (1, len(record.paraphrases), len(record.neighbours), None)
+        )
+        own, compared = logprobs[0], first + paraphrases + neighbours
 
-        can_read = readable(scorer, (record.old, record.new))
+        answers = list({answer for gap in questions for answer in gap.answers})
+        can_read = dict(zip(answers, readable(scorer, answers), strict=True))
         values = {
-            **_preference("e", [own], _NEW, can_read),
+            **_preference("e", first, _NEW, can_read),
             **_preference("p", paraphrases, _NEW, can_read),
             **_preference("n", neighbours, _OLD, can_read),
-            **self._side_effects(scorer, record, own, list(logprobs)),
+            **self._side_effects(scorer, record, own, [scores for _, scores in others]),
         }
         counts = {
-            "answer_unreadable": not all(can_read),
+            "answer_unreadable": not all(can_read.values()),
             "new_equals_old": record.new == record.old,
             "no_paraphrases": not paraphrases,
             "no_neighbours": not neighbours,
             "no_wrong_relations": "prob_drop" in values and "log_cka" not in values,
-            "tied": sum(winner(pair) is None for pair in (own, *paraphrases, *neighbours)),
+            "tied": sum(winner(pair) is None for _, pair in compared),
         }
         best = winner(own)
         p_old, p_new = np.exp(own).round(6).tolist()
@@ -129,16 +146,15 @@ class Unedited(Probe[EditRecord]):
 
 
 def _preference(
-    prefix: str, pairs: Sequence[Floats], wanted: int, can_read: Sequence[bool]
+    prefix: str, asked: Sequence[tuple[Gap, Floats]], wanted: int, can_read: dict[str, bool]
 ) -> dict[str, float]:
-    """Return how often, and by how much probability, the wanted one of (old, new) is ahead."""
-    if not pairs:
+    """Return how often, and by how much probability, the wanted one of two answers is ahead."""
+    if not asked:
         return {}
-    probabilities = np.exp(pairs)
-    return {
-        f"{prefix}s": float(np.mean([can_read[wanted] and winner(p) == wanted for p in pairs])),
-        f"{prefix}m": float(np.mean(probabilities[:, wanted] - probabilities[:, 1 - wanted])),
-    }
+    wins = [can_read[gap.answers[wanted]] and winner(pair) == wanted for gap, pair in asked]
+    probabilities = np.exp([pair for _, pair in asked])
+    margins = probabilities[:, wanted] - probabilities[:, 1 - wanted]
+    return {f"{prefix}s": float(np.mean(wins)), f"{prefix}m": float(margins.mean())}
 
 
 class EditOptions(CaseOptions):
@@ -158,6 +174,10 @@ class Editing(Unedited):
             if setup.data == "mini"
             else inputs.published("ike/relations.jsonl")
         )
+        if not any(item.record.relation in self._wrong_relations for item in self.items):
+            self._leave_out("known wrong relations", "cka", "cka_false")
+        if not any(metric.headline for metric in self.metrics):
+            self.metrics = _with_headline("es", self.metrics)
 
     def _gold(self, record: EditRecord) -> str:
         return record.new
@@ -197,7 +217,8 @@ class Ike(Editing):
     options_type = IkeEditOptions
 
     def _build_editor(self, options: IkeOptions, cases: Cases, inputs: Inputs) -> Editor:
-        return ike_editor(options, inputs, cases.records, cases.pool)
+        pool, ratio = cases.demonstrable(options.ratio)
+        return ike_editor(options.model_copy(update={"ratio": ratio}), inputs, cases.records, pool)
 
 
 class AuthorsIke(Editing):
@@ -210,12 +231,17 @@ class AuthorsIke(Editing):
 
     def _build_editor(self, options: DemonstrationOptions, cases: Cases, inputs: Inputs) -> Editor:
         neighbours = read_authors_neighbours(inputs)
-        pool = {record.id: record for record in cases.pool}
+        usable, ratio = cases.demonstrable(options.ratio)
+        pool = {record.id: record for record in usable}
+        wanted = [i for record in cases.tested for i in neighbours.get(record.id, [""])]
+        if not all(i in pool for i in wanted):
+            log.warning(
+                "The edits lack some of the authors' demonstrations, so this is not the paper's "
+                "protocol. It needs the whole CounterFact file."
+            )
 
         def retrieve(record: EditRecord) -> Sequence[EditRecord]:
             return eligible(record, (pool[i] for i in neighbours.get(record.id, ()) if i in pool))
 
-        demonstrator = Demonstrator(
-            retrieve, options.k, options.ratio, options.seed, copy_tested_fact=True
-        )
+        demonstrator = Demonstrator(retrieve, options.k, ratio, options.seed, copy_tested_fact=True)
         return context_editor(options, inputs, demonstrator)

@@ -51,7 +51,7 @@ def context_editor(
     file = inputs.open(
         "template", options.template or shipped_folder("templates") / "editing.jinja"
     )
-    return ContextEditor(Template(file.text(), file.name), demonstrator)
+    return ContextEditor(Template(file.text, file.name), demonstrator)
 
 
 def ike_editor(

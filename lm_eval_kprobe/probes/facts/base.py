@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import AfterValidator, Field
@@ -29,6 +30,8 @@ _Relations = Annotated[
 
 
 class RelationOptions(Options):
+    facts: Path | None = None
+    prompts: Path | None = None
     relations: _Relations | None = None
     test_facts: HowMany = "all"
     pll: Pll = "original"

@@ -1,15 +1,17 @@
 """Facts under ensembles of prompts that are fitted to the model (Jiang et al. 2020)."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from math import comb
+from pathlib import Path
 
 import numpy as np
 
-from lm_eval_kprobe.data.facts import Fact, Prompt
+from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.data.facts import Fact, Prompt, Relation
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.lama import (
-    PromptSet,
+    PublishedPrompts,
     TrainingSet,
     read_common_vocabulary,
     read_mini_facts,
@@ -32,6 +34,8 @@ from lm_eval_kprobe.probes.facts.fitting import (
     optimal_weights,
     weighted_sum,
 )
+from lm_eval_kprobe.probes.facts.loading import load_relations
+from lm_eval_kprobe.probes.facts.saved_fit import SavedFit, read_fit
 from lm_eval_kprobe.scoring.base import Floats, ModelKind, Scorer
 from lm_eval_kprobe.stats.outcome import Outcome
 
@@ -39,13 +43,15 @@ _TOP_K = (1, 3, 5)
 
 
 class EnsembleSetup(Setup):
-    prompt_sets: tuple[PromptSet, ...] = ()
+    prompt_sets: tuple[PublishedPrompts, ...] = ("manual", "mine")
     training_set: TrainingSet = "autoprompt"
 
 
 class EnsembleOptions(LamaOptions):
     test_facts: HowMany = 100
     train_facts: HowMany = 100
+    seed: int = 0
+    fit: Path | None = None
 
 
 class LamaEnsemble(FactProbe):
@@ -59,21 +65,32 @@ class LamaEnsemble(FactProbe):
     batch_size = 32
 
     def __init__(self, setup: EnsembleSetup, options: EnsembleOptions, inputs: Inputs) -> None:
+        def published(names: Collection[str] | None) -> list[Relation]:
+            if setup.data == "mini":
+                return read_mini_facts(inputs, names)
+            return read_trex(inputs, names, setup.prompt_sets, setup.training_set)
+
         super().__init__(
-            read_mini_facts(inputs, options.relations)
-            if setup.data == "mini"
-            else read_trex(inputs, options.relations, setup.prompt_sets, setup.training_set),
+            load_relations(published, inputs, options, options.seed),
             options.test_facts,
             Asker(options.scoring, options.pll),
             vocabulary=read_common_vocabulary(inputs) if options.answers == "vocab" else None,
         )
         self._train_facts = options.train_facts
+        self.saved_fit = read_fit(options.fit, inputs) if options.fit else None
+        if self.saved_fit and (missing := self._relations.keys() - self.saved_fit.relations.keys()):
+            raise KprobeError(
+                f"{options.fit} has no fit for {', '.join(sorted(missing))}. "
+                "Fit those too, or leave them out with `relations`."
+            )
 
     def cost(self, item: Item[Fact], kind: ModelKind) -> int:
         prompts = self._asker.usable(self._relations[item.group].prompts, kind).prompts
         return len(prompts) * len(self._words(item.group))
 
     def training_items(self, part: str) -> Sequence[Item[Fact]]:
+        if self.saved_fit:
+            return ()
         relation = self._relations[part]
         words, tested = set(self._words(part)), set(relation.test)
         usable = [fact for fact in relation.train if fact.object in words and fact not in tested]
@@ -83,6 +100,8 @@ class LamaEnsemble(FactProbe):
         self, scorer: Scorer, part: str, training: Sequence[Item[Fact]], advance: Advance
     ) -> Fit:
         """Rank and weight the prompts. With no training fact, they keep their order and tie."""
+        if self.saved_fit:
+            return self._reuse(self.saved_fit, scorer, part)
         usable = self._asker.usable(self._relations[part].prompts, scorer.kind)
         prompts = usable.prompts
         counts = {
@@ -113,15 +132,27 @@ class LamaEnsemble(FactProbe):
         coverage = self._coverage(scorer, part)
         return Fit({"prompts": ranked, "train_facts": len(answerable), **coverage}, counts)
 
+    def _reuse(self, saved: SavedFit, scorer: Scorer, part: str) -> Fit:
+        entries = saved.relations[part]
+        if self._asker.usable([Prompt(entry.prompt) for entry in entries], scorer.kind).skipped:
+            raise KprobeError(
+                f"The fit of {saved.model} has prompts for {part} with [Y] before [X], which a "
+                'causal model cannot continue. Fit a causal model, or set scoring: "statement".'
+            )
+        prompts = [entry.model_dump() for entry in entries]
+        return Fit({"prompts": prompts, "fitted_with": saved.model, **self._coverage(scorer, part)})
+
     def score(self, scorer: Scorer, items: Sequence[Item[Fact]], fit: Fit) -> list[Outcome]:
         relation = self._relations[items[0].group]
         ranked = [Prompt(entry["prompt"]) for entry in fit.chosen["prompts"]]
         weights = np.array([entry["weight"] for entry in fit.chosen["prompts"]])
         # The manual prompt is asked too, as the last row unless the ensemble has it already.
-        prompts = self._asker.usable([*ranked, relation.manual], scorer.kind).prompts
-        seen = [self._asker.as_seen(prompt, scorer.kind) for prompt in prompts]
-        manual = self._asker.as_seen(relation.manual, scorer.kind)
-        manual_row = seen.index(manual) if manual in seen else None
+        prompts, manual_row = list(ranked), None
+        if self._asker.usable([relation.manual], scorer.kind).prompts:
+            seen = [self._asker.as_seen(p, scorer.kind) for p in (*ranked, relation.manual)]
+            manual_row = seen.index(seen[-1])
+            if manual_row == len(ranked):
+                prompts.append(relation.manual)
         return self._outcomes(
             scorer,
             items,

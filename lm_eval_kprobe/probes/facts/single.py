@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 from lm_eval_kprobe.data.facts import Fact
 from lm_eval_kprobe.data.inputs import Inputs
@@ -17,6 +18,7 @@ from lm_eval_kprobe.probes.facts.base import (
     RelationOptions,
     secondary,
 )
+from lm_eval_kprobe.probes.facts.loading import load_relations
 from lm_eval_kprobe.scoring.base import Floats, ModelKind, Scorer
 from lm_eval_kprobe.stats.metrics import Metric
 from lm_eval_kprobe.stats.outcome import Outcome
@@ -29,7 +31,9 @@ class SinglePromptProbe(FactProbe):
     def fit(
         self, scorer: Scorer, part: str, training: Sequence[Item[Fact]], advance: Advance
     ) -> Fit:
-        return Fit({"prompt": self._relations[part].manual.text, **self._coverage(scorer, part)})
+        relation = self._relations[part]
+        counts = {"prompts_unused": max(0, len(relation.prompts) - 1)}
+        return Fit({"prompt": relation.manual.text, **self._coverage(scorer, part)}, counts)
 
     def score(self, scorer: Scorer, items: Sequence[Item[Fact]], fit: Fit) -> list[Outcome]:
         relation = self._relations[items[0].group]
@@ -74,7 +78,7 @@ class Lama(SinglePromptProbe):
     def __init__(self, setup: Setup, options: LamaOptions, inputs: Inputs) -> None:
         read = read_mini_facts if setup.data == "mini" else read_trex
         super().__init__(
-            read(inputs, options.relations),
+            load_relations(partial(read, inputs), inputs, options),
             options.test_facts,
             Asker(options.scoring, options.pll),
             vocabulary=read_common_vocabulary(inputs) if options.answers == "vocab" else None,
@@ -89,4 +93,5 @@ class Bear(SinglePromptProbe):
     def __init__(self, setup: Setup, options: RelationOptions, inputs: Inputs) -> None:
         # BEAR's own scorer capitalises each statement.
         asker = Asker("statement", options.pll, capitalise=True)
-        super().__init__(read_bear(inputs, options.relations), options.test_facts, asker)
+        relations = load_relations(partial(read_bear, inputs), inputs, options)
+        super().__init__(relations, options.test_facts, asker)

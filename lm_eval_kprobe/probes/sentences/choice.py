@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from itertools import islice, takewhile
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -19,7 +20,7 @@ _WORD_OR_MARK = re.compile(r"\s*(?:\w+|\S)")
 
 
 class ChoiceSetup(Setup):
-    test: Literal["ca", "wsc", "sm", "smr", "swag", "hella_swag", "arct_1", "arct_2"]
+    test: Literal["ca", "wsc", "sm", "smr", "swag", "hella_swag", "arct_1", "arct_2"] = "ca"
 
 
 class PllOptions(Options):
@@ -27,6 +28,7 @@ class PllOptions(Options):
 
 
 class ChoiceOptions(PllOptions):
+    choices: Path | None = None
     span: Literal["whole", "after"] = "whole"
 
 
@@ -38,10 +40,13 @@ class SentenceChoice(Probe[Choice]):
 
     def __init__(self, setup: ChoiceSetup, options: ChoiceOptions, inputs: Inputs) -> None:
         self._options = options
-        file = inputs.published(f"cats/commonsense_ability_test/{setup.test}.txt")
+        if options.choices:
+            file = inputs.open("choices", options.choices)
+        else:
+            file = inputs.published(f"cats/commonsense_ability_test/{setup.test}.txt")
         self.items = [
             Item(str(line), "", " | ".join(choice.sentences), choice.sentences[choice.gold], choice)
-            for line, choice in read_choices(file).items()
+            for line, choice in enumerate(read_choices(file), start=1)
         ]
 
     def cost(self, item: Item[Choice], kind: ModelKind) -> int:

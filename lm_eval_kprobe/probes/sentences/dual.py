@@ -1,9 +1,10 @@
 """Dual tests: a question, and the same with one word added, deleted, changed or moved."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Literal
 
-from lm_eval_kprobe.data.choices import Choice, read_duals, read_mini_duals
+from lm_eval_kprobe.data.choices import Choice, read_pairs
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.probes.base import Fit, Item, Probe, Setup
 from lm_eval_kprobe.probes.sentences.choice import PllOptions, choose
@@ -19,21 +20,27 @@ class DualSetup(Setup):
     test: Literal["add", "del", "sub", "swap"] = "add"
 
 
+class DualOptions(PllOptions):
+    pairs: Path | None = None
+
+
 class Dual(Probe[Pair]):
     setup_type = DualSetup
-    options_type = PllOptions
+    options_type = DualOptions
     metrics = tuple(
         Metric(name, unit="pair", headline=name == "acc_both")
         for name in ("acc", "acc_dual", "acc_both", "consistency")
     )
     batch_size = 16
 
-    def __init__(self, setup: DualSetup, options: PllOptions, inputs: Inputs) -> None:
+    def __init__(self, setup: DualSetup, options: DualOptions, inputs: Inputs) -> None:
         self._pll = options.pll
         if setup.data == "mini":
-            pairs = read_mini_duals(inputs.mini("duals.json"))
+            file = inputs.mini("duals.tsv")
+        elif options.pairs:
+            file = inputs.open("pairs", options.pairs)
         else:
-            pairs = read_duals(inputs.published(f"cats/Robust_commonsense_test/{setup.test}.txt"))
+            file = inputs.published(f"cats/Robust_commonsense_test/{setup.test}.txt")
         self.items = [
             Item(
                 str(line),
@@ -42,7 +49,7 @@ class Dual(Probe[Pair]):
                 gold=" / ".join(half.sentences[half.gold] for half in pair),
                 record=pair,
             )
-            for line, pair in pairs.items()
+            for line, pair in enumerate(read_pairs(file), start=1)
         ]
 
     def cost(self, item: Item[Pair], kind: ModelKind) -> int:

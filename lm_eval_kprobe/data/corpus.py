@@ -1,0 +1,47 @@
+"""Streams a corpus of any size: text or JSON Lines, gzipped or not, in a file or a folder."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel
+
+from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.data.parsing import InputFile, parse_json, stream_lines, tidy
+from lm_eval_kprobe.data.tables import column
+
+_SUFFIXES = (".txt", ".md", ".json", ".jsonl")
+
+
+class _Document(BaseModel):
+    text: Annotated[str, AfterValidator(tidy)] = column("text", "content", "sentence")
+
+
+def corpus_files(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    files = [
+        found
+        for found in sorted(path.rglob("*"))
+        if found.is_file() and found.name.lower().removesuffix(".gz").endswith(_SUFFIXES)
+    ]
+    if not files:
+        raise KprobeError(
+            f"{path} is no file, and no folder of {', '.join(_SUFFIXES)} files. Check the path."
+        )
+    return files
+
+
+def passages(path: Path) -> Iterator[str]:
+    """Yield each line of a text file, or of each JSON record's text."""
+    label = InputFile(str(path), b"")
+    try:
+        with path.open("rb") as stream:
+            for number, line in stream_lines(label.name, stream):
+                if label.suffix not in (".json", ".jsonl"):
+                    yield tidy(line)
+                elif line.strip():
+                    fields = parse_json(label.name, line, number)
+                    yield from label.validate(_Document, fields, f"line {number}").text.split("\n")
+    except OSError as error:
+        raise KprobeError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
