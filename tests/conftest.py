@@ -1,5 +1,6 @@
 import logging
 import os
+from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -80,3 +81,12 @@ def fact_probe(monkeypatch):
         return probe(probe.setup_type(), probe.options_type(**options), Inputs())
 
     return build
+
+
+@pytest.fixture(scope="session")
+def spacy_pipeline():
+    """en_core_web_sm, or the folder that KPROBE_TEST_SPACY names."""
+    name = os.environ.get("KPROBE_TEST_SPACY", "en_core_web_sm")
+    if not Path(name).is_dir() and not find_spec(name):
+        missing(f"the spaCy pipeline {name} is not installed")
+    return name

@@ -1,12 +1,13 @@
 """The `kprobe` command. It parses, calls and prints; each command imports torch only if it must."""
 
+import io
 import logging
 import sys
 import traceback
 
 import typer
 
-from lm_eval_kprobe.cli import ask, compare, data, explain, report, show, triples
+from lm_eval_kprobe.cli import ask, compare, data, explain, making, new, report, show, triples
 from lm_eval_kprobe.common import KprobeError, log
 
 BAD_INPUT = 2
@@ -26,11 +27,17 @@ for command in (
     ask.ask,
     explain.explain,
     triples.triples,
+    new.new,
+    making.mine,
+    making.paraphrase,
+    making.fit,
 ):
     app.command()(command)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for terminals that lack a character
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     log.propagate = False

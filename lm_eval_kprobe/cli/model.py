@@ -1,21 +1,45 @@
-"""The options with which a command names a model, and the scorer that they give."""
+"""The arguments with which commands name a model or a task, and what they load."""
 
-from typing import Annotated
+import json
+from typing import Annotated, Any
 
 import typer
 
+from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.running.plan import LoadedTask
+from lm_eval_kprobe.running.runner import Respondent
 from lm_eval_kprobe.scoring.base import Scorer
 
 MODEL_HELP = "A causal or masked model: its name on the Hub, or its folder."
 
 Model = Annotated[str, typer.Option(help=MODEL_HELP)]
+Task = Annotated[str, typer.Argument(help="A task's name, or the path of its YAML.")]
+TaskOptions = Annotated[str, typer.Option(help='Task options as JSON: {"k": 4}.')]
 ModelArgs = Annotated[
     str, typer.Option(help="More arguments, as for lm_eval: dtype=float32,device=cpu.")
 ]
 
 
-def load_scorer(model: str, model_args: str) -> Scorer:
+def load_respondent(model: str, model_args: str) -> Respondent:
     from lm_eval_kprobe.api import load_model
-    from lm_eval_kprobe.harness.models import choose_scorer, parse_model_args
+    from lm_eval_kprobe.harness.models import as_respondent, choose_scorer, parse_model_args
 
-    return choose_scorer(load_model(model, **parse_model_args(model_args)))
+    lm = load_model(model, **parse_model_args(model_args))
+    return as_respondent(lm, choose_scorer(lm))
+
+
+def load_scorer(model: str, model_args: str) -> Scorer:
+    return load_respondent(model, model_args).scorer
+
+
+def load_task(task: str, options: str) -> LoadedTask:
+    from lm_eval_kprobe.harness.catalog import find_task
+
+    return LoadedTask(find_task(task, parse_options(options)))
+
+
+def parse_options(text: str) -> dict[str, Any]:
+    try:
+        return {**json.loads(text)}
+    except (json.JSONDecodeError, TypeError) as error:
+        raise KprobeError(f"""--options is not JSON ({error}). Try '{{"k": 4}}'.""") from error

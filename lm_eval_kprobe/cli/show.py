@@ -1,11 +1,10 @@
 """`kprobe show`: the texts that a model is given for one item."""
 
-import json
 from typing import Annotated
 
 import typer
 
-from lm_eval_kprobe.cli.model import ModelArgs, load_scorer
+from lm_eval_kprobe.cli.model import ModelArgs, Task, TaskOptions, load_scorer, load_task
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.scoring.base import Gap, ModelKind, Sentence
 from lm_eval_kprobe.scoring.transcript import Query, Transcript
@@ -14,9 +13,9 @@ _ANSWERS_SHOWN = 20
 
 
 def show(
-    task: Annotated[str, typer.Argument(help="A task's name, or the path of its YAML.")],
+    task: Task,
     item: Annotated[int, typer.Option(help="The item's place, as doc_id in the samples.")] = 0,
-    options: Annotated[str, typer.Option(help='Task options as JSON: {"k": 4}.')] = "{}",
+    options: TaskOptions = "{}",
     masked: Annotated[bool, typer.Option("--masked", help="As a masked model is asked.")] = False,
     model: Annotated[
         str | None, typer.Option(help="As this model is asked, with its window and vocabulary.")
@@ -25,14 +24,7 @@ def show(
     all_answers: Annotated[bool, typer.Option("--all-answers", help="List every answer.")] = False,
 ) -> None:
     """Print exactly the texts that a model is given for one item of a task."""
-    from lm_eval_kprobe.harness.catalog import find_task
-    from lm_eval_kprobe.running.plan import LoadedTask
-
-    try:
-        run_options = json.loads(options)
-    except json.JSONDecodeError as error:
-        raise KprobeError(f"""--options is not JSON ({error}). Try '{{"k": 4}}'.""") from error
-    plan = LoadedTask(find_task(task, run_options)).plan(samples=[item])
+    plan = load_task(task, options).plan(samples=[item])
     scorer = load_scorer(model, model_args) if model else None
     if masked and scorer and scorer.kind != "masked":
         raise KprobeError(f"{model} is no masked model. Remove --masked.")

@@ -1,0 +1,80 @@
+"""`kprobe new`: checks a user's file, and writes a task for it."""
+
+import re
+import shlex
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+import yaml
+
+from lm_eval_kprobe.cli.model import TaskOptions, parse_options
+from lm_eval_kprobe.cli.output import console, table
+from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.data.cache import require_new, write_atomically
+from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.data.prompt_sets import read_prompts
+from lm_eval_kprobe.running.definition import define_task
+from lm_eval_kprobe.running.plan import LoadedTask
+
+Kind = Literal["facts", "edits", "triples", "choices", "pairs"]
+
+_PROBES: dict[Kind, str] = {
+    "facts": "lama",
+    "edits": "counterfact_ike",
+    "triples": "commonsense_pmi",
+    "choices": "cats",
+    "pairs": "dual",
+}
+_EXAMPLES = 3
+
+
+def new(
+    kind: Annotated[Kind, typer.Argument(help="What the file holds.")],
+    file: Path,
+    name: Annotated[str, typer.Option(help="The task's name. NAME.yaml is written.")],
+    prompts: Annotated[
+        Path | None, typer.Option(help="For facts. Several per relation make an ensemble.")
+    ] = None,
+    folder: Annotated[Path, typer.Option(help="Where to write the task.")] = Path(),
+    options: TaskOptions = "{}",
+) -> None:
+    """Check a file of your own, say what was understood, and write a task YAML for it."""
+    if not re.fullmatch(r"[A-Za-z][\w-]*", name, re.ASCII) or name.lower().startswith("kprobe"):
+        raise KprobeError(
+            f"{name!r} cannot name a task. Use letters, digits and _, and do not start with kprobe."
+        )
+    require_new(path := folder / f"{name}.yaml")
+    probe, chosen = _PROBES[kind], {**parse_options(options), kind: file}
+    if prompts:
+        chosen["prompts"] = prompts
+        found = read_prompts(prompts, Inputs())
+        if kind == "facts" and any(len(found.of(relation)) > 1 for relation in found.relations()):
+            probe = "lama_ensemble"
+
+    config: dict[str, Any] = {"probe": probe, "options": chosen, "metadata": {"version": 1}}
+    definition = define_task({"task": name, **config}, tags=[], run_options={})
+    task = LoadedTask(definition)
+    # Absolute paths, so that the task runs from any folder.
+    files = definition.own_files().items()
+    config["options"] = chosen | {
+        option: str(Path(p).expanduser().resolve()) for option, p in files
+    }
+    head = yaml.safe_dump({"task": name}) + "class: !function lm_eval_kprobe.ProbeTask\n"
+    write_atomically(
+        path, (head + yaml.safe_dump(config, sort_keys=False, allow_unicode=True)).encode()
+    )
+
+    items = task.probe.items
+    console.print(f"Understood {len(items):,} items to test, such as:\n")
+    rows = [(item.group, item.question, item.gold) for item in items[:_EXAMPLES]]
+    console.print(table(["Relation", "Question", "Gold"], rows))
+    console.print(f"\nMetrics: {', '.join(metric.name for metric in task.probe.metrics)}")
+    for reason, count in task.probe.counts.items():
+        if count:
+            console.print(f"Counted: {reason} {count:,}")
+    console.print(
+        f"Wrote {path}. Run it with:\n"
+        f"  lm_eval --model kprobe --model_args pretrained=MODEL --tasks {shlex.quote(str(path))}",
+        soft_wrap=True,
+    )

@@ -1,0 +1,106 @@
+"""Paraphrases prompts by back-translation (Jiang et al. 2020)."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from typing import Any
+
+from lm_eval_kprobe.common import KprobeError, first_line, suggestion
+
+DEFAULT_TRANSLATOR = "Helsinki-NLP/opus-mt-{source}-{target}"
+
+Translate = Callable[[str, str, str], list[tuple[str, float]]]
+"""From a text, its language and the target language to translations and their log-probabilities."""
+
+# For models that are told in words what to do.
+_LANGUAGES = {
+    **{"de": "German", "en": "English", "es": "Spanish", "fr": "French", "it": "Italian"},
+    **{"nl": "Dutch", "pt": "Portuguese", "ro": "Romanian"},
+}
+# Translators mangle brackets, but carry a lone capital letter through.
+_LETTER = re.compile(r"\b([XY])\b")
+_MAX_TOKENS = 48
+
+
+def paraphrases(
+    prompts: Sequence[str], translate: Translate, pivots: Sequence[str]
+) -> list[tuple[str, float]]:
+    """Return the new prompts that round trips give, by falling log-probability."""
+    trips = sorted(
+        (
+            trip
+            for prompt in prompts
+            for pivot in pivots
+            for trip in _round_trips(prompt, translate, pivot)
+        ),
+        key=lambda trip: (-trip[1], trip[0]),
+    )
+    best: dict[str, float] = {}
+    for text, logprob in trips:
+        if text not in prompts:
+            best.setdefault(text, logprob)
+    return list(best.items())
+
+
+def _round_trips(prompt: str, translate: Translate, pivot: str) -> Iterator[tuple[str, float]]:
+    plain = prompt.replace("[X]", "X").replace("[Y]", "Y")
+    if not _has_each_slot_once(plain):
+        raise KprobeError(
+            f"Cannot paraphrase {prompt!r}: a lone X or Y, or a letter joined to a slot, would be "
+            "confused with the slots. Reword it."
+        )
+    for foreign, there in translate(plain, "en", pivot):
+        for text, back in translate(foreign, pivot, "en"):
+            if _has_each_slot_once(text):
+                yield _LETTER.sub(r"[\1]", text), there + back
+
+
+def _has_each_slot_once(text: str) -> bool:
+    return sorted(_LETTER.findall(text)) == ["X", "Y"]
+
+
+def beam_translator(name: str, beams: int, device: str | None) -> Translate:
+    """`name` holds {source} and {target} if there is one model per direction."""
+    return partial(_translate, name, beams, device)
+
+
+def _translate(
+    name: str, beams: int, device: str | None, text: str, source: str, target: str
+) -> list[tuple[str, float]]:
+    directed = name.replace("{source}", source).replace("{target}", target)
+    if directed == name:
+        for code in (source, target):
+            if code not in _LANGUAGES:
+                raise KprobeError(
+                    f"{name} cannot be asked for {code!r}. {suggestion(code, _LANGUAGES)}"
+                )
+        text = f"translate {_LANGUAGES[source]} to {_LANGUAGES[target]}: {text}"
+    tokenizer, model = _load(directed, device)
+    found = model.generate(
+        **tokenizer(text, return_tensors="pt").to(model.device),
+        num_beams=beams,
+        num_return_sequences=beams,
+        do_sample=False,
+        max_length=_MAX_TOKENS,
+        length_penalty=0.0,  # so that a sequence's score is its log-probability
+        output_scores=True,
+        return_dict_in_generate=True,
+    )
+    texts = tokenizer.batch_decode(found.sequences, skip_special_tokens=True)
+    return list(zip(map(str.strip, texts), found.sequences_scores.tolist(), strict=True))
+
+
+@cache
+def _load(name: str, device: str | None) -> tuple[Any, Any]:
+    import torch
+    from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+    try:
+        model = AutoModelForSeq2SeqLM.from_pretrained(name)
+        tokenizer = AutoTokenizer.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        raise KprobeError(
+            f"Could not load the translator {name} ({first_line(error)}). Check --pivot "
+            "and the network, or name another model or a folder with --translator."
+        ) from error
+    return tokenizer, model.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
