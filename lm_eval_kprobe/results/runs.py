@@ -151,7 +151,7 @@ def _check_version(version: object, place: str) -> None:
 def too_new(place: str, version: int, known: int) -> KprobeError:
     return KprobeError(
         f"{place}: format version {version} is newer than this release reads ({known}). "
-        "Upgrade with: pip install --upgrade lm-eval-kprobe"
+        "Upgrade lm-eval-kprobe."
     )
 
 
