@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 from lm_eval_kprobe.cli.runs import Tasks, patterns, write_out
-from lm_eval_kprobe.common import log
+from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.data.cache import write_atomically
 from lm_eval_kprobe.results.entrants import read_field
 from lm_eval_kprobe.results.leaderboard import rank_models
@@ -18,7 +18,12 @@ from lm_eval_kprobe.results.text import printable, versioned_json
 Format = Literal["html", "csv", "json", "markdown"]
 
 _DEFAULT_PAGE = Path("report.html")
-_FORMAT_OF_SUFFIX: dict[str, Format] = {".csv": "csv", ".json": "json", ".md": "markdown"}
+_FORMAT_OF_SUFFIX: dict[str, Format] = {
+    ".html": "html",
+    ".csv": "csv",
+    ".json": "json",
+    ".md": "markdown",
+}
 _WRITERS = {"csv": leaderboard_csv, "json": versioned_json, "markdown": leaderboard_markdown}
 
 
@@ -35,12 +40,16 @@ def report(
     ] = None,
     output_format: Annotated[
         Format | None,
-        typer.Option("--format", help="By default what the file's suffix says, or else html."),
+        typer.Option("--format", help="By default what the file's suffix says."),
     ] = None,
     tasks: Tasks = "*",
 ) -> None:
     """Write an HTML report that needs no network, or its leaderboard as CSV, JSON or Markdown."""
-    chosen = output_format or _FORMAT_OF_SUFFIX.get(output.suffix.lower() if output else "", "html")
+    chosen = output_format or _FORMAT_OF_SUFFIX.get((output or _DEFAULT_PAGE).suffix.lower())
+    if chosen is None:
+        raise KprobeError(
+            f"End {output} in one of {', '.join(_FORMAT_OF_SUFFIX)}, or give --format."
+        )
     found = [read_run(path) for path in runs]
     if chosen == "html":
         text, output = report_page(found, patterns(tasks)), output or _DEFAULT_PAGE

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 
+import numpy as np
+
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.results.changes import Changes, find_changes, headline
 from lm_eval_kprobe.results.gate import Evidence, Finding, Verdict, judge, overall
@@ -54,7 +56,7 @@ def compare_runs(
         )
     require_equal_signatures([baseline, candidate], tasks)
     metrics = {task: baseline.tasks[task].metrics for task in tasks}
-    rules = policy.rules(metrics)
+    rules = policy.rules({task: record.metrics for task, record in baseline.tasks.items()})
 
     evidence, changes = [], {}
     for task, declared in metrics.items():
@@ -81,7 +83,8 @@ def _weigh(
     tables = tabulate(metric, before), tabulate(metric, after)
     difference = paired_difference(metric.reducer, *tables)
     own_value = estimate(metric, after).value if difference.unpaired else difference.candidate
-    evidence = Evidence(metric, rule, difference, own_value)
+    unscored = (np.isnan(tables[1].values) & ~np.isnan(tables[0].values)).any(axis=1)
+    evidence = Evidence(metric, rule, difference, own_value, int(unscored.sum()))
     # To have scored none of a task's items is to lack the task.
     if evidence.is_tested and difference.unpaired and math.isnan(difference.value):
         raise KprobeError(

@@ -23,6 +23,8 @@ class Evidence:
     difference: Difference
     own_value: float
     """The candidate's value on all its items, paired or not. Floors and ceilings hold for it."""
+    unscored: int = 0
+    """Items that the baseline scored and the candidate did not."""
 
     @property
     def is_tested(self) -> bool:
@@ -108,6 +110,8 @@ def _verdict(evidence: Evidence, p_holm: float) -> tuple[Verdict | None, str | N
         return "fail", f"{value:.4f} is above the ceiling of {rule.ceiling:g}"
 
     has_limit = rule.floor is not None or rule.ceiling is not None
+    if evidence.unscored and (has_limit or evidence.is_tested):
+        return "inconclusive", f"{evidence.unscored:,} of the baseline's items were not scored"
     if has_limit and math.isnan(value):
         return "inconclusive", "these items do not define the metric"
     if rule.tolerance is not None and math.isnan(largest_drop):

@@ -7,7 +7,9 @@ import numpy as np
 
 from lm_eval_kprobe.stats.intervals import critical_z, difference_interval
 from lm_eval_kprobe.stats.reducers import REDUCERS, Floats, Labels, Reducer, Table
-from lm_eval_kprobe.stats.significance import ALPHA, sign_flip_p
+from lm_eval_kprobe.stats.significance import ALPHA, resampled_p, sign_flip_p
+
+_ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
@@ -58,8 +60,11 @@ def paired_difference(reducer: Reducer, baseline: Table, candidate: Table) -> Di
     low, high = difference_interval(value / span, stderr / span, items)
 
     swaps = weights * _swap_effects(reducer, baseline, candidate)
-    # For a mean, the effects sum to the difference. Elsewhere, claim only what both bear out.
-    observed = float(np.clip(swaps.sum(), min(value, 0), max(value, 0)))
+    if reducer == "harmonic":
+        p = _harmonic_p(baseline.values, candidate.values, value)
+    else:
+        # For a mean, the effects sum to the difference. Elsewhere, claim only what both bear out.
+        p = sign_flip_p(swaps, float(np.clip(swaps.sum(), min(value, 0), max(value, 0))))
     return Difference(
         paired,
         unpaired,
@@ -67,9 +72,24 @@ def paired_difference(reducer: Reducer, baseline: Table, candidate: Table) -> Di
         after.value,
         low=low * span,
         high=high * span,
-        p=sign_flip_p(swaps, observed),
+        p=p,
         stderr=stderr,
         step=float(np.abs(swaps[swaps != 0]).mean()) if swaps.any() else span / items,
+    )
+
+
+def _harmonic_p(before: Floats, after: Floats, observed: float) -> float:
+    """Recompute the score under each swap: where its parts trade off, no straight line will do."""
+    centres = np.nanmean(before + after, axis=0) / 2
+    halves = np.nan_to_num(after - before) / (2 * np.count_nonzero(~np.isnan(before), axis=0))
+
+    def score(means: Floats) -> Floats:
+        return np.asarray(len(centres) / (1 / np.maximum(means, _ROUNDING**2)).sum(axis=1))
+
+    return resampled_p(
+        halves,
+        lambda sums: score(centres + sums) - score(centres - sums),
+        abs(observed) - _ROUNDING,
     )
 
 
@@ -87,7 +107,7 @@ def _swap_effects(reducer: Reducer, baseline: Table, candidate: Table) -> Floats
     """Return each item's change, with the metric linearised on both runs pooled.
 
     Swapping an item's outcomes leaves the pool as it is and only flips that item's sign. So the
-    permutation test is exact for F1 and the harmonic score too, with no need to recompute them.
+    permutation test holds for F1 and ratios too, with no need to recompute them.
     """
     items = len(baseline.values)
     values = [baseline.values, candidate.values]

@@ -1,7 +1,7 @@
 """The paired permutation test, and Holm's correction for making several."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import product
 
 import numpy as np
@@ -35,7 +35,9 @@ def sign_flip_p(changes: Floats, observed: float) -> float:
         return _exact(distinct, counts, threshold)
     # Hoeffding's bound on the chance. Resampling could not show a smaller one.
     bound = 2 * math.exp(-(threshold**2) / (2 * sizes @ sizes))
-    return bound if bound < 1 / _MOST_RESAMPLES else _resampled(sizes, threshold)
+    if bound < 1 / _MOST_RESAMPLES:
+        return bound
+    return resampled_p(sizes[:, None], lambda sums: sums[:, 0], threshold)
 
 
 def _exact(sizes: Floats, counts: Labels, threshold: float) -> float:
@@ -50,16 +52,20 @@ def _exact(sizes: Floats, counts: Labels, threshold: float) -> float:
     return min(1.0, float(chances[np.abs(sums) >= threshold].sum()))
 
 
-def _resampled(sizes: Floats, threshold: float) -> float:
-    """Draw signs, and stop early once the chance is plainly large (Besag and Clifford 1991)."""
-    # One random byte signs eight changes, whose 256 possible sums are worked out beforehand.
-    partial_sums = np.pad(sizes, (0, -len(sizes) % 8)).reshape(-1, 8) @ _SIGNS_OF_BYTE.T
+def resampled_p(changes: Floats, statistic: Callable[[Floats], Floats], threshold: float) -> float:
+    """Return the chance that a statistic of the signed column sums reaches ±`threshold`.
+
+    Signs are drawn per row, until the chance is plainly large (Besag and Clifford 1991).
+    """
+    # One random byte signs eight rows, whose 256 possible sums are worked out beforehand.
+    padded = np.pad(changes, ((0, -len(changes) % 8), (0, 0)))
+    partial_sums = _SIGNS_OF_BYTE @ padded.reshape(-1, 8, changes.shape[1])
     random = np.random.default_rng(0)  # Seeded, so that the same files get the same verdict.
     hits = drawn = 0
     while hits < _ENOUGH_HITS and drawn < _MOST_RESAMPLES:
-        signs = random.integers(256, size=(len(partial_sums), _BATCH), dtype=np.uint8)
+        signs = random.integers(256, size=(len(partial_sums), _BATCH, 1), dtype=np.uint8)
         sums = np.take_along_axis(partial_sums, signs, axis=1).sum(axis=0)
-        hits += int((np.abs(sums) >= threshold).sum())
+        hits += int((np.abs(statistic(sums)) >= threshold).sum())
         drawn += _BATCH
     return (hits + 1) / (drawn + 1)
 

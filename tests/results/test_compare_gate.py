@@ -114,6 +114,8 @@ def test_items_that_one_model_could_not_be_asked_are_counted(compare):
     acc = found["tasks"][0]["metrics"][0]
     assert (acc["paired"], acc["unpaired"], acc["difference"]) == (90, 10, 0)
     assert "left out (acc 10, forgotten 10)" in found["notes"][0]
+    assert found["verdict"] == "inconclusive"
+    assert compare(facts(50, 100, unscored=range(10)), facts(50, 100)).code == 0
 
 
 def test_different_signatures_are_refused_with_the_fields_that_differ(tmp_path):

@@ -173,7 +173,7 @@ def test_a_harmonic_score_that_falls_to_zero_is_significant():
     ones = np.ones(30)
     found = paired_difference("harmonic", table(ones, ones), table(0 * ones, ones))
     assert found.value == -1
-    assert found.p == pytest.approx(2 / 2**30)
+    assert found.p < 1e-4  # no resample is as extreme
 
 
 def test_values_that_one_run_lacks_are_left_out_of_both_and_counted():
@@ -215,3 +215,13 @@ def test_holm_steps_down_and_skips_undefined_tests():
 def test_midranks_are_scipy_s():
     values = np.array([3.0, 1, 3, 2, 3, 1])
     assert midranks(values).tolist() == stats.rankdata(values).tolist()
+
+
+def test_over_editing_is_caught_though_two_parts_of_the_score_rise():
+    random, groups = np.random.default_rng(0), np.zeros(500, dtype=int)
+    before, after = (
+        table(*(random.random((3, 500)) < np.array(rates)[:, None]), groups=groups)
+        for rates in ([0.25, 0.25, 0.8], [1, 1, 0.05])
+    )
+    found = paired_difference("harmonic", before, after)
+    assert (found.high < 0, found.p < 0.001) == (True, True)
