@@ -51,7 +51,7 @@ def test_the_walk_through_in_the_docs():
         check=False,
     )
     assert finished.returncode == 0, finished.stderr
-    assert {row["origin"] for row in rows("prompts.jsonl")} == {"given", "paraphrased"}
+    assert {row["origin"] for row in rows("prompts.jsonl")} == {"given", "mined", "paraphrased"}
     assert "[X] was founded in [Y]." in [row["prompt"] for row in rows("prompts.jsonl")]
     assert re.search(r"\|companies \(.*fit\.json\).*\|acc +\|↑ *\| *[01]\.\d+", finished.stdout)
 
@@ -62,7 +62,7 @@ def test_mining_never_sees_a_test_fact():
     lines += [f"{fact.subject} leaks in {fact.object}" for fact in facts.test]
     Path("corpus.txt").write_text("\n".join(lines))
     kprobe(f"{MINE} --method middle")
-    assert [(row["prompt"], row.get("count")) for row in rows("mined.jsonl")] == [
+    assert [(row["prompt"], row.get("mentions")) for row in rows("mined.jsonl")] == [
         ("[X] comes from [Y].", None),
         ("[X] trains in [Y].", 15),
     ]
@@ -85,6 +85,8 @@ def test_a_saved_fit_gives_what_fitting_in_the_run_gives(tiny_checkpoints):
     fitted, reused = (evaluate(model, "firms.yaml", options=o) for o in ({}, {"fit": "fit.json"}))
     assert reused.outcomes == fitted.outcomes
     assert reused.record.fits["facts"]["fitted_with"] == model
+    with pytest.raises(KprobeError, match="of the facts that this task tests"):
+        evaluate(model, "firms.yaml", options={"fit": "fit.json", "seed": 1})
 
 
 def test_a_new_task_runs_from_any_folder(tiny_checkpoints, tmp_path, monkeypatch):

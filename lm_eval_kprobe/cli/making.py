@@ -1,8 +1,8 @@
 """`kprobe mine`, `kprobe paraphrase` and `kprobe fit`: from one prompt to a weighted set."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 from tqdm.auto import tqdm
@@ -13,10 +13,11 @@ from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.data.cache import require_new, write_atomically
 from lm_eval_kprobe.data.corpus import corpus_files, passages
 from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.data.ordering import grouped
 from lm_eval_kprobe.data.own_facts import ONLY_RELATION, read_facts
-from lm_eval_kprobe.data.prompt_sets import PromptSet, read_prompts, write_prompts
+from lm_eval_kprobe.data.prompt_sets import PromptRow, PromptSet, read_prompts, write_prompts
 from lm_eval_kprobe.probes.facts.ensemble import LamaEnsemble
-from lm_eval_kprobe.probes.facts.saved_fit import FORMAT_VERSION, SavedFit
+from lm_eval_kprobe.probes.facts.saved_fit import FORMAT_VERSION, SavedFit, fact_hash
 from lm_eval_kprobe.prompts.paraphrasing import DEFAULT_TRANSLATOR, beam_translator, paraphrases
 
 Output = Annotated[Path, typer.Option("--output", "-o", help="A new file to write.")]
@@ -70,11 +71,17 @@ def mine(
     if barren := [name for name in relations if name not in best]:
         log.warning("No prompt was found for: %s.", ", ".join(barren))
     # With no full stop, a masked model would fill a final gap with one.
-    made = {
-        "" if name == ONLY_RELATION else name: [(f"{text}.", {"count": n}) for text, n in found]
+    made = [
+        PromptRow(
+            relation="" if name == ONLY_RELATION else name,
+            prompt=f"{text}.",
+            origin="mined",
+            mentions=count,
+        )
         for name, found in best.items()
-    }
-    _finish(output, given, "mined", made)
+        for text, count in found
+    ]
+    _finish(output, given, made)
 
 
 def paraphrase(
@@ -95,14 +102,17 @@ def paraphrase(
     _require_prompt_file(output)
     given = read_prompts(prompts, Inputs())
     translate = beam_translator(translator, beams, device)
-    made = {}
+    made = []
     for relation in tqdm(given.relations(), unit="relation", leave=False):
-        originals = [prompt.text for name, prompt in given.entries if name == relation][:seeds]
+        originals = [entry.prompt for entry in given.entries if entry.relation == relation][:seeds]
         best = paraphrases(originals, translate, pivot or ["de"])[:top]
         if not best:
             log.warning("No paraphrase of %r kept both slots.", originals[0])
-        made[relation] = [(text, {"logprob": round(score, 3)}) for text, score in best]
-    _finish(output, given, "paraphrased", made)
+        made += [
+            PromptRow(relation=relation, prompt=text, origin="paraphrased", logprob=round(score, 3))
+            for text, score in best
+        ]
+    _finish(output, given, made)
 
 
 def fit(
@@ -128,6 +138,9 @@ def fit(
         model=respondent.name,
         fingerprint=respondent.fingerprint,
         relations={name: chosen["prompts"] for name, chosen in fits.items()},
+        training_facts=[
+            fact_hash(item.record) for items in plan.training.values() for item in items
+        ],
     )
     write_atomically(output, saved.model_dump_json(indent=2).encode() + b"\n")
     rows = [
@@ -151,16 +164,11 @@ def _require_prompt_file(output: Path) -> None:
     require_new(output)
 
 
-def _finish(
-    output: Path,
-    given: PromptSet,
-    origin: Literal["mined", "paraphrased"],
-    made: Mapping[str, Sequence[tuple[str, dict[str, Any]]]],
-) -> None:
-    new = write_prompts(output, given, origin, made)
-    rows = [(name or "(all)", text) for name, found in made.items() for text, _ in found[:_SHOWN]]
+def _finish(output: Path, given: PromptSet, made: Sequence[PromptRow]) -> None:
+    new = write_prompts(output, given, made)
+    by_relation = grouped(made, lambda row: row.relation or "(all)")
+    rows = [(name, row.prompt) for name, found in by_relation.items() for row in found[:_SHOWN]]
     console.print(table(["Relation", "First prompts"], rows))
     console.print(
-        f"\nWrote {len(given.entries)} given and {new} {origin} prompts to {output}.",
-        soft_wrap=True,
+        f"\nWrote {len(given.entries)} given and {new} new prompts to {output}.", soft_wrap=True
     )

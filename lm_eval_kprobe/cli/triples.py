@@ -15,8 +15,7 @@ from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.ordering import batched
 from lm_eval_kprobe.data.triples import read_own_triples
 from lm_eval_kprobe.probes.commonsense.pmi import DEFAULT_LAMBDA, Pmi, pmi_terms
-from lm_eval_kprobe.prompts.sentences import Method, SentenceMaker
-from lm_eval_kprobe.prompts.wording import read_patterns
+from lm_eval_kprobe.prompts.sentences import Method, SentenceMaker, known_relations
 from lm_eval_kprobe.scoring.helpers import DEFAULT_COHERENCY_MODEL
 
 _FORMAT_VERSION = 1
@@ -38,7 +37,7 @@ def triples(
 ) -> None:
     """Rank triples by PMI, the most plausible first, each with the sentence chosen for it."""
     inputs = Inputs()
-    relations = None if sentences == "concat" else read_patterns(inputs)
+    relations = known_relations(sentences, inputs)
     found = read_own_triples(inputs.open("triples", file), relations)
     maker = SentenceMaker(sentences, coherency_model, inputs)
     scorer = load_scorer(model, model_args)

@@ -1,12 +1,11 @@
 """Record type and readers for choices between sentences, and for dual pairs of them."""
 
-import re
 from dataclasses import dataclass
 from typing import Annotated, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, Field, model_validator
 
-from lm_eval_kprobe.data.parsing import InputFile, Text
+from lm_eval_kprobe.data.parsing import InputFile, OptionalText, Text
 from lm_eval_kprobe.data.tables import column, is_structured, read_table
 
 _CATS_SEPARATOR = "\x01"
@@ -21,8 +20,8 @@ class Choice:
 
 
 class _ListedRow(BaseModel):
-    sentences: Annotated[tuple[Text, ...], Field(min_length=2)] = column("sentences", "choices")
-    label: int = column("label", "gold", "answer")
+    sentences: Annotated[tuple[Text, ...], Field(min_length=2)]
+    label: int = column("label", "gold")
 
     @model_validator(mode="after")
     def _label_names_a_sentence(self) -> Self:
@@ -35,17 +34,15 @@ class _ListedRow(BaseModel):
 
 
 class _RightWrongRow(BaseModel):
-    model_config = ConfigDict(extra="allow")
-
     right: Text = column(*_RIGHT)
     wrong: Text = column(*_WRONG, "wrong1", "wrong_1")
+    wrong2: OptionalText = column("wrong2", "wrong_2", default="")
+    wrong3: OptionalText = column("wrong3", "wrong_3", default="")
+    wrong4: OptionalText = column("wrong4", "wrong_4", default="")
+    wrong5: OptionalText = column("wrong5", "wrong_5", default="")
 
     def choice(self) -> Choice:
-        others = (self.model_extra or {}).items()
-        more = [
-            str(text or "").strip() for name, text in others if re.fullmatch(r"wrong_?\d+", name)
-        ]
-        return Choice((self.right, self.wrong, *filter(None, more)), 0)
+        return Choice(tuple(text for _, text in self if text), 0)
 
 
 class _PairRow(BaseModel):

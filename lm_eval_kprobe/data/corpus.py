@@ -10,7 +10,7 @@ from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.parsing import InputFile, parse_json, stream_lines, tidy
 from lm_eval_kprobe.data.tables import column
 
-_SUFFIXES = (".txt", ".md", ".json", ".jsonl")
+_SUFFIXES = (".txt", ".md", ".json", ".jsonl", ".ndjson")
 
 
 class _Document(BaseModel):
@@ -37,8 +37,10 @@ def passages(path: Path) -> Iterator[str]:
     label = InputFile(str(path), b"")
     try:
         with path.open("rb") as stream:
+            is_json = "json" in label.suffix
             for number, line in stream_lines(label.name, stream):
-                if label.suffix not in (".json", ".jsonl"):
+                is_json |= number == 1 and line.startswith('{"')
+                if not is_json:
                     yield tidy(line)
                 elif line.strip():
                     fields = parse_json(label.name, line, number)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
@@ -96,26 +97,29 @@ class _FlatRow(BaseModel):
         *("locality_prompt", "loc"),
         default=(),
     )
-    neighbours_answer: Annotated[OptionalText, BeforeValidator(_first_answer)] = column(
-        "locality_ground_truth", "loc_ans", "neighbour_answer", "neighbor_answer", default=""
+    neighbour_answers: Annotated[tuple[_Answer, ...], BeforeValidator(_as_list)] = column(
+        "locality_ground_truth", "loc_ans", "neighbour_answer", "neighbor_answer", default=()
     )
     locality: dict[str, list[_Locality] | None] | None = None
     split: SplitField = None
 
     @model_validator(mode="after")
-    def _slot_has_a_subject(self) -> Self:
+    def _fields_agree(self) -> Self:
         if SUBJECT_SLOT in self.prompt and not self.subject:
             raise ValueError("'subject' is missing, and the prompt has a {} for it")
+        if self.neighbours and len(self.neighbour_answers) not in (0, 1, len(self.neighbours)):
+            raise ValueError("'locality_ground_truth' should give one answer per neighbour")
         return self
 
     def record(self, case_id: int) -> EditRecord:
-        neighbours = [
-            Neighbour(text, self.neighbours_answer or self.old) for text in self.neighbours
-        ]
+        answers = cycle(self.neighbour_answers or [self.old])
+        neighbours = list(map(Neighbour, self.neighbours, answers))
         for entries in (self.locality or {}).values():
             neighbours += [Neighbour(entry.prompt, entry.ground_truth) for entry in entries or ()]
-        has_slot = SUBJECT_SLOT in self.prompt and self.subject not in self.prompt
-        prompt = fill(self.prompt, self.subject) if has_slot else self.prompt
+        prompt, *paraphrases = (
+            fill(text, self.subject) if self.subject else text
+            for text in (self.prompt, *self.paraphrases)
+        )
         return EditRecord(
             str(case_id),
             self.relation,
@@ -123,7 +127,7 @@ class _FlatRow(BaseModel):
             prompt,
             self.old,
             self.new,
-            self.paraphrases,
+            tuple(paraphrases),
             tuple(neighbours),
         )
 

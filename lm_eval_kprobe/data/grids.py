@@ -52,7 +52,7 @@ def worksheets(file: InputFile) -> Iterator[Grid]:
         with zipfile.ZipFile(io.BytesIO(file.unzipped)) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_FILE_BYTES:
                 raise too_large(file.name)
-        book = load_workbook(io.BytesIO(file.unzipped), data_only=True)
+        book = load_workbook(io.BytesIO(file.unzipped), read_only=True, data_only=True)
     except (zipfile.BadZipFile, KeyError, OSError, SyntaxError, ValueError) as error:
         raise KprobeError(
             f"{file.name} is no readable workbook. Save it as xlsx or CSV."
@@ -61,6 +61,7 @@ def worksheets(file: InputFile) -> Iterator[Grid]:
 
 
 def _sheet_rows(sheet: Any) -> Grid:
+    sheet.reset_dimensions()  # formatting alone can make a sheet claim a million rows
     for number, row in enumerate(sheet.iter_rows(), start=1):
         cells = [_shown_text(cell) for cell in row]
         if any(cell.strip() for cell in cells):

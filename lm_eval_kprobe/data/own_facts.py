@@ -38,7 +38,8 @@ class FactRow(BaseModel):
     @classmethod
     def _prefer_labels(cls, fields: dict[str, Any]) -> dict[str, Any]:
         """Beside `subject_label`, the column `subject` holds ids."""
-        return {name: value for name, value in fields.items() if f"{name}_label" not in fields}
+        ids = {name for name in ("subject", "object") if f"{name}_label" in fields}
+        return {name: value for name, value in fields.items() if name not in ids}
 
 
 @dataclass(frozen=True)
@@ -68,10 +69,11 @@ def read_facts(path: Path, inputs: Inputs, seed: int | None) -> dict[str, Divide
         rule = "all are tested" if seed is None else f"seed {seed} divides the subjects in half"
 
     parts = grouped(zip(facts, splits, strict=True), lambda pair: (pair[0].relation, pair[1]))
+    tested_facts = {fact for fact, split in zip(facts, splits, strict=True) if split == "test"}
     divided = {
         name: DividedFacts(
             test=tuple(fact for fact, _ in parts[name, "test"]),
-            train=tuple(fact for fact, _ in parts.get((name, "train"), ())),
+            train=tuple(f for f, _ in parts.get((name, "train"), ()) if f not in tested_facts),
             answers=tuple(sorted({fact.object for fact in pool})),
         )
         for name, pool in pools.items()
@@ -106,7 +108,9 @@ def _require_one_spelling(rows: list[_Row]) -> None:
     """A relation that is typed in two ways would silently become two relations."""
     spellings: dict[str, str] = {}
     for name, place in {fact.relation: place for place, fact, _ in reversed(rows)}.items():
-        other = spellings.setdefault(normalize("NFKC", name).casefold().rstrip("."), name)
+        other = spellings.setdefault(
+            " ".join(normalize("NFKC", name).casefold().rstrip(".").split()), name
+        )
         if other != name:
             raise KprobeError(
                 f"{place}: field 'relation' is {name!r}, but elsewhere {other!r}. Use one."
@@ -133,7 +137,7 @@ def _file_rows(
 
 
 def _folder_rows(folder: Path, inputs: Inputs) -> list[_Row]:
-    """Read RELATION.jsonl files, or RELATION/SPLIT.jsonl."""
+    """Read RELATION.jsonl files, RELATION/SPLIT.jsonl or SPLIT/RELATION.jsonl."""
     rows = []
     for relation, split, path in files_by_relation(folder):
         rows += _file_rows(path, inputs, relation, split)
@@ -152,8 +156,13 @@ def files_by_relation(folder: Path) -> list[tuple[str, SplitName | None, Path]]:
             and plain.suffix.lower() in _SUFFIXES
             and not path.name.startswith((".", "~"))
         ):
-            split = split_named(plain.stem)
-            found.append((path.resolve().parent.name if split else plain.stem, split, path))
+            names = (plain.stem, path.resolve().parent.name)
+            if split := split_named(names[0]):
+                found.append((names[1], split, path))
+            else:
+                found.append(
+                    (names[0], split_named(names[1]) if path.parent != folder else None, path)
+                )
     if not found:
         raise KprobeError(
             f"{folder} holds no tables ({', '.join(sorted(_SUFFIXES))}). Name a file."

@@ -4,6 +4,7 @@ import codecs
 import gzip
 import io
 import json
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,6 +27,7 @@ from lm_eval_kprobe.common import KprobeError
 
 MAX_FILE_BYTES = 512 * 2**20
 MAX_LINE_CHARACTERS = 2**22
+_PRINTED_LIST = re.compile(r"""\[+["'].*["']\]+""")
 _GZIP_MAGIC = b"\x1f\x8b"
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
@@ -33,12 +35,17 @@ ModelT = TypeVar("ModelT", bound=BaseModel)
 
 def tidy(text: str) -> str:
     """Remove the differences that editors make and that people cannot see."""
-    return text if text.isascii() else normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
+    if text.isascii():
+        return text
+    spaced = text.replace("\N{NO-BREAK SPACE}", " ").replace("\N{ZERO WIDTH SPACE}", "")
+    return normalize("NFC", spaced)
 
 
 def _tidy_unless_published(text: str, info: ValidationInfo) -> str:
     if "\0" in text or "\x1b" in text:
         raise ValueError("should hold no control characters")
+    if _PRINTED_LIST.fullmatch(text):
+        raise ValueError("should be text; for lists, save the file as JSON or Parquet")
     return text if info.context == "published" else tidy(text)
 
 

@@ -1,10 +1,9 @@
 """Reads and writes sets of prompts. The empty relation stands for all relations."""
 
-import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel
 
@@ -24,37 +23,45 @@ class PromptRow(BaseModel):
     format_version: Annotated[int, readable_version(_FORMAT_VERSION)] = _FORMAT_VERSION
     prompt: PromptText = column("prompt", "template", "pattern")
     relation: OptionalText = column(*RELATION_COLUMNS, default="")
+    # What `kprobe mine` and `kprobe paraphrase` note, kept when they extend a set.
+    origin: OptionalText = "given"
+    mentions: int | None = None
+    logprob: float | None = None
 
 
 @dataclass(frozen=True)
 class PromptSet:
-    entries: tuple[tuple[str, Prompt], ...] = ()
-    """(relation, prompt) pairs in the file's order."""
+    entries: tuple[PromptRow, ...] = ()
 
     def relations(self) -> list[str]:
-        return list(dict.fromkeys(relation for relation, _ in self.entries))
+        return list(dict.fromkeys(entry.relation for entry in self.entries))
 
     def of(self, relation: str) -> tuple[Prompt, ...]:
         """Return the prompts that apply to a relation. The first is its manual prompt."""
-        return tuple(prompt for name, prompt in self.entries if name in (relation, ""))
+        return tuple(Prompt(e.prompt) for e in self.entries if e.relation in (relation, ""))
 
 
 def read_prompts(path: Path, inputs: Inputs) -> PromptSet:
     """Read a table, a text file with one prompt to a line, or a folder of RELATION.* files."""
     files = files_by_relation(path) if path.is_dir() else [("", None, path)]
     entries = tuple(
-        (row.relation or relation, Prompt(row.prompt))
+        row.model_copy(update={"relation": row.relation or relation})
         for relation, _, file_path in files
         for row in prompt_rows(inputs.open("prompts", file_path))
     )
     if path.is_dir():
-        inputs.record("prompts", digest([relation for relation, _ in entries]))
+        inputs.record("prompts", digest([entry.relation for entry in entries]))
     return PromptSet(entries)
 
 
 def prompt_rows(file: InputFile) -> list[PromptRow]:
     if is_structured(file) or file.suffix in (".csv", ".tsv") or not _starts_with_a_prompt(file):
         return [row for _, row in read_table(file, PromptRow)]
+    for number, line in file.lines():
+        if "\t" in line.strip():
+            raise file.error(
+                f"line {number}", "holds a tab. A table needs a header: relation, prompt."
+            )
     return [file.validate(PromptRow, {"prompt": line}, f"line {n}") for n, line in file.lines()]
 
 
@@ -63,22 +70,9 @@ def _starts_with_a_prompt(file: InputFile) -> bool:
     return "[X]" in first.upper() or "[Y]" in first.upper()
 
 
-def write_prompts(
-    path: Path,
-    given: PromptSet,
-    origin: Literal["mined", "paraphrased"],
-    made: Mapping[str, Iterable[tuple[str, dict[str, Any]]]],
-) -> int:
-    """Write the given prompts and then the made ones, with their evidence. Count the new ones."""
-    rows = [{"relation": name, "prompt": p.text, "origin": "given"} for name, p in given.entries]
-    rows += [
-        {"relation": relation, "prompt": text, "origin": origin, **evidence}
-        for relation, prompts in made.items()
-        for text, evidence in prompts
-        if Prompt(text) not in given.of(relation)
-    ]
-    lines = (
-        json.dumps({"format_version": _FORMAT_VERSION, **row}, ensure_ascii=False) for row in rows
-    )
+def write_prompts(path: Path, given: PromptSet, made: Iterable[PromptRow]) -> int:
+    """Write the given prompts, and then those of `made` that are new. Count the latter."""
+    new = [row for row in made if Prompt(row.prompt) not in given.of(row.relation)]
+    lines = (row.model_dump_json(exclude_none=True) for row in (*given.entries, *new))
     write_atomically(path, "".join(f"{line}\n" for line in lines).encode())
-    return len(rows) - len(given.entries)
+    return len(new)

@@ -6,7 +6,7 @@ A record type is a pydantic model. The names that its fields go by are the colum
 import io
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from itertools import chain, islice
 from statistics import fmean
 from typing import Any
@@ -75,7 +75,11 @@ def _rows(file: InputFile, models: Sequence[type[BaseModel]], positional: Sequen
     if _is_parquet(file):
         return _parquet_rows(file)
     if _is_workbook(file):
-        found = [rows for sheet in worksheets(file) if (rows := _under_header(file, sheet, models))]
+        found = [
+            rows
+            for sheet in worksheets(file)
+            if (rows := _under_header(file, sheet, models, ragged=True))
+        ]
         if len(found) > 1:
             raise KprobeError(f"{file.name} has several sheets of such records. Keep one.")
     elif _is_json(file):
@@ -93,7 +97,9 @@ def _rows(file: InputFile, models: Sequence[type[BaseModel]], positional: Sequen
     return found[0]
 
 
-def _under_header(file: InputFile, grid: Grid, models: Sequence[type[BaseModel]]) -> Rows | None:
+def _under_header(
+    file: InputFile, grid: Grid, models: Sequence[type[BaseModel]], *, ragged: bool = False
+) -> Rows | None:
     """Find the header, which may stand below a title, and name the cells of the rows after it."""
     for skipped, (place, cells) in enumerate(islice(grid, _HEADER_SEARCH_ROWS)):
         names = [_plain(cell) for cell in cells]
@@ -102,7 +108,10 @@ def _under_header(file: InputFile, grid: Grid, models: Sequence[type[BaseModel]]
                 raise file.error(place, f"two columns are called {min(repeated)!r}. Rename one.")
             if skipped:
                 log.info("%s: the header is on %s; rows above it are ignored.", file.name, place)
-            return _named(file, grid, names, width=len(names))
+            if unused := sorted(set(names) - {""} - _known_names(models)):
+                log.info("%s: ignoring the columns %s.", file.name, ", ".join(unused))
+            rows = ((place, cells[: len(names)]) for place, cells in grid) if ragged else grid
+            return _named(file, rows, names, width=len(names))
     return None
 
 
@@ -111,11 +120,12 @@ def _named(file: InputFile, grid: Grid, names: Sequence[str], width: int | None)
         if len(cells) == 1 and isinstance(cells[0], UnreadableCell):
             raise file.error(place, f"the row {cells[0]}.")
         width = width or min(len(cells), len(names))
-        if any(cell.strip() for cell in cells[width:]):
+        # Even blank ones, since an unquoted delimiter may have pushed them there.
+        if len(cells) > width:
             raise file.error(
                 place, f"more than {width} cells. Quote a cell that holds a delimiter."
             )
-        if [_plain(cell) for cell in cells] == names:
+        if all(map(str.__eq__, map(_plain, cells), names)):
             log.info("%s: %s repeats the header, and is ignored.", file.name, place)
         else:
             yield place, dict(zip(names, cells, strict=False))
@@ -129,6 +139,9 @@ def _likeliest_delimiter(file: InputFile) -> str:
 def _json_rows(file: InputFile) -> Iterator[tuple[str, Any]]:
     if file.text.lstrip().startswith("["):
         return ((f"record {number}", row) for number, row in enumerate(file.json(), start=1))
+    _, first = next(file.lines(), (0, "}"))
+    if not first.rstrip().endswith("}"):  # one object over several lines
+        return iter([("its only record", file.json())])
     return (
         (f"line {number}", parse_json(file.name, line, number)) for number, line in file.lines()
     )
@@ -149,8 +162,9 @@ def _parquet_rows(file: InputFile) -> Iterator[tuple[str, Any]]:
         yield f"row {number}", {k: str(v) if type(v) is int else v for k, v in row.items()}
 
 
+@lru_cache(maxsize=1024)
 def _plain(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip().casefold())
+    return re.sub(r"[\s-]+|(?<=[a-z]{2})(?=[A-Z])", "_", name.strip()).casefold()
 
 
 @cache
@@ -166,6 +180,10 @@ def _names(model: type[BaseModel], *, required: bool) -> list[list[str]]:
         for name, field in model.model_fields.items()
         if field.is_required() or not required
     ]
+
+
+def _known_names(models: Sequence[type[BaseModel]]) -> set[str]:
+    return {name for model in models for names in _names(model, required=False) for name in names}
 
 
 def _coverage(model: type[BaseModel], columns: Collection[str]) -> float:

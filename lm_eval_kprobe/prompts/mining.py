@@ -90,7 +90,12 @@ def _prompt(mention: Mention, extent: Span) -> str:
 def _is_useful(prompt: str) -> bool:
     words = _WORD.findall(prompt.lower())
     has_each_slot_once = prompt.count("[X]") == prompt.count("[Y]") == 1
-    return has_each_slot_once and len(words) <= _MAX_WORDS + 2 and not _NO_CONTENT.issuperset(words)
+    return (
+        prompt.isprintable()
+        and has_each_slot_once
+        and len(words) <= _MAX_WORDS + 2
+        and not _NO_CONTENT.issuperset(words)
+    )
 
 
 def mine(

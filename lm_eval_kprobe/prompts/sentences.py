@@ -1,7 +1,7 @@
 """The four ways to turn a triple into a sentence (Davison, Feldman and Rush 2019)."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import islice, product
 from typing import Literal
 
@@ -26,9 +26,14 @@ Method = Literal["concat", "template", "grammar", "coherency"]
 _LENGTH_EXPONENT = 0.2
 
 
+def known_relations(method: Method, inputs: Inputs) -> Collection[str] | None:
+    """Return the relations that a method can word, or None if it can word any."""
+    return None if method == "concat" else read_patterns(inputs)
+
+
 class SentenceMaker:
     def __init__(self, method: Method, coherency_model: str, inputs: Inputs) -> None:
-        self.patterns = None if method == "concat" else read_patterns(inputs)
+        self._patterns = None if method == "concat" else read_patterns(inputs)
         self._method = method
         self._judge = _CoherencyJudge(coherency_model, inputs) if method == "coherency" else None
 
@@ -41,7 +46,7 @@ class SentenceMaker:
     def _candidates(self, triple: Triple) -> list[Wording]:
         """List the wordings, with the first template and the likeliest forms by rule in front."""
         patterns = (
-            self.patterns[triple.relation] if self.patterns else [name_pattern(triple.relation)]
+            self._patterns[triple.relation] if self._patterns else [name_pattern(triple.relation)]
         )
         return [
             Wording(pattern, head, tail)

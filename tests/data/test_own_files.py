@@ -153,6 +153,9 @@ def facts(path, seed=None):
         ("a.csv", "subject,object,relation\nA,B,r\nC,D,\n", "line 3: field 'relation' is empty"),
         ("a.csv", "subject,object,relation\nA,B,born\nC,D,Born\n", "but elsewhere"),
         ("a.csv", "subject,object\nA\0,B\n", "no control characters"),
+        ("a.csv", "subject,object,notes\nApple, Inc.,USA,\n", "line 2: more than 3 cells"),
+        ("a.csv", "subject,object\nA,['B']\n", "for lists, save the file as JSON"),
+        ("a.json", '{\n"facts": []}', "its only record: field 'subject' is missing"),
         ("a.jsonl", '{"subject": "A"}', "line 1: field 'object' is missing"),
         ("a.xlsx", "not a workbook", "no readable workbook"),
         ("a.parquet", "PAR1 and no more", "no readable Parquet"),
@@ -190,11 +193,17 @@ def test_names_are_read_where_a_record_also_has_ids(save):
     }
     (fact,) = facts(save("re.jsonl", json.dumps(row)))["born"].test
     assert (fact.subject, fact.object) == ("Ada", "London")
+    export = "subject,subjectLabel,relation,relationLabel,object,objectLabel\nQ1,Ada,P1,in,Q2,Bath"
+    (fact,) = facts(save("query.csv", export))["P1"].test
+    assert (fact.subject, fact.object) == ("Ada", "Bath")
 
 
 def test_a_folder_s_paths_name_relations_and_splits(save):
     flat = save("flat/P1.jsonl", '{"sub": "A", "obj": "B"}').parent
     assert list(facts(flat)) == ["P1"]
+    save("by_split/train/P3.csv", "sub,obj\nC,D\nA,B")
+    by_split = facts(save("by_split/test/P3.csv", "sub,obj\nA,B").parent.parent, seed=0)["P3"]
+    assert [fact.subject for fact in by_split.train] == ["C"]
     save("nested/P2/train.csv", "sub,obj\nC,D")
     nested = facts(save("nested/P2/test.csv", "sub,obj\nA,B").parent.parent)["P2"]
     assert ([f.subject for f in nested.test], [f.subject for f in nested.train]) == (["A"], ["C"])
@@ -221,6 +230,7 @@ def test_prompts_one_to_a_line_apply_to_all_relations(save):
     ("name", "content", "message"),
     [
         ("p.txt", "[X] in [Y].\n[X] is here.", r"p\.txt, line 2: field 'prompt' should hold \[X\]"),
+        ("p.txt", "P1\t[X] in [Y].", "line 1: holds a tab"),
         ("p.jsonl", '{"format_version": 2, "prompt": "[X] in [Y]"}', "needs a newer"),
     ],
 )
@@ -235,7 +245,7 @@ def test_choices_take_more_wrong_sentences_or_a_list_with_a_label(save):
         Choice(("a", "b", "c"), 0),
         Choice(("d", "e"), 0),
     ]
-    assert read(save("a.jsonl", '{"choices": ["a", "b"], "label": 1}')) == [Choice(("a", "b"), 1)]
+    assert read(save("a.jsonl", '{"sentences": ["a", "b"], "label": 1}')) == [Choice(("a", "b"), 1)]
     with pytest.raises(KprobeError, match="line 1: field 'label' is 2; expected 0 to 1"):
         read(save("a.txt", "2\x01a\x01b"))
 
@@ -255,3 +265,20 @@ def test_flat_edits_give_each_neighbour_its_own_answer(save, fields):
     (record,) = KINDS["edits"][0](save("e.json", json.dumps([row]))).records
     assert (record.old, record.new, record.paraphrases) == ("oak", "ash", ("P",))
     assert record.neighbours == (Neighbour("N", "elm"),)
+
+
+def test_flat_edits_pair_listed_neighbours_with_their_answers_and_fill_slots(save):
+    row = {
+        "subject": "Ohio",
+        "prompt": "{}, like Ohio, has",
+        "ground_truth": "a",
+        "target_new": "b",
+    }
+    row |= {
+        "rephrase": "{} owns",
+        "locality_prompt": ["M", "N"],
+        "locality_ground_truth": ["c", "d"],
+    }
+    (record,) = KINDS["edits"][0](save("e.json", json.dumps(row, indent=1))).records
+    assert (record.prompt, *record.paraphrases) == ("Ohio, like Ohio, has", "Ohio owns")
+    assert record.neighbours == (Neighbour("M", "c"), Neighbour("N", "d"))

@@ -66,6 +66,7 @@ def saved_fit(*prompts):
         "format_version": 1,
         "model": "other",
         "fingerprint": "",
+        "training_facts": [],
         "relations": {"facts": entries},
     }
 
@@ -88,6 +89,7 @@ def test_another_model_s_fit_is_used_as_it_is_and_named(files):
     ("fit", "message"),
     [
         (saved_fit(("[Y] has [X].", 1)), "causal model cannot continue"),
+        (saved_fit(("[X] has [Y].", 0)), "sum to 1"),
         (saved_fit() | {"relations": {}}, "no fit for facts"),
         (saved_fit() | {"format_version": 2}, "needs a newer"),
     ],

@@ -13,7 +13,7 @@ from lm_eval_kprobe.data.triples import (
     read_own_triples,
 )
 from lm_eval_kprobe.probes.base import Item, Options, Probe, Setup
-from lm_eval_kprobe.prompts.sentences import Method, SentenceMaker
+from lm_eval_kprobe.prompts.sentences import Method, SentenceMaker, known_relations
 from lm_eval_kprobe.scoring.helpers import DEFAULT_COHERENCY_MODEL
 from lm_eval_kprobe.stats.metrics import Metric
 
@@ -36,16 +36,17 @@ class TripleProbe(Probe[Triple]):
     batch_size = 128
 
     def __init__(self, setup: TripleSetup, options: SentenceOptions, inputs: Inputs) -> None:
-        self._maker = SentenceMaker(options.sentences, options.coherency_model, inputs)
         if options.triples:
             file = inputs.open("triples", options.triples)
-            triples = read_own_triples(file, self._maker.patterns, labelled=True)
+            relations = known_relations(options.sentences, inputs)
+            triples = read_own_triples(file, relations, labelled=True)
             rule = "the field split decides" if triples[0].split else "all are tested"
             log.info("%s has %d triples: %s.", options.triples.name, len(triples), rule)
         else:
             triples = read_labelled_triples(inputs, setup.split, mini=setup.data == "mini")
         self.items = as_items([triple for triple in triples if triple.split in (None, "test")])
         self._untested = [triple for triple in triples if triple.split in ("train", "dev")]
+        self._maker = SentenceMaker(options.sentences, options.coherency_model, inputs)
 
 
 def as_items(triples: Sequence[Triple]) -> list[Item[Triple]]:

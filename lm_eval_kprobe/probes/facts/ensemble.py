@@ -77,12 +77,8 @@ class LamaEnsemble(FactProbe):
             vocabulary=read_common_vocabulary(inputs) if options.answers == "vocab" else None,
         )
         self._train_facts = options.train_facts
-        self.saved_fit = read_fit(options.fit, inputs) if options.fit else None
-        if self.saved_fit and (missing := self._relations.keys() - self.saved_fit.relations.keys()):
-            raise KprobeError(
-                f"{options.fit} has no fit for {', '.join(sorted(missing))}. "
-                "Fit those too, or leave them out with `relations`."
-            )
+        tested = [item.record for item in self.items]
+        self.saved_fit = read_fit(options.fit, inputs, tested) if options.fit else None
 
     def cost(self, item: Item[Fact], kind: ModelKind) -> int:
         prompts = self._asker.usable(self._relations[item.group].prompts, kind).prompts
