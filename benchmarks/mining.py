@@ -26,13 +26,19 @@ def speed(arguments):
     relations = read_trex(Inputs(), None, training="autoprompt")
     facts = [fact for relation in relations for fact in (*relation.test, *relation.train)]
     lines = sum(1 for _ in passages(arguments.corpus))
-    for repeats in (1, 10):
+
+    def seconds_for(repeats):
         started = time.perf_counter()
         mine((line for _ in range(repeats) for line in passages(arguments.corpus)), facts, None)
-        seconds = time.perf_counter() - started
+        return time.perf_counter() - started
+
+    loading = seconds_for(0)
+    print(f"{len(facts):,} facts load in {loading:.1f} s")
+    for repeats in (1, 10):
+        seconds = seconds_for(repeats) - loading
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # in kB on Linux
         print(
-            f"{len(facts):,} facts, {lines * repeats:,} sentences: {seconds:.1f} s, "
+            f"{lines * repeats:,} sentences: {seconds:.1f} s more, "
             f"{lines * repeats / seconds:,.0f} a second, {peak / 1e3:.0f} MB at peak"
         )
 

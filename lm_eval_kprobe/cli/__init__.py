@@ -1,4 +1,4 @@
-"""The `kprobe` command. It parses, calls and prints; each command imports torch only if it must."""
+"""The `kprobe` command. It parses, calls and prints; a command imports heavy things as it runs."""
 
 import io
 import logging

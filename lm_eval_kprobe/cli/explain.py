@@ -8,8 +8,6 @@ from rich.text import Text
 from lm_eval_kprobe.cli.model import Model, ModelArgs, load_scorer
 from lm_eval_kprobe.cli.output import console, table
 from lm_eval_kprobe.common import KprobeError
-from lm_eval_kprobe.probes.sentences.choice import choose
-from lm_eval_kprobe.probes.sentences.contributions import by_word, contributions, shared_total
 from lm_eval_kprobe.scoring.base import Pll
 
 _BAR_WIDTH = 20
@@ -23,6 +21,9 @@ def explain(
     model_args: ModelArgs = "",
 ) -> None:
     """Show which words made a model prefer one sentence: green for RIGHT, red for WRONG."""
+    from lm_eval_kprobe.probes.sentences.choice import choose
+    from lm_eval_kprobe.probes.sentences.contributions import by_word, contributions, shared_total
+
     if not (right.strip() and wrong.strip()):
         raise KprobeError("A sentence is empty. Give the right sentence and then the wrong one.")
     sentences = [by_word(right), by_word(wrong)]

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from lm_eval_kprobe.cli.model import Model, ModelArgs, Task, TaskOptions, load_respondent, load_task
 from lm_eval_kprobe.cli.output import console, table
@@ -16,8 +16,6 @@ from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.ordering import grouped
 from lm_eval_kprobe.data.own_facts import ONLY_RELATION, read_facts
 from lm_eval_kprobe.data.prompt_sets import PromptRow, PromptSet, read_prompts, write_prompts
-from lm_eval_kprobe.probes.facts.ensemble import LamaEnsemble
-from lm_eval_kprobe.probes.facts.saved_fit import FORMAT_VERSION, SavedFit, fact_hash
 from lm_eval_kprobe.prompts.paraphrasing import DEFAULT_TRANSLATOR, beam_translator, paraphrases
 
 Output = Annotated[Path, typer.Option("--output", "-o", help="A new file to write.")]
@@ -123,6 +121,9 @@ def fit(
     model_args: ModelArgs = "",
 ) -> None:
     """Rank and weight an ensemble's prompts for a model, and save them for the option `fit`."""
+    from lm_eval_kprobe.probes.facts.ensemble import LamaEnsemble
+    from lm_eval_kprobe.probes.facts.saved_fit import FORMAT_VERSION, SavedFit, fact_hash
+
     require_new(output)
     plan = load_task(task, options).plan()
     if not isinstance(probe := plan.task.probe, LamaEnsemble) or probe.saved_fit:

@@ -1,14 +1,16 @@
 """The arguments with which commands name a model or a task, and what they load."""
 
 import json
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from lm_eval_kprobe.common import KprobeError
-from lm_eval_kprobe.running.plan import LoadedTask
-from lm_eval_kprobe.running.runner import Respondent
 from lm_eval_kprobe.scoring.base import Scorer
+
+if TYPE_CHECKING:
+    from lm_eval_kprobe.running.plan import LoadedTask
+    from lm_eval_kprobe.running.runner import Respondent
 
 MODEL_HELP = "A causal or masked model: its name on the Hub, or its folder."
 
@@ -20,7 +22,7 @@ ModelArgs = Annotated[
 ]
 
 
-def load_respondent(model: str, model_args: str) -> Respondent:
+def load_respondent(model: str, model_args: str) -> "Respondent":
     from lm_eval_kprobe.api import load_model
     from lm_eval_kprobe.harness.models import as_respondent, choose_scorer, parse_model_args
 
@@ -32,8 +34,9 @@ def load_scorer(model: str, model_args: str) -> Scorer:
     return load_respondent(model, model_args).scorer
 
 
-def load_task(task: str, options: str) -> LoadedTask:
+def load_task(task: str, options: str) -> "LoadedTask":
     from lm_eval_kprobe.harness.catalog import find_task
+    from lm_eval_kprobe.running.plan import LoadedTask
 
     return LoadedTask(find_task(task, parse_options(options)))
 

@@ -14,8 +14,6 @@ from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.cache import require_new, write_atomically
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.prompt_sets import read_prompts
-from lm_eval_kprobe.running.definition import define_task
-from lm_eval_kprobe.running.plan import LoadedTask
 
 Kind = Literal["facts", "edits", "triples", "choices", "pairs"]
 
@@ -40,6 +38,9 @@ def new(
     options: TaskOptions = "{}",
 ) -> None:
     """Check a file of your own, say what was understood, and write a task YAML for it."""
+    from lm_eval_kprobe.running.definition import define_task
+    from lm_eval_kprobe.running.plan import LoadedTask
+
     if not re.fullmatch(r"[A-Za-z][\w-]*", name, re.ASCII) or name.lower().startswith("kprobe"):
         raise KprobeError(
             f"{name!r} cannot name a task. Use letters, digits and _, and do not start with kprobe."

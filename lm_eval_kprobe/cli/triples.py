@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from lm_eval_kprobe.cli.model import Model, ModelArgs, load_scorer
 from lm_eval_kprobe.cli.output import console, table

@@ -79,7 +79,8 @@ def stream_lines(name: str, stream: IO[bytes]) -> Iterator[tuple[int, str]]:
                         f"{name}, line {number}: longer than the limit of "
                         f"{MAX_LINE_CHARACTERS:,} characters. Put each record on its own line."
                     )
-                line.encode()
+                if not line.isascii():
+                    line.encode()
                 yield number, line
         except UnicodeError as error:
             raise _not_utf8(name, number) from error

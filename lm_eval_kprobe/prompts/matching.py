@@ -15,6 +15,7 @@ _SENTENCE_END = re.compile(
     r"[.!?](?<!\b[A-Z]\.)(?<!\b(?:Mr|Ms|Dr|St|Mt|No|Jr|Sr|vs)\.)(?<!\bMrs\.)"
     r"[\"')\]]?\s+(?=[\"'(]?[A-Z])"
 )
+_PUNCTUATION = re.compile(r"[^\w ]")
 
 
 class Mention(NamedTuple):
@@ -40,25 +41,41 @@ class Mention(NamedTuple):
 
 
 class PairFinder:
-    """Looks for all subjects in one pass, and for their objects only where a subject occurs."""
+    """Finds all names in one pass (Aho-Corasick), and then pairs up those that make a fact."""
 
     def __init__(self, facts: Iterable[Fact], max_words_between: int) -> None:
+        self._relations: dict[str, dict[str, list[str]]] = {}
+        names = set()
+        for fact in dict.fromkeys(facts):
+            by_object = self._relations.setdefault(fact.subject, {})
+            by_object.setdefault(fact.object, []).append(fact.relation)
+            names |= {fact.subject, fact.object}
         self._automaton = Automaton()
-        for subject, own in grouped(dict.fromkeys(facts), lambda fact: fact.subject).items():
-            self._automaton.add_word(subject, own)
+        for key, alike in grouped(names, _spaced).items():
+            self._automaton.add_word(key, alike)
         self._automaton.make_automaton()
         self._too_far = re.compile(rf"(?:\W*+\w[\w']*+){{{max_words_between + 1}}}")
 
     def mentions(self, passage: str) -> Iterator[Mention]:
-        for last, facts in self._automaton.iter(passage):
-            for fact in facts:
-                if fact.object not in passage:
-                    continue
-                if not _is_whole(passage, subject := (last + 1 - len(fact.subject), last + 1)):
-                    break
-                for found in _occurrences(passage, fact.object):
-                    if self._are_close(passage, min(subject, found), max(subject, found)):
-                        yield Mention(fact.relation, passage, subject, found)
+        # A match ends on the space after the name, which the leading space shifts by one.
+        ends = [
+            (name, last - 1)
+            for last, alike in self._automaton.iter(_spaced(passage))
+            for name in alike
+        ]
+        pairs = [
+            (subject, end, name, other_end)
+            for subject, end in ends
+            if (by_object := self._relations.get(subject))
+            for name, other_end in ends
+            if name in by_object
+        ]
+        for subject, end, name, other_end in pairs:
+            here, there = (end - len(subject), end), (other_end - len(name), other_end)
+            is_exact = passage.endswith(subject, 0, end) and passage.endswith(name, 0, other_end)
+            if is_exact and self._are_close(passage, min(here, there), max(here, there)):
+                for relation in self._relations[subject][name]:
+                    yield Mention(relation, passage, here, there)
 
     def _are_close(self, passage: str, first: Span, second: Span) -> bool:
         return (
@@ -69,14 +86,6 @@ class PairFinder:
         )
 
 
-def _is_whole(text: str, span: Span) -> bool:
-    start, end = span
-    return not (text[end : end + 1].isalnum() or text[start - 1 : start].isalnum())
-
-
-def _occurrences(text: str, name: str) -> Iterator[Span]:
-    start = text.find(name)
-    while start >= 0:
-        if _is_whole(text, span := (start, start + len(name))):
-            yield span
-        start = text.find(name, start + 1)
+def _spaced(text: str) -> str:
+    """Turn every word boundary into a space, so that only whole names can match."""
+    return f" {_PUNCTUATION.sub(' ', text)} "

@@ -4,7 +4,7 @@ import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
-from functools import cache
+from functools import cache, lru_cache
 from itertools import islice
 from multiprocessing import get_context
 from typing import Any
@@ -39,15 +39,14 @@ class Miner:
             mentions = [mention.in_its_sentence() for mention in mentions]
             texts = sorted({m.text for m in mentions if len(m.text) <= _MAX_PARSED_CHARACTERS})
             parses = dict(zip(texts, load_pipeline(self._pipeline).pipe(texts), strict=True))
-        counts: Counts = Counter()
-        for mention in mentions:
-            extents = {mention.extent}
-            if mention.text in parses:
-                extents.add(_path_extent(parses[mention.text], mention))
-            for extent in extents:
-                if _is_useful(prompt := _prompt(mention, extent)):
-                    counts[mention.relation, prompt] += 1
-        return counts
+        counts = Counter((m.relation, _prompt(m, m.extent)) for m in mentions)
+        counts.update(
+            (mention.relation, _prompt(mention, extent))
+            for mention in mentions
+            if mention.text in parses
+            and (extent := _path_extent(parses[mention.text], mention)) != mention.extent
+        )
+        return Counter({key: count for key, count in counts.items() if _is_useful(key[1])})
 
 
 @cache
@@ -81,12 +80,15 @@ def _path_extent(parse: Any, mention: Mention) -> Span:
 
 
 def _prompt(mention: Mention, extent: Span) -> str:
-    (first, one), (second, other) = sorted([(mention.subject, "[X]"), (mention.object, "[Y]")])
-    text = mention.text
-    parts = (text[extent[0] : first[0]], one, text[first[1] : second[0]], other)
-    return " ".join(("".join(parts) + text[second[1] : extent[1]]).split())
+    _, text, first, second = mention
+    one, other = "[X]", "[Y]"
+    if first > second:
+        first, second, one, other = second, first, other, one
+    before, between = text[extent[0] : first[0]], text[first[1] : second[0]]
+    return " ".join(f"{before}{one}{between}{other}{text[second[1] : extent[1]]}".split())
 
 
+@lru_cache(maxsize=2**14)
 def _is_useful(prompt: str) -> bool:
     words = _WORD.findall(prompt.lower())
     has_each_slot_once = prompt.count("[X]") == prompt.count("[Y]") == 1
