@@ -1,6 +1,5 @@
 """Mines prompts from a corpus: middle words and dependency paths (Jiang et al. 2020)."""
 
-import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -13,7 +12,7 @@ from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.facts import Fact
-from lm_eval_kprobe.prompts.matching import Mention, PairFinder
+from lm_eval_kprobe.prompts.matching import Mention, PairFinder, spaced
 from lm_eval_kprobe.scoring.base import Span
 
 Counts = Counter[tuple[str, str]]
@@ -22,8 +21,7 @@ Counts = Counter[tuple[str, str]]
 _MAX_WORDS = 10
 _MAX_PARSED_CHARACTERS = 2000
 _PASSAGES_PER_CHUNK = 2000
-_WORD = re.compile(r"\w[\w']*")
-_NO_CONTENT = ENGLISH_STOP_WORDS | {"s", "x", "y"}  # the possessive, and the slots
+_NO_CONTENT = ENGLISH_STOP_WORDS | {"s"}  # the possessive
 
 
 class Miner:
@@ -39,14 +37,18 @@ class Miner:
             mentions = [mention.in_its_sentence() for mention in mentions]
             texts = sorted({m.text for m in mentions if len(m.text) <= _MAX_PARSED_CHARACTERS})
             parses = dict(zip(texts, load_pipeline(self._pipeline).pipe(texts), strict=True))
-        counts = Counter((m.relation, _prompt(m, m.extent)) for m in mentions)
-        counts.update(
-            (mention.relation, _prompt(mention, extent))
-            for mention in mentions
-            if mention.text in parses
-            and (extent := _path_extent(parses[mention.text], mention)) != mention.extent
-        )
-        return Counter({key: count for key, count in counts.items() if _is_useful(key[1])})
+        counts: Counts = Counter()
+        for mention in mentions:
+            extents = {(mention.first[0], mention.second[1])}
+            if parses and mention.text in parses:
+                extents.add(_path_extent(parses[mention.text], mention))
+            text, first, second, roles = mention
+            for start, end in extents:
+                around = (text[start : first[0]], text[first[1] : second[0]], text[second[1] : end])
+                if prompts := _prompts(*around):
+                    for relation, subject_is_second in roles:
+                        counts[relation, prompts[subject_is_second]] += 1
+        return counts
 
 
 @cache
@@ -67,37 +69,27 @@ def load_pipeline(name: str) -> Any:
 
 def _path_extent(parse: Any, mention: Mention) -> Span:
     """Return the characters from the leftmost to the rightmost word on the shortest path."""
-    spans = [
-        parse.char_span(*s, alignment_mode="expand") for s in (mention.subject, mention.object)
-    ]
+    spans = [parse.char_span(*s, alignment_mode="expand") for s in (mention.first, mention.second)]
     one, other = ([span.root, *span.root.ancestors] for span in spans)
     junction = next((token for token in one if token in other), None)
-    if junction is None:  # the parser saw two sentences
-        return mention.extent
-    path = one[: one.index(junction) + 1] + other[: other.index(junction)]
-    start, end = mention.extent
-    return min(start, *(t.idx for t in path)), max(end, *(t.idx + len(t) for t in path))
-
-
-def _prompt(mention: Mention, extent: Span) -> str:
-    _, text, first, second = mention
-    one, other = "[X]", "[Y]"
-    if first > second:
-        first, second, one, other = second, first, other, one
-    before, between = text[extent[0] : first[0]], text[first[1] : second[0]]
-    return " ".join(f"{before}{one}{between}{other}{text[second[1] : extent[1]]}".split())
+    # Without a junction, the parser saw two sentences.
+    path = (
+        [] if junction is None else one[: one.index(junction) + 1] + other[: other.index(junction)]
+    )
+    starts, ends = [t.idx for t in path], [t.idx + len(t) for t in path]
+    return min([mention.first[0], *starts]), max([mention.second[1], *ends])
 
 
 @lru_cache(maxsize=2**14)
-def _is_useful(prompt: str) -> bool:
-    words = _WORD.findall(prompt.lower())
-    has_each_slot_once = prompt.count("[X]") == prompt.count("[Y]") == 1
-    return (
-        prompt.isprintable()
-        and has_each_slot_once
-        and len(words) <= _MAX_WORDS + 2
-        and not _NO_CONTENT.issuperset(words)
-    )
+def _prompts(before: str, between: str, after: str) -> tuple[str, str] | None:
+    """Return the prompt with the subject first and with it second, if these words make one."""
+    own = f"{before} {between} {after}"
+    words = spaced(own).lower().split()
+    if len(words) > _MAX_WORDS or _NO_CONTENT.issuperset(words) or "[X]" in own or "[Y]" in own:
+        return None
+    forward = " ".join(f"{before}[X]{between}[Y]{after}".split())
+    backward = " ".join(f"{before}[Y]{between}[X]{after}".split())
+    return (forward, backward) if forward.isprintable() else None
 
 
 def mine(
