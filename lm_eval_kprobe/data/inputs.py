@@ -1,6 +1,5 @@
 """Opens a task's input files, and remembers their hashes for its signature."""
 
-import hashlib
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
@@ -34,8 +33,9 @@ class Inputs:
             raise KprobeError(
                 f"Cannot read {path} (given as {role}): {error.strerror}. Check the path."
             ) from error
-        self.record(role, hashlib.sha256(content).hexdigest())
-        return InputFile(str(path), content)
+        file = InputFile(str(path), content)
+        self.record(role, file.sha256)
+        return file
 
     def record(self, role: str, content_hash: str) -> None:
         """Note an input that is no file, such as a helper model."""

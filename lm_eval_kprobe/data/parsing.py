@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import hashlib
 import io
 import json
 import re
@@ -115,6 +116,10 @@ class InputFile:
     @property
     def suffix(self) -> str:
         return PurePath(self.name.lower().removesuffix(".gz")).suffix
+
+    @property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.content).hexdigest()
 
     def error(self, place: str, problem: str) -> KprobeError:
         return KprobeError(f"{self.name}, {place}: {problem}")

@@ -7,11 +7,11 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel
 
-from lm_eval_kprobe.common import digest
 from lm_eval_kprobe.data.cache import write_atomically
 from lm_eval_kprobe.data.facts import Prompt, with_both_slots
+from lm_eval_kprobe.data.folders import open_members
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.data.own_facts import RELATION_COLUMNS, files_by_relation
+from lm_eval_kprobe.data.own_facts import RELATION_COLUMNS
 from lm_eval_kprobe.data.parsing import InputFile, OptionalText, Text, readable_version
 from lm_eval_kprobe.data.tables import column, is_structured, read_table
 
@@ -43,15 +43,13 @@ class PromptSet:
 
 def read_prompts(path: Path, inputs: Inputs) -> PromptSet:
     """Read a table, a text file with one prompt to a line, or a folder of RELATION.* files."""
-    files = files_by_relation(path) if path.is_dir() else [("", None, path)]
-    entries = tuple(
-        row.model_copy(update={"relation": row.relation or relation})
-        for relation, _, file_path in files
-        for row in prompt_rows(inputs.open("prompts", file_path))
+    return PromptSet(
+        tuple(
+            row.model_copy(update={"relation": row.relation or member.relation})
+            for member in open_members(path, "prompts", inputs)
+            for row in prompt_rows(member.file)
+        )
     )
-    if path.is_dir():
-        inputs.record("prompts", digest([entry.relation for entry in entries]))
-    return PromptSet(entries)
 
 
 def prompt_rows(file: InputFile) -> list[PromptRow]:

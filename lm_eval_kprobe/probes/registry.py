@@ -6,7 +6,8 @@ from lm_eval_kprobe.probes.base import Probe
 from lm_eval_kprobe.probes.commonsense.likelihood import Likelihood
 from lm_eval_kprobe.probes.commonsense.pmi import Pmi
 from lm_eval_kprobe.probes.commonsense.tails import Hits, Opposites
-from lm_eval_kprobe.probes.edits.counterfact import AuthorsIke, Ike, PromptEditing, Unedited
+from lm_eval_kprobe.probes.edits.counterfact import Unedited
+from lm_eval_kprobe.probes.edits.edited import AuthorsIke, Ike, PromptEditing
 from lm_eval_kprobe.probes.edits.templama import TempLama
 from lm_eval_kprobe.probes.facts.ensemble import LamaEnsemble
 from lm_eval_kprobe.probes.facts.single import Bear, Lama

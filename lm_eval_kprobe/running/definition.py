@@ -47,7 +47,10 @@ class TaskDefinition:
         return {name: str(value) for name, value in self.options if isinstance(value, Path)}
 
     def scoring_options(self) -> dict[str, Any]:
-        """Return the options that change scores. A file counts by its content, not its path."""
+        """Return the options that change scores. A file counts by its content, not its path.
+
+        Unset ones are left out, so a new option that defaults to None keeps old runs comparable.
+        """
         return self.options.model_dump(
             mode="json", by_alias=True, exclude_none=True, exclude={"scorer", *self.own_files()}
         )

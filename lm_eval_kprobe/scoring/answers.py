@@ -1,13 +1,13 @@
 """Tokenised answers, laid out once so that every gap that has them can reuse the work."""
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache
 from itertools import chain
 
 import numpy as np
 
 from lm_eval_kprobe.scoring.base import Floats, Ints
-from lm_eval_kprobe.scoring.tokens import Tokens
+from lm_eval_kprobe.scoring.tokens import TextEncoder, Tokens
 
 
 class AnswerTokens:
@@ -41,3 +41,13 @@ class AnswerTokens:
         """For each answer length, the places in `flat` of the answers that have it."""
         length_of_token = np.repeat(self.lengths, self.lengths)
         return {int(n): np.flatnonzero(length_of_token == n) for n in np.unique(self.lengths)}
+
+
+def answer_tokeniser(encoder: TextEncoder) -> Callable[[str, str, tuple[str, ...]], AnswerTokens]:
+    """Return a function that tokenises answers behind an anchor and a space, and remembers them."""
+
+    @lru_cache(maxsize=64)
+    def tokenise(anchor: str, space: str, answers: tuple[str, ...]) -> AnswerTokens:
+        return AnswerTokens(encoder.behind(anchor, [space + answer for answer in answers]))
+
+    return tokenise

@@ -1,12 +1,12 @@
 """The scorer for local left-to-right models."""
 
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 import numpy as np
 
 from lm_eval_kprobe.common import log
-from lm_eval_kprobe.scoring.answers import AnswerTokens
+from lm_eval_kprobe.scoring.answers import AnswerTokens, answer_tokeniser
 from lm_eval_kprobe.scoring.base import (
     Gap,
     Pll,
@@ -48,7 +48,7 @@ class CausalScorer(Scorer):
         self._prefix: Tokens = (prefix_token,)
         self._window = window
         self._fallback: str | None = None
-        self._shared_answers = lru_cache(maxsize=64)(self._tokenise_answers)
+        self._shared_answers = answer_tokeniser(encoder)
 
     def score_answers(self, gaps: Sequence[Gap]) -> list[Scores]:
         requests_by_gap = [self._requests(gap) for gap in gaps]
@@ -130,9 +130,6 @@ class CausalScorer(Scorer):
                 requests.append((start, AnswerTokens([whole[join:]])))
         require_tokens(f"{gap.before}[answer]", min(a.lengths.min() for _, a in requests))
         return requests
-
-    def _tokenise_answers(self, anchor: str, space: str, answers: Sequence[str]) -> AnswerTokens:
-        return AnswerTokens(self.encoder.behind(anchor, [space + answer for answer in answers]))
 
 
 def _input_length(requests: Sequence[Request]) -> int:

@@ -1,14 +1,13 @@
 """The scorer for local masked language models."""
 
 from collections.abc import Collection, Sequence
-from functools import lru_cache
 
 import numpy as np
 from transformers import PretrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from lm_eval_kprobe.common import KprobeError
-from lm_eval_kprobe.scoring.answers import AnswerTokens
+from lm_eval_kprobe.scoring.answers import AnswerTokens, answer_tokeniser
 from lm_eval_kprobe.scoring.base import (
     Floats,
     Gap,
@@ -54,7 +53,7 @@ class MaskedScorer(MaskedScoring):
         self.encoder = encoder
         self._mask: int = tokenizer.mask_token_id
         self._window: int = min(window, tokenizer.model_max_length)
-        self._shared_answers = lru_cache(maxsize=64)(self._tokenise_answers)
+        self._shared_answers = answer_tokeniser(encoder)
 
     def score_answers(self, gaps: Sequence[Gap]) -> list[Scores]:
         """Run one pass per answer length, with that many masks in the gap."""
@@ -133,9 +132,6 @@ class MaskedScorer(MaskedScoring):
         answers = self._shared_answers(anchor, space, gap.answers)
         require_tokens(f"{gap.before}[answer]", answers.lengths.min())
         return self.encoder.encode([text])[0], answers, self.encoder.behind(ANCHOR, [gap.after])[0]
-
-    def _tokenise_answers(self, anchor: str, space: str, answers: Sequence[str]) -> AnswerTokens:
-        return AnswerTokens(self.encoder.behind(anchor, [space + answer for answer in answers]))
 
     def _tokens_in(self, text: str, span: Span | None) -> list[int]:
         if span is None:

@@ -247,7 +247,7 @@ def test_a_bad_template_fails_before_any_scoring(edits, tmp_path, source, messag
 
 def test_the_authors_protocol_takes_their_neighbours_and_copies_the_tested_fact(edits, monkeypatch):
     monkeypatch.setattr(
-        "lm_eval_kprobe.probes.edits.counterfact.read_authors_neighbours",
+        "lm_eval_kprobe.probes.edits.edited.read_authors_neighbours",
         lambda _: {"0": ["30", "999", "7"]},
     )
     (outcome,) = ike("kprobex_ike_paper", k=3, **edits()).outcomes

@@ -85,11 +85,7 @@ class TailProbe(Probe[Queries]):
 
     @abstractmethod
     def _judge(
-        self,
-        item: Item[Queries],
-        candidates: Candidates,
-        scores: Sequence[Floats],
-        counts: dict[str, int],
+        self, item: Item[Queries], candidates: Candidates, scores: Sequence[Floats]
     ) -> Outcome: ...
 
     def part(self, item: Item[Queries]) -> str:
@@ -110,7 +106,8 @@ class TailProbe(Probe[Queries]):
             if any(all(map(candidates.excuses, query.golds)) for query in item.record):
                 outcomes.append(item.outcome(counts=counts | {"no_gold_left": 1}))
             else:
-                outcomes.append(self._judge(item, candidates, rows, counts))
+                judged = self._judge(item, candidates, rows)
+                outcomes.append(replace(judged, counts=judged.counts | +Counter(counts)))
         return outcomes
 
     def _items(self, relations: Sequence[str]) -> list[Item[Queries]]:
@@ -167,11 +164,7 @@ class Hits(TailProbe):
         return [(relation,) for relation in sorted(self._tails)]
 
     def _judge(
-        self,
-        item: Item[Queries],
-        candidates: Candidates,
-        scores: Sequence[Floats],
-        counts: dict[str, int],
+        self, item: Item[Queries], candidates: Candidates, scores: Sequence[Floats]
     ) -> Outcome:
         (query,), (row,) = item.record, scores
         values = {
@@ -179,7 +172,7 @@ class Hits(TailProbe):
         }
         prediction = candidates.prediction(row)
         details = {"top": leaders(candidates.words, row)}
-        return item.outcome(prediction, values, counts | {"tied": prediction is None}, details)
+        return item.outcome(prediction, values, {"tied": prediction is None}, details)
 
 
 class Opposites(TailProbe):
@@ -192,11 +185,7 @@ class Opposites(TailProbe):
         return _OPPOSITES
 
     def _judge(
-        self,
-        item: Item[Queries],
-        candidates: Candidates,
-        scores: Sequence[Floats],
-        counts: dict[str, int],
+        self, item: Item[Queries], candidates: Candidates, scores: Sequence[Floats]
     ) -> Outcome:
         # Lower is better here, so a tie must count as inside the list to be no win.
         tops = {k: [_top(candidates, row, k, with_ties=True) for row in scores] for k in _TOP_K}
@@ -207,6 +196,6 @@ class Opposites(TailProbe):
         return item.outcome(
             " / ".join(prediction or "?" for prediction in predictions),
             values,
-            counts | {"tied": predictions.count(None)},
+            {"tied": predictions.count(None)},
             {"top": [leaders(candidates.words, row) for row in scores]},
         )
