@@ -17,10 +17,10 @@ from lm_eval_kprobe.scoring.transcript import Transcript
 
 
 @cache
-def pretrained(name):
-    """Load a real model in float32, once per session."""
+def pretrained(name, dtype="float32"):
+    """Load a real model, once for all tests."""
     try:
-        return load_model(name, device="cpu", dtype="float32")
+        return load_model(name, device="cpu", dtype=dtype)
     except KprobeError as error:
         missing(str(error))
 

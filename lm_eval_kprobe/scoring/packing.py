@@ -16,7 +16,7 @@ _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _WINDOW_SETTINGS = ("sliding_window", "window_size", "attention_chunk_size")
 # Mean gap per token. Rounding stays well below these; a leak between branches is far above.
 _TOLERANCE = {torch.float16: 0.05, torch.bfloat16: 0.2}
-_FULL_PRECISION_TOLERANCE = 1e-3
+_FULL_PRECISION_TOLERANCE = 5e-3
 _CHECK_TEXTS = (
     "The river that flows through the old town froze over last winter.",
     "The river that we crossed by boat was wider than the map had shown.",

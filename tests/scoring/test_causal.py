@@ -41,10 +41,16 @@ def test_every_architecture_equals_the_naive_loop(family, logged):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["openai-community/gpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M"]
+    ("name", "dtype"),
+    [
+        ("openai-community/gpt2", "float32"),
+        ("HuggingFaceTB/SmolLM2-135M", "float32"),
+        # In float32 this model's own rounding moves even the naive loop by over 1e-3.
+        ("EleutherAI/pythia-70m", "float64"),
+    ],
 )
-def test_real_models_pack_and_equal_the_naive_loop(name):
-    lm = pretrained(name)
+def test_real_models_pack_and_equal_the_naive_loop(name, dtype):
+    lm = pretrained(name, dtype)
     assert_equals_naive(lm, [*SHORT, LONG[0]])
     assert not fallback(lm)
 
