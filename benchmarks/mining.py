@@ -19,7 +19,7 @@ from lm_eval_kprobe.prompts.mining import mine
 
 MINED_RELATIONS = ["P19", "P20", "P103", "P176", "P449"]
 TESTED_RELATIONS = ["P19", "P176"]
-PROMPTS = 15
+PROMPTS = 10
 
 
 def speed(arguments):
@@ -67,7 +67,7 @@ def quality(arguments):
         subprocess.run([*command, "--pipeline", arguments.pipeline], check=True)
 
         model = load_model("google-bert/bert-base-cased")
-        options = {"facts": facts, "relations": TESTED_RELATIONS, "train_facts": 30}
+        options = {"facts": facts, "relations": TESTED_RELATIONS, "train_facts": 20}
         for source, path in sets.items():
             result = evaluate(model, "kprobe_lama_mined", options=options | {"prompts": path})
             for relation, metrics in result.record.groups.items():
