@@ -19,6 +19,7 @@ _SENTENCE_END = re.compile(
 # Far more names than a prompt's few words can span. It keeps a long passage from being quadratic.
 _NAMES_IN_REACH = 200
 _PUNCTUATION = re.compile(r"[^\w ]")
+_ASCII_SPACED = re.sub(rb"\W", b" ", bytes(range(256)))
 
 
 class Mention(NamedTuple):
@@ -77,4 +78,6 @@ class PairFinder:
 
 def spaced(text: str) -> str:
     """Turn every word boundary into a space, so that only whole names can match."""
+    if text.isascii():  # the common case, and several times faster
+        return f" {text.encode().translate(_ASCII_SPACED).decode()} "
     return f" {_PUNCTUATION.sub(' ', text)} "

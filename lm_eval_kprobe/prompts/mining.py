@@ -4,7 +4,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from functools import cache, lru_cache
-from itertools import islice
+from itertools import chain, islice
 from multiprocessing import get_context
 from typing import Any
 
@@ -31,7 +31,7 @@ class Miner:
         self._pipeline = pipeline
 
     def count(self, passages: Iterable[str]) -> Counts:
-        mentions = [mention for passage in passages for mention in self._finder.mentions(passage)]
+        mentions: Iterable[Mention] = chain.from_iterable(map(self._finder.mentions, passages))
         parses = {}
         if self._pipeline:
             mentions = [mention.in_its_sentence() for mention in mentions]
