@@ -19,7 +19,7 @@ from lm_eval_kprobe.prompts.mining import mine
 
 MINED_RELATIONS = ["P19", "P20", "P103", "P176", "P449"]
 TESTED_RELATIONS = ["P19", "P176"]
-PROMPTS = 10
+PROMPTS = 30  # as many as LPAQA released
 
 
 def speed(arguments):
@@ -65,9 +65,13 @@ def quality(arguments):
         command = ["kprobe", "mine", arguments.corpus, "--facts", facts, "-o", sets["ours"]]
         command += ["--prompts", write("manual", prompts(1)), "--top", str(PROMPTS)]
         subprocess.run([*command, "--pipeline", arguments.pipeline], check=True)
+        mined = [json.loads(line) for line in sets["ours"].read_text().splitlines()]
+        for relation in MINED_RELATIONS:
+            found = [row for row in mined if row["relation"] == relation and "mentions" in row]
+            print(relation, [(row["prompt"], row["mentions"]) for row in found[:8]])
 
         model = load_model("google-bert/bert-base-cased")
-        options = {"facts": facts, "relations": TESTED_RELATIONS, "train_facts": 20}
+        options = {"facts": facts, "relations": TESTED_RELATIONS}
         for source, path in sets.items():
             result = evaluate(model, "kprobe_lama_mined", options=options | {"prompts": path})
             for relation, metrics in result.record.groups.items():
