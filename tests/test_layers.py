@@ -6,7 +6,10 @@ import pytest
 from support import ROOT
 
 PACKAGE = ROOT / "lm_eval_kprobe"
-LAYERS = "cli api harness running results probes prompts editing scoring stats data common".split()  # noqa: SIM905
+LAYERS = [
+    *("cli", "api", "harness", "running", "results", "probes", "tuning", "prompts", "editing"),
+    *("scoring", "stats", "data", "common"),
+]
 
 
 def imported_modules(path):

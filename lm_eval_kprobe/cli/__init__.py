@@ -7,7 +7,7 @@ import traceback
 
 import typer
 
-from lm_eval_kprobe.cli import ask, compare, data, explain, making, new, report, show, triples
+from lm_eval_kprobe.cli import ask, compare, data, explain, making, new, report, show, triples, tune
 from lm_eval_kprobe.common import KprobeError, log
 
 BAD_INPUT = 2
@@ -31,6 +31,7 @@ for command in (
     making.mine,
     making.paraphrase,
     making.fit,
+    tune.tune,
 ):
     app.command()(command)
 

@@ -9,6 +9,7 @@ from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.scoring.base import Scorer
 
 if TYPE_CHECKING:
+    from lm_eval_kprobe.harness.models import LM
     from lm_eval_kprobe.running.plan import LoadedTask
     from lm_eval_kprobe.running.runner import Respondent
 
@@ -22,11 +23,17 @@ ModelArgs = Annotated[
 ]
 
 
-def load_respondent(model: str, model_args: str) -> "Respondent":
+def load_lm(model: str, model_args: str, **defaults: object) -> "LM":
     from lm_eval_kprobe.api import load_model
-    from lm_eval_kprobe.harness.models import as_respondent, choose_scorer, parse_model_args
+    from lm_eval_kprobe.harness.models import parse_model_args
 
-    lm = load_model(model, **parse_model_args(model_args))
+    return load_model(model, **(defaults | parse_model_args(model_args)))
+
+
+def load_respondent(model: str, model_args: str) -> "Respondent":
+    from lm_eval_kprobe.harness.models import as_respondent, choose_scorer
+
+    lm = load_lm(model, model_args)
     return as_respondent(lm, choose_scorer(lm))
 
 

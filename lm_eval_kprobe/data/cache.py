@@ -1,8 +1,10 @@
 """The user's cache folder, and writing files that are never seen half-written."""
 
 import os
+import shutil
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -31,7 +33,7 @@ def read_cached(path: Path, parse: Callable[[bytes], T]) -> T | None:
 
 def write_atomically(path: Path, content: bytes) -> None:
     """Replace `path` in one step, so that other processes see the old file or the new one."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    draft = _draft_of(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -43,9 +45,28 @@ def write_atomically(path: Path, content: bytes) -> None:
         raise unwritable(path, error) from error
 
 
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yield a folder to fill. It gets the name `path` once it is whole, and replaces nothing."""
+    require_new(path)
+    draft = _draft_of(path)
+    try:
+        draft.mkdir(parents=True)
+    except OSError as error:
+        raise unwritable(path, error) from error
+    try:
+        yield draft
+    except BaseException:
+        shutil.rmtree(draft)
+        raise
+    if os.path.lexists(path):
+        raise KprobeError(f"{path} has appeared meanwhile, so the result is in {draft}. Rename it.")
+    draft.rename(path)
+
+
 def require_new(path: Path) -> None:
     """Check before long work that its output will replace nothing."""
-    if path.exists():
+    if os.path.lexists(path):
         raise KprobeError(f"{path} exists already. Remove it, or choose another name.")
 
 
@@ -53,3 +74,7 @@ def unwritable(path: Path, error: OSError) -> KprobeError:
     in_cache = path.is_relative_to(cache_folder())
     fix = "Set KPROBE_CACHE to" if in_cache else "Choose"
     return KprobeError(f"Cannot write {path}: {error.strerror}. {fix} a writable folder.")
+
+
+def _draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex}")

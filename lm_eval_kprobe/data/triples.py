@@ -54,12 +54,16 @@ def read_labelled_triples(inputs: Inputs, split: PublishedSplit, *, mini: bool) 
     return read_own_triples(file, relations=None, labelled=True)
 
 
+def read_training_triples(inputs: Inputs) -> list[Triple]:
+    training = _cells(inputs.published("ckbc/train100k.txt.gz"))
+    return [Triple(relation, head, tail) for relation, head, tail, _ in training]
+
+
 def read_known_triples(inputs: Inputs) -> list[Triple]:
     """Read the training set, and the list of synonyms and antonyms."""
-    training = _cells(inputs.published("ckbc/train100k.txt.gz"))
     word_pairs = _cells(inputs.published("conceptnet/synonym-antonym-single-word.txt"))
     return [
-        *(Triple(relation, head, tail) for relation, head, tail, _ in training),
+        *read_training_triples(inputs),
         *(Triple(relation, head, tail) for head, relation, tail in word_pairs),
     ]
 

@@ -18,7 +18,7 @@ from lm_eval_kprobe.scoring.answers import AnswerTokens
 from lm_eval_kprobe.scoring.base import Sentence
 from lm_eval_kprobe.scoring.causal import CausalScorer
 from lm_eval_kprobe.scoring.masked import MaskedScorer, is_masked
-from lm_eval_kprobe.scoring.network import Readout
+from lm_eval_kprobe.scoring.rows import Readout
 
 T = TypeVar("T")
 TokenisedRequest = tuple[tuple[str, str] | None, list[int], list[int]]

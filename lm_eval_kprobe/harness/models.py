@@ -77,7 +77,7 @@ def _build_local_scorer(lm: HFLM) -> CausalScorer | MaskedScorer:
     if is_masked(lm.config):
         return MaskedScorer(network, TransformersEncoder(lm.tokenizer), window=lm.max_length)
     encoder = TransformersEncoder(lm.tokenizer, add_special=lm.add_bos_token is not False)
-    return CausalScorer(network, encoder, prefix_token=lm.prefix_token_id, window=lm.max_length)
+    return CausalScorer(network, encoder, prefix=(lm.prefix_token_id,), window=lm.max_length)
 
 
 def _require_masked_head(lm: HFLM) -> None:

@@ -1,5 +1,6 @@
 """The scorer for local left-to-right models."""
 
+import sys
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -18,8 +19,9 @@ from lm_eval_kprobe.scoring.base import (
     require_tokens,
     too_long,
 )
-from lm_eval_kprobe.scoring.network import Network, Readout
+from lm_eval_kprobe.scoring.network import Network, RowTooLongError
 from lm_eval_kprobe.scoring.packing import Packing, assess_packing
+from lm_eval_kprobe.scoring.rows import Readout
 from lm_eval_kprobe.scoring.tokens import (
     ANCHOR,
     TextEncoder,
@@ -41,20 +43,19 @@ class CausalScorer(Scorer):
     encoder: TextEncoder
 
     def __init__(
-        self, network: Network, encoder: TextEncoder, *, prefix_token: int, window: int
+        self, network: Network, encoder: TextEncoder, *, prefix: Tokens, window: int
     ) -> None:
+        """`prefix` stands in for an empty context."""
         self.network = network
         self.encoder = encoder
-        self._prefix: Tokens = (prefix_token,)
-        self._window = window
+        self.prefix = prefix
+        self.window = window
         self._fallback: str | None = None
+        self._longest_row_in_memory = sys.maxsize
         self._shared_answers = answer_tokeniser(encoder)
 
     def score_answers(self, gaps: Sequence[Gap]) -> list[Scores]:
-        requests_by_gap = [self._requests(gap) for gap in gaps]
-        for gap, requests in zip(gaps, requests_by_gap, strict=True):
-            if (length := _input_length(requests)) > self._window:
-                raise too_long(gap.before, length, self._window)
+        requests_by_gap = [self.tokenise(gap) for gap in gaps]
         readouts = iter(self.read([request for group in requests_by_gap for request in group]))
         return [
             checked(
@@ -66,27 +67,27 @@ class CausalScorer(Scorer):
         ]
 
     def score_sentences(self, sentences: Sequence[Sentence], pll: Pll = "original") -> list[Scores]:
-        splits = [self.encoder.split(sentence.prefixes()) for sentence in sentences]
-        for sentence, (tokens, bounds) in zip(sentences, splits, strict=True):
-            require_tokens(sentence.text, len(tokens) - bounds[0])
-            if len(tokens) > self._window:
-                raise too_long(sentence.text, len(tokens), self._window)
-        readouts = self.read(
-            [
-                (self._prefix + tokens[: bounds[0]], AnswerTokens([tokens[bounds[0] :]]))
-                for tokens, bounds in splits
-            ]
-        )
+        splits = [self._split(sentence) for sentence in sentences]
+        readouts = self.read([request for request, _ in splits])
         return [
             by_piece(sentence, readout.logprobs, bounds)
             for sentence, readout, (_, bounds) in zip(sentences, readouts, splits, strict=True)
         ]
 
+    def tokenise(self, gap: Gap) -> list[Request]:
+        """Return the tokens that the model is given for a gap. They fit its window."""
+        requests = self._requests(gap)
+        self._require_window(gap.before, requests)
+        return requests
+
+    def tokenise_sentences(self, sentences: Sequence[Sentence]) -> list[Request]:
+        return [self._split(sentence)[0] for sentence in sentences]
+
     def fits(self, gap: Gap) -> bool:
-        return _input_length(self._requests(gap)) <= self._window
+        return _input_length(self._requests(gap)) <= self.window
 
     def settings(self) -> dict[str, str]:
-        settings = {"scorer": "prefix_tree", "window": str(self._window), **self.network.settings()}
+        settings = {"scorer": "prefix_tree", "window": str(self.window), **self.network.settings()}
         return settings | ({"plain_batches_because": self._fallback} if self._fallback else {})
 
     def read(self, requests: Sequence[Request]) -> list[Readout]:
@@ -94,7 +95,15 @@ class CausalScorer(Scorer):
         if not requests:
             return []
         tree = PrefixTree(requests)
-        return tree.read(self.network, row_limit=self._row_limit(tree.longest_path))
+        while True:
+            row_limit = self._row_limit(tree.longest_path)
+            try:
+                return tree.read(self.network, row_limit=row_limit)
+            except RowTooLongError as error:
+                if error.length <= tree.longest_path:
+                    raise
+                self._longest_row_in_memory = error.length // 2
+                log.warning("Out of memory. Going on with rows of %d tokens.", error.length // 2)
 
     @cached_property
     def _packing(self) -> Packing:
@@ -106,18 +115,30 @@ class CausalScorer(Scorer):
             obstacle = f"some texts are longer than its attention window of {window} tokens"
         if not obstacle:
             limit = max(_LONG_ROW_TOKENS, 2 * longest_path)
-            return min(limit, window or limit)
+            return max(longest_path, min(limit, window or limit, self._longest_row_in_memory))
         if not self._fallback:
             log.warning("Scoring this model in plain batches (exact, but slower): %s.", obstacle)
             self._fallback = obstacle
         return None
+
+    def _split(self, sentence: Sentence) -> tuple[Request, list[int]]:
+        """Tokenise a sentence, and find the bounds of its pieces."""
+        tokens, bounds = self.encoder.split(sentence.prefixes())
+        require_tokens(sentence.text, len(tokens) - bounds[0])
+        request = (self.prefix + tokens[: bounds[0]], AnswerTokens([tokens[bounds[0] :]]))
+        self._require_window(sentence.text, [request])
+        return request, bounds
+
+    def _require_window(self, text: str, requests: Sequence[Request]) -> None:
+        if (length := _input_length(requests)) > self.window:
+            raise too_long(text, length, self.window)
 
     def _requests(self, gap: Gap) -> list[Request]:
         """Tokenise a gap as the harness tokenises each (context, continuation) pair."""
         text, space = split_trailing_space(gap.before)
         (context,) = self.encoder.encode([text])
         if not context:
-            requests = [(self._prefix, self._shared_answers("", space, gap.answers))]
+            requests = [(self.prefix, self._shared_answers("", space, gap.answers))]
         elif space == " " and not self.encoder.may_merge_with_space(context[-1]):
             answers = self._shared_answers(ANCHOR, space, gap.answers)
             requests = [(self.encoder.opening + context, answers)]
@@ -126,7 +147,7 @@ class CausalScorer(Scorer):
             for whole in self.encoder.encode([gap.before + answer for answer in gap.answers]):
                 # A token that spans the join is scored as part of the answer.
                 join = shared_length(context, whole)
-                start = self.encoder.opening + whole[:join] or self._prefix
+                start = self.encoder.opening + whole[:join] or self.prefix
                 requests.append((start, AnswerTokens([whole[join:]])))
         require_tokens(f"{gap.before}[answer]", min(a.lengths.min() for _, a in requests))
         return requests

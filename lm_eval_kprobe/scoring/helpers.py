@@ -49,7 +49,7 @@ def load_coherency_model(name: str) -> Helper[Scorer]:
     scorer = CausalScorer(
         Network(model),
         TransformersEncoder(tokenizer),
-        prefix_token=tokenizer.convert_tokens_to_ids(tokenizer.bos_token or tokenizer.eos_token),
+        prefix=(tokenizer.convert_tokens_to_ids(tokenizer.bos_token or tokenizer.eos_token),),
         window=getattr(model.config, "max_position_embeddings", tokenizer.model_max_length),
     )
     return Helper(scorer, _weights_hash(model))

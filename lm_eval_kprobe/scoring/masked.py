@@ -22,7 +22,8 @@ from lm_eval_kprobe.scoring.base import (
     require_tokens,
     too_long,
 )
-from lm_eval_kprobe.scoring.network import Network, Readout, Row
+from lm_eval_kprobe.scoring.network import Network
+from lm_eval_kprobe.scoring.rows import Readout, Row
 from lm_eval_kprobe.scoring.tokens import ANCHOR, Tokens, TransformersEncoder, split_trailing_space
 
 # The tokens left of a gap, its answers, and the tokens right of it.

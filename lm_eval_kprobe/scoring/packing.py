@@ -8,7 +8,8 @@ import torch
 from transformers import PreTrainedModel
 
 from lm_eval_kprobe.scoring.answers import AnswerTokens
-from lm_eval_kprobe.scoring.network import Network, Readout
+from lm_eval_kprobe.scoring.network import Network
+from lm_eval_kprobe.scoring.rows import Readout
 from lm_eval_kprobe.scoring.tokens import TextEncoder
 from lm_eval_kprobe.scoring.tree import PrefixTree
 
@@ -72,8 +73,6 @@ def _failed_check(network: Network, encoder: TextEncoder, window: int | None) ->
     plain = Readout.join(tree.read(network, row_limit=None)).logprobs
     try:
         packed = tree.read(network, row_limit=window or len(plain) * 2)
-    except torch.OutOfMemoryError:
-        raise
     except (AssertionError, IndexError, RuntimeError, TypeError, ValueError) as error:
         return f"it rejects a packed row ({type(error).__name__}: {error})"
     gap = np.abs(Readout.join(packed).logprobs - plain).mean()

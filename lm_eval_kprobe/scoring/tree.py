@@ -6,7 +6,8 @@ import numpy as np
 
 from lm_eval_kprobe.scoring.answers import AnswerTokens
 from lm_eval_kprobe.scoring.base import Ints
-from lm_eval_kprobe.scoring.network import Network, Readout, Row
+from lm_eval_kprobe.scoring.network import Network
+from lm_eval_kprobe.scoring.rows import Readout, Row
 from lm_eval_kprobe.scoring.tokens import Tokens
 
 _ROOT = -1

@@ -1,0 +1,1 @@
+"""Fine-tunes a causal model to tell true triples from false ones."""

@@ -1,0 +1,65 @@
+"""Margin fine-tuning (Trinh and Le 2019), which adds no layer to the model."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.scoring.base import Sentence
+from lm_eval_kprobe.scoring.causal import CausalScorer
+from lm_eval_kprobe.scoring.rows import Row
+
+_WARM_UP_SHARE = 0.1
+_MAX_GRADIENT_NORM = 1.0
+
+
+@dataclass(frozen=True)
+class Batch:
+    true: Sequence[str]
+    false: Sequence[str]
+    """One for each true sentence."""
+
+
+def margin_loss(scorer: CausalScorer, batch: Batch, margin: float | None) -> torch.Tensor:
+    """Return the mean of log ppl(true) + max(0, log ppl(true) - log ppl(false) + margin).
+
+    Without a margin, that is the language-modelling loss alone.
+    """
+    texts = batch.true if margin is None else [*batch.true, *batch.false]
+    requests = scorer.tokenise_sentences([Sentence((text,)) for text in texts])
+    rows = [Row.continuing(context, answers.answers[0]) for context, answers in requests]
+    log_perplexities = scorer.network.losses(rows)
+    if margin is None:
+        return log_perplexities.mean()
+    true, false = log_perplexities.chunk(2)
+    return (true + (true - false + margin).relu()).mean()
+
+
+def tune(
+    scorer: CausalScorer,
+    batches: Sequence[Batch],
+    *,
+    margin: float | None,
+    learning_rate: float,
+    seed: int,
+) -> Iterator[float]:
+    """Change all of the model's weights, one step per batch, and yield each step's loss."""
+    from transformers import get_linear_schedule_with_warmup
+
+    model = scorer.network.model.requires_grad_().train()
+    optimiser = torch.optim.AdamW(model.parameters(), learning_rate, fused=True)
+    warm_up = int(_WARM_UP_SHARE * len(batches))
+    schedule = get_linear_schedule_with_warmup(optimiser, warm_up, len(batches))
+    torch.manual_seed(seed)  # for dropout
+    for step, batch in enumerate(batches, start=1):
+        loss = margin_loss(scorer, batch, margin)
+        if not loss.isfinite():
+            raise KprobeError(f"The loss is not finite at step {step}. Lower --learning-rate.")
+        torch.autograd.backward(loss)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), _MAX_GRADIENT_NORM)
+        optimiser.step()
+        schedule.step()
+        optimiser.zero_grad()
+        yield loss.item()
+    model.eval()
