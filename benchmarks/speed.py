@@ -1,47 +1,68 @@
-"""Time a task under plain `--model hf`, with our scorer and with `scorer: "harness"`.
+"""Time each workload beside its peers, in one process and on one copy of the model.
 
-python benchmarks/speed.py lama
-python benchmarks/speed.py ike --edits counterfact.json
+pip install -e '.[benchmarks]'
+python benchmarks/speed.py [--edits COUNTERFACT_FILE] [--only ike trex ...]
 """
 
 import argparse
+from functools import cache, partial
+from statistics import median
 
-from lm_eval.models.huggingface import HFLM
+import numpy as np
+import workloads
+from measuring import product_rate, timed
 
-from lm_eval_kprobe import evaluate
+from lm_eval_kprobe import load_model
 
-# workload: (task, items, options, batch sizes for the harness)
+CAUSAL, MASKED = "openai-community/gpt2", "google-bert/bert-base-uncased"
 WORKLOADS = {
-    "lama": ("kprobe_lama_manual", 20, {"relations": ["P19"]}, [16, 64]),
-    "ike": ("kprobe_counterfact_ike", 2, {"k": 16}, [1, 4]),
+    "ike": (workloads.ike, CAUSAL),
+    "trex": (workloads.trex, CAUSAL),
+    "bear": (workloads.bear, CAUSAL),
+    "five_shot": (workloads.multiple_choice, CAUSAL),
+    "pll": (workloads.pseudo_likelihood, MASKED),
 }
+REPEATS = 5
+
+
+def compare(name, workload, lm):
+    """Yield a table row per peer: our median run against its run at its best batch size."""
+    workload.ours()  # warms up, and runs the packing self-check
+    # The rate is measured between our runs, since a shared machine's speed drifts.
+    rounds = [(product_rate(lm.model), timed(workload.ours, lm.device)) for _ in range(REPEATS)]
+    rate = median(rate for rate, _ in rounds)
+    ours = sorted((run for _, run in rounds), key=lambda run: run.seconds)[REPEATS // 2]
+    share = workload.arithmetic.operations(lm.model) / rate / ours.seconds
+    for peer in workload.peers:
+        runs = {size: timed(partial(peer.score, size), lm.device) for size in peer.batch_sizes}
+        size, best = min(runs.items(), key=lambda entry: entry[1].seconds)
+        gap = (np.abs(np.subtract(ours.value, best.value)) / workload.token_counts).max()
+        yield (
+            f"| {name}, {workload.size} | {peer.name} ({size}) | {ours.seconds:.1f} s "
+            f"| {best.seconds:.1f} s | {best.seconds / ours.seconds:.2f}x | {gap:.0e} "
+            f"| {ours.megabytes:,.0f} / {best.megabytes:,.0f} | {share:.0%} of {rate / 1e9:.0f} |"
+        )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", choices=WORKLOADS)
-    parser.add_argument("--model", default="openai-community/gpt2")
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--edits", help="a CounterFact file, in place of the download")
+    parser.add_argument("--scale", type=int, default=1, help="multiplies every workload's size")
+    parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
-    task, items, options, batch_sizes = WORKLOADS[arguments.workload]
-    if arguments.edits:
-        options |= {"edits": arguments.edits}
-
-    lm = HFLM(arguments.model, device=arguments.device, dtype="float32")
-    evaluate(lm, task, limit=1, options=options)  # warms up, and runs the packing self-check
-    ours = evaluate(lm, task, limit=items, options=options)
-    print(f"{task}, {items} items: {ours.record.seconds:.2f} s with the prefix tree")
-    for batch_size in batch_sizes:
-        peer = HFLM(lm.model, tokenizer=lm.tokenizer, batch_size=batch_size)
-        theirs = evaluate(peer, task, limit=items, options=options | {"scorer": "harness"})
-        gap = max(
-            abs(ours.metrics[name].value - theirs.metrics[name].value) for name in ours.metrics
-        )
-        print(
-            f"harness at batch size {batch_size}: {theirs.record.seconds:.2f} s, "
-            f"{theirs.record.seconds / ours.record.seconds:.1f}x; metrics differ by {gap:.1e}"
-        )
+    load = cache(partial(load_model, device=arguments.device, dtype="float32", batch_size="auto"))
+    rows = []
+    for name in arguments.only:
+        build, model = WORKLOADS[name]
+        rows += compare(name, build(load(model), arguments.scale, arguments.edits), load(model))
+    print(
+        "| Workload | Peer (batch size) | Ours | Peer | Ratio | Largest gap per token "
+        "| Peak MB, ours / peer | Share of the limit, in GFLOPS |",
+        "|---|---|--:|--:|--:|--:|--:|--:|",
+        *rows,
+        sep="\n",
+    )
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from typing import Any
 from lm_eval_kprobe.common import KprobeError, first_line
 from lm_eval_kprobe.harness.backend import KprobeLM
 from lm_eval_kprobe.harness.catalog import find_task
-from lm_eval_kprobe.harness.models import LM, as_respondent, choose_scorer
+from lm_eval_kprobe.harness.models import LM, as_respondent, scorer_for
 from lm_eval_kprobe.running.plan import LoadedTask
 from lm_eval_kprobe.running.runner import Result, run
 
@@ -43,5 +43,4 @@ def evaluate(
     definition = find_task(task, options or {})
     plan = LoadedTask(definition).plan(limit=limit)
     lm = model if isinstance(model, LM) else load_model(model)
-    scorer = choose_scorer(lm, force_harness=definition.options.scorer == "harness")
-    return run(plan, as_respondent(lm, scorer))
+    return run(plan, as_respondent(lm, scorer_for(lm, definition.options)))

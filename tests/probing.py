@@ -11,7 +11,8 @@ from lm_eval_kprobe.data.facts import Fact, Prompt, Relation
 from lm_eval_kprobe.data.ordering import grouped
 from lm_eval_kprobe.harness.catalog import find_task
 from lm_eval_kprobe.running.plan import LoadedTask
-from lm_eval_kprobe.running.runner import Respondent, run
+from lm_eval_kprobe.running.runner import run
+from lm_eval_kprobe.running.work import Respondent
 from lm_eval_kprobe.scoring.base import checked
 from lm_eval_kprobe.scoring.transcript import Transcript
 
@@ -33,11 +34,16 @@ def run_task(name, scorer, *, limit=None, **options):
     return run(load_task(name, **options).plan(limit=limit), Respondent(scorer))
 
 
+def fit_part(probe, scorer, part, training):
+    measurements = probe.measure(scorer, training) if training else []
+    return probe.fit(scorer, part, zip(training, measurements, strict=True))
+
+
 def run_probe(probe, scorer):
     """Fit and score a probe directly. Return its outcomes by id, and its fits by part."""
     outcomes, fits = [], {}
     for part, items in grouped(probe.items, probe.part).items():
-        fits[part] = probe.fit(scorer, part, probe.training_items(part), lambda _: None)
+        fits[part] = fit_part(probe, scorer, part, probe.training_items(part))
         outcomes += probe.score(scorer, items, fits[part])
     return {outcome.id: outcome for outcome in outcomes}, fits
 

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import typer
 from tqdm import tqdm
 
-from lm_eval_kprobe.cli.model import Model, ModelArgs, Task, TaskOptions, load_respondent, load_task
+from lm_eval_kprobe.cli.model import Model, ModelArgs, Task, TaskOptions, load_lm, load_task
 from lm_eval_kprobe.cli.output import console, table
 from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.data.cache import require_new, write_atomically
@@ -121,19 +121,19 @@ def fit(
     model_args: ModelArgs = "",
 ) -> None:
     """Rank and weight an ensemble's prompts for a model, and save them for the option `fit`."""
+    from lm_eval_kprobe.harness.models import as_respondent, scorer_for
     from lm_eval_kprobe.probes.facts.ensemble import LamaEnsemble
     from lm_eval_kprobe.probes.facts.saved_fit import FORMAT_VERSION, SavedFit, fact_hash
+    from lm_eval_kprobe.running.work import Work
 
     require_new(output)
     plan = load_task(task, options).plan()
     if not isinstance(probe := plan.task.probe, LamaEnsemble) or probe.saved_fit:
         raise KprobeError(f"{task} has no prompts to fit. Name an ensemble without a saved fit.")
-    respondent = load_respondent(model, model_args)
-    with tqdm(total=sum(map(len, plan.training.values())), unit="fact", leave=False) as progress:
-        fits = {
-            name: probe.fit(respondent.scorer, name, training, progress.update).chosen
-            for name, training in plan.training.items()
-        }
+    lm = load_lm(model, model_args)
+    respondent = as_respondent(lm, scorer_for(lm, plan.task.definition.options))
+    with Work(plan, respondent, fitting_only=True) as work:
+        fits = {name: fit.chosen for name, fit in work.fits().items()}
     saved = SavedFit(
         format_version=FORMAT_VERSION,
         model=respondent.name,

@@ -11,7 +11,6 @@ from lm_eval_kprobe.scoring.base import Scorer
 if TYPE_CHECKING:
     from lm_eval_kprobe.harness.models import LM
     from lm_eval_kprobe.running.plan import LoadedTask
-    from lm_eval_kprobe.running.runner import Respondent
 
 MODEL_HELP = "A causal or masked model: its name on the Hub, or its folder."
 
@@ -30,15 +29,12 @@ def load_lm(model: str, model_args: str, **defaults: object) -> "LM":
     return load_model(model, **(defaults | parse_model_args(model_args)))
 
 
-def load_respondent(model: str, model_args: str) -> "Respondent":
-    from lm_eval_kprobe.harness.models import as_respondent, choose_scorer
+def load_scorer(model: str, model_args: str, task: "LoadedTask | None" = None) -> Scorer:
+    """Load a model, to be asked as the task's options say."""
+    from lm_eval_kprobe.harness.models import choose_scorer, scorer_for
 
     lm = load_lm(model, model_args)
-    return as_respondent(lm, choose_scorer(lm))
-
-
-def load_scorer(model: str, model_args: str) -> Scorer:
-    return load_respondent(model, model_args).scorer
+    return scorer_for(lm, task.definition.options) if task else choose_scorer(lm)
 
 
 def load_task(task: str, options: str) -> "LoadedTask":

@@ -24,17 +24,22 @@ def show(
     all_answers: Annotated[bool, typer.Option("--all-answers", help="List every answer.")] = False,
 ) -> None:
     """Print exactly the texts that a model is given for one item of a task."""
+    from lm_eval_kprobe.scoring.chat import USER_TURN
+
     plan = load_task(task, options).plan(samples=[item])
-    scorer = load_scorer(model, model_args) if model else None
+    scorer = load_scorer(model, model_args, plan.task) if model else None
     if masked and scorer and scorer.kind != "masked":
         raise KprobeError(f"{model} is no masked model. Remove --masked.")
     kind: ModelKind = scorer.kind if scorer else "masked" if masked else "causal"
 
     probe, ((part, training),) = plan.task.probe, plan.training.items()
-    fit = probe.fit(Transcript(kind, scorer), part, training, advance=lambda _: None)
+    unheard = Transcript(kind, scorer)
+    fit = probe.fit(unheard, part, ((i, *probe.measure(unheard, [i])) for i in training))
     (outcome,) = probe.score(transcript := Transcript(kind, scorer), plan.items, fit)
 
     print(f"{task}, item {item}, for a {kind} model\nid: {outcome.id}\ngold: {outcome.gold}")
+    if plan.task.definition.options.chat:
+        print(f"Each text starts the assistant's reply to {USER_TURN!r}.")
     if not outcome.values:
         print(f"not scored: {', '.join(outcome.counts)}")
     for number, query in enumerate(transcript.queries, start=1):

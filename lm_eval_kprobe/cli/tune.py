@@ -14,7 +14,6 @@ from lm_eval_kprobe.cli.output import console
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.cache import new_folder
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.data.ordering import batched
 from lm_eval_kprobe.prompts.sentences import Method, SentenceMaker
 from lm_eval_kprobe.scoring.helpers import DEFAULT_COHERENCY_MODEL
 from lm_eval_kprobe.tuning.examples import true_triples, with_corruptions
@@ -57,7 +56,9 @@ def tune(
         scorer = trainable(choose_scorer(lm), "kprobe tune")
         maker = SentenceMaker(sentences, DEFAULT_COHERENCY_MODEL, inputs)
         texts = [wording.text for wording in maker.word(drawn)]
-        batches = [method.Batch(both[::2], both[1::2]) for both in batched(texts, 2 * batch_size)]
+        batches = method.into_batches(
+            list(zip(texts[::2], texts[1::2], strict=True)), batch_size, seed
+        )
         used_margin = None if lm_only else margin
         run = method.tune(
             scorer, batches, margin=used_margin, learning_rate=learning_rate, seed=seed

@@ -1,13 +1,16 @@
 """The user's cache folder, and writing files that are never seen half-written."""
 
+import io
 import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
 from platformdirs import user_cache_path
 
 from lm_eval_kprobe.common import KprobeError, log
@@ -29,6 +32,16 @@ def read_cached(path: Path, parse: Callable[[bytes], T]) -> T | None:
     except (EOFError, OSError, ValueError):
         log.warning("The cache file %s cannot be read, and is made again.", path)
         return None
+
+
+def array_to_bytes(array: NDArray[Any]) -> bytes:
+    np.save(content := io.BytesIO(), array, allow_pickle=False)
+    return content.getvalue()
+
+
+def array_from_bytes(content: bytes) -> NDArray[Any]:
+    array: NDArray[Any] = np.load(io.BytesIO(content), allow_pickle=False)
+    return array
 
 
 def write_atomically(path: Path, content: bytes) -> None:

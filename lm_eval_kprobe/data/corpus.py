@@ -32,6 +32,18 @@ def corpus_files(path: Path) -> list[Path]:
     return files
 
 
+def opening_passages(path: Path, characters: int) -> list[str]:
+    """Return a corpus's first passages, until they hold that many characters."""
+    taken, length = [], 0
+    for passage in (text for file in corpus_files(path) for text in passages(file)):
+        if length >= characters:
+            break
+        if passage.strip():
+            taken.append(f"{passage.strip()}\n")
+            length += len(passage)
+    return taken
+
+
 def passages(path: Path) -> Iterator[str]:
     """Yield each line of a text file, or of each JSON record's text."""
     label = InputFile(str(path), b"")

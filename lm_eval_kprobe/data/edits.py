@@ -1,5 +1,6 @@
 """Record types for edits, and readers for the files of IKE's authors."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -11,6 +12,8 @@ from lm_eval_kprobe.data.parsing import InputFile
 from lm_eval_kprobe.data.tables import read_records
 
 SUBJECT_SLOT = "{}"
+# What follows the subject in a chain's question.
+_CHAIN_WORDING = {"P39": " holds the position of", "P54": " plays for", "P108": " works for"}
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,16 @@ class EditRecord:
     pattern: str = ""
     """In CounterFact's schema, the prompt with {} for the subject."""
 
+    @property
+    def subject_span(self) -> tuple[int, int] | None:
+        """Where the prompt names the subject, if the file says which words those are."""
+        if self.pattern:
+            start = self.pattern.index(SUBJECT_SLOT)
+            return start, start + len(self.subject)
+        name = re.escape(self.subject)
+        found = re.search(rf"(?<!\w){name}(?!\w)", self.prompt) or re.search(name, self.prompt)
+        return found.span() if found and self.subject != self.prompt else None
+
 
 @dataclass(frozen=True)
 class Chain:
@@ -50,6 +63,10 @@ class Chain:
 
     def prompt(self, year: str) -> str:
         return f"In {year}, {self.question}"
+
+    def subject_span(self, year: str) -> tuple[int, int]:
+        end = len(self.prompt(year))
+        return end - len(self.question), end - len(_CHAIN_WORDING[self.relation])
 
     def as_record(self) -> EditRecord:
         """View the last change as an edit, after which the year before must keep its answer."""

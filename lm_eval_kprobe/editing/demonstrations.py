@@ -19,6 +19,8 @@ Retrieve = Callable[[EditRecord], Sequence[EditRecord]]
 class NewFact:
     prompt: str
     answer: str
+    subject: tuple[int, int] | None = None
+    """The characters of the prompt that name the subject, for an editor that needs them."""
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """The editor interface, and the editors that leave the weights alone."""
 
+from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, get_args
+from typing import Any, get_args
 
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.edits import EditRecord
@@ -34,18 +35,22 @@ class Edited:
     details: dict[str, Any] = field(default_factory=dict)
 
 
-class Editor(Protocol):
+class Editor(ABC):
+    @abstractmethod
     def apply(self, scorer: Scorer, edit: Edit) -> AbstractContextManager[Edited]:
         """Make the edit hold inside the `with` block, and leave no trace of it after."""
 
+    def check(self, scorer: Scorer) -> None:  # noqa: B027
+        """Refuse a model that this editor cannot edit."""
 
-class NoEditor:
+
+class NoEditor(Editor):
     @contextmanager
     def apply(self, scorer: Scorer, edit: Edit) -> Iterator[Edited]:
         yield Edited(scorer.score_answers)
 
 
-class ContextEditor:
+class ContextEditor(Editor):
     """States the new facts before each question: alone (PROMPT) or behind demonstrations (IKE)."""
 
     def __init__(self, template: Template, demonstrator: Demonstrator | None = None) -> None:

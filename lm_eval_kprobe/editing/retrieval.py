@@ -1,13 +1,18 @@
 """Embeds edit records, once per data and encoder."""
 
-import io
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lm_eval_kprobe.common import digest, log
-from lm_eval_kprobe.data.cache import cache_folder, read_cached, write_atomically
+from lm_eval_kprobe.data.cache import (
+    array_from_bytes,
+    array_to_bytes,
+    cache_folder,
+    read_cached,
+    write_atomically,
+)
 from lm_eval_kprobe.data.edits import EditRecord
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.scoring.helpers import load_encoder
@@ -21,14 +26,13 @@ class Embeddings:
         inputs.record("encoder", helper.weights_hash)
         texts = [f"{record.prompt} {record.old} {record.new}" for record in records]
         path = cache_folder() / "embeddings" / f"v1-{digest([helper.weights_hash, texts])}.npy"
-        vectors = read_cached(path, lambda content: np.load(io.BytesIO(content)))
+        vectors = read_cached(path, array_from_bytes)
         if vectors is None:
             log.info("Embedding %d records with %s. This is done once.", len(texts), encoder)
             vectors = helper.model.encode(
                 texts, batch_size=128, normalize_embeddings=True, show_progress_bar=True
             )
-            np.save(content := io.BytesIO(), vectors)
-            write_atomically(path, content.getvalue())
+            write_atomically(path, array_to_bytes(vectors))
         self._vectors: NDArray[np.float32] = vectors
         self._row = {record.id: row for row, record in enumerate(records)}
 

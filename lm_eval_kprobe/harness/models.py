@@ -10,21 +10,23 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM, CacheHook
 from lm_eval.models.huggingface import HFLM
 from lm_eval.utils import simple_parse_args_string as parse_model_args
+from torch import distributed
 from transformers import PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from lm_eval_kprobe.common import KprobeError
-from lm_eval_kprobe.running.memo import fingerprint
-from lm_eval_kprobe.running.runner import Respondent
-from lm_eval_kprobe.scoring.backend import BackendScorer, Pair
+from lm_eval_kprobe.probes.base import Options
+from lm_eval_kprobe.running.work import Respondent
+from lm_eval_kprobe.scoring.backend import BackendScorer, Loglikelihood, Pair
 from lm_eval_kprobe.scoring.base import Scorer
 from lm_eval_kprobe.scoring.causal import CausalScorer
+from lm_eval_kprobe.scoring.chat import ChatOpening, ReplyEncoder, as_reply, chat_opening
+from lm_eval_kprobe.scoring.fingerprint import fingerprint
 from lm_eval_kprobe.scoring.masked import MaskedScorer, is_masked
 from lm_eval_kprobe.scoring.network import DEFAULT_TOKENS_PER_PASS, Network
 from lm_eval_kprobe.scoring.tokens import FunctionEncoder, TextEncoder, TransformersEncoder
-from lm_eval_kprobe.stats.outcome import Outcome
 
-__all__ = ["LM", "as_respondent", "choose_scorer", "local_scorer", "parse_model_args"]
+__all__ = ["LM", "as_respondent", "choose_scorer", "local_scorer", "parse_model_args", "scorer_for"]
 
 _LARGEST_BATCH = 16
 
@@ -37,24 +39,43 @@ def as_respondent(lm: LM, scorer: Scorer) -> Respondent:
         cache=getattr(getattr(lm, "cache_hook", None), "dbdict", None),
         rank=lm.rank,
         ranks=lm.world_size,
-        gather=partial(_gather_everywhere, lm),
+        gather=_gather_everywhere if lm.world_size > 1 else list,
     )
 
 
-def choose_scorer(lm: LM, *, force_harness: bool = False) -> Scorer:
-    if not isinstance(lm, HFLM):
-        return _backend_scorer(lm)
-    if is_masked(lm.config):
+def scorer_for(lm: LM, options: Options) -> Scorer:
+    return choose_scorer(lm, force_harness=options.scorer == "harness", chat=bool(options.chat))
+
+
+def choose_scorer(lm: LM, *, force_harness: bool = False, chat: bool = False) -> Scorer:
+    if isinstance(lm, HFLM) and is_masked(lm.config):
         _require_masked_head(lm)
-        if force_harness:
+        if force_harness or chat:
+            option = "chat: true" if chat else 'scorer: "harness"'
             raise KprobeError(
-                'A masked model has no left-to-right requests, so scorer: "harness" cannot run '
-                "it. Remove that option."
+                f"A masked model does not read left to right, so {option} cannot run it. "
+                "Remove that option."
             )
+        return local_scorer(lm)
+    opening = _chat_opening(lm) if chat else None
+    if force_harness or not _runs_directly(lm):
+        return _backend_scorer(lm, opening)
+    scorer = local_scorer(lm)
+    if opening is None:
+        return scorer
+    encoder = ReplyEncoder(lm.tokenizer, opening, lm.tok_encode)
+    return CausalScorer(scorer.network, encoder, prefix=encoder.opening, window=lm.max_length)
+
+
+def _runs_directly(lm: LM) -> bool:
     # A subclass that changes how the model is called must be called in its own way.
-    elif force_harness or lm.backend != "causal" or type(lm)._model_call is not HFLM._model_call:
-        return _backend_scorer(lm)
-    return local_scorer(lm)
+    is_stock = isinstance(lm, HFLM) and type(lm)._model_call is HFLM._model_call
+    return is_stock and lm.backend == "causal"
+
+
+def _chat_opening(lm: LM) -> ChatOpening:
+    template_args = getattr(lm, "chat_template_args", None) or {}
+    return chat_opening(getattr(lm, "tokenizer", None), template_args)
 
 
 def local_scorer(lm: HFLM) -> CausalScorer | MaskedScorer:
@@ -91,7 +112,7 @@ def _require_masked_head(lm: HFLM) -> None:
         )
 
 
-def _backend_scorer(lm: LM) -> BackendScorer:
+def _backend_scorer(lm: LM, opening: ChatOpening | None) -> BackendScorer:
     tokenizer = getattr(lm, "tokenizer", None)
     encoder: TextEncoder | None = None
     special_tokens = set(getattr(tokenizer, "special_tokens_set", ()))
@@ -106,9 +127,10 @@ def _backend_scorer(lm: LM) -> BackendScorer:
     window = getattr(lm, "max_length", None)
     if window and not isinstance(lm, HFLM):
         window -= 2  # servers also count the answer's last token, and vLLM one that it generates
-    return BackendScorer(
-        partial(_loglikelihood, lm), encoder, special_tokens=special_tokens, window=window
-    )
+    ask: Loglikelihood = partial(_loglikelihood, lm)
+    if opening:
+        ask, encoder = as_reply(ask, opening), ReplyEncoder(tokenizer, opening, lm.tok_encode)
+    return BackendScorer(ask, encoder, special_tokens=special_tokens, window=window)
 
 
 def _loglikelihood(lm: LM, pairs: Sequence[Pair]) -> list[float]:
@@ -123,9 +145,10 @@ def _loglikelihood(lm: LM, pairs: Sequence[Pair]) -> list[float]:
         lm.cache_hook = hook
 
 
-def _gather_everywhere(lm: LM, outcomes: list[Outcome]) -> list[Outcome]:
-    gathered = [lm.gather_object(outcomes, dst=rank) for rank in range(lm.world_size)]
-    return list(chain.from_iterable(gathered[lm.rank]))
+def _gather_everywhere(mine: list[Any]) -> list[Any]:
+    gathered: list[Any] = [None] * distributed.get_world_size()
+    distributed.all_gather_object(gathered, mine)
+    return list(chain.from_iterable(gathered))
 
 
 def _name(lm: LM) -> str:

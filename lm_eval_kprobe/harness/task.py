@@ -14,7 +14,7 @@ from lm_eval.filters import build_filter_ensemble
 
 from lm_eval_kprobe.common import KprobeError, log, print_errors_plainly, warn_once
 from lm_eval_kprobe.harness.catalog import check_options, tags_of
-from lm_eval_kprobe.harness.models import as_respondent, choose_scorer
+from lm_eval_kprobe.harness.models import as_respondent, scorer_for
 from lm_eval_kprobe.probes.base import Item
 from lm_eval_kprobe.results.format import sample_doc
 from lm_eval_kprobe.running.definition import check_wrapping, define_task
@@ -68,8 +68,9 @@ class ProbeTask(Task):
     ) -> None:
         if apply_chat_template or system_instruction:
             warn_once(
-                "kprobe tasks are completions, so they score raw text: the chat template and the "
-                "system instruction apply to the other tasks of this run only."
+                "The chat template flag and the system instruction apply only to the other tasks "
+                "of this run. kprobe tasks are completions, and score raw text unless their option "
+                "chat is true."
             )
         self.plan = self._loaded.plan(limit=limit, samples=samples)
         if len(self.plan.items) < world_size:
@@ -159,12 +160,10 @@ def _answer_requests(lm: LM, requests: list[_Request]) -> list[str | None]:
     definitions = [task.definition for task in tasks]
     for task in tasks:
         check_options(task.run_options, definitions)
-    scorers = [
-        choose_scorer(lm, force_harness=task.definition.options.scorer == "harness")
-        for task in tasks
-    ]
-    if lm.rank == 0:
-        for task, scorer in zip(tasks, scorers, strict=True):
+    scorers = [scorer_for(lm, task.definition.options) for task in tasks]
+    for task, scorer in zip(tasks, scorers, strict=True):
+        task.plan.task.probe.check(scorer)
+        if lm.rank == 0:
             log.info("%s", task.plan.describe_cost(scorer.kind))
     for task, scorer in zip(tasks, scorers, strict=True):
         task.accept(run(task.plan, as_respondent(lm, scorer)))

@@ -1,12 +1,22 @@
 """The interface between a method of probing and the code that runs it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, WrapValidator
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictBool,
+    ValidationError,
+    WrapValidator,
+)
 from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 
 from lm_eval_kprobe.scoring.base import ModelKind, Scorer
@@ -14,8 +24,6 @@ from lm_eval_kprobe.stats.metrics import Metric
 from lm_eval_kprobe.stats.outcome import Outcome
 
 RecordT = TypeVar("RecordT")
-Advance = Callable[[int], object]
-"""Tells the progress bar how many more items are done."""
 
 
 def expecting(description: str) -> WrapValidator:
@@ -52,6 +60,8 @@ class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     scorer: Literal["auto", "harness"] = "auto"
+    # False is stored as None, so that it leaves the signature as it is without the option.
+    chat: Annotated[StrictBool | None, AfterValidator(lambda chat: chat or None)] = None
 
 
 @dataclass(frozen=True)
@@ -83,6 +93,11 @@ class Item(Generic[RecordT]):
         )
 
 
+Measurement = NDArray[np.floating[Any]]
+Measured = Iterable[tuple[Item[RecordT], Measurement]]
+"""Training items, each with what `measure` found. It can be read once."""
+
+
 @dataclass(frozen=True)
 class Fit:
     """What was chosen for one part of a task, as JSON data. It is kept in the results file."""
@@ -95,14 +110,14 @@ class Probe(ABC, Generic[RecordT]):
     """A method of probing, built as `Probe(setup, options, inputs)`.
 
     Building one reads all its data and loads its helper models. Its items fall into parts. A run
-    fits each part on training items, scores the part's test items in batches, and lets `finish`
-    see all outcomes.
+    measures each part's training items, fits the part, scores its test items, and lets `finish`
+    see all outcomes. Processes share the measuring and the scoring, and the cache keeps both.
     """
 
     setup_type: ClassVar[type[Setup]] = Setup
     options_type: ClassVar[type[Options]] = Options
     batch_size: ClassVar[int] = 256
-    """The most items in one call of `score`: the step of the progress bar and of the cache."""
+    """The most items in one call of `measure` or `score`."""
 
     items: Sequence[Item[RecordT]]
     """In the order in which `--limit` takes them."""
@@ -118,15 +133,21 @@ class Probe(ABC, Generic[RecordT]):
     def score(self, scorer: Scorer, items: Sequence[Item[RecordT]], fit: Fit) -> list[Outcome]:
         """Give each of one part's items its outcome, which must not depend on the other items."""
 
+    def check(self, scorer: Scorer) -> None:
+        """Refuse a model that this probe cannot run, before any task of the run is scored."""
+
     def part(self, item: Item[RecordT]) -> str:
         return "all"
 
     def training_items(self, part: str) -> Sequence[Item[RecordT]]:
         return ()
 
-    def fit(
-        self, scorer: Scorer, part: str, training: Sequence[Item[RecordT]], advance: Advance
-    ) -> Fit:
+    def measure(self, scorer: Scorer, training: Sequence[Item[RecordT]]) -> list[Measurement]:
+        """Ask the model what `fit` needs to know of each of some of one part's training items."""
+        return [np.empty(0) for _ in training]
+
+    def fit(self, scorer: Scorer, part: str, measured: Measured[RecordT]) -> Fit:
+        """Choose from the measurements alone, reading them all. Every process does this alike."""
         return Fit()
 
     def finish(self, outcomes: list[Outcome]) -> tuple[list[Outcome], Fit]:

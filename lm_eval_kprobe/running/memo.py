@@ -1,35 +1,46 @@
-"""Remembers fits and outcomes between runs, keyed by everything that shapes them."""
+"""Remembers work between runs, keyed by everything that shapes it."""
 
 import json
-from collections.abc import MutableMapping
-from dataclasses import asdict
-from typing import TypeVar
+from collections.abc import Callable, MutableMapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from typing import Any, Generic, TypeVar
 
 from lm_eval_kprobe.common import digest
-from lm_eval_kprobe.probes.base import Fit
+from lm_eval_kprobe.data.cache import array_from_bytes, array_to_bytes
+from lm_eval_kprobe.probes.base import Fit, Measurement
 from lm_eval_kprobe.results.format import FORMAT_VERSION, ModelRecord, Signature
-from lm_eval_kprobe.scoring.base import Gap, Scorer
 from lm_eval_kprobe.stats.outcome import Outcome
 
-T = TypeVar("T", Fit, Outcome)
-
-# The second gap has no context, so its score depends on the prefix token.
-_FINGERPRINT_GAPS = (
-    Gap("The ferry to the island leaves at ", ("noon", "half past six"), "."),
-    Gap("", ("Boats",), " float."),
-)
+T = TypeVar("T")
+Store = MutableMapping[str, Any]
 
 
-def fingerprint(scorer: Scorer) -> str:
-    """Identify a model by what it does, since paths and server names get reused."""
-    scored = scorer.score_answers(_FINGERPRINT_GAPS)
-    return digest([scores.totals.round(5).tolist() for scores in scored])
+@dataclass(frozen=True)
+class Shelf(Generic[T]):
+    """The part of a store that holds one kind of value. Without a store, it forgets at once."""
+
+    store: Store | None
+    key: Callable[[object], str]
+    encode: Callable[[T], str | bytes]
+    decode: Callable[[Any], T]
+
+    def get(self, name: object) -> T | None:
+        stored = None if self.store is None else self.store.get(self.key(name))
+        return None if stored is None else self.decode(stored)
+
+    def put(self, name: object, value: T) -> None:
+        if self.store is not None:
+            self.store[self.key(name)] = self.encode(value)
+
+    def discard(self, name: object) -> None:
+        if self.store is not None:
+            with suppress(KeyError):  # another run on the same cache was quicker
+                del self.store[self.key(name)]
 
 
 class Memo:
-    def __init__(
-        self, store: MutableMapping[str, str] | None, signature: Signature, model: ModelRecord
-    ) -> None:
+    def __init__(self, store: Store | None, signature: Signature, model: ModelRecord) -> None:
         self._store = store
         # Without the item hash, so that a longer run reuses what a shorter one found.
         asked = signature.model_dump(exclude={"items"})
@@ -37,13 +48,29 @@ class Memo:
         answered = model.model_dump(exclude={"settings": {"plain_batches_because"}})
         self._scope = digest([FORMAT_VERSION, asked, answered])
 
-    def get(self, kind: type[T], *key: object) -> T | None:
-        stored = None if self._store is None else self._store.get(self._key(kind, key))
-        return None if stored is None else kind(**json.loads(stored))
+    def measurements(self, part: str) -> Shelf[Measurement]:
+        """By the training item's id."""
 
-    def put(self, value: T, *key: object) -> None:
-        if self._store is not None:
-            self._store[self._key(type(value), key)] = json.dumps(asdict(value))
+        def key(name: object) -> str:
+            return self._key("Measurement", [part, name])
 
-    def _key(self, kind: type, key: object) -> str:
-        return f"kprobe/{self._scope}/{kind.__name__}/{digest(key)}"
+        return Shelf(self._store, key, array_to_bytes, array_from_bytes)
+
+    def fits(self, part: str) -> Shelf[Fit]:
+        """By the number of training items."""
+        return self._records(Fit, lambda fitted_on: [[part, fitted_on]])
+
+    def outcomes(self, part: str, fitted_on: int) -> Shelf[Outcome]:
+        """By the item's id."""
+        return self._records(Outcome, lambda name: [[part, fitted_on], name])
+
+    def _records(self, kind: type[Any], path: Callable[[object], object]) -> Shelf[Any]:
+        return Shelf(
+            self._store,
+            key=lambda name: self._key(kind.__name__, path(name)),
+            encode=lambda value: json.dumps(asdict(value)),
+            decode=lambda text: kind(**json.loads(text)),
+        )
+
+    def _key(self, kind: str, path: object) -> str:
+        return f"kprobe/{self._scope}/{kind}/{digest(path)}"

@@ -21,6 +21,7 @@ from lm_eval_kprobe.scoring.base import (
 from lm_eval_kprobe.scoring.tokens import TextEncoder, shared_length, split_trailing_space
 
 Pair = tuple[str, str]
+Loglikelihood = Callable[[Sequence[Pair]], Sequence[float]]
 
 _REQUESTS_PER_CALL = 4096
 
@@ -32,7 +33,7 @@ class BackendScorer(Scorer):
 
     def __init__(
         self,
-        loglikelihood: Callable[[Sequence[Pair]], Sequence[float]],
+        loglikelihood: Loglikelihood,
         encoder: TextEncoder | None,
         *,
         special_tokens: Collection[str],
@@ -85,7 +86,7 @@ class BackendScorer(Scorer):
             pairs[number] = (text[:cut], text[cut:] + pairs[number][1])
             counts.append(len(whole) - len(start))
         require_tokens(f"{gap.before}[answer]", min(counts))
-        opening = len(self.encoder.opening) if text else 1
+        opening = max(len(self.encoder.opening), 0 if text else 1)
         return pairs, counts, opening + max(map(len, wholes)) - 1
 
     def _piece_lengths(self, sentence: Sentence) -> Ints | None:
@@ -93,7 +94,7 @@ class BackendScorer(Scorer):
             return None
         tokens, bounds = self.encoder.split(sentence.prefixes())
         require_tokens(sentence.text, len(tokens) - bounds[0])
-        self._require_window(sentence.text, len(tokens))
+        self._require_window(sentence.text, max(1, len(self.encoder.opening)) + len(tokens) - 1)
         return np.diff(bounds)
 
     def _require_window(self, text: str, length: int) -> None:

@@ -24,8 +24,8 @@ from lm_eval_kprobe.scoring.packing import Packing, assess_packing
 from lm_eval_kprobe.scoring.rows import Readout
 from lm_eval_kprobe.scoring.tokens import (
     ANCHOR,
-    TextEncoder,
     Tokens,
+    TransformersEncoder,
     shared_length,
     split_trailing_space,
 )
@@ -40,10 +40,10 @@ class CausalScorer(Scorer):
     """Computes each token that texts share once, or uses plain batches where that is unsafe."""
 
     kind = "causal"
-    encoder: TextEncoder
+    encoder: TransformersEncoder
 
     def __init__(
-        self, network: Network, encoder: TextEncoder, *, prefix: Tokens, window: int
+        self, network: Network, encoder: TransformersEncoder, *, prefix: Tokens, window: int
     ) -> None:
         """`prefix` stands in for an empty context."""
         self.network = network
@@ -82,6 +82,12 @@ class CausalScorer(Scorer):
 
     def tokenise_sentences(self, sentences: Sequence[Sentence]) -> list[Request]:
         return [self._split(sentence)[0] for sentence in sentences]
+
+    def column_of(self, context: str, character: int) -> int:
+        """Return the place, among a context's tokens, of the one in which a character ends."""
+        head, whole = self.encoder.encode([context[: character + 1], context])
+        shared = shared_length(head, whole)
+        return len(self.encoder.opening) + shared - (shared == len(head))
 
     def fits(self, gap: Gap) -> bool:
         return _input_length(self._requests(gap)) <= self.window

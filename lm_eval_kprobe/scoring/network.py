@@ -1,6 +1,7 @@
 """Deals rows of tokens into passes that fit in memory, and reads their log-probabilities."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,11 +10,15 @@ from transformers import PreTrainedModel
 
 from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.scoring.forward import forward
+from lm_eval_kprobe.scoring.narrowing import last_mlp
 from lm_eval_kprobe.scoring.rows import Readout, Row
 
 DEFAULT_TOKENS_PER_PASS = 1024
 # Bounds the logits of one pass: 1 GB for a vocabulary of 128,000.
 _POSITIONS_PER_PASS = 2048
+# As a share of the largest logit.
+_ROUNDING = {torch.float16: 2e-3, torch.bfloat16: 2e-2}
+_FULL_PRECISION_ROUNDING = 1e-5
 
 
 class RowTooLongError(KprobeError):
@@ -37,6 +42,7 @@ class Network:
         self.dtype: torch.dtype = autocast or model.dtype
         self._tokens_per_pass = tokens_per_pass
         self._autocast = autocast
+        self._final_layers: list[torch.nn.Module] | None = None
 
     def settings(self) -> dict[str, str]:
         return {"dtype": str(self.dtype).removeprefix("torch.")}
@@ -52,14 +58,9 @@ class Network:
                 readouts.update(zip(batch, results, strict=True))
         return [readouts[index] for index in range(len(rows))]
 
-    def distributions(self, rows: Sequence[Row]) -> tuple[torch.Tensor, ...]:
-        """Return each row's log-probabilities [column, word], in one causal pass with gradients."""
-        logits, places = forward(self.model, rows, causal=True, autocast=self._autocast)
-        return logits.log_softmax(dim=-1)[places].split([len(row.columns) for row in rows])
-
-    def losses(self, rows: Sequence[Row]) -> torch.Tensor:
-        """Return each row's cross-entropy per target, with gradients."""
-        return torch.stack(list(map(cross_entropy, self.distributions(rows), rows)))
+    def logits(self, rows: Sequence[Row]) -> torch.Tensor:
+        """Return a line for each read, with gradients. Rows are plain, with rising columns."""
+        return forward(self.model, rows, causal=True, autocast=self._autocast)[0]
 
     def _batches(self, rows: dict[int, Row], *, may_pad: bool) -> Iterator[list[int]]:
         batch: list[int] = []
@@ -96,9 +97,29 @@ class Network:
         log.warning("Out of memory. Going on with %d tokens per pass.", self._tokens_per_pass)
         return None
 
+    def _checked_final_layers(self, causal: bool) -> list[torch.nn.Module]:
+        """Return the last MLP, unless the model mixes positions after it, as a looped one does."""
+        row = Row(range(10, 18), columns=np.array([7]), targets=np.array([0]))
+        run = partial(forward, self.model, [row], causal=causal, autocast=self._autocast)
+        layers = last_mlp(self.model)
+        whole, narrow = (run(final_layers=skipping)[0] for skipping in ((), layers))
+        rounding = _ROUNDING.get(self.dtype, _FULL_PRECISION_ROUNDING) * whole.abs().max()
+        if (whole - narrow).abs().max() <= rounding:
+            return layers
+        log.info("This model's last MLP runs at every position: a self-check says that it must.")
+        return []
+
     @torch.no_grad()
     def _read_batch(self, rows: Sequence[Row], causal: bool) -> list[Readout]:
-        logits, places = forward(self.model, rows, causal=causal, autocast=self._autocast)
+        if self._final_layers is None:
+            self._final_layers = self._checked_final_layers(causal)
+        logits, places = forward(
+            self.model,
+            rows,
+            causal=causal,
+            autocast=self._autocast,
+            final_layers=self._final_layers,
+        )
         targets = torch.from_numpy(np.concatenate([row.targets for row in rows])).to(logits.device)
         chosen, best = logits[places, targets], logits.amax(dim=-1)
         # In place, since the logits are the largest tensor of the pass.
@@ -109,5 +130,8 @@ class Network:
         return readout.split([len(row.targets) for row in rows])
 
 
-def cross_entropy(logprobs: torch.Tensor, row: Row) -> torch.Tensor:
-    return torch.nn.functional.nll_loss(logprobs, torch.from_numpy(row.targets).to(logprobs.device))
+def cross_entropies(logits: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
+    """Return each row's mean loss per target, from what `Network.logits` gave for the rows."""
+    targets = torch.from_numpy(np.concatenate([row.targets for row in rows])).to(logits.device)
+    losses = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
+    return torch.stack([own.mean() for own in losses.split([len(row.targets) for row in rows])])

@@ -25,6 +25,10 @@ class Row:
         columns = len(context) - 1 + np.arange(len(answer))
         return Row(context + answer[:-1], columns, np.array(answer))
 
+    def first_read(self) -> "Row":
+        """Keep only the first question of a plain row, and the tokens that it needs."""
+        return Row(self.tokens[: self.columns[0] + 1], self.columns[:1], self.targets[:1])
+
 
 @dataclass(frozen=True)
 class Readout:

@@ -74,6 +74,9 @@ class TransformersEncoder(TextEncoder):
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
         return [tuple(ids) for ids in self._tokenise(texts)["input_ids"]] if texts else []
 
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
+
     def layout(self, text: str) -> list[tuple[int, int, int]]:
         """Return each token's first and last character offset, and the number of its word."""
         encoding = self._tokenise([text]).encodings[0]

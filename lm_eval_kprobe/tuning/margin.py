@@ -1,13 +1,16 @@
 """Margin fine-tuning (Trinh and Le 2019), which adds no layer to the model."""
 
+import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.data.ordering import batched
 from lm_eval_kprobe.scoring.base import Sentence
 from lm_eval_kprobe.scoring.causal import CausalScorer
+from lm_eval_kprobe.scoring.network import cross_entropies
 from lm_eval_kprobe.scoring.rows import Row
 
 _WARM_UP_SHARE = 0.1
@@ -21,6 +24,13 @@ class Batch:
     """One for each true sentence."""
 
 
+def into_batches(pairs: Sequence[tuple[str, str]], size: int, seed: int) -> list[Batch]:
+    """Put (true, false) pairs of like length together, to spare padding, in shuffled batches."""
+    by_length = sorted(pairs, key=lambda pair: max(map(len, pair)))
+    batches = [Batch(*zip(*group, strict=True)) for group in batched(by_length, size)]
+    return random.Random(seed).sample(batches, len(batches))
+
+
 def margin_loss(scorer: CausalScorer, batch: Batch, margin: float | None) -> torch.Tensor:
     """Return the mean of log ppl(true) + max(0, log ppl(true) - log ppl(false) + margin).
 
@@ -29,7 +39,7 @@ def margin_loss(scorer: CausalScorer, batch: Batch, margin: float | None) -> tor
     texts = batch.true if margin is None else [*batch.true, *batch.false]
     requests = scorer.tokenise_sentences([Sentence((text,)) for text in texts])
     rows = [Row.continuing(context, answers.answers[0]) for context, answers in requests]
-    log_perplexities = scorer.network.losses(rows)
+    log_perplexities = cross_entropies(scorer.network.logits(rows), rows)
     if margin is None:
         return log_perplexities.mean()
     true, false = log_perplexities.chunk(2)

@@ -14,7 +14,9 @@ from lm_eval_kprobe import KprobeError
 from lm_eval_kprobe.editing import retrieval
 from lm_eval_kprobe.editing.demonstrations import apportion
 from lm_eval_kprobe.harness.models import choose_scorer
-from lm_eval_kprobe.running.runner import Respondent, run
+from lm_eval_kprobe.probes.base import Fit
+from lm_eval_kprobe.running.runner import run
+from lm_eval_kprobe.running.work import Respondent, Work
 from lm_eval_kprobe.scoring.helpers import Helper
 
 
@@ -142,8 +144,12 @@ def test_a_prompt_is_the_same_whatever_the_limit_or_the_rank(edits, selection):
     task = load_task("kprobe_counterfact_ike", k=8, selection=selection, **edits(test_cases=6))
     everyone = run(task.plan(), Respondent(ScriptedScorer(noise))).outcomes
 
+    def gather(_):
+        return everyone
+
     def prompts_of_case_3(plan, **rank):
-        run(plan, Respondent(scorer := ScriptedScorer(noise), gather=lambda _: everyone, **rank))
+        with Work(plan, Respondent(scorer := ScriptedScorer(noise), gather=gather, **rank)) as work:
+            work.outcomes({"all": Fit()})
         return [gap.before for gap in scorer.queries if "New Fact: S3 " in gap.before]
 
     whole = prompts_of_case_3(task.plan())

@@ -3,7 +3,7 @@ from itertools import combinations
 
 import numpy as np
 import pytest
-from probing import ScriptedScorer, load_task, noise, relation, run_probe, run_task
+from probing import ScriptedScorer, fit_part, load_task, noise, relation, run_probe, run_task
 from scipy.special import log_softmax
 
 from lm_eval_kprobe.probes.facts import asking, fitting
@@ -154,7 +154,7 @@ def test_memory_does_not_grow_with_the_number_of_facts(fact_probe, monkeypatch):
 def test_each_published_prompt_set_runs_and_reports_the_manual_prompt(published, task):
     plan = load_task(task, relations=["P19"]).plan(limit=1)
     probe, scorer = plan.task.probe, Transcript("masked")
-    fit = probe.fit(scorer, "P19", plan.training["P19"], lambda _: None)
+    fit = fit_part(probe, scorer, "P19", plan.training["P19"])
     (outcome,) = probe.score(scorer, plan.items, fit)
     assert len(fit.chosen["prompts"]) > 5
     assert fit.chosen["train_facts"] == 1

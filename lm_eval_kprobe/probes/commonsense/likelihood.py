@@ -6,9 +6,8 @@ import numpy as np
 
 from lm_eval_kprobe.common import log
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.data.ordering import batched
 from lm_eval_kprobe.data.triples import Triple, read_labelled_triples
-from lm_eval_kprobe.probes.base import Advance, Fit, Item
+from lm_eval_kprobe.probes.base import Fit, Item, Measured, Measurement
 from lm_eval_kprobe.probes.commonsense.base import (
     AUC,
     F1,
@@ -46,16 +45,14 @@ class Likelihood(TripleProbe):
     def training_items(self, part: str) -> Sequence[Item[Triple]]:
         return self._dev
 
-    def fit(
-        self, scorer: Scorer, part: str, training: Sequence[Item[Triple]], advance: Advance
-    ) -> Fit:
-        scores: list[float] = []
-        for batch in batched(training, self.batch_size):
-            scores += [score for _, score in self._scored_sentences(scorer, batch)]
-            advance(len(batch))
-        labels = np.array([item.record.is_true for item in training])
-        threshold = best_threshold(np.array(scores), labels)
-        return Fit({"threshold": threshold, "dev_triples": len(training)})
+    def measure(self, scorer: Scorer, training: Sequence[Item[Triple]]) -> list[Measurement]:
+        return [np.array([score]) for _, score in self._scored_sentences(scorer, training)]
+
+    def fit(self, scorer: Scorer, part: str, measured: Measured[Triple]) -> Fit:
+        items, scores = zip(*measured, strict=True)
+        labels = np.array([item.record.is_true for item in items])
+        threshold = best_threshold(np.concatenate(scores), labels)
+        return Fit({"threshold": threshold, "dev_triples": len(items)})
 
     def score(self, scorer: Scorer, items: Sequence[Item[Triple]], fit: Fit) -> list[Outcome]:
         outcomes = []

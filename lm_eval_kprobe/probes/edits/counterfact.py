@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 
 from lm_eval_kprobe.common import log
-from lm_eval_kprobe.data.edits import (
-    EditRecord,
-)
+from lm_eval_kprobe.data.edits import EditRecord
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.editing.demonstrations import NewFact
 from lm_eval_kprobe.editing.editors import Edit, Editor, NoEditor
@@ -62,6 +60,9 @@ class Unedited(Probe[EditRecord]):
         log.warning("The edits have no %s, so %s are left out.", prompts, ", ".join(names))
         self.metrics = [metric for metric in self.metrics if metric.name not in names]
 
+    def check(self, scorer: Scorer) -> None:
+        self._editor.check(scorer)
+
     def cost(self, item: Item[EditRecord], kind: ModelKind) -> int:
         return sum(len(gap.answers) for gap in self._questions(item.record))
 
@@ -89,7 +90,7 @@ class Unedited(Probe[EditRecord]):
 
     def _score_case(self, scorer: Scorer, item: Item[EditRecord]) -> Outcome:
         record, questions = item.record, self._questions(item.record)
-        edit = Edit(record, [NewFact(record.prompt, record.new)], questions)
+        edit = Edit(record, [NewFact(record.prompt, record.new, record.subject_span)], questions)
         with self._editor.apply(scorer, edit) as edited:
             logprobs = [scores.means for scores in edited.score_answers(questions)]
         asked = iter(zip(questions, logprobs, strict=True))

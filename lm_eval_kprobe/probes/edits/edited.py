@@ -7,7 +7,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from lm_eval_kprobe.common import log
+from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.data.edits import (
     EditRecord,
     fill,
@@ -34,6 +34,12 @@ from lm_eval_kprobe.probes.edits.options import (
     context_editor,
     ike_editor,
 )
+from lm_eval_kprobe.probes.edits.weight_options import (
+    FtLOptions,
+    FtOptions,
+    RomeOptions,
+    weight_editor,
+)
 from lm_eval_kprobe.scoring.base import Floats, Gap, Scorer
 from lm_eval_kprobe.stats.metrics import Metric
 
@@ -59,6 +65,18 @@ class IkeEditOptions(EditOptions, IkeOptions):
 
 
 class AuthorsEditOptions(EditOptions, DemonstrationOptions):
+    pass
+
+
+class FtEditOptions(EditOptions, FtOptions):
+    pass
+
+
+class FtLEditOptions(EditOptions, FtLOptions):
+    pass
+
+
+class RomeEditOptions(EditOptions, RomeOptions):
     pass
 
 
@@ -137,3 +155,29 @@ class AuthorsIke(Editing):
 
         demonstrator = Demonstrator(retrieve, options.k, ratio, options.seed, copy_tested_fact=True)
         return context_editor(options, inputs, demonstrator)
+
+
+class FtEditing(Editing):
+    options_type = FtEditOptions
+
+    def _build_editor(self, options: FtOptions, cases: Cases, inputs: Inputs) -> Editor:
+        return weight_editor("ft", options, inputs)
+
+
+class FtLEditing(Editing):
+    options_type = FtLEditOptions
+
+    def _build_editor(self, options: FtLOptions, cases: Cases, inputs: Inputs) -> Editor:
+        return weight_editor("ft_l", options, inputs)
+
+
+class RomeEditing(Editing):
+    options_type = RomeEditOptions
+
+    def _build_editor(self, options: RomeOptions, cases: Cases, inputs: Inputs) -> Editor:
+        if nameless := [record.id for record in cases.tested if not record.subject_span]:
+            raise KprobeError(
+                f"ROME edits at the subject, and {len(nameless)} cases have none in their prompt, "
+                f"such as case {nameless[0]}. Give each a 'subject', spelled as in the prompt."
+            )
+        return weight_editor("rome", options, inputs)

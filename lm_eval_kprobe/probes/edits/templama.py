@@ -13,13 +13,19 @@ from lm_eval_kprobe.probes.base import Fit, Item, Probe, Setup
 from lm_eval_kprobe.probes.candidates import readable, winner
 from lm_eval_kprobe.probes.edits.counterfact import question
 from lm_eval_kprobe.probes.edits.options import IkeOptions, context_editor, ike_editor
+from lm_eval_kprobe.probes.edits.weight_options import (
+    FtLOptions,
+    RomeOptions,
+    WeightMethod,
+    weight_editor,
+)
 from lm_eval_kprobe.scoring.base import ModelKind, Scorer
 from lm_eval_kprobe.stats.metrics import Metric
 from lm_eval_kprobe.stats.outcome import Outcome
 
 
-class TempLamaOptions(IkeOptions):
-    editor: Literal["none", "prompt", "ike"] = "ike"
+class TempLamaOptions(IkeOptions, FtLOptions, RomeOptions):
+    editor: Literal["none", "prompt", "ike", WeightMethod] = "ike"
 
 
 class TempLama(Probe[Chain]):
@@ -42,6 +48,11 @@ class TempLama(Probe[Chain]):
         elif options.editor == "ike":
             records = [chain.as_record() for chain in chains]
             self._editor = ike_editor(options, inputs, records, pool=records)
+        elif options.editor != "none":
+            self._editor = weight_editor(options.editor, options, inputs)
+
+    def check(self, scorer: Scorer) -> None:
+        self._editor.check(scorer)
 
     def cost(self, item: Item[Chain], kind: ModelKind) -> int:
         return len(item.record.answers) ** 2 + 1
@@ -53,7 +64,10 @@ class TempLama(Probe[Chain]):
         chain, record = item.record, item.record.as_record()
         years, golds = zip(*chain.answers, strict=True)
         answers = tuple(dict.fromkeys(golds))
-        facts = [NewFact(chain.prompt(year), gold) for year, gold in chain.answers]
+        facts = [
+            NewFact(chain.prompt(year), gold, chain.subject_span(year))
+            for year, gold in chain.answers
+        ]
         questions = [question(fact.prompt, *answers) for fact in facts]
 
         first_edit = Edit(record, facts[:1], questions, later_facts=facts[1:])

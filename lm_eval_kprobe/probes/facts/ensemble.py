@@ -17,7 +17,7 @@ from lm_eval_kprobe.data.lama import (
     read_mini_facts,
     read_trex,
 )
-from lm_eval_kprobe.probes.base import Advance, Fit, HowMany, Item, Setup, first
+from lm_eval_kprobe.probes.base import Fit, HowMany, Item, Measured, Measurement, Setup, first
 from lm_eval_kprobe.probes.candidates import Candidates, leaders
 from lm_eval_kprobe.probes.facts.asking import Asker
 from lm_eval_kprobe.probes.facts.base import (
@@ -92,9 +92,18 @@ class LamaEnsemble(FactProbe):
         usable = [fact for fact in relation.train if fact.object in words and fact not in tested]
         return as_items(relation, first(usable, self._train_facts))
 
-    def fit(
-        self, scorer: Scorer, part: str, training: Sequence[Item[Fact]], advance: Advance
-    ) -> Fit:
+    def measure(self, scorer: Scorer, training: Sequence[Item[Fact]]) -> list[Measurement]:
+        """Return each fact's (prompt x candidate) table, which is empty if it cannot be asked."""
+        part = training[0].group
+        prompts = self._asker.usable(self._relations[part].prompts, scorer.kind).prompts
+        answerable = self._candidates(scorer, part).index if prompts else {}
+        asked = [item for item in training if item.gold in answerable]
+        tables = {
+            i.id: table.astype(np.float32) for i, table in self._tables(scorer, asked, prompts)
+        }
+        return [tables.get(item.id, np.empty(0)) for item in training]
+
+    def fit(self, scorer: Scorer, part: str, measured: Measured[Fact]) -> Fit:
         """Rank and weight the prompts. With no training fact, they keep their order and tie."""
         if self.saved_fit:
             return self._reuse(self.saved_fit, scorer, part)
@@ -110,23 +119,24 @@ class LamaEnsemble(FactProbe):
             return Fit({"prompts": []}, counts)
 
         candidates = self._candidates(scorer, part)
-        answerable = [item for item in training if item.gold in candidates.index]
+        counts["train_facts_dropped"] = 0
         train_acc: Sequence[float | None] = [None] * len(prompts)
         weights = np.full(len(prompts), 1 / len(prompts))
         with TrainingScores(len(prompts), len(candidates.words)) as scores:
-            for item, table in self._tables(scorer, answerable, prompts):
-                scores.add(table, candidates.index[item.gold])
-                advance(1)
-            if answerable:
+            for item, table in measured:
+                if table.size:
+                    scores.add(table, candidates.index[item.gold])
+                else:
+                    counts["train_facts_dropped"] += 1
+            if scores:
                 train_acc, weights = accuracies(scores).tolist(), optimal_weights(scores)
-        counts["train_facts_dropped"] = len(training) - len(answerable)
-        counts["relations_without_train_facts"] = int(not answerable)
+        counts["relations_without_train_facts"] = int(not scores)
         ranked = [
             {"prompt": prompts[i].text, "train_acc": train_acc[i], "weight": float(weights[i])}
             for i in sorted(range(len(prompts)), key=lambda i: -(train_acc[i] or 0))
         ]
         coverage = self._coverage(scorer, part)
-        return Fit({"prompts": ranked, "train_facts": len(answerable), **coverage}, counts)
+        return Fit({"prompts": ranked, "train_facts": len(scores), **coverage}, counts)
 
     def _reuse(self, saved: SavedFit, scorer: Scorer, part: str) -> Fit:
         entries = saved.relations[part]

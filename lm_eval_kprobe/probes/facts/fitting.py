@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 
+from lm_eval_kprobe.probes.base import Measurement
 from lm_eval_kprobe.probes.candidates import winner
 from lm_eval_kprobe.scoring.base import Floats
 
@@ -37,7 +38,7 @@ class TrainingScores:
             table = np.frombuffer(self._file.read(self._table_bytes), dtype=np.float32)
             yield table.reshape(self.prompts, -1).astype(np.float64), gold
 
-    def add(self, table: Floats, gold: int) -> None:
+    def add(self, table: Measurement, gold: int) -> None:
         self._file.seek(len(self) * self._table_bytes)
         self._file.write(table.astype(np.float32).tobytes())
         self._golds.append(gold)

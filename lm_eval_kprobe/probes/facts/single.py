@@ -7,7 +7,7 @@ from functools import partial
 from lm_eval_kprobe.data.facts import Fact
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.lama import read_bear, read_common_vocabulary, read_mini_facts, read_trex
-from lm_eval_kprobe.probes.base import Advance, Fit, Item, Setup
+from lm_eval_kprobe.probes.base import Fit, Item, Measured, Setup
 from lm_eval_kprobe.probes.candidates import Candidates, leaders
 from lm_eval_kprobe.probes.facts.asking import Asker
 from lm_eval_kprobe.probes.facts.base import (
@@ -28,9 +28,7 @@ class SinglePromptProbe(FactProbe):
     def cost(self, item: Item[Fact], kind: ModelKind) -> int:
         return len(self._words(item.group))
 
-    def fit(
-        self, scorer: Scorer, part: str, training: Sequence[Item[Fact]], advance: Advance
-    ) -> Fit:
+    def fit(self, scorer: Scorer, part: str, measured: Measured[Fact]) -> Fit:
         relation = self._relations[part]
         counts = {"prompts_unused": max(0, len(relation.prompts) - 1)}
         return Fit({"prompt": relation.manual.text, **self._coverage(scorer, part)}, counts)

@@ -1,0 +1,27 @@
+"""Text that a model writes by itself."""
+
+import torch
+
+from lm_eval_kprobe.scoring.causal import CausalScorer
+
+
+@torch.no_grad()
+def sample_tokens(
+    scorer: CausalScorer, texts: int, length: int, generator: torch.Generator
+) -> list[list[int]]:
+    """Draw texts from the model's own distribution.
+
+    Not `generate`, which obeys the checkpoint's settings and uses the global random generator.
+    """
+    model = scorer.network.model
+    latest = torch.tensor([scorer.prefix] * texts, device=model.device)
+    drawn, cache = [], None
+    for place in range(length):
+        seen = latest.new_ones((texts, len(scorer.prefix) + place))
+        output = model(input_ids=latest, attention_mask=seen, past_key_values=cache, use_cache=True)
+        cumulative = output.logits[:, -1].float().softmax(dim=-1).cumsum(dim=-1)
+        shares = torch.rand((texts, 1), generator=generator).to(cumulative.device)
+        latest = torch.searchsorted(cumulative, shares * cumulative[:, -1:]).to(model.device)
+        drawn.append(latest)
+        cache = output.past_key_values
+    return torch.cat(drawn, dim=1).tolist()

@@ -1,0 +1,61 @@
+"""What the editors that change weights share."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from lm_eval_kprobe.editing.demonstrations import NewFact
+from lm_eval_kprobe.editing.editors import Edit, Edited, Editor
+from lm_eval_kprobe.editing.projection import Projection, find_projection
+from lm_eval_kprobe.scoring.base import Gap, Scorer
+from lm_eval_kprobe.scoring.causal import CausalScorer
+from lm_eval_kprobe.scoring.rows import Row
+from lm_eval_kprobe.scoring.trainable import trainable
+from lm_eval_kprobe.scoring.transcript import Transcript
+
+
+class WeightEditor(Editor):
+    """Writes each fact into one MLP output projection, on top of the facts before it."""
+
+    name: str
+    layer: int | None
+    share_of_depth: float
+    """Where the layer is, if none is given."""
+
+    @abstractmethod
+    def edited_weight(
+        self, scorer: CausalScorer, projection: Projection, fact: NewFact
+    ) -> torch.Tensor:
+        """Return weights under which the fact holds, and change nothing."""
+
+    def prepare(self, scorer: CausalScorer, projection: Projection) -> None:
+        """Look at the model as it is before any edit."""
+
+    def check(self, scorer: Scorer) -> None:
+        self._target(scorer)
+
+    @contextmanager
+    def apply(self, scorer: Scorer, edit: Edit) -> Iterator[Edited]:
+        if isinstance(scorer, Transcript):  # it has no weights, and only lists the questions
+            yield Edited(scorer.score_answers)
+            return
+        local, projection = self._target(scorer)
+        self.prepare(local, projection)
+        with ExitStack() as edits:
+            for fact in edit.facts:
+                with torch.enable_grad():  # type: ignore[no-untyped-call]
+                    weight = self.edited_weight(local, projection, fact)
+                edits.enter_context(projection.holding(weight))
+            yield Edited(scorer.score_answers, details={"layer": projection.layer})
+
+    def _target(self, scorer: Scorer) -> tuple[CausalScorer, Projection]:
+        local = trainable(scorer, self.name)
+        return local, find_projection(local.network.model, self.layer, self.share_of_depth)
+
+
+def answer_row(scorer: CausalScorer, prompt: str, answer: str) -> Row:
+    """Ask for an answer with the very tokens that it is scored with later."""
+    ((context, answers),) = scorer.tokenise(Gap(f"{prompt} ", (answer,)))
+    return Row.continuing(context, answers.answers[0])
