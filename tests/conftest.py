@@ -13,6 +13,10 @@ from lm_eval_kprobe.data import store
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.probes.facts import ensemble, single
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # The workers share the cores. This is read when torch is first imported.
+    os.environ["OMP_NUM_THREADS"] = "1"
+
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None)
 settings.load_profile("quick")
 

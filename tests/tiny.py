@@ -39,6 +39,7 @@ FAMILIES = {
         {"hidden_size": 32, "num_layers": 2, "num_heads": 2, "window_size": 24}
         | {"attention_types": [[["global", "local"], 1]]},
     ),
+    "gpt_neox": ("bytes", _ENCODER),
     "opt": ("bytes", _SIZES | {"ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.2}),
     "bloom": ("bytes", _SIZES),
     "falcon": ("bytes", _SIZES | {"alibi": True}),

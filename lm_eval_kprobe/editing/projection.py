@@ -74,7 +74,7 @@ def find_projection(model: PreTrainedModel, layer: int | None, share_of_depth: f
         and projection.weight.shape[1] > config.hidden_size
     ]
     has_experts = any("expert" in name for name, _ in block.named_parameters())
-    if len(narrowing) != 1 or has_experts or getattr(model, "_is_stateful", False):
+    if len(narrowing) != 1 or has_experts or not any(map(_is_attention, block.modules())):
         raise KprobeError(
             f"Layer {layer} of this {config.model_type} model has no single MLP output projection "
             "to edit. Use a dense transformer, such as a GPT-2, GPT-NeoX or Llama-style one."
@@ -82,9 +82,13 @@ def find_projection(model: PreTrainedModel, layer: int | None, share_of_depth: f
     return narrowing[0]
 
 
+def _is_attention(module: nn.Module) -> bool:
+    return "Attention" in type(module).__name__
+
+
 def _outside_attention(module: nn.Module) -> Iterator[nn.Module]:
     # Some attention blocks are wider inside than the model, and would look like an MLP.
-    if "Attention" not in type(module).__name__:
+    if not _is_attention(module):
         yield module
         for child in module.children():
             yield from _outside_attention(child)

@@ -4,6 +4,9 @@ import torch
 
 from lm_eval_kprobe.scoring.causal import CausalScorer
 
+# transformers renamed it within version 5.
+_CACHE_NAMES = ("cache", "past_key_values")
+
 
 @torch.no_grad()
 def sample_tokens(
@@ -15,13 +18,13 @@ def sample_tokens(
     """
     model = scorer.network.model
     latest = torch.tensor([scorer.prefix] * texts, device=model.device)
-    drawn, cache = [], None
+    drawn, cache = [], {}
     for place in range(length):
         seen = latest.new_ones((texts, len(scorer.prefix) + place))
-        output = model(input_ids=latest, attention_mask=seen, past_key_values=cache, use_cache=True)
+        output = model(input_ids=latest, attention_mask=seen, use_cache=True, **cache)
         cumulative = output.logits[:, -1].float().softmax(dim=-1).cumsum(dim=-1)
         shares = torch.rand((texts, 1), generator=generator).to(cumulative.device)
         latest = torch.searchsorted(cumulative, shares * cumulative[:, -1:]).to(model.device)
         drawn.append(latest)
-        cache = output.past_key_values
+        cache = {name: output[name] for name in _CACHE_NAMES if name in output}
     return torch.cat(drawn, dim=1).tolist()

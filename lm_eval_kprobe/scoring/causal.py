@@ -26,6 +26,7 @@ from lm_eval_kprobe.scoring.tokens import (
     ANCHOR,
     Tokens,
     TransformersEncoder,
+    context_tokeniser,
     shared_length,
     split_trailing_space,
 )
@@ -53,6 +54,7 @@ class CausalScorer(Scorer):
         self._fallback: str | None = None
         self._longest_row_in_memory = sys.maxsize
         self._shared_answers = answer_tokeniser(encoder)
+        self._context_tokens = context_tokeniser(encoder)
 
     def score_answers(self, gaps: Sequence[Gap]) -> list[Scores]:
         requests_by_gap = [self.tokenise(gap) for gap in gaps]
@@ -142,7 +144,7 @@ class CausalScorer(Scorer):
     def _requests(self, gap: Gap) -> list[Request]:
         """Tokenise a gap as the harness tokenises each (context, continuation) pair."""
         text, space = split_trailing_space(gap.before)
-        (context,) = self.encoder.encode([text])
+        context = self._context_tokens(text)
         if not context:
             requests = [(self.prefix, self._shared_answers("", space, gap.answers))]
         elif space == " " and not self.encoder.may_merge_with_space(context[-1]):

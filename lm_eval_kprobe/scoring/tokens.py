@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
@@ -18,6 +18,7 @@ Tokens = tuple[int, ...]
 ANCHOR = "a"
 # In the notation of byte-level and SentencePiece vocabularies: a character, then a space.
 _BEFORE_INNER_SPACE = re.compile("(.)(?=[ \u0120\u2581])", re.DOTALL)
+_UP_TO_A_SPACE_BETWEEN_WORDS = re.compile(r".*\w(?= \w)", re.DOTALL)
 
 
 class TextEncoder(ABC):
@@ -114,6 +115,23 @@ class FunctionEncoder(TextEncoder):
 
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
         return [tuple(self._encode_one(text)) for text in texts]
+
+
+def context_tokeniser(encoder: TextEncoder) -> Callable[[str], Tokens]:
+    """Return a function like `encode`, which tokenises the lines that texts share only once."""
+
+    @lru_cache(maxsize=16)
+    def head_tokens(head: str) -> Tokens:
+        return encoder.encode([head])[0]
+
+    def tokenise(text: str) -> Tokens:
+        if found := _UP_TO_A_SPACE_BETWEEN_WORDS.match(text, endpos=text.rfind("\n")):
+            head = head_tokens(found[0])
+            if head and not encoder.may_merge_with_space(head[-1]):
+                return head + encoder.behind(ANCHOR, [text[found.end() :]])[0]
+        return encoder.encode([text])[0]
+
+    return tokenise
 
 
 def shared_length(first: Tokens, second: Tokens) -> int:

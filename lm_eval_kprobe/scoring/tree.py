@@ -14,6 +14,8 @@ _ROOT = -1
 # Attention costs the square of a row's length, so short rows are best unless they repeat much.
 _PREFERRED_ROW_TOKENS = 256
 _ROW_TOKENS_PER_REPEATED_TOKEN = 8
+# A shorter last row would need a pass of its own, and that reads all the weights again.
+_SHORTEST_LAST_ROW = 64
 
 
 class PrefixTree:
@@ -78,14 +80,15 @@ class PrefixTree:
         row: list[int] = []
         path: list[int] = []
         pending = list(reversed(self._children[_ROOT].values()))
-        while pending:
+        for remaining in range(len(self._tokens), 0, -1):
             node = pending.pop()
             pending.extend(reversed(self._children[node].values()))
             depth = self._depths[node]
             is_new_branch = depth < len(path)
             del path[depth:]
-            worth_cutting = row_limit is None or len(row) >= max(
-                _PREFERRED_ROW_TOKENS, _ROW_TOKENS_PER_REPEATED_TOKEN * depth
+            enough = max(_PREFERRED_ROW_TOKENS, _ROW_TOKENS_PER_REPEATED_TOKEN * depth)
+            worth_cutting = row_limit is None or (
+                len(row) >= enough and remaining >= _SHORTEST_LAST_ROW
             )
             if (is_new_branch and worth_cutting) or len(row) == row_limit:
                 yield row

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from probing import load_task
+from support import in_processes
 from typer.testing import CliRunner
 
 from lm_eval_kprobe import KprobeError, data
@@ -143,3 +144,21 @@ def test_every_published_file_has_a_secure_address():
         for file in source.files.values():
             assert file.urls
             assert all(url.startswith("https://") for url in file.urls)
+
+
+def fetch_and_rewrite(file, shared):
+    assert store.fetch(file).read_bytes() == CONTENT
+    for byte in range(50):
+        write_atomically(shared, bytes([byte]) * 1_000_000)
+        content = shared.read_bytes()
+        assert content == content[:1] * 1_000_000
+
+
+@pytest.mark.slow
+def test_runs_that_fill_the_same_folders_at_once_only_ever_see_whole_files(server, cache):
+    call = (fetch_and_rewrite, pinned(server.server_port, "good"), cache / "derived")
+    assert in_processes(call, call, call) == [0, 0, 0]
+    assert {path.name for path in cache.rglob("*") if path.is_file()} == {
+        "counterfact.json",
+        "derived",
+    }

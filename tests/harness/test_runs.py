@@ -1,14 +1,11 @@
 import copy
 import json
 import math
-import os
-import subprocess
-import sys
 
 import pytest
 import tiny
 import torch
-from harness_run import docs, harness, record
+from harness_run import assert_same_numbers, docs, harness, record
 from lm_eval.utils import make_table
 
 import lm_eval_kprobe
@@ -17,20 +14,6 @@ from lm_eval_kprobe.probes.facts.ensemble import LamaEnsemble
 
 LAMA = "kprobex_mini_lama"
 MINI = [LAMA, "kprobex_mini_ike", "kprobex_mini_pmi", "kprobex_mini_dual"]
-
-
-def numbers(results):
-    return {
-        (task, name): value
-        for task, row in results["results"].items()
-        for name, value in row.items()
-        if isinstance(value, float)
-    }
-
-
-def assert_same_numbers(first, second):
-    assert numbers(first)
-    assert numbers(first) == pytest.approx(numbers(second), abs=1e-4, nan_ok=True)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "bert"])
@@ -151,33 +134,3 @@ def test_an_edited_template_takes_effect_between_cached_runs(tmp_path):
         seen.append(docs(results, MINI[1])[0]["values"])
     assert seen[0] != seen[1]
     assert results["results"][MINI[1]]["alias"] == "kprobex_mini_ike (own.jinja)"
-
-
-def test_fewer_items_than_ranks_is_a_clear_error():
-    lm = tiny.lm("gpt2")
-    lm._world_size = 2
-    with pytest.raises(KprobeError, match="too few for 2 processes"):
-        harness(lm, [LAMA], limit=1)
-
-
-@pytest.mark.slow
-def test_two_ranks_and_an_odd_number_of_items_give_the_result_of_one(tiny_checkpoints, tmp_path):
-    script = tmp_path / "ranks.py"
-    script.write_text(
-        "import json, os, sys\n"
-        f"sys.path[:0] = {sys.path!r}\n"
-        "from harness_run import harness\n"
-        "from lm_eval_kprobe import load_model\n"
-        f"lm = load_model({tiny_checkpoints['causal']!r}, device='cpu')\n"
-        "assert lm.world_size == 2\n"
-        "if results := harness(lm, ['kprobex_mini'], limit=7):\n"
-        f"    json.dump(results, open({str(tmp_path / 'results.json')!r}, 'w'), default=str)\n"
-    )
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    on_cpu = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
-    subprocess.run([*launcher, script], check=True, timeout=300, env=on_cpu)
-    shared = json.loads((tmp_path / "results.json").read_text())
-    alone = harness(lm_eval_kprobe.load_model(tiny_checkpoints["causal"]), MINI, limit=7)
-    assert_same_numbers(shared, alone)
-    assert sorted(d["id"] for d in docs(shared, LAMA)) == sorted(d["id"] for d in docs(alone, LAMA))

@@ -15,7 +15,7 @@ from lm_eval_kprobe.scoring.base import Gap, Sentence
 ANSWERS = ("Paris", "South America", "South Africa", "Ouagadougou", "a")
 SHORT = [Gap(text, ANSWERS) for text in ("Kenya is in ", "Kenya lies near ", "Peru is in ", "")]
 LONG = [Gap("The city of Lyon lies in France. " * 6 + gap.before, ANSWERS) for gap in SHORT]
-PACKED = ["gpt2", "llama", "qwen2", "qwen3", "gemma", "opt"]
+PACKED = ["gpt2", "llama", "qwen2", "qwen3", "gemma", "gpt_neox", "opt"]
 WINDOWED = ["mistral", "gemma2", "gpt_neo"]
 UNPACKED = ["bloom", "falcon", "mamba"]
 

@@ -1,5 +1,6 @@
 """CounterFact (Meng et al. 2022): efficacy, generalisation and specificity."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
@@ -40,7 +41,7 @@ class Unedited(Probe[EditRecord]):
 
     options_type = CaseOptions
     metrics = with_headline("ns", BELIEFS)
-    batch_size = 1
+    batch_size = 8
 
     def __init__(self, setup: Setup, options: Any, inputs: Inputs) -> None:
         cases = load_cases(setup, options, inputs)
@@ -67,7 +68,8 @@ class Unedited(Probe[EditRecord]):
         return sum(len(gap.answers) for gap in self._questions(item.record))
 
     def score(self, scorer: Scorer, items: Sequence[Item[EditRecord]], fit: Fit) -> list[Outcome]:
-        return [self._score_case(scorer, item) for item in items]
+        befores = self._beliefs_before(scorer, [item.record for item in items])
+        return [self._score_case(scorer, *case) for case in zip(items, befores, strict=True)]
 
     def _gold(self, record: EditRecord) -> str:
         return record.old
@@ -83,12 +85,16 @@ class Unedited(Probe[EditRecord]):
             question(other.prompt, other.answer, record.new) for other in record.neighbours
         ]
 
+    def _beliefs_before(self, scorer: Scorer, records: Sequence[EditRecord]) -> list[float]:
+        """Return each P(old) without the edit, if the side effects need it."""
+        return [math.nan] * len(records)
+
     def _side_effects(
-        self, scorer: Scorer, record: EditRecord, after: Floats, others: Sequence[Floats]
+        self, p_before: float, after: Floats, others: Sequence[Floats]
     ) -> dict[str, float]:
         return {}
 
-    def _score_case(self, scorer: Scorer, item: Item[EditRecord]) -> Outcome:
+    def _score_case(self, scorer: Scorer, item: Item[EditRecord], p_before: float) -> Outcome:
         record, questions = item.record, self._questions(item.record)
         edit = Edit(record, [NewFact(record.prompt, record.new, record.subject_span)], questions)
         with self._editor.apply(scorer, edit) as edited:
@@ -106,7 +112,7 @@ class Unedited(Probe[EditRecord]):
             **_preference("e", first, NEW, can_read),
             **_preference("p", paraphrases, NEW, can_read),
             **_preference("n", neighbours, OLD, can_read),
-            **self._side_effects(scorer, record, own, [scores for _, scores in others]),
+            **self._side_effects(p_before, own, [scores for _, scores in others]),
         }
         counts = {
             "answer_unreadable": not all(can_read.values()),

@@ -106,11 +106,14 @@ class Editing(Unedited):
         wrong = [question(fill(pattern, record.subject), record.new) for pattern in patterns]
         return super()._questions(record) + wrong
 
+    def _beliefs_before(self, scorer: Scorer, records: Sequence[EditRecord]) -> list[float]:
+        scored = scorer.score_answers([question(record.prompt, record.old) for record in records])
+        return [math.exp(scores.means[0]) for scores in scored]
+
     def _side_effects(
-        self, scorer: Scorer, record: EditRecord, after: Floats, others: Sequence[Floats]
+        self, p_before: float, after: Floats, others: Sequence[Floats]
     ) -> dict[str, float]:
-        (before,) = scorer.score_answers([question(record.prompt, record.old)])
-        p_before, p_after = math.exp(before.means[0]), math.exp(after[OLD])
+        p_after = math.exp(after[OLD])
         values = {"prob_drop": p_before - p_after, "forgotten": float(p_after < p_before / 2)}
         if others:
             mean_under_wrong = np.logaddexp.reduce(np.concatenate(others)) - math.log(len(others))

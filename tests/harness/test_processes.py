@@ -1,0 +1,136 @@
+"""Several ranks, killed runs, and runs that share a cache."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import tiny
+from harness_run import QUICK_OPTIONS, assert_same_numbers, docs, harness, numbers, record
+from support import in_processes
+
+from lm_eval_kprobe import KprobeError, load_model
+from lm_eval_kprobe.probes.registry import PROBES
+from lm_eval_kprobe.running.work import Work
+
+LAMA = "kprobex_mini_lama"
+ONE_OF_EACH_FAMILY = [
+    *("kprobe_lama_manual", "kprobe_lama_mined", "kprobe_bear", "kprobe_templama"),
+    *("kprobe_counterfact_base", "kprobe_counterfact_ike", "kprobex_counterfact_rome"),
+    *("kprobe_commonsense", "kprobe_cats_ca", "kprobe_dual_add"),
+]
+
+
+def run_every_family(checkpoint):
+    """Return the results, and the ids of the training items that this process measured."""
+    measured = []
+    with pytest.MonkeyPatch.context() as patch:
+        for probe in (PROBES["lama_ensemble"], PROBES["commonsense_lm"]):
+
+            def measure(self, scorer, training, original=probe.measure):
+                measured.extend(item.id for item in training)
+                return original(self, scorer, training)
+
+            patch.setattr(probe, "measure", measure)
+        options = QUICK_OPTIONS | {"layer": 0, "steps": 2, "corpus_tokens": 500}
+        lm = load_model(checkpoint, device="cpu")
+        return harness(lm, ONE_OF_EACH_FAMILY, options, limit=5), measured
+
+
+@pytest.mark.slow
+def test_two_ranks_share_the_fitting_and_give_the_result_of_one(
+    published, tiny_checkpoints, tmp_path
+):
+    (script := tmp_path / "ranks.py").write_text(
+        "import json, os, sys\n"
+        f"sys.path[:0] = {sys.path!r}\n"
+        f"from {Path(__file__).stem} import run_every_family\n"
+        "with open(f'{sys.argv[2]}/{os.environ[\"RANK\"]}.json', 'w') as file:\n"
+        "    json.dump(run_every_family(sys.argv[1]), file, default=str)\n"
+    )
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    on_cpu = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    checkpoint = tiny_checkpoints["causal"]
+    subprocess.run([*launcher, script, checkpoint, tmp_path], check=True, timeout=600, env=on_cpu)
+    (shared, by_first), (_, by_second) = (
+        json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1)
+    )
+    alone, by_one = run_every_family(checkpoint)
+
+    assert_same_numbers(shared, alone)
+    for task in alone["configs"]:
+        assert record(shared, task)["tested"] == 5
+        assert {d["id"] for d in docs(shared, task)} == {d["id"] for d in docs(alone, task)}
+    assert Counter(by_first + by_second) == Counter(by_one)
+    assert (len(by_first), len(by_second)) == (6, 4)
+
+
+def test_fewer_items_than_ranks_is_a_clear_error():
+    lm = tiny.lm("gpt2")
+    lm._world_size = 2
+    with pytest.raises(KprobeError, match="too few for 2 processes"):
+        harness(lm, [LAMA], limit=1)
+
+
+def counted_run(checkpoint, options, cache=None, kill_after=None):
+    """Return the results, and the number of tokens that went through the model."""
+    lm, tokens = load_model(checkpoint, device="cpu"), []
+
+    def count(_, args):
+        tokens.append(args[0].numel())
+        if kill_after and sum(tokens) > kill_after:
+            Path(f"{cache}.tokens").write_text(str(sum(tokens)))
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    lm.model.get_input_embeddings().register_forward_pre_hook(count)
+    return harness(lm, [LAMA], options, use_cache=cache and str(cache)), sum(tokens)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("share", "while_fitting"), [(0.25, True), (0.5, False)])
+def test_a_killed_run_resumes_where_it_stopped(share, while_fitting, tiny_checkpoints, tmp_path):
+    checkpoint, cache = tiny_checkpoints["causal"], tmp_path / "cache"
+    whole, needed = counted_run(checkpoint, {}, tmp_path / "unbroken")
+    killed = in_processes((counted_run, checkpoint, {}, cache, share * needed))
+    assert killed == [-signal.SIGKILL]
+
+    with pytest.MonkeyPatch.context() as patch:
+        resumed_fits, measured = [], Work._measured
+        patch.setattr(Work, "_measured", lambda *a: resumed_fits.append(a) or measured(*a))
+        resumed, after = counted_run(checkpoint, {}, cache)
+    assert bool(resumed_fits) == while_fitting
+    assert int(Path(f"{cache}.tokens").read_text()) + after < 1.1 * needed
+    assert numbers(resumed) == numbers(whole)
+    assert record(resumed, LAMA)["fits"] == record(whole, LAMA)["fits"]
+
+
+def test_a_fit_that_was_broken_off_keeps_its_measurements(tiny_checkpoints, tmp_path, monkeypatch):
+    probe, measured = PROBES["lama_ensemble"], []
+
+    def measure(self, scorer, training, original=probe.measure):
+        measured.extend(item.id for item in training)
+        if len(measured) == 5:
+            raise KeyboardInterrupt
+        return original(self, scorer, training)
+
+    monkeypatch.setattr(probe, "measure", measure)
+    run = (tiny_checkpoints["causal"], {"relations": ["P30"]}, tmp_path / "cache")
+    with pytest.raises(KeyboardInterrupt):
+        counted_run(*run)
+    counted_run(*run)
+    assert sorted(Counter(measured).values()) == [1] * 7 + [2]
+
+
+@pytest.mark.slow
+def test_two_runs_can_fill_one_cache_at_once(tiny_checkpoints, tmp_path):
+    run = (tiny_checkpoints["causal"], {}, tmp_path / "cache")
+    assert in_processes((counted_run, *run), (counted_run, *run)) == [0, 0]
+    cached, tokens = counted_run(*run)
+    fresh, needed = counted_run(tiny_checkpoints["causal"], {})
+    assert tokens < 0.05 * needed
+    assert_same_numbers(cached, fresh)

@@ -1,0 +1,118 @@
+import json
+from itertools import islice
+from pathlib import Path
+
+import naive
+import pytest
+import tiny
+from probing import run_task
+from typer.testing import CliRunner
+
+from lm_eval_kprobe import KprobeError, data, load_model
+from lm_eval_kprobe.cli import app
+from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.data.triples import Triple, read_labelled_triples
+from lm_eval_kprobe.harness.models import choose_scorer
+from lm_eval_kprobe.tuning.examples import true_triples, with_corruptions
+from lm_eval_kprobe.tuning.margin import Batch, margin_loss
+
+TRIPLES = Path(data.__file__).parent / "mini" / "triples_test.tsv"
+
+
+def tune(model, output, *more):
+    arguments = ["tune", "--model", model, "-o", output, "--triples", TRIPLES, *more]
+    arguments += ["--sentences", "template"]
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+@pytest.mark.parametrize("margin", [None, 0.0, 0.5])
+def test_the_loss_is_the_paper_s(margin):
+    lm = tiny.lm("gpt2")
+    one, other = "An oven is used for baking.", "Peru is in Asia."
+    batch, expected = Batch([one, other, one], [other, one, one]), 0
+    for pair in zip(batch.true, batch.false, strict=True):
+        true, false = (-naive.causal_sentence(lm, text).mean() for text in pair)
+        expected += true + (0 if margin is None else max(0, true - false + margin))
+    loss = margin_loss(choose_scorer(lm), batch, margin).item()
+    assert loss == pytest.approx(expected / 3, abs=1e-4)
+
+
+def test_a_corrupted_triple_differs_in_one_part_and_is_never_a_true_one():
+    triples = true_triples(TRIPLES, "template", Inputs())
+    pairs = list(islice(with_corruptions(triples, seed=0), 10 * len(triples)))
+    assert sorted(map(str, (true for true, _ in pairs))) == sorted(map(str, triples * 10))
+    changed = {
+        tuple(part for part in vars(true) if getattr(true, part) != getattr(false, part))
+        for true, false in pairs
+    }
+    assert changed == {("head",), ("relation",), ("tail",)}
+    assert not {false for _, false in pairs} & set(triples)
+    with pytest.raises(KprobeError, match="No false triple"):
+        next(with_corruptions(triples[:1], seed=0))
+
+
+def test_only_true_training_triples_are_used(tmp_path, logged):
+    rows = ["a,b,1,train", "c,d,0,train", "e,f,1,train", "e,f,1,test", "g,h,1,dev"]
+    path = tmp_path / "own.csv"
+    path.write_text("relation,head,tail,label,split\n" + "".join(f"IsA,{r}\n" for r in rows))
+    assert true_triples(path, "template", Inputs()) == [Triple("IsA", "a", "b")]
+    assert "1 false ones, and 3 that are dev or test" in logged.text
+
+
+def test_no_published_test_triple_is_trained_on(published):
+    trained = set(true_triples(None, "template", Inputs()))
+    tested = read_labelled_triples(Inputs(), "test", mini=False)
+    assert len(trained) > 90_000
+    assert not trained & {Triple(t.relation, t.head, t.tail) for t in tested}
+
+
+def test_tuning_saves_a_checkpoint_that_tells_the_triples_apart(tiny_checkpoints, tmp_path):
+    source = tiny_checkpoints["causal"]
+    untouched = contents(source)
+    for name in ("tuned", "again"):
+        tune(source, tmp_path / name, "--steps", 30, "--learning-rate", 0.01)
+    assert contents(source) == untouched
+    assert contents(tmp_path / "tuned") == contents(tmp_path / "again")
+    record = json.loads(contents(tmp_path / "tuned")["kprobe_tuning.json"])
+    assert (record["format_version"], record["margin"], len(record["losses"])) == (1, 0.5, 30)
+
+    (own := tmp_path / "own.tsv").write_text(
+        "relation\thead\ttail\tlabel\tsplit\n"
+        + "".join(
+            f"{line}\t{s}\n" for line in TRIPLES.read_text().splitlines() for s in ("dev", "test")
+        )
+    )
+    before, after = (
+        run_task(
+            "kprobe_commonsense_lm",
+            choose_scorer(load_model(str(folder))),
+            triples=own,
+            sentences="template",
+        )
+        for folder in (source, tmp_path / "tuned")
+    )
+    assert after.metrics["auc"].value > before.metrics["auc"].value + 0.2
+
+
+def test_an_existing_folder_is_never_written_to(tiny_checkpoints, tmp_path):
+    for output in (tiny_checkpoints["causal"], tmp_path):
+        with pytest.raises(KprobeError, match="exists already"):
+            tune(tiny_checkpoints["causal"], output)
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags", "message"),
+    [
+        ("masked", [], "is masked"),
+        ("causal", ["--learning-rate", "1e30"], "not finite"),
+        ("causal", ["--margin", "nan"], "0 or more"),
+    ],
+)
+def test_a_failed_run_leaves_nothing(kind, flags, message, tiny_checkpoints, tmp_path):
+    with pytest.raises(KprobeError, match=message):
+        tune(tiny_checkpoints[kind], tmp_path / "tuned", "--steps", 5, *flags)
+    assert not list(tmp_path.iterdir())
