@@ -35,8 +35,8 @@ def run_task(name, scorer, *, limit=None, **options):
 
 
 def fit_part(probe, scorer, part, training):
-    measurements = probe.measure(scorer, training) if training else []
-    return probe.fit(scorer, part, zip(training, measurements, strict=True))
+    measured = ((item, probe.measure(scorer, [item])[0]) for item in training)
+    return probe.fit(scorer, part, measured)
 
 
 def run_probe(probe, scorer):

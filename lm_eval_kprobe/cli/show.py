@@ -34,7 +34,7 @@ def show(
 
     probe, ((part, training),) = plan.task.probe, plan.training.items()
     unheard = Transcript(kind, scorer)
-    fit = probe.fit(unheard, part, ((i, *probe.measure(unheard, [i])) for i in training))
+    fit = probe.fit(unheard, part, ((i, probe.measure(unheard, [i])[0]) for i in training))
     (outcome,) = probe.score(transcript := Transcript(kind, scorer), plan.items, fit)
 
     print(f"{task}, item {item}, for a {kind} model\nid: {outcome.id}\ngold: {outcome.gold}")

@@ -18,7 +18,8 @@ def sample_tokens(
     """
     model = scorer.network.model
     latest = torch.tensor([scorer.prefix] * texts, device=model.device)
-    drawn, cache = [], {}
+    drawn = []
+    cache: dict[str, object] = {}
     for place in range(length):
         seen = latest.new_ones((texts, len(scorer.prefix) + place))
         output = model(input_ids=latest, attention_mask=seen, use_cache=True, **cache)

@@ -45,7 +45,7 @@ class WeightEditor(Editor):
         self.prepare(local, projection)
         with ExitStack() as edits:
             for fact in edit.facts:
-                with torch.enable_grad():  # type: ignore[no-untyped-call]
+                with torch.enable_grad():
                     weight = self.edited_weight(local, projection, fact)
                 edits.enter_context(projection.holding(weight))
             yield Edited(scorer.score_answers, details={"layer": projection.layer})

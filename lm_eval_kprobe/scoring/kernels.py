@@ -1,4 +1,4 @@
-"""Faster kernels for the same arithmetic, for float32 models on a CPU."""
+"""Faster kernels for the same arithmetic, on a CPU."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -19,7 +19,7 @@ _QUERIES_PER_BLOCK = 128
 def cpu_kernels(model: PreTrainedModel, *, looks_left_only: bool) -> Iterator[None]:
     """Use them inside the `with` block. The model is left as it was."""
     with ExitStack() as stack:
-        if model.device.type == "cpu" and model.dtype == torch.float32:
+        if model.device.type == "cpu":
             for module in model.modules():
                 # GPT-2's activation is written as eight operations, and torch has it as one.
                 if type(module) is NewGELUActivation and "forward" not in vars(module):
@@ -32,25 +32,44 @@ def cpu_kernels(model: PreTrainedModel, *, looks_left_only: bool) -> Iterator[No
 
 class _Inference(TorchFunctionMode):
     def __init__(self, looks_left_only: bool) -> None:
-        self._kernels: dict[object, Callable[..., Tensor]] = {torch.addmm: _addmm}
-        if _prefers_onednn():
-            self._kernels[functional.linear] = _onednn_linear
-        if looks_left_only:
-            self._kernels[functional.scaled_dot_product_attention] = _leftward_attention
+        attend = functional.scaled_dot_product_attention
+        self._kernels: dict[object, Callable[..., Tensor]] = {
+            torch.addmm: _addmm,
+            functional.linear: _onednn_linear if _prefers_onednn() else functional.linear,
+            attend: _leftward_attention if looks_left_only else attend,
+        }
 
     def __torch_function__(
         self, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        kernel = self._kernels.get(func)
-        if kernel is None or not all(_is_plain(arg) for arg in args if isinstance(arg, Tensor)):
-            kernel = func
-        return kernel(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if kernel := self._kernels.get(func):
+            tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
+            dtypes = {tensor.dtype for tensor in tensors} - {torch.bool}
+            if all(map(_is_plain, tensors)) and len(dtypes) == 1:
+                if (dtype := dtypes.pop()) == torch.float32:
+                    return kernel(*args, **kwargs)
+                if _is_emulated(dtype):
+                    # As a GPU does: sum in float32, and round the result.
+                    widened = {name: _widened(value) for name, value in kwargs.items()}
+                    return kernel(*map(_widened, args), **widened).to(dtype)
+        return func(*args, **kwargs)
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    return (
-        type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.dtype == torch.float32
-    )
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu
+
+
+def _widened(value: object) -> object:
+    return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
+
+
+@cache
+def _is_emulated(dtype: torch.dtype) -> bool:
+    """Tell whether this processor lacks a half-precision type, which torch then runs slowly."""
+    name = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)
+    is_native = getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported", None)
+    return is_native is not None and not is_native()
 
 
 @cache
@@ -59,7 +78,9 @@ def _prefers_onednn() -> bool:
 
     torch's default, MKL, is tuned for Intel's processors.
     """
-    name = str(getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name"))
+    name = (
+        torch.cpu.get_capabilities()["cpu_name"] if hasattr(torch.cpu, "get_capabilities") else ""
+    )
     return "AMD" in name and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 

@@ -58,7 +58,7 @@ class MaskedScorer(MaskedScoring):
 
     def score_answers(self, gaps: Sequence[Gap]) -> list[Scores]:
         """Run one pass per answer length, with that many masks in the gap."""
-        frames = [self._frame(gap) for gap in gaps]
+        frames = self._frames(gaps)
         # Prompts that differ only in spacing or case often become the same tokens.
         distinct = dict(zip(frames, gaps, strict=True))
         rows = []
@@ -120,19 +120,24 @@ class MaskedScorer(MaskedScoring):
         return totals
 
     def fits(self, gap: Gap) -> bool:
-        left, answers, right = self._frame(gap)
+        ((left, answers, right),) = self._frames([gap])
         around = self.encoder.opening + left + right + self.encoder.closing
         return len(around) + int(answers.lengths.max()) <= self._window
 
     def settings(self) -> dict[str, str]:
         return {"scorer": "masked", "window": str(self._window), **self.network.settings()}
 
-    def _frame(self, gap: Gap) -> _Frame:
-        text, space = split_trailing_space(gap.before)
-        anchor = ANCHOR if text and space else text[-1:]
-        answers = self._shared_answers(anchor, space, gap.answers)
-        require_tokens(f"{gap.before}[answer]", answers.lengths.min())
-        return self.encoder.encode([text])[0], answers, self.encoder.behind(ANCHOR, [gap.after])[0]
+    def _frames(self, gaps: Sequence[Gap]) -> list[_Frame]:
+        starts = [split_trailing_space(gap.before) for gap in gaps]
+        lefts = self.encoder.encode([text for text, _ in starts])
+        rights = self.encoder.behind(ANCHOR, [gap.after for gap in gaps])
+        frames = []
+        for gap, (text, space), left, right in zip(gaps, starts, lefts, rights, strict=True):
+            anchor = ANCHOR if text and space else text[-1:]
+            answers = self._shared_answers(anchor, space, gap.answers)
+            require_tokens(f"{gap.before}[answer]", answers.lengths.min())
+            frames.append((left, answers, right))
+        return frames
 
     def _tokens_in(self, text: str, span: Span | None) -> list[int]:
         if span is None:

@@ -134,4 +134,5 @@ def cross_entropies(logits: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
     """Return each row's mean loss per target, from what `Network.logits` gave for the rows."""
     targets = torch.from_numpy(np.concatenate([row.targets for row in rows])).to(logits.device)
     losses = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
-    return torch.stack([own.mean() for own in losses.split([len(row.targets) for row in rows])])
+    sizes = [len(row.targets) for row in rows]
+    return torch.stack([own.mean() for own in torch.split(losses, sizes)])

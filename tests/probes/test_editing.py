@@ -81,8 +81,9 @@ def shown(outcome):
 
 def test_the_rendered_text(edits):
     ike(scorer=(scorer := ScriptedScorer(noise)), k=3, ratio=[1, 1, 1], **edits())
-    assert scorer.queries[1].answers == ("old0", "new0")
-    assert scorer.queries[1].before == (
+    before_the_edit, _, paraphrase, *_ = scorer.queries
+    assert (before_the_edit.before, paraphrase.answers) == ("S0 lies in ", ("old0", "new0"))
+    assert paraphrase.before == (
         "New Fact: S3 lies in new3\nPrompt: S3 is in new3\n\n"
         "New Fact: S2 lies in new2\nPrompt: S2 lies in new2\n\n"
         "New Fact: S1 lies in new1\nPrompt: N1 is in old1\n\n"
@@ -94,7 +95,7 @@ def test_prompt_shows_the_new_fact_alone_and_text_stays_text(edits):
     options = edits([record(0, subject="{{ 1 + 1 }} {}")])
     ike("kprobe_counterfact_prompt", scorer := ScriptedScorer(noise), **options)
     fact = "{{ 1 + 1 }} {} lies in"
-    assert scorer.queries[0].before == f"New Fact: {fact} new0\nPrompt: {fact} "
+    assert scorer.queries[1].before == f"New Fact: {fact} new0\nPrompt: {fact} "
 
 
 @pytest.mark.parametrize(
@@ -230,7 +231,7 @@ def test_an_own_template_is_used_and_its_content_is_in_the_signature(edits, tmp_
         path.write_text(word + " {{ new_facts[0].answer | upper }}. {{ question }}\n")
         scorer = ScriptedScorer(noise)
         result = ike("kprobe_counterfact_prompt", scorer, template=str(path), **edits())
-        assert scorer.queries[0].before == f"{word} NEW0. S0 lies in "
+        assert scorer.queries[1].before == f"{word} NEW0. S0 lies in "
         signatures.append(result.record.signature)
     assert signatures[0].inputs["template"] != signatures[1].inputs["template"]
     assert signatures[0].options == signatures[1].options

@@ -109,7 +109,7 @@ def test_a_neighbour_is_judged_and_demonstrated_by_its_own_answer(files, publish
     scorer = ScriptedScorer(lambda _, answer: -1 if answer.startswith("own") else -2)
     result = run_task("kprobe_counterfact_ike", scorer, **files(edits=edits), **NO_ENCODER)
     assert (result.record.tested, values(result)["ns"]) == (2, 1)
-    assert "Prompt: N1 is own1\n" in scorer.queries[0].before
+    assert any("Prompt: N1 is own1\n" in gap.before for gap in scorer.queries)
 
 
 def test_a_metric_without_prompts_is_left_out_and_said_to_be(files, published, logged):

@@ -51,6 +51,7 @@ def test_greedy_unmasking_equals_the_naive_loop_where_the_head_is_also_in_the_te
 
 def test_word_l2r_hides_the_rest_of_the_word_and_nothing_else():
     lm, seen = tiny.lm("bert"), []
+    choose_scorer(lm).score_sentences([Sentence(("the",))])  # runs the self-check
     lm.model.get_input_embeddings().register_forward_hook(
         lambda _, args, __: seen.extend(args[0].tolist())
     )

@@ -6,12 +6,14 @@ import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import AutoModelForCausalLM
 
 from lm_eval_kprobe import KprobeError, load_model
 from lm_eval_kprobe.harness.models import choose_scorer
 from lm_eval_kprobe.scoring import kernels
 from lm_eval_kprobe.scoring.base import Gap, Sentence
 from lm_eval_kprobe.scoring.tokens import TransformersEncoder, context_tokeniser
+from lm_eval_kprobe.scoring.trainable import trainable
 
 TRUNK = "New Fact: The city of Lyon lies in France.\n" * 12
 LONG = [Gap(f"{TRUNK}{subject} is in ", ("Asia", "South Africa")) for subject in ("Peru", "Kenya")]
@@ -47,7 +49,7 @@ def test_the_last_mlp_runs_only_where_a_score_is_read(family, layer):
 
 
 def test_a_model_that_loops_over_its_layers_keeps_its_last_mlp_whole(logged):
-    network, words = tiny.model("gpt2")
+    network, words = tiny.model("gpt2", use_cache=False)
     network.transformer.h[0] = network.transformer.h[1]
     lm = load_model(network, tokenizer=words)
     assert_equals_naive(lm, LONG, choose_scorer(lm).score_answers(LONG))
@@ -104,3 +106,31 @@ def test_what_no_halving_can_mend_stops_the_run(error, raised, message):
     lm = tiny.lm("gpt2")
     with limit_memory(lm, 100, error), pytest.raises(raised, match=message):
         choose_scorer(lm).score_answers(LONG)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.1), ("float16", 0.01)])
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_half_precision_packs_and_stays_near_the_naive_loop(family, dtype, tolerance, tmp_path):
+    lm = load_model(tiny.save(family, tmp_path), dtype=dtype)
+    for gap, scores in zip(LONG, choose_scorer(lm).score_answers(LONG), strict=True):
+        expected = [naive.causal_answer(lm, gap.before, answer) for answer in gap.answers]
+        naive.assert_matches(scores, expected, tolerance)
+    assert choose_scorer(lm).settings() == {
+        "scorer": "prefix_tree",
+        "window": "1024",
+        "dtype": dtype,
+    }
+
+
+def test_a_device_map_that_offloads_layers_changes_no_score(tmp_path):
+    folder = tiny.save("llama", tmp_path / "model")
+    places = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.rotary_emb"], "cpu")
+    places |= dict.fromkeys(["model.layers.1", "model.norm", "lm_head"], "disk")
+    spread = AutoModelForCausalLM.from_pretrained(
+        folder, device_map=places, offload_folder=tmp_path
+    )
+    lm = load_model(spread, tokenizer=folder)
+    assert lm.model.lm_head.weight.is_meta
+    assert_equals_naive(load_model(folder), LONG, choose_scorer(lm).score_answers(LONG))
+    with pytest.raises(KprobeError, match="offloaded"):
+        trainable(choose_scorer(lm), "ROME")
