@@ -1,6 +1,7 @@
 """Picks the best scorer for a harness model, and adapts the model to the runner."""
 
 import inspect
+import os
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain
@@ -14,7 +15,7 @@ from torch import distributed
 from transformers import PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.common import KprobeError, warn_once
 from lm_eval_kprobe.probes.base import Options
 from lm_eval_kprobe.running.work import Respondent
 from lm_eval_kprobe.scoring.backend import BackendScorer, Loglikelihood, Pair
@@ -32,6 +33,9 @@ _LARGEST_BATCH = 16
 
 
 def as_respondent(lm: LM, scorer: Scorer) -> Respondent:
+    on_cpu = isinstance(lm, HFLM) and lm.device.type == "cpu"
+    if on_cpu and lm.world_size < int(os.environ.get("WORLD_SIZE", "1")):
+        warn_once("--model hf repeats all the work in each CPU process. --model kprobe shares it.")
     return Respondent(
         scorer,
         name=_name(lm),

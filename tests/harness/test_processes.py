@@ -77,6 +77,13 @@ def test_fewer_items_than_ranks_is_a_clear_error():
         harness(lm, [LAMA], limit=1)
 
 
+def test_a_backend_that_ignores_the_other_processes_is_warned_of(logged, monkeypatch):
+    lm = tiny.lm("gpt2", device="cpu")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    harness(lm, [LAMA], limit=1)
+    assert "repeats all the work" in logged.text
+
+
 def counted_run(checkpoint, options, cache=None, kill_after=None):
     """Return the results, and the number of tokens that went through the model."""
     lm, tokens = load_model(checkpoint, device="cpu"), []
