@@ -25,7 +25,6 @@ from lm_eval_kprobe.data.ordering import batched, grouped
 from lm_eval_kprobe.editing.projection import Projection
 from lm_eval_kprobe.editing.sampling import sample_tokens
 from lm_eval_kprobe.scoring.causal import CausalScorer
-from lm_eval_kprobe.scoring.fingerprint import fingerprint
 from lm_eval_kprobe.scoring.rows import Row
 
 _TOKENS_PER_TEXT = 64
@@ -109,5 +108,9 @@ def _measure(
 
 
 def _cache_file(scorer: CausalScorer, suffix: str, *settings: object) -> Path:
-    model = [scorer.network.model.config.name_or_path, fingerprint(scorer)]
-    return cache_folder() / "rome" / f"v1-{digest([model, settings])}{suffix}"
+    # Whole numbers sum exactly, so this checksum is the same on every device, and it is quick.
+    weights = [
+        sum(int(part.sum()) for part in weight.detach().flatten().view(torch.int16).split(2**22))
+        for weight in scorer.network.model.parameters()
+    ]
+    return cache_folder() / "rome" / f"v1-{digest([weights, scorer.prefix, settings])}{suffix}"
