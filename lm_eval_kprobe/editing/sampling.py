@@ -3,6 +3,7 @@
 import torch
 
 from lm_eval_kprobe.scoring.causal import CausalScorer
+from lm_eval_kprobe.scoring.kernels import cpu_kernels
 
 # transformers renamed it within version 5.
 _CACHE_NAMES = ("cache", "past_key_values")
@@ -22,7 +23,8 @@ def sample_tokens(
     cache: dict[str, object] = {}
     for place in range(length):
         seen = latest.new_ones((texts, len(scorer.prefix) + place))
-        output = model(input_ids=latest, attention_mask=seen, use_cache=True, **cache)
+        with cpu_kernels(model, looks_left_only=False):
+            output = model(input_ids=latest, attention_mask=seen, use_cache=True, **cache)
         cumulative = output.logits[:, -1].float().softmax(dim=-1).cumsum(dim=-1)
         shares = torch.rand((texts, 1), generator=generator).to(cumulative.device)
         latest = torch.searchsorted(cumulative, shares * cumulative[:, -1:]).to(model.device)
