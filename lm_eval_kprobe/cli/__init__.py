@@ -7,7 +7,19 @@ import traceback
 
 import typer
 
-from lm_eval_kprobe.cli import ask, compare, data, explain, making, new, report, show, triples, tune
+from lm_eval_kprobe.cli import (
+    ask,
+    compare,
+    data,
+    explain,
+    fit,
+    making,
+    new,
+    report,
+    show,
+    triples,
+    tune,
+)
 from lm_eval_kprobe.common import KprobeError, log
 
 BAD_INPUT = 2
@@ -30,7 +42,7 @@ for command in (
     new.new,
     making.mine,
     making.paraphrase,
-    making.fit,
+    fit.fit,
     tune.tune,
 ):
     app.command()(command)

@@ -1,11 +1,16 @@
-"""Terminal output in which users' text is never read as markup."""
+"""Where commands write. On the terminal, users' text is never read as markup."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Annotated
 
+import typer
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+Output = Annotated[Path, typer.Option("--output", "-o", help="A new file to write.")]
 
 console = Console(markup=False, emoji=False, highlight=False)
 

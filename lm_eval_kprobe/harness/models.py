@@ -1,50 +1,30 @@
-"""Picks the best scorer for a harness model, and adapts the model to the runner."""
+"""Picks the best scorer for a harness model."""
 
 import inspect
-import os
 from collections.abc import Sequence
 from functools import partial
-from itertools import chain
 from typing import Any
 
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM, CacheHook
 from lm_eval.models.huggingface import HFLM
 from lm_eval.utils import simple_parse_args_string as parse_model_args
-from torch import distributed
 from transformers import PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from lm_eval_kprobe.common import KprobeError, warn_once
+from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.probes.base import Options
-from lm_eval_kprobe.running.work import Respondent
 from lm_eval_kprobe.scoring.backend import BackendScorer, Loglikelihood, Pair
 from lm_eval_kprobe.scoring.base import Scorer
 from lm_eval_kprobe.scoring.causal import CausalScorer
 from lm_eval_kprobe.scoring.chat import ChatOpening, ReplyEncoder, as_reply, chat_opening
-from lm_eval_kprobe.scoring.fingerprint import fingerprint
 from lm_eval_kprobe.scoring.masked import MaskedScorer, is_masked
 from lm_eval_kprobe.scoring.network import DEFAULT_TOKENS_PER_PASS, Network
 from lm_eval_kprobe.scoring.tokens import FunctionEncoder, TextEncoder, TransformersEncoder
 
-__all__ = ["LM", "as_respondent", "choose_scorer", "local_scorer", "parse_model_args", "scorer_for"]
+__all__ = ["LM", "choose_scorer", "local_scorer", "model_name", "parse_model_args", "scorer_for"]
 
 _LARGEST_BATCH = 16
-
-
-def as_respondent(lm: LM, scorer: Scorer) -> Respondent:
-    on_cpu = isinstance(lm, HFLM) and lm.device.type == "cpu"
-    if on_cpu and lm.world_size < int(os.environ.get("WORLD_SIZE", "1")):
-        warn_once("--model hf repeats all the work in each CPU process. --model kprobe shares it.")
-    return Respondent(
-        scorer,
-        name=_name(lm),
-        fingerprint=fingerprint(scorer),
-        cache=getattr(getattr(lm, "cache_hook", None), "dbdict", None),
-        rank=lm.rank,
-        ranks=lm.world_size,
-        gather=_gather_everywhere if lm.world_size > 1 else list,
-    )
 
 
 def scorer_for(lm: LM, options: Options) -> Scorer:
@@ -111,8 +91,8 @@ def _require_masked_head(lm: HFLM) -> None:
     expected = MODEL_FOR_MASKED_LM_MAPPING_NAMES.get(lm.config.model_type)
     if head != expected and not head.endswith("ForMaskedLM"):
         raise KprobeError(
-            f"{_name(lm)} is a masked language model, but it was loaded as {head}, whose scores "
-            "would mean nothing. Use --model kprobe, with the same --model_args."
+            f"{model_name(lm)} is a masked language model, but it was loaded as {head}, whose "
+            "scores would mean nothing. Use --model kprobe, with the same --model_args."
         )
 
 
@@ -149,13 +129,7 @@ def _loglikelihood(lm: LM, pairs: Sequence[Pair]) -> list[float]:
         lm.cache_hook = hook
 
 
-def _gather_everywhere(mine: list[Any]) -> list[Any]:
-    gathered: list[Any] = [None] * distributed.get_world_size()
-    distributed.all_gather_object(gathered, mine)
-    return list(chain.from_iterable(gathered))
-
-
-def _name(lm: LM) -> str:
+def model_name(lm: LM) -> str:
     if isinstance(lm, HFLM):
         return str(lm.config.name_or_path or type(lm.model).__name__)
     served = getattr(lm, "model", None)
