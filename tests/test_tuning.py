@@ -1,10 +1,12 @@
 import json
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
 import naive
 import pytest
 import tiny
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from probing import run_task
 from typer.testing import CliRunner
 
@@ -14,7 +16,7 @@ from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.triples import Triple, read_labelled_triples
 from lm_eval_kprobe.harness.models import choose_scorer
 from lm_eval_kprobe.tuning.examples import true_triples, with_corruptions
-from lm_eval_kprobe.tuning.margin import Batch, margin_loss
+from lm_eval_kprobe.tuning.margin import Batch, margin_loss, tunable
 
 TRIPLES = Path(data.__file__).parent / "mini" / "triples_test.tsv"
 
@@ -42,29 +44,30 @@ def test_the_loss_is_the_paper_s(margin):
 
 
 def test_a_corrupted_triple_differs_in_one_part_and_is_never_a_true_one():
-    triples = true_triples(TRIPLES, "template", Inputs())
-    pairs = list(islice(with_corruptions(triples, seed=0), 10 * len(triples)))
+    triples, _ = true_triples(TRIPLES, "template", Inputs())
+    held_out = {replace(one, tail=other.tail) for one in triples for other in triples[:9]}
+    pairs = list(islice(with_corruptions(triples, held_out, seed=0), 10 * len(triples)))
     assert sorted(map(str, (true for true, _ in pairs))) == sorted(map(str, triples * 10))
     changed = {
         tuple(part for part in vars(true) if getattr(true, part) != getattr(false, part))
         for true, false in pairs
     }
     assert changed == {("head",), ("relation",), ("tail",)}
-    assert not {false for _, false in pairs} & set(triples)
+    assert not {false for _, false in pairs} & {*triples, *held_out}
     with pytest.raises(KprobeError, match="No false triple"):
-        next(with_corruptions(triples[:1], seed=0))
+        next(with_corruptions(triples[:1], (), seed=0))
 
 
 def test_only_true_training_triples_are_used(tmp_path, logged):
     rows = ["a,b,1,train", "c,d,0,train", "e,f,1,train", "e,f,1,test", "g,h,1,dev"]
     path = tmp_path / "own.csv"
     path.write_text("relation,head,tail,label,split\n" + "".join(f"IsA,{r}\n" for r in rows))
-    assert true_triples(path, "template", Inputs()) == [Triple("IsA", "a", "b")]
+    assert true_triples(path, "template", Inputs())[0] == [Triple("IsA", "a", "b")]
     assert "1 false ones, and 3 that are dev or test" in logged.text
 
 
 def test_no_published_test_triple_is_trained_on(published):
-    trained = set(true_triples(None, "template", Inputs()))
+    trained = set(true_triples(None, "template", Inputs())[0])
     tested = read_labelled_triples(Inputs(), "test", mini=False)
     assert len(trained) > 90_000
     assert not trained & {Triple(t.relation, t.head, t.tail) for t in tested}
@@ -109,6 +112,8 @@ def test_an_existing_folder_is_never_written_to(tiny_checkpoints, tmp_path):
     [
         ("masked", [], "is masked"),
         ("causal", ["--learning-rate", "1e30"], "not finite"),
+        ("causal", ["--learning-rate", "1e30", "--steps", 1], "not finite"),
+        ("causal", ["--model-args", "dtype=bfloat16"], "needs float32"),
         ("causal", ["--margin", "nan"], "0 or more"),
     ],
 )
@@ -116,3 +121,16 @@ def test_a_failed_run_leaves_nothing(kind, flags, message, tiny_checkpoints, tmp
     with pytest.raises(KprobeError, match=message):
         tune(tiny_checkpoints[kind], tmp_path / "tuned", "--steps", 5, *flags)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("adapter", "message"),
+    [
+        (LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"]), "Merge the adapter"),
+        (PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4), "virtual tokens"),
+    ],
+)
+def test_an_adapter_is_refused(adapter, message):
+    network, words = tiny.model("llama")
+    with pytest.raises(KprobeError, match=message):
+        tunable(choose_scorer(load_model(get_peft_model(network, adapter), tokenizer=words)))

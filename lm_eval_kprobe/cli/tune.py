@@ -44,16 +44,14 @@ def tune(
         raise KprobeError("--learning-rate must be above 0, and --margin 0 or more.")
     with new_folder(output) as folder:
         inputs = Inputs()
-        pairs = with_corruptions(true_triples(triples, sentences, inputs), seed)
+        pairs = with_corruptions(*true_triples(triples, sentences, inputs), seed)
         drawn = [triple for pair in islice(pairs, steps * batch_size) for triple in pair]
 
         from lm_eval_kprobe.harness.models import choose_scorer
-        from lm_eval_kprobe.scoring.trainable import trainable
         from lm_eval_kprobe.tuning import margin as method
 
-        # Small steps vanish in half precision.
         lm = load_lm(model, model_args, dtype="float32")
-        scorer = trainable(choose_scorer(lm), "kprobe tune")
+        scorer = method.tunable(choose_scorer(lm))
         maker = SentenceMaker(sentences, DEFAULT_COHERENCY_MODEL, inputs)
         texts = [wording.text for wording in maker.word(drawn)]
         batches = method.into_batches(

@@ -14,14 +14,8 @@ from lm_eval_kprobe.scoring.network import cross_entropies
 _GOOD_ENOUGH_LOSS = 0.01
 
 
-@dataclass
 class FineTuning(WeightEditor):
     name = "FT"
-    share_of_depth = 0.75
-
-    layer: int | None = None
-    steps: int = 25
-    learning_rate: float = 5e-4
 
     def edited_weight(self, scorer: CausalScorer, projection: Projection, fact: NewFact) -> Tensor:
         row = answer_row(scorer, fact.prompt, fact.answer)
@@ -47,9 +41,8 @@ class ConstrainedFineTuning(FineTuning):
     """No weight moves by more than `radius` in one edit."""
 
     name = "FT+L"
-    share_of_depth = 0.0
 
-    radius: float = 2e-3
+    radius: float
 
     def edited_weight(self, scorer: CausalScorer, projection: Projection, fact: NewFact) -> Tensor:
         before = projection.weight

@@ -40,20 +40,25 @@ class OrdinaryText:
     seed: int
     passages: Sequence[str] | None = None
 
+    def generator(self) -> torch.Generator:
+        return torch.Generator().manual_seed(self.seed % 2**64)
+
+    def count(self, scorer: CausalScorer) -> int:
+        """Return how many tokens there are, without sampling any."""
+        return self.tokens if self.passages is None else sum(map(len, self.texts(scorer)))
+
     def texts(self, scorer: CausalScorer) -> list[Sequence[int]]:
         length = min(_TOKENS_PER_TEXT, scorer.window - len(scorer.prefix))
         if self.passages is None:
             stream = self._sampled(scorer, length)
         else:
             stream = [token for text in scorer.encoder.encode(self.passages) for token in text]
-        if len(stream := stream[: self.tokens]) < self.tokens:
-            log.warning("The corpus gives %d of the %d tokens asked for.", len(stream), self.tokens)
-        return [stream[start : start + length] for start in range(0, len(stream), length)]
+        return list(batched(stream[: self.tokens], length))
 
     def _sampled(self, scorer: CausalScorer, length: int) -> list[int]:
         path = _cache_file(scorer, ".json", self.tokens, self.seed, length)
         if (stream := read_cached(path, json.loads)) is None:
-            generator, stream = torch.Generator().manual_seed(self.seed), []
+            generator, stream = self.generator(), []
             count = math.ceil(self.tokens / length)
             for done in tqdm(range(0, count, _TEXTS_SAMPLED_AT_ONCE), "Sampling text", leave=False):
                 texts = min(count - done, _TEXTS_SAMPLED_AT_ONCE)
@@ -83,11 +88,6 @@ def _measure(
     scorer: CausalScorer, projection: Projection, texts: Sequence[Sequence[int]]
 ) -> Tensor:
     width, count = projection.weight.shape[1], sum(map(len, texts))
-    if count < width:
-        raise KprobeError(
-            f"ROME needs at least {width} tokens of text for this model, and has {count}. "
-            "Raise corpus_tokens, or give a longer corpus."
-        )
     total = projection.weight.new_zeros((width, width), dtype=torch.float32)
 
     def add(texts_in_pass: int, keys: Tensor, _: Tensor) -> NoReturn:

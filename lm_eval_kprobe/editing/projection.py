@@ -55,12 +55,14 @@ class Projection:
         return matrix.T if isinstance(self.module, Conv1D) else matrix
 
 
-def find_projection(model: PreTrainedModel, layer: int | None, share_of_depth: float) -> Projection:
-    """Return the projection of `layer`, or else of the layer at that share of the model's depth."""
+def find_projection(model: PreTrainedModel, place: int | str) -> Projection:
+    """Return the projection of a layer, given by its number or as a share of the depth: "25%"."""
     config = model.config.get_text_config()
-    depth = config.num_hidden_layers
-    if layer is None:
-        layer = min(round(share_of_depth * depth), depth - 1)
+    depth: int = config.num_hidden_layers
+    if isinstance(place, int):
+        layer = place
+    else:
+        layer = min(round(int(place.removesuffix("%")) * depth / 100), depth - 1)
     if layer >= depth:
         raise KprobeError(
             f"The option layer is {layer}. This model has the layers 0 to {depth - 1}."

@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from lm_eval_kprobe.common import KprobeError, warn_once
 from lm_eval_kprobe.editing.demonstrations import NewFact
 from lm_eval_kprobe.editing.moment import OrdinaryText, second_moment
 from lm_eval_kprobe.editing.projection import Projection, gradient
 from lm_eval_kprobe.editing.sampling import sample_tokens
 from lm_eval_kprobe.editing.weights import WeightEditor, answer_row
+from lm_eval_kprobe.scoring.base import Scorer
 from lm_eval_kprobe.scoring.causal import CausalScorer
 from lm_eval_kprobe.scoring.network import cross_entropies
 from lm_eval_kprobe.scoring.rows import Row
@@ -36,20 +38,23 @@ class _Background:
 @dataclass
 class Rome(WeightEditor):
     name = "ROME"
-    share_of_depth = 1 / 3
 
-    passages: Sequence[str] | None = None
-    layer: int | None = None
-    steps: int = 20
-    learning_rate: float = 0.5
-    corpus_tokens: int = 100_000
-    seed: int = 0
+    text: OrdinaryText
     _background: _Background | None = field(default=None, init=False)
+
+    def check(self, scorer: Scorer) -> None:
+        local, projection = self._target(scorer)
+        if (count := self.text.count(local)) < (width := projection.weight.shape[1]):
+            raise KprobeError(
+                f"ROME needs at least {width} tokens of text for this model, and has {count}. "
+                "Raise corpus_tokens, or give a longer corpus."
+            )
+        if count < self.text.tokens:
+            warn_once(f"The corpus gives {count} of the {self.text.tokens} tokens asked for.")
 
     def prepare(self, scorer: CausalScorer, projection: Projection) -> None:
         if self._background is None or self._background.scorer is not scorer:
-            text = OrdinaryText(self.corpus_tokens, self.seed, self.passages)
-            moment = second_moment(scorer, projection, text).double()
+            moment = second_moment(scorer, projection, self.text).double()
             moment.diagonal().add_(_RIDGE * moment.diagonal().mean())
             factor = torch.linalg.cholesky(moment)
             self._background = _Background(scorer, self._prefixes(scorer), factor)
@@ -60,7 +65,7 @@ class Rome(WeightEditor):
         return rank_one_update(projection.weight, key, shift, self._background.moment_factor)
 
     def _prefixes(self, scorer: CausalScorer) -> list[str]:
-        generator = torch.Generator().manual_seed(self.seed)
+        generator = self.text.generator()
         drawn = sample_tokens(scorer, len(_PREFIX_LENGTHS), max(_PREFIX_LENGTHS), generator)
         texts = (
             scorer.encoder.decode(tokens[:length])

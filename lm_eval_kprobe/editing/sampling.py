@@ -29,5 +29,6 @@ def sample_tokens(
         shares = torch.rand((texts, 1), generator=generator).to(cumulative.device)
         latest = torch.searchsorted(cumulative, shares * cumulative[:, -1:]).to(model.device)
         drawn.append(latest)
-        cache = {name: output[name] for name in _CACHE_NAMES if name in output}
+        name = next(name for name in _CACHE_NAMES if name in output)
+        cache = {name: output[name]}
     return torch.cat(drawn, dim=1).tolist()

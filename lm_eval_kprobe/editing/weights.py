@@ -3,6 +3,8 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 
@@ -16,13 +18,15 @@ from lm_eval_kprobe.scoring.trainable import trainable
 from lm_eval_kprobe.scoring.transcript import Transcript
 
 
+@dataclass
 class WeightEditor(Editor):
     """Writes each fact into one MLP output projection, on top of the facts before it."""
 
-    name: str
-    layer: int | None
-    share_of_depth: float
-    """Where the layer is, if none is given."""
+    name: ClassVar[str]
+
+    layer: int | str
+    steps: int
+    learning_rate: float
 
     @abstractmethod
     def edited_weight(
@@ -42,17 +46,17 @@ class WeightEditor(Editor):
             yield Edited(scorer.score_answers)
             return
         local, projection = self._target(scorer)
-        self.prepare(local, projection)
         with ExitStack() as edits:
-            for fact in edit.facts:
-                with torch.enable_grad():
+            with torch.inference_mode(False):  # which turns gradients on, whatever the caller did
+                self.prepare(local, projection)
+                for fact in edit.facts:
                     weight = self.edited_weight(local, projection, fact)
-                edits.enter_context(projection.holding(weight))
+                    edits.enter_context(projection.holding(weight))
             yield Edited(scorer.score_answers, details={"layer": projection.layer})
 
     def _target(self, scorer: Scorer) -> tuple[CausalScorer, Projection]:
         local = trainable(scorer, self.name)
-        return local, find_projection(local.network.model, self.layer, self.share_of_depth)
+        return local, find_projection(local.network.model, self.layer)
 
 
 def answer_row(scorer: CausalScorer, prompt: str, answer: str) -> Row:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -37,7 +38,8 @@ class KprobeLM(HFLM):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not torch.accelerator.is_available():
-            PartialState(cpu=True)  # without this, Accelerate takes every CPU rank for the only one
+            # Without this, Accelerate takes every CPU rank for the only one. The timeout is HFLM's.
+            PartialState(cpu=True, timeout=timedelta(weeks=52))
         super().__init__(*args, **kwargs)
         if hasattr(self, "accelerator"):
             self._rank = self.accelerator.process_index

@@ -29,4 +29,6 @@ def trainable(scorer: Scorer, user: str) -> CausalScorer:
         raise refusal("this one is quantised. Load it in bfloat16 or float32")
     if any(type(w) is not torch.nn.Parameter or w.is_meta for w in model.parameters()):
         raise refusal("this one's are offloaded or sharded. Load each layer whole, on one device")
+    if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
+        raise refusal("this one's adapter adds virtual tokens. Load it without peft=")
     return scorer

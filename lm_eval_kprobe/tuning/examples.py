@@ -1,7 +1,7 @@
 """The true triples to tune on, and a corrupted one for each."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,8 +19,10 @@ _PARTS = ("head", "relation", "tail")
 _ATTEMPTS = 1000
 
 
-def true_triples(path: Path | None, sentences: Method, inputs: Inputs) -> list[Triple]:
-    """Read a file's true training triples, or ConceptNet's, without any that a task tests."""
+def true_triples(
+    path: Path | None, sentences: Method, inputs: Inputs
+) -> tuple[list[Triple], set[Triple]]:
+    """Return a file's true training triples, or ConceptNet's, and those held out for testing."""
     if path is None:
         offered = read_training_triples(inputs)
         held_out = [
@@ -41,12 +43,14 @@ def true_triples(path: Path | None, sentences: Method, inputs: Inputs) -> list[T
         "Training on %d triples. Left out: %d false ones, and %d that are dev or test triples.",
         *(len(kept), len(offered) - len(true), len(true) - len(kept)),
     )
-    return kept
+    return kept, excluded
 
 
-def with_corruptions(triples: Sequence[Triple], seed: int) -> Iterator[tuple[Triple, Triple]]:
-    """Yield (true, false) pairs without end, in a new order each epoch."""
-    generator, known = random.Random(seed), set(triples)
+def with_corruptions(
+    triples: Sequence[Triple], held_out: Collection[Triple], seed: int
+) -> Iterator[tuple[Triple, Triple]]:
+    """Yield (true, false) pairs without end, in a new order each epoch. None is held out."""
+    generator, known = random.Random(seed), {*triples, *held_out}
 
     def corrupted(triple: Triple) -> Triple:
         """Take one part from another triple, as Li et al. 2016 made the false test triples."""
@@ -57,7 +61,7 @@ def with_corruptions(triples: Sequence[Triple], seed: int) -> Iterator[tuple[Tri
                 return changed
         raise KprobeError(
             f"No false triple can be made from ({triple.head}, {triple.relation}, {triple.tail}): "
-            "every swap gives a true one. Add triples with other heads and tails."
+            "every swap gives a known one. Add triples with other heads and tails."
         )
 
     while True:

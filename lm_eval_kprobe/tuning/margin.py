@@ -8,10 +8,11 @@ import torch
 
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.ordering import batched
-from lm_eval_kprobe.scoring.base import Sentence
+from lm_eval_kprobe.scoring.base import Scorer, Sentence
 from lm_eval_kprobe.scoring.causal import CausalScorer
 from lm_eval_kprobe.scoring.network import cross_entropies
 from lm_eval_kprobe.scoring.rows import Row
+from lm_eval_kprobe.scoring.trainable import trainable
 
 _WARM_UP_SHARE = 0.1
 _MAX_GRADIENT_NORM = 1.0
@@ -46,6 +47,18 @@ def margin_loss(scorer: CausalScorer, batch: Batch, margin: float | None) -> tor
     return (true + (true - false + margin).relu()).mean()
 
 
+def tunable(scorer: Scorer) -> CausalScorer:
+    local = trainable(scorer, "kprobe tune")
+    if hasattr(local.network.model, "peft_config"):
+        raise KprobeError("kprobe tune trains and saves a whole model. Merge the adapter in first.")
+    if local.network.model.dtype != torch.float32:
+        raise KprobeError(
+            "kprobe tune needs float32 weights, since small steps vanish in half precision. Remove "
+            "dtype from --model-args; mixed_precision_dtype=bfloat16 is the way to go faster."
+        )
+    return local
+
+
 def tune(
     scorer: CausalScorer,
     batches: Sequence[Batch],
@@ -61,15 +74,19 @@ def tune(
     optimiser = torch.optim.AdamW(model.parameters(), learning_rate, fused=True)
     warm_up = int(_WARM_UP_SHARE * len(batches))
     schedule = get_linear_schedule_with_warmup(optimiser, warm_up, len(batches))
-    torch.manual_seed(seed)  # for dropout
-    for step, batch in enumerate(batches, start=1):
-        loss = margin_loss(scorer, batch, margin)
-        if not loss.isfinite():
-            raise KprobeError(f"The loss is not finite at step {step}. Lower --learning-rate.")
-        torch.autograd.backward(loss)
+    torch.manual_seed(seed % 2**64)  # for dropout
+
+    def finite_loss(batch: Batch) -> torch.Tensor:
+        if not (loss := margin_loss(scorer, batch, margin)).isfinite():
+            raise KprobeError("The loss is not finite any more. Lower --learning-rate.")
+        return loss
+
+    for batch in batches:
+        torch.autograd.backward(loss := finite_loss(batch))
         torch.nn.utils.clip_grad_norm_(model.parameters(), _MAX_GRADIENT_NORM)
         optimiser.step()
         schedule.step()
         optimiser.zero_grad()
         yield loss.item()
+    finite_loss(batches[-1])  # the last step, too, may have ruined the model
     model.eval()

@@ -17,6 +17,7 @@ from lm_eval_kprobe.editing.demonstrations import NewFact
 from lm_eval_kprobe.editing.editors import Edit
 from lm_eval_kprobe.editing.finetuning import ConstrainedFineTuning, FineTuning
 from lm_eval_kprobe.editing.projection import find_projection
+from lm_eval_kprobe.harness.catalog import find_task
 from lm_eval_kprobe.harness.models import choose_scorer
 from lm_eval_kprobe.probes.facts.ensemble import LamaEnsemble
 from lm_eval_kprobe.scoring.base import Gap
@@ -26,9 +27,9 @@ FACT = NewFact("The continent of the city of Lyon", "Africa", subject=(29, 33))
 OTHER_FACT = NewFact("Far from Peru", "Asia", subject=(9, 13))
 FAMILIES = ["gpt2", "gpt_neox", "llama"]
 EDITORS = {
-    "ft": lambda: FineTuning(layer=0, learning_rate=0.01),
-    "ft_l": lambda: ConstrainedFineTuning(learning_rate=0.01, radius=0.03),
-    "rome": lambda: rome.Rome(layer=0, corpus_tokens=500),
+    "ft": lambda: FineTuning(layer=0, steps=25, learning_rate=0.01),
+    "ft_l": lambda: ConstrainedFineTuning(layer=0, steps=25, learning_rate=0.01, radius=0.03),
+    "rome": lambda: rome.Rome(0, steps=20, learning_rate=0.5, text=moment.OrdinaryText(500, 0)),
 }
 TASKS = [f"kprobex_counterfact_{name}" for name in EDITORS]
 OPTIONS = {
@@ -78,12 +79,12 @@ def state(model):
 )
 def test_the_projection_is_found_from_the_structure(family, config, name):
     model, _ = tiny.model(family, **config)
-    assert find_projection(model, 1, 0).module is model.get_submodule(name)
+    assert find_projection(model, 1).module is model.get_submodule(name)
 
 
 def test_the_default_layer_scales_with_depth():
     models = [tiny.model("gpt2", num_hidden_layers=depth)[0] for depth in (1, 12, 48)]
-    assert [find_projection(model, None, 0.75).layer for model in models] == [0, 9, 36]
+    assert [find_projection(model, "75%").layer for model in models] == [0, 9, 36]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -91,7 +92,7 @@ def test_the_default_layer_scales_with_depth():
 def test_an_edit_raises_the_new_answer_and_leaves_no_trace(name, family):
     scorer = tiny.scorer(family)
     before, weights = logprob(scorer, FACT), state(scorer.network.model)
-    with torch.no_grad(), EDITORS[name]().apply(scorer, edit(FACT)) as edited:
+    with torch.inference_mode(), EDITORS[name]().apply(scorer, edit(FACT)) as edited:
         assert logprob(edited, FACT) > before + 0.5
     assert state(scorer.network.model) == weights
     assert logprob(scorer, FACT) == before
@@ -124,7 +125,7 @@ def test_an_error_in_the_middle_of_an_edit_leaves_no_trace(name):
 def test_ft_l_stays_in_its_ball_and_ft_does_not(dtype):
     lm = tiny.lm("llama")
     scorer = choose_scorer(lm.__class__(lm.model.to(dtype), tokenizer=lm.tokenizer))
-    projection = find_projection(lm.model, 0, 0)
+    projection = find_projection(lm.model, 0)
     before, moved = projection.weight.double(), {}
     for name in ("ft", "ft_l"):
         with EDITORS[name]().apply(scorer, edit(FACT)):
@@ -155,7 +156,7 @@ def test_rome_maps_the_subject_s_mean_key_to_the_optimised_value(family, monkeyp
     update = rome.rank_one_update
     monkeypatch.setattr(rome, "rank_one_update", lambda *a: updates.append(a) or update(*a))
     monkeypatch.setattr(rome.Rome, "_prefixes", lambda *_: ["", "It rains. ", "No. "])
-    module, keys = find_projection(lm.model, 0, 0).module, []
+    module, keys = find_projection(lm.model, 0).module, []
     with torch.no_grad():
         with module.register_forward_pre_hook(lambda _, args: keys.append(args[0][0, -1])):
             for prefix in ("", "It rains. ", "No. "):
@@ -183,7 +184,7 @@ def test_the_second_moment_equals_a_naive_one_and_is_cached_per_model_and_layer(
     lm = tiny.lm("gpt2")
     passages = ["The city of Lyon lies in France. Peru is in South America.\n"] * 20
     text = moment.OrdinaryText(150, 0, passages)
-    projection, keys = find_projection(lm.model, 1, 0), []
+    projection, keys = find_projection(lm.model, 1), []
     tokens = [token for passage in passages for token in lm.tok_encode(passage)][:150]
     with projection.module.register_forward_pre_hook(lambda _, args: keys.extend(args[0][0, 1:])):
         for start in (0, 64, 128):
@@ -194,7 +195,7 @@ def test_the_second_moment_equals_a_naive_one_and_is_cached_per_model_and_layer(
     monkeypatch.setattr(moment, "_measure", lambda *_: torch.zeros(1))
     assert moment.second_moment(choose_scorer(lm), projection, text).any()
     assert not moment.second_moment(tiny.scorer("gpt2", seed=1), projection, text).any()
-    assert not moment.second_moment(choose_scorer(lm), find_projection(lm.model, 0, 0), text).any()
+    assert not moment.second_moment(choose_scorer(lm), find_projection(lm.model, 0), text).any()
 
 
 def test_sampled_text_follows_the_seed_and_the_model_s_distribution():
@@ -207,6 +208,15 @@ def test_sampled_text_follows_the_seed_and_the_model_s_distribution():
     share, likeliest = lm.model(torch.tensor([[lm.prefix_token_id]])).logits.softmax(-1).max(-1)
     drawn = sum(text[0] == likeliest for text in sample(0)) / 2000
     assert drawn.item() == pytest.approx(share.item(), abs=0.04)
+
+
+def test_sampling_with_a_cache_equals_sampling_without():
+    lm, generator = tiny.lm("llama"), torch.Generator().manual_seed(0)
+    tokens = [lm.prefix_token_id]
+    for _ in range(8):
+        cumulative = lm.model(torch.tensor([tokens])).logits[0, -1].softmax(-1).cumsum(-1)
+        tokens.append(int((cumulative < torch.rand(1, generator=generator)).sum()))
+    assert moment.sample_tokens(choose_scorer(lm), 1, 8, generator.manual_seed(0)) == [tokens[1:]]
 
 
 def test_a_corpus_enters_the_signature_and_a_short_one_is_refused(tmp_path, no_download):
@@ -238,6 +248,18 @@ def test_templama_takes_the_weight_editors(published, editor):
     result = run_task("kprobe_templama", tiny.scorer("gpt2"), limit=2, **options)
     for outcome in result.outcomes:
         assert outcome.values["p_oldest_after_all"] != outcome.values["p_oldest_after_first"]
+
+
+def test_a_signature_holds_the_options_that_the_editor_uses_and_no_others(logged):
+    def options(task="kprobe_templama", **given):
+        return find_task(task, given).scoring_options()
+
+    assert options(TASKS[0]) == options(TASKS[0], steps=25) != options(TASKS[0], steps=24)
+    assert options(editor="ft_l").items() >= {"layer": 0, "steps": 25}.items()
+    assert options(editor="ft", radius=0.1) == options(editor="ft")
+    assert options(layer=3, corpus="nowhere.txt") == options()
+    assert not options().keys() & {"layer", "steps", "learning_rate", "radius", "corpus_tokens"}
+    assert "'ike', which ignores: corpus, layer" in logged.text
 
 
 def test_every_chain_s_subject_is_found(published):

@@ -2,20 +2,25 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
+from pydantic import model_validator
+
+from lm_eval_kprobe.common import warn_once
 from lm_eval_kprobe.data.edits import Chain, read_chains
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.ordering import dealt
 from lm_eval_kprobe.editing.demonstrations import NewFact
 from lm_eval_kprobe.editing.editors import Edit, Editor, NoEditor
-from lm_eval_kprobe.probes.base import Fit, Item, Probe, Setup
+from lm_eval_kprobe.probes.base import Fit, Item, Options, Positive, Probe, Setup
 from lm_eval_kprobe.probes.candidates import readable, winner
 from lm_eval_kprobe.probes.edits.counterfact import question
 from lm_eval_kprobe.probes.edits.options import IkeOptions, context_editor, ike_editor
 from lm_eval_kprobe.probes.edits.weight_options import (
-    FtLOptions,
-    RomeOptions,
+    WEIGHT_OPTIONS,
+    Layer,
+    Size,
     WeightMethod,
     weight_editor,
 )
@@ -24,8 +29,26 @@ from lm_eval_kprobe.stats.metrics import Metric
 from lm_eval_kprobe.stats.outcome import Outcome
 
 
-class TempLamaOptions(IkeOptions, FtLOptions, RomeOptions):
+class TempLamaOptions(IkeOptions):
     editor: Literal["none", "prompt", "ike", WeightMethod] = "ike"
+    # Each is set under the editors that have it, and else stays out of the signature.
+    layer: Layer | None = None
+    steps: Positive | None = None
+    learning_rate: Size | None = None
+    radius: Size | None = None
+    corpus: Path | None = None
+    corpus_tokens: Positive | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _follow_the_editor(cls, given: dict[str, Any]) -> dict[str, Any]:
+        editor = str(given.get("editor", "ike"))
+        own = WEIGHT_OPTIONS.get(editor, Options).model_fields
+        unused = cls.model_fields.keys() - {"editor", *own, *IkeOptions.model_fields}
+        if ignored := sorted(unused & given.keys()):
+            warn_once(f"TempLAMA's editor is {editor!r}, which ignores: {', '.join(ignored)}.")
+        defaults = {name: field.default for name, field in own.items()}
+        return defaults | {k: v for k, v in given.items() if k not in unused and v is not None}
 
 
 class TempLama(Probe[Chain]):

@@ -9,50 +9,59 @@ from lm_eval_kprobe.common import digest
 from lm_eval_kprobe.data.corpus import opening_passages
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.editing.editors import Editor
-from lm_eval_kprobe.probes.base import Options, Positive
+from lm_eval_kprobe.probes.base import Options, Positive, expecting
 
 WeightMethod = Literal["ft", "ft_l", "rome"]
-_Size = Annotated[float, Field(gt=0)]
+Size = Annotated[float, Field(gt=0)]
+Layer = Annotated[
+    Annotated[int, Field(ge=0, strict=True)] | Annotated[str, Field(pattern=r"^(100|\d\d?)%$")],
+    expecting('a layer\'s number, counted from 0, or a share of the depth such as "25%"'),
+]
 
 # Twice what common tokenizers need, so that every model is offered the same passages.
 _CHARACTERS_PER_TOKEN = 10
 
 
 class FtOptions(Options):
-    """None stands for the editor's own default."""
-
-    layer: Annotated[int, Field(ge=0, strict=True)] | None = None
-    steps: Positive | None = None
-    learning_rate: _Size | None = None
+    layer: Layer = "10%"
+    steps: Positive = 25
+    learning_rate: Size = 5e-4
 
 
 class FtLOptions(FtOptions):
-    radius: _Size | None = None
+    layer: Layer = 0
+    radius: Size = 2e-3
 
 
-class RomeOptions(FtOptions):
+class RomeOptions(Options):
+    layer: Layer = "33%"
+    steps: Positive = 20
+    learning_rate: Size = 0.5
     corpus: Path | None = None
-    corpus_tokens: Positive | None = None
+    corpus_tokens: Positive = 100_000
     seed: int = 0
+
+
+WEIGHT_OPTIONS: dict[str, type[Options]] = {
+    "ft": FtOptions,
+    "ft_l": FtLOptions,
+    "rome": RomeOptions,
+}
 
 
 def weight_editor(method: WeightMethod, options: Any, inputs: Inputs) -> Editor:
     # Imported here, since they load torch.
     from lm_eval_kprobe.editing.finetuning import ConstrainedFineTuning, FineTuning
+    from lm_eval_kprobe.editing.moment import OrdinaryText
     from lm_eval_kprobe.editing.rome import Rome
 
-    def given(*names: str) -> dict[str, Any]:
-        wanted = {"layer", "steps", "learning_rate", *names}
-        return {name: value for name, value in options if name in wanted and value is not None}
-
+    shared = (options.layer, options.steps, options.learning_rate)
     if method == "ft":
-        return FineTuning(**given())
+        return FineTuning(*shared)
     if method == "ft_l":
-        return ConstrainedFineTuning(**given("radius"))
-    editor = Rome(**given("corpus_tokens", "seed"))
+        return ConstrainedFineTuning(*shared, options.radius)
+    passages = None
     if options.corpus:
-        editor.passages = opening_passages(
-            options.corpus, _CHARACTERS_PER_TOKEN * editor.corpus_tokens
-        )
-        inputs.record("corpus", digest(editor.passages))
-    return editor
+        passages = opening_passages(options.corpus, _CHARACTERS_PER_TOKEN * options.corpus_tokens)
+        inputs.record("corpus", digest(passages))
+    return Rome(*shared, OrdinaryText(options.corpus_tokens, options.seed, passages))
