@@ -30,11 +30,11 @@ class FtOptions(Options):
 
 class FtLOptions(FtOptions):
     layer: Layer = 0
-    radius: Size = 2e-3
+    radius: Size = 1e-3
 
 
 class RomeOptions(Options):
-    layer: Layer = "33%"
+    layer: Layer = "17%"
     steps: Positive = 20
     learning_rate: Size = 0.5
     corpus: Path | None = None
