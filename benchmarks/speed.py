@@ -6,7 +6,8 @@ python benchmarks/speed.py [--edits COUNTERFACT_FILE] [--only ike trex ...]
 
 import argparse
 from functools import cache, partial
-from statistics import median
+from itertools import pairwise
+from statistics import mean, median
 
 import numpy as np
 import workloads
@@ -28,18 +29,24 @@ REPEATS = 5
 def compare(name, workload, lm):
     """Yield a table row per peer: our median run against its run at its best batch size."""
     workload.ours()  # warms up, and runs the packing self-check
-    # The rate is measured between our runs, since a shared machine's speed drifts.
-    rounds = [(product_rate(lm.model), timed(workload.ours, lm.device)) for _ in range(REPEATS)]
-    rate = median(rate for rate, _ in rounds)
-    ours = sorted((run for _, run in rounds), key=lambda run: run.seconds)[REPEATS // 2]
-    share = workload.arithmetic.operations(lm.model) / rate / ours.seconds
+    # A shared machine's speed drifts, so each run is held against the rates just before and after.
+    rates, runs = [product_rate(lm.model)], []
+    for _ in range(REPEATS):
+        runs.append(timed(workload.ours, lm.device))
+        rates.append(product_rate(lm.model))
+    ours, rate = sorted(runs, key=lambda run: run.seconds)[REPEATS // 2], median(rates)
+    operations = workload.arithmetic.operations(lm.model)
+    share = median(
+        operations / mean(around) / run.seconds
+        for run, around in zip(runs, pairwise(rates), strict=True)
+    )
     for peer in workload.peers:
         runs = {size: timed(partial(peer.score, size), lm.device) for size in peer.batch_sizes}
         size, best = min(runs.items(), key=lambda entry: entry[1].seconds)
         gap = (np.abs(np.subtract(ours.value, best.value)) / workload.token_counts).max()
         yield (
             f"| {name}, {workload.size} | {peer.name} ({size}) | {ours.seconds:.1f} s "
-            f"| {best.seconds:.1f} s | {best.seconds / ours.seconds:.2f}x | {gap:.0e} "
+            f"| {best.seconds:.1f} s | {best.seconds / ours.seconds:.2f}x | {gap:.1e} "
             f"| {ours.megabytes:,.0f} / {best.megabytes:,.0f} | {share:.0%} of {rate / 1e9:.0f} |"
         )
 

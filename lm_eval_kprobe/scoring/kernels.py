@@ -12,12 +12,18 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 from transformers.activations import NewGELUActivation
 
+PackedWeights = dict[Tensor, Tensor]
+"""Copies of weights in oneDNN's own layout. They go stale if the weights are written to."""
+
 _QUERIES_PER_BLOCK = 128
+_PACKED_FOR_TOKENS = 1024
 
 
 @contextmanager
-def cpu_kernels(model: PreTrainedModel, *, looks_left_only: bool) -> Iterator[None]:
-    """Use them inside the `with` block. The model is left as it was."""
+def cpu_kernels(
+    model: PreTrainedModel, *, looks_left_only: bool, packed: PackedWeights | None = None
+) -> Iterator[None]:
+    """Use them inside the `with` block, and fill `packed`. The model is left as it was."""
     with ExitStack() as stack:
         if model.device.type == "cpu":
             for module in model.modules():
@@ -26,16 +32,18 @@ def cpu_kernels(model: PreTrainedModel, *, looks_left_only: bool) -> Iterator[No
                     module.forward = partial(functional.gelu, approximate="tanh")
                     stack.callback(delattr, module, "forward")
             if not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")):
-                stack.enter_context(_Inference(looks_left_only))
+                stack.enter_context(_Inference(looks_left_only, packed))
         yield
 
 
 class _Inference(TorchFunctionMode):
-    def __init__(self, looks_left_only: bool) -> None:
+    def __init__(self, looks_left_only: bool, packed: PackedWeights | None) -> None:
         attend = functional.scaled_dot_product_attention
         self._kernels: dict[object, Callable[..., Tensor]] = {
             torch.addmm: _addmm,
-            functional.linear: _onednn_linear if _prefers_onednn() else functional.linear,
+            functional.linear: partial(_onednn_linear, packed)
+            if _prefers_onednn()
+            else functional.linear,
             attend: _leftward_attention if looks_left_only else attend,
         }
 
@@ -84,9 +92,15 @@ def _prefers_onednn() -> bool:
     return "AMD" in name and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
-def _onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _onednn_linear(
+    packed: PackedWeights | None, input: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> Tensor:
     if not (input.dim() > 1 and input.numel() and weight.dim() == 2 and weight.is_contiguous()):
         return functional.linear(input, weight, bias)
+    if packed is not None and isinstance(weight, nn.Parameter):
+        if weight not in packed:
+            packed[weight] = torch.ops.mkldnn._reorder_linear_weight(weight, _PACKED_FOR_TOKENS)
+        weight = packed[weight]
     product: Tensor = torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
     return product
 

@@ -10,12 +10,14 @@ from transformers import PreTrainedModel
 
 from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.scoring.forward import forward
+from lm_eval_kprobe.scoring.kernels import PackedWeights
 from lm_eval_kprobe.scoring.narrowing import last_mlp
 from lm_eval_kprobe.scoring.rows import Readout, Row
 
 DEFAULT_TOKENS_PER_PASS = 1024
 # Bounds the logits of one pass: 1 GB for a vocabulary of 128,000.
 _POSITIONS_PER_PASS = 2048
+_MOST_PARAMETERS_TO_COPY = 400_000_000
 # As a share of the largest logit.
 _ROUNDING = {torch.float16: 2e-3, torch.bfloat16: 2e-2}
 _FULL_PRECISION_ROUNDING = 1e-5
@@ -50,10 +52,14 @@ class Network:
     def read(self, rows: Sequence[Row], *, causal: bool) -> list[Readout]:
         """Answer the rows, which must be all trees or all plain."""
         readouts: dict[int, Readout] = {}
+        # Packed weights live for one call only, in which nobody can change the model.
+        packed: PackedWeights | None = {} if self._repays_a_copy(rows) else None
         while waiting := {i: row for i, row in enumerate(rows) if i not in readouts}:
             # Padding on the right cannot reach a causal model's scores. Some masked models leak it.
             for batch in self._batches(waiting, may_pad=causal):
-                if (results := self._read_or_halve([rows[i] for i in batch], causal)) is None:
+                if (
+                    results := self._read_or_halve([rows[i] for i in batch], causal, packed)
+                ) is None:
                     break
                 readouts.update(zip(batch, results, strict=True))
         return [readouts[index] for index in range(len(rows))]
@@ -61,6 +67,10 @@ class Network:
     def logits(self, rows: Sequence[Row]) -> torch.Tensor:
         """Return a line for each read, with gradients. Rows are plain, with rising columns."""
         return forward(self.model, rows, causal=True, autocast=self._autocast)[0]
+
+    def _repays_a_copy(self, rows: Sequence[Row]) -> bool:
+        several_passes = sum(len(row.tokens) for row in rows) > 3 * self._tokens_per_pass
+        return several_passes and self.model.num_parameters() <= _MOST_PARAMETERS_TO_COPY
 
     def _batches(self, rows: dict[int, Row], *, may_pad: bool) -> Iterator[list[int]]:
         batch: list[int] = []
@@ -82,9 +92,11 @@ class Network:
         if batch:
             yield batch
 
-    def _read_or_halve(self, rows: Sequence[Row], causal: bool) -> list[Readout] | None:
+    def _read_or_halve(
+        self, rows: Sequence[Row], causal: bool, packed: PackedWeights | None
+    ) -> list[Readout] | None:
         try:
-            return self._read_batch(rows, causal)
+            return self._read_batch(rows, causal, packed)
         except RuntimeError as error:
             if not (isinstance(error, torch.OutOfMemoryError) or should_reduce_batch_size(error)):
                 raise
@@ -110,7 +122,9 @@ class Network:
         return []
 
     @torch.no_grad()
-    def _read_batch(self, rows: Sequence[Row], causal: bool) -> list[Readout]:
+    def _read_batch(
+        self, rows: Sequence[Row], causal: bool, packed: PackedWeights | None
+    ) -> list[Readout]:
         if self._final_layers is None:
             self._final_layers = self._checked_final_layers(causal)
         logits, places = forward(
@@ -119,6 +133,7 @@ class Network:
             causal=causal,
             autocast=self._autocast,
             final_layers=self._final_layers,
+            packed=packed,
         )
         targets = torch.from_numpy(np.concatenate([row.targets for row in rows])).to(logits.device)
         chosen, best = logits[places, targets], logits.amax(dim=-1)
