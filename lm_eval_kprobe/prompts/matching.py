@@ -57,11 +57,13 @@ class PairFinder:
         """Yield the pairs of names that stand close together in one sentence."""
         words = spaced(passage)
         seen: deque[tuple[str, int]] = deque(maxlen=_NAMES_IN_REACH)
+        names: set[str] = set()
         for last, alike in self._automaton.iter(words):
             # A match ends on the space after the name, which the leading space shifts by one.
             end = last - 1
             for name, partners in alike:
-                for earlier, earlier_end in seen:
+                # Most names have no partner before them, which one lookup shows.
+                for earlier, earlier_end in () if partners.keys().isdisjoint(names) else seen:
                     if (
                         earlier in partners
                         and earlier_end <= (start := end - len(name))
@@ -74,6 +76,7 @@ class PairFinder:
                         first = (earlier_end - len(earlier), earlier_end)
                         yield Mention(passage, first, (start, end), partners[earlier])
                 seen.append((name, end))
+                names.add(name)
 
 
 def spaced(text: str) -> str:

@@ -1,5 +1,6 @@
 """Faster kernels for the same arithmetic, on a CPU."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -41,6 +42,7 @@ class _Inference(TorchFunctionMode):
         attend = functional.scaled_dot_product_attention
         self._kernels: dict[object, Callable[..., Tensor]] = {
             torch.addmm: _addmm,
+            functional.gelu: _gelu,
             functional.linear: partial(_onednn_linear, packed)
             if _prefers_onednn()
             else functional.linear,
@@ -107,6 +109,15 @@ def _onednn_linear(
 
 def _addmm(bias: Tensor, states: Tensor, weight: Tensor, **scales: Any) -> Tensor:
     return torch.addmm(bias, states, weight, **scales) if scales else (states @ weight).add_(bias)
+
+
+def _gelu(input: Tensor, approximate: str = "none") -> Tensor:
+    """Use (1 + tanh z) / 2 = sigmoid 2z, since torch's tanh is slow."""
+    if approximate != "tanh":
+        return functional.gelu(input)
+    slope = 2 * math.sqrt(2 / math.pi)
+    factor = torch.addcmul(input.new_tensor(slope), input, input, value=0.044715 * slope)
+    return factor.mul_(input).sigmoid_().mul_(input)
 
 
 def _leftward_attention(
