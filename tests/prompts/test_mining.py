@@ -73,7 +73,7 @@ def test_a_corpus_is_text_or_json_lines_zipped_or_not(tmp_path):
     [
         ("a.txt", "fine\nZoë".encode("cp1252"), "line 2: not UTF-8"),
         ("a.jsonl", b'{"body": "x"}', "line 1: field 'text' is missing"),
-        ("a.txt.gz", gzip.compress(b"some text")[:-6], "damaged gzip"),
+        ("a.txt.gz", gzip.compress(b"some text", mtime=0)[:-6], "damaged gzip"),
     ],
 )
 def test_a_bad_corpus_names_the_cause(tmp_path, name, content, message):
