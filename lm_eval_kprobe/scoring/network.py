@@ -57,9 +57,8 @@ class Network:
         while waiting := {i: row for i, row in enumerate(rows) if i not in readouts}:
             # Padding on the right cannot reach a causal model's scores. Some masked models leak it.
             for batch in self._batches(waiting, may_pad=causal):
-                if (
-                    results := self._read_or_halve([rows[i] for i in batch], causal, packed)
-                ) is None:
+                results = self._read_or_halve([rows[index] for index in batch], causal, packed)
+                if results is None:
                     break
                 readouts.update(zip(batch, results, strict=True))
         return [readouts[index] for index in range(len(rows))]
@@ -69,8 +68,12 @@ class Network:
         return forward(self.model, rows, causal=True, autocast=self._autocast)[0]
 
     def _repays_a_copy(self, rows: Sequence[Row]) -> bool:
-        several_passes = sum(len(row.tokens) for row in rows) > 3 * self._tokens_per_pass
-        return several_passes and self.model.num_parameters() <= _MOST_PARAMETERS_TO_COPY
+        return (
+            sum(len(row.tokens) for row in rows) > 3 * self._tokens_per_pass
+            and self.model.num_parameters() <= _MOST_PARAMETERS_TO_COPY
+            # Offloaded weights are loaded anew for each pass, and would be copied as often.
+            and not any(weight.is_meta for weight in self.model.parameters())
+        )
 
     def _batches(self, rows: dict[int, Row], *, may_pad: bool) -> Iterator[list[int]]:
         batch: list[int] = []

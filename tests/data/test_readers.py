@@ -83,7 +83,7 @@ def test_a_bad_edit_names_the_file_the_record_and_the_field(broken, message):
         (b'[\n{"case_id": 0,', "line 2: not valid JSON"),
         (b"[3]", "expected an object"),
         ('["Nîmes"]'.encode("cp1252"), "Save the file as UTF-8"),
-        (gzip.compress(b"[]")[:-4], "damaged gzip"),
+        (gzip.compress(b"[]", mtime=0)[:-4], "damaged gzip"),
         (json.dumps([record(7), record(7)]).encode(), "case_id 7: used 2 times"),
     ],
 )

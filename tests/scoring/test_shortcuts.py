@@ -37,6 +37,15 @@ def test_the_cpu_kernels_change_no_score_and_leave_the_model_as_it_was(family, o
     assert_equals_naive(lm, LONG, scored)
 
 
+def test_packed_weights_never_outlive_a_change_of_the_model(monkeypatch):
+    monkeypatch.setattr(kernels, "_prefers_onednn", torch.backends.mkldnn.is_available)
+    lm, gaps = tiny.lm("llama"), [Gap(f"{n} {TRUNK}Peru is in ", ("Asia",)) for n in range(25)]
+    assert len(gaps) * len(lm.tok_encode(TRUNK)) > 3 * 1024
+    for _ in range(2):
+        assert_equals_naive(lm, gaps, choose_scorer(lm).score_answers(gaps))
+        lm.model.lm_head.weight.data.neg_()
+
+
 @pytest.mark.parametrize(
     ("family", "layer"),
     [("llama", "model.layers.1.mlp.up_proj"), ("bert", "bert.encoder.layer.1.intermediate.dense")],
