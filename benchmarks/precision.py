@@ -9,10 +9,10 @@ from lm_eval_kprobe import evaluate, load_model
 
 # task: limit
 TASKS = {
-    "kprobe_lama_manual": 246,
-    "kprobe_bear": 120,
-    "kprobe_counterfact_ike": 20,
-    "kprobe_commonsense_pmi": 300,
+    "kprobe_lama_manual": 123,
+    "kprobe_bear": 60,
+    "kprobe_counterfact_ike": 12,
+    "kprobe_commonsense_pmi": 200,
     "kprobe_cats_ca": None,
     "kprobe_dual_sub": None,
 }

@@ -24,6 +24,8 @@ WORKLOADS = {
     "pll": (workloads.pseudo_likelihood, MASKED),
 }
 REPEATS = 5
+# Below this ratio, the drift between two moments can decide, so the rivals run in turns.
+CLOSE_RATIO, TURNS = 2, 3
 
 
 def compare(name, workload, lm):
@@ -43,6 +45,10 @@ def compare(name, workload, lm):
     for peer in workload.peers:
         runs = {size: timed(partial(peer.score, size), lm.device) for size in peer.batch_sizes}
         size, best = min(runs.items(), key=lambda entry: entry[1].seconds)
+        if best.seconds / ours.seconds < CLOSE_RATIO:
+            rivals = (partial(peer.score, size), workload.ours)
+            turns = [[timed(work, lm.device) for work in rivals] for _ in range(TURNS)]
+            best, ours = sorted(turns, key=lambda t: t[0].seconds / t[1].seconds)[TURNS // 2]
         gap = (np.abs(np.subtract(ours.value, best.value)) / workload.token_counts).max()
         yield (
             f"| {name}, {workload.size} | {peer.name} ({size}) | {ours.seconds:.1f} s "

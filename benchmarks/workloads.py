@@ -108,7 +108,7 @@ def multiple_choice(lm, scale, _):
 def pseudo_likelihood(lm, scale, _):
     from minicons.scorer import MaskedLMScorer
 
-    plan = LoadedTask(find_task("kprobe_cats_ca", {})).plan(limit=6 * scale)
+    plan = LoadedTask(find_task("kprobe_cats_ca", {})).plan(limit=12 * scale)
     sentences, scorer = _questions(lm, plan), choose_scorer(lm)
     texts = [sentence.text for sentence in sentences]
     lm.tokenizer.batch_encode_plus = lm.tokenizer.__call__  # transformers 5 removed it

@@ -18,6 +18,7 @@ PackedWeights = dict[Tensor, Tensor]
 
 _QUERIES_PER_BLOCK = 128
 _PACKED_FOR_TOKENS = 1024
+_SMALLEST_VOCABULARY = 25_000
 
 
 @contextmanager
@@ -97,7 +98,9 @@ def _prefers_onednn() -> bool:
 def _onednn_linear(
     packed: PackedWeights | None, input: Tensor, weight: Tensor, bias: Tensor | None = None
 ) -> Tensor:
-    if not (input.dim() > 1 and input.numel() and weight.dim() == 2 and weight.is_contiguous()):
+    is_usual = input.dim() > 1 and input.numel() and weight.dim() == 2 and weight.is_contiguous()
+    # oneDNN's longer sums round more. In GPT-2's large logits, that passes 1e-4 per token.
+    if not is_usual or len(weight) >= _SMALLEST_VOCABULARY:
         return functional.linear(input, weight, bias)
     if packed is not None and isinstance(weight, nn.Parameter):
         if weight not in packed:

@@ -11,8 +11,8 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 _VOCABULARY_SLICE = 16_384
-# The names of a block's MLP: in decoders, and in BERT's family.
-_MLP_NAMES = ("mlp", "intermediate", "output")
+# What decoders and BERT's family call a block's MLP, and its attention's query and output.
+_OWN_POSITION_ONLY = {"mlp", "intermediate", "output", "query", "q_proj", "o_proj", "c_proj"}
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,16 @@ def blocks(model: PreTrainedModel) -> nn.ModuleList:
     return next((stack for stack in stacks if len(stack) == depth), nn.ModuleList())
 
 
-def last_mlp(model: PreTrainedModel) -> list[nn.Module]:
-    """Return the plain linear layers of the last block's MLP."""
-    parts = [getattr(block, name, None) for block in blocks(model)[-1:] for name in _MLP_NAMES]
-    modules = (module for part in parts if isinstance(part, nn.Module) for module in part.modules())
-    return [m for m in modules if type(m) in (nn.Linear, Conv1D) and type(m.weight) is nn.Parameter]
+def final_layers(model: PreTrainedModel) -> list[nn.Module]:
+    """Return the last block's plain linear layers whose results no other position reads."""
+    return [
+        module
+        for block in blocks(model)[-1:]
+        for name, module in block.named_modules()
+        if _OWN_POSITION_ONLY.intersection(name.split("."))
+        and type(module) in (nn.Linear, Conv1D)
+        and type(module.weight) is nn.Parameter
+    ]
 
 
 @contextmanager

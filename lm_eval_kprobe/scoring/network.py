@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.scoring.forward import forward
 from lm_eval_kprobe.scoring.kernels import PackedWeights
-from lm_eval_kprobe.scoring.narrowing import last_mlp
+from lm_eval_kprobe.scoring.narrowing import final_layers
 from lm_eval_kprobe.scoring.rows import Readout, Row
 
 DEFAULT_TOKENS_PER_PASS = 1024
@@ -113,15 +113,15 @@ class Network:
         return None
 
     def _checked_final_layers(self, causal: bool) -> list[torch.nn.Module]:
-        """Return the last MLP, unless the model mixes positions after it, as a looped one does."""
+        """Return none if the model mixes positions after them, as a looped one does."""
         row = Row(range(10, 18), columns=np.array([7]), targets=np.array([0]))
         run = partial(forward, self.model, [row], causal=causal, autocast=self._autocast)
-        layers = last_mlp(self.model)
+        layers = final_layers(self.model)
         whole, narrow = (run(final_layers=skipping)[0] for skipping in ((), layers))
         rounding = _ROUNDING.get(self.dtype, _FULL_PRECISION_ROUNDING) * whole.abs().max()
         if (whole - narrow).abs().max() <= rounding:
             return layers
-        log.info("This model's last MLP runs at every position: a self-check says that it must.")
+        log.info("This model's last layer runs at every position: a self-check says that it must.")
         return []
 
     @torch.no_grad()

@@ -43,7 +43,7 @@ def test_packed_weights_never_outlive_a_change_of_the_model(monkeypatch):
     assert len(gaps) * len(lm.tok_encode(TRUNK)) > 3 * 1024
     for _ in range(2):
         assert_equals_naive(lm, gaps, choose_scorer(lm).score_answers(gaps))
-        lm.model.lm_head.weight.data.neg_()
+        lm.model.model.layers[0].mlp.down_proj.weight.data.neg_()
 
 
 @pytest.mark.parametrize(
