@@ -48,4 +48,5 @@ def numbers(results):
 
 def assert_same_numbers(first, second):
     assert numbers(first)
-    assert numbers(first) == pytest.approx(numbers(second), abs=1e-4, nan_ok=True)
+    # cka is a ratio and can be large, so its tolerance is relative.
+    assert numbers(first) == pytest.approx(numbers(second), rel=1e-4, abs=1e-4, nan_ok=True)
