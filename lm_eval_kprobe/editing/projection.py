@@ -67,7 +67,7 @@ def find_projection(model: PreTrainedModel, place: int | str) -> Projection:
         raise KprobeError(
             f"The option layer is {layer}. This model has the layers 0 to {depth - 1}."
         )
-    block = blocks(model)[layer] if blocks(model) else nn.Module()
+    block = stack[layer] if (stack := blocks(model)) else nn.Module()
     narrowing = [
         projection
         for module in _outside_attention(block)
