@@ -10,12 +10,12 @@ import numpy as np
 from small_models import KINDS, small_model
 
 from lm_eval_kprobe.common import shipped_folder
+from lm_eval_kprobe.harness.adapters import choose_scorer
 from lm_eval_kprobe.harness.catalog import find_task
-from lm_eval_kprobe.harness.models import choose_scorer
+from lm_eval_kprobe.models.local.rows import Readout
 from lm_eval_kprobe.running.plan import LoadedTask
 from lm_eval_kprobe.running.runner import run
 from lm_eval_kprobe.running.work import Respondent
-from lm_eval_kprobe.scoring.rows import Readout
 
 COUNTERFACT_CASES, SAMPLED_CASES = 2000, 200
 

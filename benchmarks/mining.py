@@ -15,7 +15,7 @@ from pathlib import Path
 from lm_eval_kprobe.data.corpus import passages
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.lama import read_trex
-from lm_eval_kprobe.prompts.mining import mine
+from lm_eval_kprobe.mining.mining import mine
 
 MINED_RELATIONS = ["P19", "P20", "P103", "P176", "P449"]
 TESTED_RELATIONS = ["P19", "P176"]

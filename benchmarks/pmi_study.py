@@ -11,12 +11,12 @@ from sklearn.metrics import roc_auc_score
 
 from lm_eval_kprobe import load_model
 from lm_eval_kprobe.data.ordering import hash_order
-from lm_eval_kprobe.harness.models import choose_scorer
+from lm_eval_kprobe.harness.adapters import choose_scorer
 from lm_eval_kprobe.harness.respondent import as_respondent
-from lm_eval_kprobe.prompts.sentences import Method
 from lm_eval_kprobe.running.definition import define_task
 from lm_eval_kprobe.running.plan import LoadedTask
 from lm_eval_kprobe.running.runner import run
+from lm_eval_kprobe.wording.sentences import Method
 
 LAMBDAS = (1, 1.25, 1.5, 1.75, 2, 2.5, 3, 4)
 

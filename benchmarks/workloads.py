@@ -15,12 +15,12 @@ from lm_eval.tasks import TaskManager
 from measuring import Arithmetic
 
 from lm_eval_kprobe.data.ordering import batched
+from lm_eval_kprobe.harness.adapters import choose_scorer
 from lm_eval_kprobe.harness.catalog import find_task
-from lm_eval_kprobe.harness.models import choose_scorer
+from lm_eval_kprobe.models.transcript import Transcript
 from lm_eval_kprobe.running.plan import LoadedTask
 from lm_eval_kprobe.running.runner import run
 from lm_eval_kprobe.running.work import Respondent
-from lm_eval_kprobe.scoring.transcript import Transcript
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from lm_eval_kprobe.common import KprobeError, first_line
+from lm_eval_kprobe.harness.adapters import LM, scorer_for
 from lm_eval_kprobe.harness.backend import KprobeLM
 from lm_eval_kprobe.harness.catalog import find_task
-from lm_eval_kprobe.harness.models import LM, scorer_for
 from lm_eval_kprobe.harness.respondent import as_respondent
 from lm_eval_kprobe.running.plan import LoadedTask
 from lm_eval_kprobe.running.runner import Result, run

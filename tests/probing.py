@@ -10,11 +10,11 @@ from lm_eval_kprobe.common import digest
 from lm_eval_kprobe.data.facts import Fact, Prompt, Relation
 from lm_eval_kprobe.data.ordering import grouped
 from lm_eval_kprobe.harness.catalog import find_task
+from lm_eval_kprobe.models.base import checked
+from lm_eval_kprobe.models.transcript import Transcript
 from lm_eval_kprobe.running.plan import LoadedTask
 from lm_eval_kprobe.running.runner import run
 from lm_eval_kprobe.running.work import Respondent
-from lm_eval_kprobe.scoring.base import checked
-from lm_eval_kprobe.scoring.transcript import Transcript
 
 
 @cache

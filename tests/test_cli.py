@@ -13,9 +13,9 @@ from lm_eval_kprobe import KprobeError, load_model
 from lm_eval_kprobe.cli import app
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.triples import Triple
-from lm_eval_kprobe.harness.models import choose_scorer
+from lm_eval_kprobe.harness.adapters import choose_scorer
 from lm_eval_kprobe.probes.commonsense.pmi import pmi_terms
-from lm_eval_kprobe.prompts.sentences import SentenceMaker
+from lm_eval_kprobe.wording.sentences import SentenceMaker
 
 
 def kprobe(*arguments):

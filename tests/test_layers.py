@@ -7,8 +7,8 @@ from support import ROOT
 
 PACKAGE = ROOT / "lm_eval_kprobe"
 LAYERS = [
-    *("cli", "api", "harness", "running", "results", "probes", "tuning", "prompts", "editing"),
-    *("scoring", "stats", "data", "common"),
+    *("cli", "api", "harness", "running", "results", "probes", "training", "editors"),
+    *("mining", "wording", "models", "stats", "data", "common"),
 ]
 
 

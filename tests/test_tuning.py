@@ -14,9 +14,9 @@ from lm_eval_kprobe import KprobeError, data, load_model
 from lm_eval_kprobe.cli import app
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.triples import Triple, read_labelled_triples
-from lm_eval_kprobe.harness.models import choose_scorer
-from lm_eval_kprobe.tuning.examples import true_triples, with_corruptions
-from lm_eval_kprobe.tuning.margin import Batch, margin_loss, tunable
+from lm_eval_kprobe.harness.adapters import choose_scorer
+from lm_eval_kprobe.training.examples import true_triples, with_corruptions
+from lm_eval_kprobe.training.margin import Batch, margin_loss, tunable
 
 TRIPLES = Path(data.__file__).parent / "mini" / "triples_test.tsv"
 

@@ -17,7 +17,7 @@ from tokenizers import (
 )
 
 from lm_eval_kprobe import data, load_model
-from lm_eval_kprobe.harness.models import choose_scorer
+from lm_eval_kprobe.harness.adapters import choose_scorer
 
 _TEXT = [path.read_text() for path in sorted((Path(data.__file__).parent / "mini").iterdir())]
 _TEXT += ["Answer Answer Answer Paris turkey " * 20, string.printable]

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from lm_eval_kprobe.cli.model import Model, ModelArgs, load_scorer
+from lm_eval_kprobe.cli.loading import Model, ModelArgs, load_scorer
 from lm_eval_kprobe.cli.output import console, table
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.inputs import Inputs

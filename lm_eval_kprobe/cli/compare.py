@@ -13,9 +13,9 @@ from rich.text import Text
 from lm_eval_kprobe.cli.output import table
 from lm_eval_kprobe.cli.runs import Tasks, patterns, write_out
 from lm_eval_kprobe.common import KprobeError
-from lm_eval_kprobe.results.comparison import Comparison, compare_runs
-from lm_eval_kprobe.results.comparison_text import as_markdown, conclusion, details, summary
-from lm_eval_kprobe.results.policy import Policy, read_policy
+from lm_eval_kprobe.results.compare.comparison import Comparison, compare_runs
+from lm_eval_kprobe.results.compare.comparison_text import as_markdown, conclusion, details, summary
+from lm_eval_kprobe.results.compare.policy import Policy, read_policy
 from lm_eval_kprobe.results.runs import read_run
 from lm_eval_kprobe.results.text import Block, printable, versioned_json
 

@@ -12,7 +12,7 @@ from lm_eval_kprobe.common import KprobeError, shipped_folder, suggestion
 from lm_eval_kprobe.data import store
 from lm_eval_kprobe.data.cache import write_atomically
 from lm_eval_kprobe.data.sources import Source, sources
-from lm_eval_kprobe.scoring import helpers
+from lm_eval_kprobe.models import auxiliary
 
 _MODELS = "models"
 
@@ -56,8 +56,8 @@ def fetch(
     if files:
         console.print(f"{len(files)} files are at hand, with the right checksums.")
     if _MODELS in wanted:
-        helpers.load_encoder(helpers.DEFAULT_ENCODER)
-        helpers.load_coherency_model(helpers.DEFAULT_COHERENCY_MODEL)
+        auxiliary.load_encoder(auxiliary.DEFAULT_ENCODER)
+        auxiliary.load_coherency_model(auxiliary.DEFAULT_COHERENCY_MODEL)
         console.print("The helper models are in the Hugging Face cache (HF_HOME).")
 
 

@@ -5,10 +5,10 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
-from lm_eval_kprobe.cli.model import Model, ModelArgs, load_scorer
+from lm_eval_kprobe.cli.loading import Model, ModelArgs, load_scorer
 from lm_eval_kprobe.cli.output import console, table
 from lm_eval_kprobe.common import KprobeError
-from lm_eval_kprobe.scoring.base import Pll
+from lm_eval_kprobe.models.base import Pll
 
 _BAR_WIDTH = 20
 

@@ -1,6 +1,6 @@
 """`kprobe fit`: ranks and weights prompts for a model, and saves them."""
 
-from lm_eval_kprobe.cli.model import Model, ModelArgs, Task, TaskOptions, load_lm, load_task
+from lm_eval_kprobe.cli.loading import Model, ModelArgs, Task, TaskOptions, load_lm, load_task
 from lm_eval_kprobe.cli.output import Output, console, table
 from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.data.cache import require_new, write_atomically
@@ -16,7 +16,7 @@ def fit(
     model_args: ModelArgs = "",
 ) -> None:
     """Rank and weight an ensemble's prompts for a model, and save them for the option `fit`."""
-    from lm_eval_kprobe.harness.models import scorer_for
+    from lm_eval_kprobe.harness.adapters import scorer_for
     from lm_eval_kprobe.harness.respondent import as_respondent
     from lm_eval_kprobe.probes.facts.ensemble import LamaEnsemble
     from lm_eval_kprobe.probes.facts.saved_fit import FORMAT_VERSION, SavedFit, fact_hash

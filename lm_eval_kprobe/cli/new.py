@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import typer
 import yaml
 
-from lm_eval_kprobe.cli.model import TaskOptions, parse_options
+from lm_eval_kprobe.cli.loading import TaskOptions, parse_options
 from lm_eval_kprobe.cli.output import console, table
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.cache import require_new, write_atomically

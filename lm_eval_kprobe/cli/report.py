@@ -8,10 +8,10 @@ import typer
 from lm_eval_kprobe.cli.runs import Tasks, patterns, write_out
 from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.data.cache import write_atomically
-from lm_eval_kprobe.results.entrants import read_field
-from lm_eval_kprobe.results.leaderboard import rank_models
-from lm_eval_kprobe.results.leaderboard_text import leaderboard_csv, leaderboard_markdown
-from lm_eval_kprobe.results.page import report_page
+from lm_eval_kprobe.results.report.entrants import read_field
+from lm_eval_kprobe.results.report.leaderboard import rank_models
+from lm_eval_kprobe.results.report.leaderboard_text import leaderboard_csv, leaderboard_markdown
+from lm_eval_kprobe.results.report.page import report_page
 from lm_eval_kprobe.results.runs import read_run
 from lm_eval_kprobe.results.text import printable, versioned_json
 

@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from lm_eval_kprobe.cli.model import ModelArgs, Task, TaskOptions, load_scorer, load_task
+from lm_eval_kprobe.cli.loading import ModelArgs, Task, TaskOptions, load_scorer, load_task
 from lm_eval_kprobe.common import KprobeError
-from lm_eval_kprobe.scoring.base import Gap, ModelKind, Sentence
-from lm_eval_kprobe.scoring.transcript import Query, Transcript
+from lm_eval_kprobe.models.base import Gap, ModelKind, Sentence
+from lm_eval_kprobe.models.transcript import Query, Transcript
 
 _ANSWERS_SHOWN = 20
 
@@ -24,7 +24,7 @@ def show(
     all_answers: Annotated[bool, typer.Option("--all-answers", help="List every answer.")] = False,
 ) -> None:
     """Print exactly the texts that a model is given for one item of a task."""
-    from lm_eval_kprobe.scoring.chat import USER_TURN
+    from lm_eval_kprobe.models.chat import USER_TURN
 
     plan = load_task(task, options).plan(samples=[item])
     scorer = load_scorer(model, model_args, plan.task) if model else None

@@ -8,15 +8,15 @@ from typing import Annotated, Literal
 import typer
 from tqdm import tqdm
 
-from lm_eval_kprobe.cli.model import Model, ModelArgs, load_scorer
+from lm_eval_kprobe.cli.loading import Model, ModelArgs, load_scorer
 from lm_eval_kprobe.cli.output import console, table
 from lm_eval_kprobe.data.grids import as_csv
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.ordering import batched
 from lm_eval_kprobe.data.triples import read_own_triples
+from lm_eval_kprobe.models.auxiliary import DEFAULT_COHERENCY_MODEL
 from lm_eval_kprobe.probes.commonsense.pmi import DEFAULT_LAMBDA, Pmi, pmi_terms
-from lm_eval_kprobe.prompts.sentences import Method, SentenceMaker, known_relations
-from lm_eval_kprobe.scoring.helpers import DEFAULT_COHERENCY_MODEL
+from lm_eval_kprobe.wording.sentences import Method, SentenceMaker, known_relations
 
 _FORMAT_VERSION = 1
 _HEADERS = ("score", "relation", "head", "tail", "sentence")

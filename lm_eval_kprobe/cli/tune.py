@@ -9,14 +9,14 @@ from typing import Annotated
 import typer
 from tqdm import tqdm
 
-from lm_eval_kprobe.cli.model import ModelArgs, load_lm
+from lm_eval_kprobe.cli.loading import ModelArgs, load_lm
 from lm_eval_kprobe.cli.output import console
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.cache import new_folder
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.prompts.sentences import Method, SentenceMaker
-from lm_eval_kprobe.scoring.helpers import DEFAULT_COHERENCY_MODEL
-from lm_eval_kprobe.tuning.examples import true_triples, with_corruptions
+from lm_eval_kprobe.models.auxiliary import DEFAULT_COHERENCY_MODEL
+from lm_eval_kprobe.training.examples import true_triples, with_corruptions
+from lm_eval_kprobe.wording.sentences import Method, SentenceMaker
 
 RECORD_FILE = "kprobe_tuning.json"
 FORMAT_VERSION = 1
@@ -47,8 +47,8 @@ def tune(
         pairs = with_corruptions(*true_triples(triples, sentences, inputs), seed)
         drawn = [triple for pair in islice(pairs, steps * batch_size) for triple in pair]
 
-        from lm_eval_kprobe.harness.models import choose_scorer
-        from lm_eval_kprobe.tuning import margin as method
+        from lm_eval_kprobe.harness.adapters import choose_scorer
+        from lm_eval_kprobe.training import margin as method
 
         lm = load_lm(model, model_args, dtype="float32")
         scorer = method.tunable(choose_scorer(lm))

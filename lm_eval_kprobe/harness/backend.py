@@ -14,12 +14,12 @@ from transformers import AutoModelForMaskedLM, PretrainedConfig
 
 from lm_eval_kprobe.common import KprobeError, log, print_errors_plainly
 from lm_eval_kprobe.data.ordering import batched
-from lm_eval_kprobe.harness.models import local_scorer
-from lm_eval_kprobe.scoring.answers import AnswerTokens
-from lm_eval_kprobe.scoring.base import Sentence
-from lm_eval_kprobe.scoring.causal import CausalScorer
-from lm_eval_kprobe.scoring.masked import MaskedScorer, is_masked
-from lm_eval_kprobe.scoring.rows import Readout
+from lm_eval_kprobe.harness.adapters import local_scorer
+from lm_eval_kprobe.models.answers import AnswerTokens
+from lm_eval_kprobe.models.base import Sentence
+from lm_eval_kprobe.models.local.causal import CausalScorer
+from lm_eval_kprobe.models.local.masked import MaskedScorer, is_masked
+from lm_eval_kprobe.models.local.rows import Readout
 
 T = TypeVar("T")
 TokenisedRequest = tuple[tuple[str, str] | None, list[int], list[int]]

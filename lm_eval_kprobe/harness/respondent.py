@@ -9,10 +9,10 @@ from lm_eval.models.huggingface import HFLM
 from torch import distributed
 
 from lm_eval_kprobe.common import warn_once
-from lm_eval_kprobe.harness.models import model_name
+from lm_eval_kprobe.harness.adapters import model_name
+from lm_eval_kprobe.models.base import Scorer
+from lm_eval_kprobe.models.fingerprint import fingerprint
 from lm_eval_kprobe.running.work import Respondent
-from lm_eval_kprobe.scoring.base import Scorer
-from lm_eval_kprobe.scoring.fingerprint import fingerprint
 
 
 def as_respondent(lm: LM, scorer: Scorer) -> Respondent:

@@ -13,8 +13,8 @@ from lm_eval.config.task import TaskConfig
 from lm_eval.filters import build_filter_ensemble
 
 from lm_eval_kprobe.common import KprobeError, log, print_errors_plainly, warn_once
+from lm_eval_kprobe.harness.adapters import scorer_for
 from lm_eval_kprobe.harness.catalog import check_options, tags_of
-from lm_eval_kprobe.harness.models import scorer_for
 from lm_eval_kprobe.harness.respondent import as_respondent
 from lm_eval_kprobe.probes.base import Item
 from lm_eval_kprobe.results.format import sample_doc

@@ -19,7 +19,7 @@ from pydantic import (
 )
 from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 
-from lm_eval_kprobe.scoring.base import ModelKind, Scorer
+from lm_eval_kprobe.models.base import ModelKind, Scorer
 from lm_eval_kprobe.stats.metrics import Metric
 from lm_eval_kprobe.stats.outcome import Outcome
 

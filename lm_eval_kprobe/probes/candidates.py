@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from lm_eval_kprobe.common import KprobeError
-from lm_eval_kprobe.scoring.base import Floats, Ints, ModelKind, Scorer, Scores
+from lm_eval_kprobe.models.base import Floats, Ints, ModelKind, Scorer, Scores
 
 Answers = Literal["typed", "vocab"]
 

@@ -8,24 +8,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from lm_eval_kprobe.results.signature import Signature
 from lm_eval_kprobe.stats.metrics import Metric
 from lm_eval_kprobe.stats.outcome import Outcome
 
 FORMAT_VERSION = 1
-
-
-class Signature(BaseModel):
-    """What was asked. Runs with equal signatures can be compared, whatever their models."""
-
-    task_version: int
-    probe: str
-    setup: dict[str, Any]
-    options: dict[str, Any]
-    """Those that change scores. An option that names a file is under `inputs` instead."""
-    inputs: dict[str, str]
-    """Hashes of the data, templates and helper models."""
-    items: str
-    """A hash of the ids of the tested items."""
 
 
 class ModelRecord(BaseModel):
@@ -34,8 +21,9 @@ class ModelRecord(BaseModel):
     name: str
     kind: Literal["causal", "masked"]
     fingerprint: str
-    """A hash of the model's scores on a fixed text."""
+    """A hash of the model's weights or, where those cannot be seen, of its answers."""
     settings: dict[str, str]
+    parameters: int | None = None
 
 
 class TaskRecord(BaseModel):

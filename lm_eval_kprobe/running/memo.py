@@ -9,7 +9,8 @@ from typing import Any, Generic, TypeVar
 from lm_eval_kprobe.common import digest
 from lm_eval_kprobe.data.cache import array_from_bytes, array_to_bytes
 from lm_eval_kprobe.probes.base import Fit, Measurement
-from lm_eval_kprobe.results.format import FORMAT_VERSION, ModelRecord, Signature
+from lm_eval_kprobe.results.format import FORMAT_VERSION, ModelRecord
+from lm_eval_kprobe.results.signature import Signature
 from lm_eval_kprobe.stats.outcome import Outcome
 
 T = TypeVar("T")

@@ -8,11 +8,11 @@ from typing import Any, cast
 from lm_eval_kprobe.common import KprobeError, digest
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.ordering import grouped
+from lm_eval_kprobe.models.base import ModelKind
 from lm_eval_kprobe.probes.base import Item, Probe
 from lm_eval_kprobe.probes.registry import PROBES
-from lm_eval_kprobe.results.format import Signature
+from lm_eval_kprobe.results.signature import Signature
 from lm_eval_kprobe.running.definition import TaskDefinition
-from lm_eval_kprobe.scoring.base import ModelKind
 
 
 class LoadedTask:

@@ -9,11 +9,11 @@ from tqdm.auto import tqdm
 
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.ordering import batched, grouped
+from lm_eval_kprobe.models.base import Scorer, UnscorableTextError
 from lm_eval_kprobe.probes.base import Fit, Item, Measurement
 from lm_eval_kprobe.results.format import ModelRecord
 from lm_eval_kprobe.running.memo import Memo, Shelf
 from lm_eval_kprobe.running.plan import Plan
-from lm_eval_kprobe.scoring.base import Scorer, UnscorableTextError
 from lm_eval_kprobe.stats.outcome import Outcome
 
 T = TypeVar("T")

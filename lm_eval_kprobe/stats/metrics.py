@@ -22,6 +22,12 @@ class Metric:
     """What one outcome is, and so what is resampled."""
     higher_is_better: bool = True
     headline: bool = False
+    range: tuple[float | None, float | None] = (None, None)
+    """The lowest and the highest possible value. None is no bound."""
+    chance: float | None = None
+    """What guessing would score."""
+    description: str = ""
+    """One line that tells a newcomer what the number is."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "columns", self.columns or (self.name,))

@@ -9,8 +9,8 @@ from lm_eval.models.huggingface import HFLM
 from probing import noise
 
 from lm_eval_kprobe import KprobeError, evaluate, load_model
-from lm_eval_kprobe.harness.models import choose_scorer
-from lm_eval_kprobe.scoring.base import Gap
+from lm_eval_kprobe.harness.adapters import choose_scorer
+from lm_eval_kprobe.models.base import Gap
 
 PAIRS = [("Kenya is in", " Africa"), ("Kenya is in", " South America"), ("", "Fish can swim.")]
 

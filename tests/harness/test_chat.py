@@ -9,9 +9,9 @@ from harness_run import docs, harness, record
 from probing import load_task, pretrained
 
 from lm_eval_kprobe import KprobeError, load_model
-from lm_eval_kprobe.harness.models import choose_scorer
-from lm_eval_kprobe.scoring.base import Gap, Sentence
-from lm_eval_kprobe.scoring.chat import USER_TURN
+from lm_eval_kprobe.harness.adapters import choose_scorer
+from lm_eval_kprobe.models.base import Gap, Sentence
+from lm_eval_kprobe.models.chat import USER_TURN
 
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DUAL = "kprobex_mini_dual"

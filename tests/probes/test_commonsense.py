@@ -10,15 +10,15 @@ from sklearn.metrics import roc_auc_score
 
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.triples import Triple, read_known_triples
-from lm_eval_kprobe.harness.models import choose_scorer
+from lm_eval_kprobe.harness.adapters import choose_scorer
+from lm_eval_kprobe.models.auxiliary import Helper
+from lm_eval_kprobe.models.base import Scores
 from lm_eval_kprobe.probes.commonsense import tails
 from lm_eval_kprobe.probes.commonsense.likelihood import Likelihood
 from lm_eval_kprobe.probes.commonsense.pmi import pmi_terms
-from lm_eval_kprobe.prompts import sentences
-from lm_eval_kprobe.prompts.sentences import SentenceMaker
-from lm_eval_kprobe.prompts.wording import Slot, read_patterns
-from lm_eval_kprobe.scoring.base import Scores
-from lm_eval_kprobe.scoring.helpers import Helper
+from lm_eval_kprobe.wording import sentences
+from lm_eval_kprobe.wording.patterns import Slot, read_patterns
+from lm_eval_kprobe.wording.sentences import SentenceMaker
 
 
 def word(method, *triple):

@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from probing import ScriptedScorer, load_task, noise, run_task, values
 
 from lm_eval_kprobe import KprobeError
-from lm_eval_kprobe.editing import retrieval
-from lm_eval_kprobe.editing.demonstrations import apportion
-from lm_eval_kprobe.harness.models import choose_scorer
+from lm_eval_kprobe.editors import retrieval
+from lm_eval_kprobe.editors.demonstrations import apportion
+from lm_eval_kprobe.harness.adapters import choose_scorer
+from lm_eval_kprobe.models.auxiliary import Helper
 from lm_eval_kprobe.probes.base import Fit
 from lm_eval_kprobe.running.runner import run
 from lm_eval_kprobe.running.work import Respondent, Work
-from lm_eval_kprobe.scoring.helpers import Helper
 
 
 def record(number, **changes):

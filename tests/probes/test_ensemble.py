@@ -6,9 +6,9 @@ import pytest
 from probing import ScriptedScorer, fit_part, load_task, noise, relation, run_probe, run_task
 from scipy.special import log_softmax
 
+from lm_eval_kprobe.models.transcript import Transcript
 from lm_eval_kprobe.probes.facts import asking, fitting
 from lm_eval_kprobe.probes.facts.ensemble import LamaEnsemble
-from lm_eval_kprobe.scoring.transcript import Transcript
 
 OBJECTS = ["o0", "o1", "o2", "o3"]
 PROMPTS = [f"[X] p{number} [Y]." for number in range(7)]

@@ -3,7 +3,7 @@ import pytest
 import tiny
 from probing import ScriptedScorer, load_task, relation, run_probe
 
-from lm_eval_kprobe.harness.models import choose_scorer
+from lm_eval_kprobe.harness.adapters import choose_scorer
 from lm_eval_kprobe.probes.facts.single import Lama
 
 PREFERENCE = {"Asia": -1, "Europe": -2, "Africa": -3}

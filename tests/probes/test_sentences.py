@@ -5,7 +5,7 @@ from probing import ScriptedScorer, run_task, values
 
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.parsing import InputFile
-from lm_eval_kprobe.harness.models import choose_scorer
+from lm_eval_kprobe.harness.adapters import choose_scorer
 from lm_eval_kprobe.probes.sentences.choice import shared_ending
 
 

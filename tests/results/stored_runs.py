@@ -12,7 +12,8 @@ from unittest.mock import patch
 from lm_eval_kprobe.cli import main
 from lm_eval_kprobe.common import digest
 from lm_eval_kprobe.data.ordering import grouped
-from lm_eval_kprobe.results.format import ModelRecord, Signature, TaskRecord, sample_doc
+from lm_eval_kprobe.results.format import ModelRecord, TaskRecord, sample_doc
+from lm_eval_kprobe.results.signature import Signature
 from lm_eval_kprobe.stats.metrics import Metric, estimate
 from lm_eval_kprobe.stats.outcome import Outcome
 

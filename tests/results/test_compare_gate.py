@@ -226,7 +226,7 @@ def test_hostile_text_stays_text(compare, text):
 
 
 def test_a_crash_is_neither_a_pass_nor_a_failure(compare, monkeypatch):
-    monkeypatch.setattr("lm_eval_kprobe.results.comparison.judge", lambda _: 1 / 0)
+    monkeypatch.setattr("lm_eval_kprobe.results.compare.comparison.judge", lambda _: 1 / 0)
     crashed = compare(facts(5, 10), facts(5, 10))
     assert crashed.code == CANNOT_COMPARE
     assert "ZeroDivisionError" in crashed.err

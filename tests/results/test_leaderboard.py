@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 from stored_runs import ACC, FORGOTTEN, facts, kprobe, write_run
 
-from lm_eval_kprobe.results.entrants import read_field
-from lm_eval_kprobe.results.mistakes import Mistakes
+from lm_eval_kprobe.results.report.entrants import read_field
+from lm_eval_kprobe.results.report.mistakes import Mistakes
 from lm_eval_kprobe.results.runs import read_run
 
 

@@ -11,7 +11,7 @@ import pytest
 from stored_runs import REAL_RUN, kprobe
 from support import ROOT
 
-from lm_eval_kprobe.results.policy import read_policy
+from lm_eval_kprobe.results.compare.policy import read_policy
 from lm_eval_kprobe.results.runs import read_run
 
 

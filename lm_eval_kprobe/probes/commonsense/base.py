@@ -12,10 +12,10 @@ from lm_eval_kprobe.data.triples import (
     read_labelled_triples,
     read_own_triples,
 )
+from lm_eval_kprobe.models.auxiliary import DEFAULT_COHERENCY_MODEL
 from lm_eval_kprobe.probes.base import Item, Options, Probe, Setup
-from lm_eval_kprobe.prompts.sentences import Method, SentenceMaker, known_relations
-from lm_eval_kprobe.scoring.helpers import DEFAULT_COHERENCY_MODEL
 from lm_eval_kprobe.stats.metrics import Metric
+from lm_eval_kprobe.wording.sentences import Method, SentenceMaker, known_relations
 
 AUC = Metric("auc", "auc", ("score", "label"), unit="triple", headline=True)
 F1 = Metric("f1", "f1", ("predicted", "label"), unit="triple")

@@ -7,6 +7,7 @@ import numpy as np
 from lm_eval_kprobe.common import log
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.triples import Triple, read_labelled_triples
+from lm_eval_kprobe.models.base import Bools, Floats, ModelKind, Pll, Scorer, Sentence
 from lm_eval_kprobe.probes.base import Fit, Item, Measured, Measurement
 from lm_eval_kprobe.probes.commonsense.base import (
     AUC,
@@ -17,7 +18,6 @@ from lm_eval_kprobe.probes.commonsense.base import (
     as_items,
     verdict,
 )
-from lm_eval_kprobe.scoring.base import Bools, Floats, ModelKind, Pll, Scorer, Sentence
 from lm_eval_kprobe.stats.metrics import Metric
 from lm_eval_kprobe.stats.outcome import Outcome
 

@@ -9,6 +9,14 @@ from pydantic import Field
 
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.triples import Triple
+from lm_eval_kprobe.models.base import (
+    Floats,
+    HiddenSpan,
+    MaskedScoring,
+    ModelKind,
+    Scorer,
+    Sentence,
+)
 from lm_eval_kprobe.probes.base import Fit, Item, expecting
 from lm_eval_kprobe.probes.commonsense.base import (
     AUC,
@@ -18,17 +26,9 @@ from lm_eval_kprobe.probes.commonsense.base import (
     TripleSetup,
     verdict,
 )
-from lm_eval_kprobe.prompts.wording import Form, Role, Wording
-from lm_eval_kprobe.scoring.base import (
-    Floats,
-    HiddenSpan,
-    MaskedScoring,
-    ModelKind,
-    Scorer,
-    Sentence,
-)
 from lm_eval_kprobe.stats.metrics import Metric
 from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.wording.patterns import Form, Role, Wording
 
 DEFAULT_LAMBDA = 1.5
 

@@ -14,12 +14,12 @@ from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.lama import read_common_vocabulary
 from lm_eval_kprobe.data.ordering import hash_order, round_robin
 from lm_eval_kprobe.data.triples import read_known_triples, read_own_triples
+from lm_eval_kprobe.models.base import Floats, Gap, ModelKind, Scorer
 from lm_eval_kprobe.probes.base import Fit, HowMany, Item, Options, Probe, Setup, first
 from lm_eval_kprobe.probes.candidates import Answers, Candidates, answer_scores, leaders, ranks
-from lm_eval_kprobe.prompts.wording import Form, Wording, read_patterns
-from lm_eval_kprobe.scoring.base import Floats, Gap, ModelKind, Scorer
 from lm_eval_kprobe.stats.metrics import Metric
 from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.wording.patterns import Form, Wording, read_patterns
 
 _CANDIDATES = 1000
 _TOP_K = (1, 10, 100)

@@ -9,7 +9,7 @@ from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.data.edit_files import read_edits
 from lm_eval_kprobe.data.edits import EditRecord, without_lead_ins
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.editing.demonstrations import Ratio
+from lm_eval_kprobe.editors.demonstrations import Ratio
 from lm_eval_kprobe.probes.base import Options, Positive, Setup
 
 _PUBLISHED_TEST_CASES = 2000

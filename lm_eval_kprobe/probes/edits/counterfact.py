@@ -11,12 +11,12 @@ import numpy as np
 from lm_eval_kprobe.common import log
 from lm_eval_kprobe.data.edits import EditRecord
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.editing.demonstrations import NewFact
-from lm_eval_kprobe.editing.editors import Edit, Editor, NoEditor
+from lm_eval_kprobe.editors.base import Edit, Editor, NoEditor
+from lm_eval_kprobe.editors.demonstrations import NewFact
+from lm_eval_kprobe.models.base import Floats, Gap, ModelKind, Scorer
 from lm_eval_kprobe.probes.base import Fit, Item, Probe, Setup
 from lm_eval_kprobe.probes.candidates import readable, winner
 from lm_eval_kprobe.probes.edits.cases import CaseOptions, Cases, load_cases
-from lm_eval_kprobe.scoring.base import Floats, Gap, ModelKind, Scorer
 from lm_eval_kprobe.stats.metrics import Metric
 from lm_eval_kprobe.stats.outcome import Outcome
 

@@ -15,8 +15,9 @@ from lm_eval_kprobe.data.edits import (
     read_wrong_relations,
 )
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.editing.demonstrations import Demonstrator, eligible
-from lm_eval_kprobe.editing.editors import Editor
+from lm_eval_kprobe.editors.base import Editor
+from lm_eval_kprobe.editors.demonstrations import Demonstrator, eligible
+from lm_eval_kprobe.models.base import Floats, Gap, Scorer
 from lm_eval_kprobe.probes.base import Setup
 from lm_eval_kprobe.probes.edits.cases import CaseOptions, Cases
 from lm_eval_kprobe.probes.edits.counterfact import (
@@ -40,7 +41,6 @@ from lm_eval_kprobe.probes.edits.weight_options import (
     RomeOptions,
     weight_editor,
 )
-from lm_eval_kprobe.scoring.base import Floats, Gap, Scorer
 from lm_eval_kprobe.stats.metrics import Metric
 
 _SIDE_EFFECTS = (

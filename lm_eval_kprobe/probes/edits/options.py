@@ -10,11 +10,11 @@ from lm_eval_kprobe.common import shipped_folder
 from lm_eval_kprobe.data.edits import EditRecord
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.templates import Template
-from lm_eval_kprobe.editing.demonstrations import Demonstrator, eligible, shuffled
-from lm_eval_kprobe.editing.editors import ContextEditor
-from lm_eval_kprobe.editing.retrieval import Embeddings
+from lm_eval_kprobe.editors.base import ContextEditor
+from lm_eval_kprobe.editors.demonstrations import Demonstrator, eligible, shuffled
+from lm_eval_kprobe.editors.retrieval import Embeddings
+from lm_eval_kprobe.models.auxiliary import DEFAULT_ENCODER
 from lm_eval_kprobe.probes.base import Options, Positive, expecting
-from lm_eval_kprobe.scoring.helpers import DEFAULT_ENCODER
 
 _Part = Annotated[int, Field(ge=0)]
 

@@ -11,8 +11,9 @@ from lm_eval_kprobe.common import warn_once
 from lm_eval_kprobe.data.edits import Chain, read_chains
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.ordering import dealt
-from lm_eval_kprobe.editing.demonstrations import NewFact
-from lm_eval_kprobe.editing.editors import Edit, Editor, NoEditor
+from lm_eval_kprobe.editors.base import Edit, Editor, NoEditor
+from lm_eval_kprobe.editors.demonstrations import NewFact
+from lm_eval_kprobe.models.base import ModelKind, Scorer
 from lm_eval_kprobe.probes.base import Fit, Item, Options, Positive, Probe, Setup
 from lm_eval_kprobe.probes.candidates import readable, winner
 from lm_eval_kprobe.probes.edits.counterfact import question
@@ -24,7 +25,6 @@ from lm_eval_kprobe.probes.edits.weight_options import (
     WeightMethod,
     weight_editor,
 )
-from lm_eval_kprobe.scoring.base import ModelKind, Scorer
 from lm_eval_kprobe.stats.metrics import Metric
 from lm_eval_kprobe.stats.outcome import Outcome
 

@@ -8,7 +8,7 @@ from pydantic import Field
 from lm_eval_kprobe.common import digest
 from lm_eval_kprobe.data.corpus import opening_passages
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.editing.editors import Editor
+from lm_eval_kprobe.editors.base import Editor
 from lm_eval_kprobe.probes.base import Options, Positive, expecting
 
 WeightMethod = Literal["ft", "ft_l", "rome"]
@@ -51,9 +51,9 @@ WEIGHT_OPTIONS: dict[str, type[Options]] = {
 
 def weight_editor(method: WeightMethod, options: Any, inputs: Inputs) -> Editor:
     # Imported here, since they load torch.
-    from lm_eval_kprobe.editing.finetuning import ConstrainedFineTuning, FineTuning
-    from lm_eval_kprobe.editing.moment import OrdinaryText
-    from lm_eval_kprobe.editing.rome import Rome
+    from lm_eval_kprobe.editors.finetuning import ConstrainedFineTuning, FineTuning
+    from lm_eval_kprobe.editors.moment import OrdinaryText
+    from lm_eval_kprobe.editors.rome import Rome
 
     shared = (options.layer, options.steps, options.learning_rate)
     if method == "ft":

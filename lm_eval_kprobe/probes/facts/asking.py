@@ -7,8 +7,8 @@ from typing import Literal
 import numpy as np
 
 from lm_eval_kprobe.data.facts import Prompt
+from lm_eval_kprobe.models.base import Floats, Gap, ModelKind, Pll, Scorer, Sentence
 from lm_eval_kprobe.probes.candidates import answer_scores
-from lm_eval_kprobe.scoring.base import Floats, Gap, ModelKind, Pll, Scorer, Sentence
 
 Scoring = Literal["cloze", "statement"]
 

@@ -10,10 +10,10 @@ from pydantic import AfterValidator, Field
 
 from lm_eval_kprobe.data.facts import Fact, Prompt, Relation
 from lm_eval_kprobe.data.ordering import batched, hash_order, round_robin, unique_ids
+from lm_eval_kprobe.models.base import Floats, Pll, Scorer
 from lm_eval_kprobe.probes.base import HowMany, Item, Options, Probe, expecting, first
 from lm_eval_kprobe.probes.candidates import Answers, Candidates
 from lm_eval_kprobe.probes.facts.asking import Asker, Scoring
-from lm_eval_kprobe.scoring.base import Floats, Pll, Scorer
 from lm_eval_kprobe.stats.metrics import Metric
 from lm_eval_kprobe.stats.outcome import Outcome
 

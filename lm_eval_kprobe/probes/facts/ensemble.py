@@ -17,6 +17,7 @@ from lm_eval_kprobe.data.lama import (
     read_mini_facts,
     read_trex,
 )
+from lm_eval_kprobe.models.base import Floats, ModelKind, Scorer
 from lm_eval_kprobe.probes.base import Fit, HowMany, Item, Measured, Measurement, Setup, first
 from lm_eval_kprobe.probes.candidates import Candidates, leaders
 from lm_eval_kprobe.probes.facts.asking import Asker
@@ -36,7 +37,6 @@ from lm_eval_kprobe.probes.facts.fitting import (
 )
 from lm_eval_kprobe.probes.facts.loading import load_relations
 from lm_eval_kprobe.probes.facts.saved_fit import SavedFit, read_fit
-from lm_eval_kprobe.scoring.base import Floats, ModelKind, Scorer
 from lm_eval_kprobe.stats.outcome import Outcome
 
 _TOP_K = (1, 3, 5)

@@ -6,9 +6,9 @@ from typing import Self
 
 import numpy as np
 
+from lm_eval_kprobe.models.base import Floats
 from lm_eval_kprobe.probes.base import Measurement
 from lm_eval_kprobe.probes.candidates import winner
-from lm_eval_kprobe.scoring.base import Floats
 
 _BYTES_IN_MEMORY = 256 * 2**20
 _MAX_STEPS = 200

@@ -7,6 +7,7 @@ from functools import partial
 from lm_eval_kprobe.data.facts import Fact
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.lama import read_bear, read_common_vocabulary, read_mini_facts, read_trex
+from lm_eval_kprobe.models.base import Floats, ModelKind, Scorer
 from lm_eval_kprobe.probes.base import Fit, Item, Measured, Setup
 from lm_eval_kprobe.probes.candidates import Candidates, leaders
 from lm_eval_kprobe.probes.facts.asking import Asker
@@ -19,7 +20,6 @@ from lm_eval_kprobe.probes.facts.base import (
     secondary,
 )
 from lm_eval_kprobe.probes.facts.loading import load_relations
-from lm_eval_kprobe.scoring.base import Floats, ModelKind, Scorer
 from lm_eval_kprobe.stats.metrics import Metric
 from lm_eval_kprobe.stats.outcome import Outcome
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from lm_eval_kprobe.data.choices import Choice, read_choices
 from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.models.base import ModelKind, Pll, Scorer, Scores, Sentence
 from lm_eval_kprobe.probes.base import Fit, Item, Options, Probe, Setup
 from lm_eval_kprobe.probes.candidates import winner
-from lm_eval_kprobe.scoring.base import ModelKind, Pll, Scorer, Scores, Sentence
 from lm_eval_kprobe.stats.metrics import Metric
 from lm_eval_kprobe.stats.outcome import Outcome
 

@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 from lm_eval_kprobe.data.choices import Choice, read_pairs
 from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.models.base import ModelKind, Scorer, Scores, Sentence
 from lm_eval_kprobe.probes.base import Fit, Item, Probe, Setup
 from lm_eval_kprobe.probes.sentences.choice import PllOptions, choose
 from lm_eval_kprobe.probes.sentences.contributions import by_word, contributions, shared_total
-from lm_eval_kprobe.scoring.base import ModelKind, Scorer, Scores, Sentence
 from lm_eval_kprobe.stats.metrics import Metric
 from lm_eval_kprobe.stats.outcome import Outcome
 

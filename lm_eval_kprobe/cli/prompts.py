@@ -1,0 +1,127 @@
+"""`kprobe mine` and `kprobe paraphrase`: from one prompt to a set."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from tqdm import tqdm
+
+from lm_eval_kprobe.cli.output import Output, console, table
+from lm_eval_kprobe.common import KprobeError, log
+from lm_eval_kprobe.data.cache import require_new
+from lm_eval_kprobe.data.corpus import corpus_files, passages
+from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.data.ordering import grouped
+from lm_eval_kprobe.data.own_facts import ONLY_RELATION, read_facts
+from lm_eval_kprobe.data.prompt_sets import PromptRow, PromptSet, read_prompts, write_prompts
+from lm_eval_kprobe.mining.paraphrasing import DEFAULT_TRANSLATOR, beam_translator, paraphrases
+
+Top = Annotated[int, typer.Option(min=1, help="How many prompts to keep per relation.")]
+
+_DEFAULT_PIPELINE = "en_core_web_sm"
+_SHOWN = 3
+
+
+def mine(
+    corpus: Annotated[
+        Path, typer.Argument(help="Text or JSON Lines, gzipped or not, or a folder.")
+    ],
+    facts: Annotated[Path, typer.Option(help="Only their training facts are used.")],
+    output: Output,
+    prompts: Annotated[Path | None, typer.Option(help="Prompts to put first.")] = None,
+    method: Annotated[
+        Literal["both", "middle"], typer.Option(help="Middle words, and dependency paths.")
+    ] = "both",
+    pipeline: Annotated[str | None, typer.Option(help="A spaCy pipeline's name or folder.")] = None,
+    top: Top = 40,
+    seed: Annotated[int, typer.Option(help="Divides the facts, as in the task.")] = 0,
+    processes: Annotated[int, typer.Option(min=1)] = 1,
+) -> None:
+    """Mine prompts from the sentences that name both the subject and the object of a fact."""
+    from lm_eval_kprobe.mining import mining
+
+    _require_prompt_file(output)
+    inputs, files = Inputs(), corpus_files(corpus)
+    given = read_prompts(prompts, inputs) if prompts else PromptSet()
+    relations = read_facts(facts, inputs, seed)
+    if not (training := [fact for divided in relations.values() for fact in divided.train]):
+        raise KprobeError(f"{facts} has no training facts. Add some, with the split 'train'.")
+    parser = (pipeline or _DEFAULT_PIPELINE) if method == "both" else None
+    try:
+        if parser:
+            mining.load_pipeline(parser)
+    except KprobeError as error:
+        if pipeline:
+            raise
+        log.warning("%s Going on with middle words only.", error)
+        parser = None
+
+    lines = tqdm((line for file in files for line in passages(file)), unit=" lines", leave=False)
+    best = mining.commonest(mining.mine(lines, training, parser, processes), top)
+    if not best:
+        raise KprobeError(
+            "No prompt was found. A sentence must spell a training fact's subject and object "
+            "exactly, on one line, with a few words that are not all stop words between them."
+        )
+    if barren := [name for name in relations if name not in best]:
+        log.warning("No prompt was found for: %s.", ", ".join(barren))
+    # With no full stop, a masked model would fill a final gap with one.
+    made = [
+        PromptRow(
+            relation="" if name == ONLY_RELATION else name,
+            prompt=f"{text}.",
+            origin="mined",
+            mentions=count,
+        )
+        for name, found in best.items()
+        for text, count in found
+    ]
+    _finish(output, given, made)
+
+
+def paraphrase(
+    prompts: Annotated[Path, typer.Argument(help="Prompts. The output starts with all of them.")],
+    output: Output,
+    pivot: Annotated[
+        list[str] | None, typer.Option(help="A language code; may be repeated. Default: de.")
+    ] = None,
+    translator: Annotated[
+        str, typer.Option(help="A model per direction, or one T5 for both.")
+    ] = DEFAULT_TRANSLATOR,
+    seeds: Annotated[int, typer.Option(min=1, help="How many per relation to start from.")] = 1,
+    beams: Annotated[int, typer.Option(min=2, help="Translations in each direction.")] = 7,
+    top: Top = 40,
+    device: Annotated[str | None, typer.Option(help="Default: a GPU if there is one.")] = None,
+) -> None:
+    """Paraphrase each relation's first prompt by translating it there and back."""
+    _require_prompt_file(output)
+    given = read_prompts(prompts, Inputs())
+    translate = beam_translator(translator, beams, device)
+    made = []
+    for relation in tqdm(given.relations(), unit="relation", leave=False):
+        originals = [entry.prompt for entry in given.entries if entry.relation == relation][:seeds]
+        best = paraphrases(originals, translate, pivot or ["de"])[:top]
+        if not best:
+            log.warning("No paraphrase of %r kept both slots.", originals[0])
+        made += [
+            PromptRow(relation=relation, prompt=text, origin="paraphrased", logprob=round(score, 3))
+            for text, score in best
+        ]
+    _finish(output, given, made)
+
+
+def _require_prompt_file(output: Path) -> None:
+    if output.suffix != ".jsonl":
+        raise KprobeError(f"Prompts are written as JSON Lines. End the name {output} in .jsonl.")
+    require_new(output)
+
+
+def _finish(output: Path, given: PromptSet, made: Sequence[PromptRow]) -> None:
+    new = write_prompts(output, given, made)
+    by_relation = grouped(made, lambda row: row.relation or "(all)")
+    rows = [(name, row.prompt) for name, found in by_relation.items() for row in found[:_SHOWN]]
+    console.print(table(["Relation", "First prompts"], rows))
+    console.print(
+        f"\nWrote {len(given.entries)} given and {new} new prompts to {output}.", soft_wrap=True
+    )

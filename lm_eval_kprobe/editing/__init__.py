@@ -1,1 +1,0 @@
-"""Editors, and the demonstrations that in-context editing is made of."""

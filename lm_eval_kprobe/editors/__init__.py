@@ -1,0 +1,1 @@
+"""The ways to make a model take a new fact as true."""

@@ -1,0 +1,34 @@
+"""Text that a model writes by itself."""
+
+import torch
+
+from lm_eval_kprobe.models.local.causal import CausalScorer
+from lm_eval_kprobe.models.local.kernels import cpu_kernels
+
+# transformers renamed it within version 5.
+_CACHE_NAMES = ("cache", "past_key_values")
+
+
+@torch.no_grad()
+def sample_tokens(
+    scorer: CausalScorer, texts: int, length: int, generator: torch.Generator
+) -> list[list[int]]:
+    """Draw texts from the model's own distribution.
+
+    Not `generate`, which obeys the checkpoint's settings and uses the global random generator.
+    """
+    model = scorer.network.model
+    latest = torch.tensor([scorer.prefix] * texts, device=model.device)
+    drawn = []
+    cache: dict[str, object] = {}
+    for place in range(length):
+        seen = latest.new_ones((texts, len(scorer.prefix) + place))
+        with cpu_kernels(model, looks_left_only=False):
+            output = model(input_ids=latest, attention_mask=seen, use_cache=True, **cache)
+        cumulative = output.logits[:, -1].float().softmax(dim=-1).cumsum(dim=-1)
+        shares = torch.rand((texts, 1), generator=generator).to(cumulative.device)
+        latest = torch.searchsorted(cumulative, shares * cumulative[:, -1:]).to(model.device)
+        drawn.append(latest)
+        name = next(name for name in _CACHE_NAMES if name in output)
+        cache = {name: output[name]}
+    return torch.cat(drawn, dim=1).tolist()

@@ -1,0 +1,1 @@
+"""Makes prompts from a corpus or a translator."""

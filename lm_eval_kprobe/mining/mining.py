@@ -1,0 +1,140 @@
+"""Mines prompts from a corpus: middle words and dependency paths (Jiang et al. 2020)."""
+
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
+from functools import cache, lru_cache
+from itertools import chain, islice
+from multiprocessing import get_context
+from typing import Any
+
+from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
+
+from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.data.facts import Fact
+from lm_eval_kprobe.mining.matching import Mention, PairFinder, spaced
+from lm_eval_kprobe.models.base import Span
+
+Counts = Counter[tuple[str, str]]
+"""How many mentions gave each (relation, prompt)."""
+
+_MAX_WORDS = 10
+_MAX_PARSED_CHARACTERS = 2000
+_PASSAGES_PER_CHUNK = 2000
+_NO_CONTENT = ENGLISH_STOP_WORDS | {"s"}  # the possessive
+
+
+class Miner:
+    def __init__(self, facts: Iterable[Fact], pipeline: str | None) -> None:
+        """Mine middle words, and also dependency paths if `pipeline` names a spaCy pipeline."""
+        self._finder = PairFinder(facts, _MAX_WORDS)
+        self._pipeline = pipeline
+
+    def count(self, passages: Iterable[str]) -> Counts:
+        mentions: Iterable[Mention] = chain.from_iterable(map(self._finder.mentions, passages))
+        parses = {}
+        if self._pipeline:
+            mentions = [mention.in_its_sentence() for mention in mentions]
+            texts = sorted({m.text for m in mentions if len(m.text) <= _MAX_PARSED_CHARACTERS})
+            parses = dict(zip(texts, load_pipeline(self._pipeline).pipe(texts), strict=True))
+        counts: Counts = Counter()
+        for mention in mentions:
+            extents = {(mention.first[0], mention.second[1])}
+            if parses and mention.text in parses:
+                extents.add(_path_extent(parses[mention.text], mention))
+            text, first, second, roles = mention
+            for start, end in extents:
+                around = (text[start : first[0]], text[first[1] : second[0]], text[second[1] : end])
+                if prompts := _prompts(*around):
+                    for relation, subject_is_second in roles:
+                        counts[relation, prompts[subject_is_second]] += 1
+        return counts
+
+
+@cache
+def load_pipeline(name: str) -> Any:
+    import spacy
+
+    try:
+        pipeline = spacy.load(name, exclude=["ner", "lemmatizer", "tagger", "attribute_ruler"])
+    except OSError as error:
+        raise KprobeError(
+            f"The spaCy pipeline {name} is not installed. Dependency paths need one: run "
+            "`python -m spacy download en_core_web_sm`, or name a folder with --pipeline."
+        ) from error
+    if not pipeline.has_pipe("parser"):
+        raise KprobeError(f"The spaCy pipeline {name} has no parser. Use en_core_web_sm.")
+    return pipeline
+
+
+def _path_extent(parse: Any, mention: Mention) -> Span:
+    """Return the characters from the leftmost to the rightmost word on the shortest path."""
+    spans = [parse.char_span(*s, alignment_mode="expand") for s in (mention.first, mention.second)]
+    one, other = ([span.root, *span.root.ancestors] for span in spans)
+    junction = next((token for token in one if token in other), None)
+    # Without a junction, the parser saw two sentences.
+    path = (
+        [] if junction is None else one[: one.index(junction) + 1] + other[: other.index(junction)]
+    )
+    starts, ends = [t.idx for t in path], [t.idx + len(t) for t in path]
+    return min([mention.first[0], *starts]), max([mention.second[1], *ends])
+
+
+@lru_cache(maxsize=2**14)
+def _prompts(before: str, between: str, after: str) -> tuple[str, str] | None:
+    """Return the prompt with the subject first and with it second, if these words make one."""
+    own = f"{before} {between} {after}"
+    words = spaced(own).lower().split()
+    if len(words) > _MAX_WORDS or _NO_CONTENT.issuperset(words) or "[X]" in own or "[Y]" in own:
+        return None
+    forward = " ".join(f"{before}[X]{between}[Y]{after}".split())
+    backward = " ".join(f"{before}[Y]{between}[X]{after}".split())
+    return (forward, backward) if forward.isprintable() else None
+
+
+def mine(
+    passages: Iterable[str], facts: Sequence[Fact], pipeline: str | None, processes: int = 1
+) -> Counts:
+    counts: Counts = Counter()
+    if processes == 1:
+        miner = Miner(facts, pipeline)
+        for chunk in _chunks(passages):
+            counts.update(miner.count(chunk))
+        return counts
+    context = get_context("spawn")
+    with ProcessPoolExecutor(processes, context, _start_worker, (facts, pipeline)) as pool:
+        # Executor.map would read the whole corpus ahead.
+        pending: deque[Future[Counts]] = deque()
+        for chunk in _chunks(passages):
+            pending.append(pool.submit(_count_in_worker, chunk))
+            if len(pending) > 2 * processes:
+                counts.update(pending.popleft().result())
+        for future in pending:
+            counts.update(future.result())
+    return counts
+
+
+def commonest(counts: Counts, top: int) -> dict[str, list[tuple[str, int]]]:
+    """Return each relation's most frequent prompts. Ties go by spelling."""
+    best: dict[str, list[tuple[str, int]]] = {}
+    for (relation, prompt), count in sorted(counts.items(), key=lambda e: (e[0][0], -e[1], e[0])):
+        if len(best.setdefault(relation, [])) < top:
+            best[relation].append((prompt, count))
+    return best
+
+
+def _chunks(passages: Iterable[str]) -> Iterator[list[str]]:
+    stream = iter(passages)
+    return iter(lambda: list(islice(stream, _PASSAGES_PER_CHUNK)), [])
+
+
+_worker: Miner
+
+
+def _start_worker(facts: Sequence[Fact], pipeline: str | None) -> None:
+    global _worker
+    _worker = Miner(facts, pipeline)
+
+
+def _count_in_worker(passages: list[str]) -> Counts:
+    return _worker.count(passages)

@@ -1,0 +1,1 @@
+"""What every kind of model can be asked, and how text becomes tokens."""

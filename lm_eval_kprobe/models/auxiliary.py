@@ -1,0 +1,72 @@
+"""Fixed models that prepare questions. They run on the CPU, so that all machines ask the same."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Generic, TypeVar
+
+from lm_eval_kprobe.common import KprobeError, first_line
+from lm_eval_kprobe.models.base import Scorer
+
+T = TypeVar("T")
+
+DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+DEFAULT_COHERENCY_MODEL = "openai-community/gpt2"
+
+
+@dataclass(frozen=True)
+class Helper(Generic[T]):
+    model: T
+    weights_hash: str
+
+
+@cache
+def load_encoder(name: str) -> Helper[Any]:
+    from sentence_transformers import SentenceTransformer
+
+    model = _load(lambda: SentenceTransformer(name, device="cpu"), name, "encoder")
+    return Helper(model, _weights_hash(model))
+
+
+@cache
+def load_coherency_model(name: str) -> Helper[Scorer]:
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    from lm_eval_kprobe.models.local.causal import CausalScorer
+    from lm_eval_kprobe.models.local.masked import is_masked
+    from lm_eval_kprobe.models.local.network import Network
+    from lm_eval_kprobe.models.tokens import TransformersEncoder
+
+    option = "coherency_model"
+    model = _load(
+        lambda: AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), name, option
+    )
+    if is_masked(model.config):
+        raise KprobeError(f"The {option} must be a causal model, and {name} is a masked one.")
+    tokenizer = _load(lambda: AutoTokenizer.from_pretrained(name), name, option)
+    scorer = CausalScorer(
+        Network(model),
+        TransformersEncoder(tokenizer),
+        prefix=(tokenizer.convert_tokens_to_ids(tokenizer.bos_token or tokenizer.eos_token),),
+        window=getattr(model.config, "max_position_embeddings", tokenizer.model_max_length),
+    )
+    return Helper(scorer, _weights_hash(model))
+
+
+def _load(load: Callable[[], T], name: str, option: str) -> T:
+    try:
+        return load()
+    except (OSError, ValueError) as error:
+        raise KprobeError(
+            f"Could not load the helper model {name} ({first_line(error)}). Run `kprobe "
+            f"data fetch` with a network, or set the option {option} to a local folder."
+        ) from error
+
+
+def _weights_hash(model: Any) -> str:
+    content = hashlib.sha256()
+    for parameter in model.parameters():
+        content.update(parameter.detach().float().contiguous().numpy())
+    return content.hexdigest()

@@ -1,0 +1,120 @@
+"""The scorer for any backend that answers (context, continuation) requests."""
+
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+
+from lm_eval_kprobe.data.ordering import batched
+from lm_eval_kprobe.models.base import (
+    Floats,
+    Gap,
+    Ints,
+    Pll,
+    Scorer,
+    Scores,
+    Sentence,
+    UnscorableTextError,
+    checked,
+    require_tokens,
+    too_long,
+)
+from lm_eval_kprobe.models.tokens import TextEncoder, shared_length, split_trailing_space
+
+Pair = tuple[str, str]
+Loglikelihood = Callable[[Sequence[Pair]], Sequence[float]]
+
+_REQUESTS_PER_CALL = 4096
+
+
+class BackendScorer(Scorer):
+    """Sends one request per answer, and checks first that the backend will not alter the text."""
+
+    kind = "causal"
+
+    def __init__(
+        self,
+        loglikelihood: Loglikelihood,
+        encoder: TextEncoder | None,
+        *,
+        special_tokens: Collection[str],
+        window: int | None,
+    ) -> None:
+        self.encoder = encoder
+        self._loglikelihood = loglikelihood
+        self._special_tokens = special_tokens
+        self._window = window
+
+    def score_answers(self, gaps: Sequence[Gap]) -> list[Scores]:
+        planned = [self._plan(gap) for gap in gaps]
+        for gap, (_, _, length) in zip(gaps, planned, strict=True):
+            self._require_window(gap.before, length)
+        totals = self._ask([pairs for pairs, _, _ in planned])
+        return [
+            checked(gap.before, gap_totals, None if counts is None else np.array(counts))
+            for gap, gap_totals, (_, counts, _) in zip(gaps, totals, planned, strict=True)
+        ]
+
+    def score_sentences(self, sentences: Sequence[Sentence], pll: Pll = "original") -> list[Scores]:
+        """Score each prefix from the start; a piece's score is the step between two of them."""
+        counts = [self._piece_lengths(sentence) for sentence in sentences]
+        totals = self._ask([[("", text) for text in s.prefixes() if text] for s in sentences])
+        return [
+            checked(sentence.text, np.diff(sums, prepend=[] if sentence.given else [0.0]), lengths)
+            for sentence, sums, lengths in zip(sentences, totals, counts, strict=True)
+        ]
+
+    def fits(self, gap: Gap) -> bool:
+        return self._window is None or self._plan(gap)[2] <= self._window
+
+    def settings(self) -> dict[str, str]:
+        return {"scorer": "harness", "window": str(self._window)}
+
+    def _plan(self, gap: Gap) -> tuple[list[Pair], list[int] | None, int]:
+        """Return the gap's requests, its answers' token counts and its longest input."""
+        text, space = split_trailing_space(gap.before)
+        pairs = [(text, space + answer) for answer in gap.answers]
+        if self.encoder is None:
+            return pairs, None, 0
+        context, *wholes = self.encoder.encode([text, *map("".join, pairs)])
+        counts = []
+        for number, whole in enumerate(wholes):
+            # The harness misreads a token that spans the join, so move the join in front of it.
+            start, cut = context, len(text)
+            while shared_length(start, whole) < len(start):
+                cut = len(text[: cut - 1].rstrip())
+                (start,) = self.encoder.encode([text[:cut]])
+            pairs[number] = (text[:cut], text[cut:] + pairs[number][1])
+            counts.append(len(whole) - len(start))
+        require_tokens(f"{gap.before}[answer]", min(counts))
+        opening = max(len(self.encoder.opening), 0 if text else 1)
+        return pairs, counts, opening + max(map(len, wholes)) - 1
+
+    def _piece_lengths(self, sentence: Sentence) -> Ints | None:
+        if self.encoder is None:
+            return None
+        tokens, bounds = self.encoder.split(sentence.prefixes())
+        require_tokens(sentence.text, len(tokens) - bounds[0])
+        self._require_window(sentence.text, max(1, len(self.encoder.opening)) + len(tokens) - 1)
+        return np.diff(bounds)
+
+    def _require_window(self, text: str, length: int) -> None:
+        if self._window is not None and length > self._window:
+            raise too_long(text, length, self._window)
+
+    def _ask(self, groups: Sequence[Sequence[Pair]]) -> list[Floats]:
+        distinct = list(dict.fromkeys(pair for group in groups for pair in group))
+        for pair in distinct:
+            self._require_plain_text("".join(pair))
+        answers: dict[Pair, float] = {}
+        for chunk in batched(distinct, _REQUESTS_PER_CALL):
+            answers.update(zip(chunk, self._loglikelihood(chunk), strict=True))
+        return [np.array([answers[pair] for pair in group], dtype=np.float64) for group in groups]
+
+    def _require_plain_text(self, text: str) -> None:
+        for token in self._special_tokens:
+            if token in text:
+                raise UnscorableTextError(
+                    text,
+                    f"this backend would read {token!r} as a special token, not as text. "
+                    "Remove it, or use --model hf or --model kprobe with the default scorer.",
+                )

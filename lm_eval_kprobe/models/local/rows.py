@@ -1,0 +1,50 @@
+"""What goes into a pass through a model, and what comes out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lm_eval_kprobe.models.base import Bools, Floats, Ints
+from lm_eval_kprobe.models.tokens import Tokens
+
+
+@dataclass(frozen=True)
+class Row:
+    """One input sequence, and the question "how likely is this target at this column?"."""
+
+    tokens: Sequence[int]
+    columns: Ints
+    targets: Ints
+    depths: Sequence[int] | None = None
+    """Set if the row is a tree in depth-first order: each token's distance from its root."""
+
+    @staticmethod
+    def continuing(context: Tokens, answer: Tokens) -> "Row":
+        """Ask a causal model for each token of an answer."""
+        columns = len(context) - 1 + np.arange(len(answer))
+        return Row(context + answer[:-1], columns, np.array(answer))
+
+    def first_read(self) -> "Row":
+        """Keep only the first question of a plain row, and the tokens that it needs."""
+        return Row(self.tokens[: self.columns[0] + 1], self.columns[:1], self.targets[:1])
+
+
+@dataclass(frozen=True)
+class Readout:
+    logprobs: Floats
+    is_greedy: Bools
+
+    @staticmethod
+    def join(parts: Sequence["Readout"]) -> "Readout":
+        return Readout(
+            np.concatenate([part.logprobs for part in parts]),
+            np.concatenate([part.is_greedy for part in parts]),
+        )
+
+    def take(self, order: Ints) -> "Readout":
+        return Readout(self.logprobs[order], self.is_greedy[order])
+
+    def split(self, sizes: Sequence[int]) -> list["Readout"]:
+        cuts = np.cumsum(sizes)[:-1]
+        return list(map(Readout, np.split(self.logprobs, cuts), np.split(self.is_greedy, cuts)))

@@ -1,1 +1,0 @@
-"""Makes the sentences that probes score."""

@@ -1,0 +1,125 @@
+"""A comparison in words and tables, the same for a terminal and for a pull request."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from html import escape
+
+from lm_eval_kprobe.results.compare.changes import Answer, Changes, ItemChange
+from lm_eval_kprobe.results.compare.comparison import Comparison, TaskComparison
+from lm_eval_kprobe.results.compare.gate import Finding
+from lm_eval_kprobe.results.text import Block, Grid, markdown, markdown_text, number, printable
+
+_RELATIONS_SHOWN = 5
+_LONGEST_TEXT = 120
+_VALUE_HEADERS = ("baseline", "candidate", "difference", "95% interval")
+
+
+def conclusion(comparison: Comparison) -> str:
+    counts = Counter(finding.verdict for _, finding in _gated(comparison))
+    if not counts:
+        return "PASS, but no metric was gated."
+    return (
+        f"{comparison.verdict.upper()}. Gated metrics: {counts['fail']} failed, "
+        f"{counts['inconclusive']} inconclusive, {counts['pass']} passed."
+    )
+
+
+def summary(comparison: Comparison) -> Iterator[Block]:
+    """Yield the runs, the gated metrics, and why any of them did not pass."""
+    for role, side in (("Baseline", comparison.baseline), ("Candidate", comparison.candidate)):
+        yield f"{role}: {side.model} ({side.file})"
+    gated = _gated(comparison)
+    if gated:
+        rows = [
+            (task, _name(f), *_values(f), _p(f.p_holm), _margin(f), f.verdict or "")
+            for task, f in gated
+        ]
+        yield Grid(("task", "metric", *_VALUE_HEADERS, "Holm p", "margin", "verdict"), rows)
+        yield (
+            "The margin is the tolerance or, after ~, about the smallest drop that this sample "
+            "could have shown."
+        )
+    yield from (f"Note: {note}" for note in comparison.notes)
+    yield from (f"{task} {f.metric}: {f.reason}." for task, f in gated if f.reason)
+
+
+def details(task: TaskComparison) -> Iterator[Block]:
+    """Yield all of a task's metrics, and where the task moved."""
+    yield Grid(
+        ("metric", *_VALUE_HEADERS, "p", f"{task.metrics[0].unit}s"),
+        [(_name(f), *_values(f), _p(f.p), f"{f.paired:,}") for f in task.metrics],
+    )
+    yield from _changes(task.changes)
+
+
+def as_markdown(comparison: Comparison) -> str:
+    parts = [f"### {markdown_text(conclusion(comparison))}", markdown(summary(comparison))]
+    for task in comparison.tasks:
+        title = f"<details><summary>{escape(printable(task.task))}</summary>"
+        parts += [title, markdown(details(task)), "</details>"]
+    return "\n\n".join(parts) + "\n"
+
+
+def _gated(comparison: Comparison) -> list[tuple[str, Finding]]:
+    return [(task.task, f) for task in comparison.tasks for f in task.metrics if f.verdict]
+
+
+def _name(finding: Finding) -> str:
+    return finding.metric if finding.higher_is_better else f"{finding.metric} (lower is better)"
+
+
+def _values(f: Finding) -> tuple[str, ...]:
+    interval = "n/a" if math.isnan(f.low) else f"{f.low:+.3f} to {f.high:+.3f}"
+    return number(f.baseline), number(f.candidate), number(f.difference, "+.3f"), interval
+
+
+def _p(p: float) -> str:
+    return "<0.001" if p < 0.001 else number(p)
+
+
+def _margin(finding: Finding) -> str:
+    if finding.rule.tolerance is not None:
+        return f"{finding.rule.tolerance:g}"
+    if math.isnan(finding.p_holm):
+        return ""
+    drop = finding.detectable_drop
+    return "too few items" if math.isnan(drop) else f"~{drop:.3f}"
+
+
+def _changes(changes: Changes) -> Iterator[Block]:
+    yield f"By {changes.metric}, items lost: {changes.lost:,}; gained: {changes.gained:,}."
+    if shown := changes.relations[:_RELATIONS_SHOWN]:
+        rows = [
+            (
+                c.relation,
+                *map(number, (c.baseline, c.candidate)),
+                f"{c.difference:+.3f}",
+                f"{c.paired:,}",
+            )
+            for c in shown
+        ]
+        title = f"moved most ({len(shown)} of {len(changes.relations)})"
+        yield Grid((title, "baseline", "candidate", "difference", "items"), rows)
+    yield from _examples("lost", changes.lost_examples)
+    yield from _examples("gained", changes.gained_examples)
+
+
+def _examples(title: str, items: Sequence[ItemChange]) -> Iterator[Grid]:
+    rows = [
+        (_short(item.question), _short(item.gold), _answer(item.baseline), _answer(item.candidate))
+        for item in items
+    ]
+    if rows:
+        yield Grid((title, "gold", "baseline", "candidate"), rows)
+
+
+def _answer(answer: Answer) -> str:
+    text = "(tie)" if answer.prediction is None else _short(answer.prediction)
+    return text if answer.credit in (0, 1) else f"{text} ({answer.credit:.2f})"
+
+
+def _short(text: str) -> str:
+    """Cut the middle out of a long text. Its end is what tells two sentences apart."""
+    half = _LONGEST_TEXT // 2
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:half]}...{text[-half:]}"

@@ -1,0 +1,1 @@
+"""The leaderboard and the page of any number of runs."""

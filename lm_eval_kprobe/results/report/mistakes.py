@@ -1,0 +1,73 @@
+"""The items that models got wrong, as many as fit into a page of bounded size."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, takewhile
+from typing import Any
+
+from jinja2.utils import htmlsafe_json_dumps
+
+from lm_eval_kprobe.data.ordering import dealt
+from lm_eval_kprobe.results.compare.changes import credit
+from lm_eval_kprobe.results.report.entrants import Entrant
+from lm_eval_kprobe.stats.metrics import Metric, applies_to
+from lm_eval_kprobe.stats.outcome import Outcome
+
+COMPACT_JSON: dict[str, Any] = {"separators": (",", ":"), "ensure_ascii": False}
+
+_BYTES_IN_PAGE = 7_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class _Missed:
+    id: str
+    group: str
+    question: str
+    gold: str
+    answers: dict[str | None, list[Entrant]] = field(default_factory=dict)
+    """Each wrong answer, and who gave it."""
+
+    def as_row(self, numbers: Mapping[Entrant, int]) -> list[object]:
+        answers = [[text, [numbers[e] for e in given]] for text, given in self.answers.items()]
+        return [self.group, self.question, self.gold, answers]
+
+
+class Mistakes:
+    def __init__(self) -> None:
+        self._missed: defaultdict[str, dict[str, _Missed]] = defaultdict(dict)
+
+    def __len__(self) -> int:
+        """Count the items that any model got wrong."""
+        return sum(map(len, self._missed.values()))
+
+    def add(self, entrant: Entrant, task: str, metric: Metric, outcomes: Sequence[Outcome]) -> None:
+        missed = self._missed[task]
+        for o in outcomes:
+            # Neither test is enough alone: `gold` can list several answers, and an editing case
+            # with the right prediction can fall short of full credit on its neighbours.
+            if applies_to(metric, o) and o.prediction != o.gold and credit(metric, o) < 1:
+                item = missed.setdefault(o.id, _Missed(o.id, o.group, o.question, o.gold))
+                item.answers.setdefault(o.prediction, []).append(entrant)
+
+    def rows(
+        self, entrants: Sequence[Entrant], room: int = _BYTES_IN_PAGE
+    ) -> dict[str, list[list[object]]]:
+        """Return each task's rows, with models as their places in `entrants`.
+
+        Tasks get equal room, and what a small one leaves goes to the larger ones. A task that does
+        not fit keeps a fair mix of its relations.
+        """
+        numbers = {entrant: number for number, entrant in enumerate(entrants)}
+        kept = {}
+        for done, task in enumerate(sorted(self._missed, key=lambda t: len(self._missed[t]))):
+            share = room // (len(self._missed) - done)
+            rows = [item.as_row(numbers) for item in dealt(self._missed[task].values())]
+            sizes = list(takewhile(share.__ge__, accumulate(map(_size, rows))))
+            kept[task] = rows[: len(sizes)]
+            room -= max(sizes, default=0)
+        return dict(sorted(kept.items()))
+
+
+def _size(row: object) -> int:
+    return len(htmlsafe_json_dumps(row, **COMPACT_JSON).encode()) + len(",")

@@ -1,1 +1,0 @@
-"""Texts in, log-probabilities out."""

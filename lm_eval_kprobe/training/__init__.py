@@ -1,0 +1,1 @@
+"""What `kprobe tune` trains."""

@@ -1,1 +1,0 @@
-"""Fine-tunes a causal model to tell true triples from false ones."""

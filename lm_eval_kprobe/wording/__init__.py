@@ -1,0 +1,1 @@
+"""Turns triples into sentences."""

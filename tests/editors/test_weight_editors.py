@@ -1,0 +1,305 @@
+import json
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from harness_run import docs, harness
+from probing import load_task, run_task
+from typer.testing import CliRunner
+
+from lm_eval_kprobe import KprobeError, data
+from lm_eval_kprobe.cli import app
+from lm_eval_kprobe.data.edits import read_chains
+from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.editors import moment, rome
+from lm_eval_kprobe.editors.base import Edit
+from lm_eval_kprobe.editors.demonstrations import NewFact
+from lm_eval_kprobe.editors.finetuning import ConstrainedFineTuning, FineTuning
+from lm_eval_kprobe.editors.projection import find_projection
+from lm_eval_kprobe.harness.adapters import choose_scorer
+from lm_eval_kprobe.harness.catalog import find_task
+from lm_eval_kprobe.models.base import Gap
+from lm_eval_kprobe.probes.facts.ensemble import LamaEnsemble
+
+# A random model barely looks back at a subject, so here it stands last, where ROME can act.
+FACT = NewFact("The continent of the city of Lyon", "Africa", subject=(29, 33))
+OTHER_FACT = NewFact("Far from Peru", "Asia", subject=(9, 13))
+FAMILIES = ["gpt2", "gpt_neox", "llama"]
+EDITORS = {
+    "ft": lambda: FineTuning(layer=0, steps=25, learning_rate=0.01),
+    "ft_l": lambda: ConstrainedFineTuning(layer=0, steps=25, learning_rate=0.01, radius=0.03),
+    "rome": lambda: rome.Rome(0, steps=20, learning_rate=0.5, text=moment.OrdinaryText(500, 0)),
+}
+TASKS = [f"kprobex_counterfact_{name}" for name in EDITORS]
+OPTIONS = {
+    "edits": str(Path(data.__file__).parent / "mini" / "edits.jsonl"),
+    "corpus_tokens": 500,
+    "steps": 3,
+}
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("KPROBE_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def no_download(monkeypatch):
+    monkeypatch.setattr(Inputs, "published", lambda self, _: self.mini("wrong_relations.jsonl"))
+
+
+def edit(*facts):
+    return Edit(record=None, facts=facts, questions=[])
+
+
+def logprob(scorer, fact):
+    return scorer.score_answers([Gap(f"{fact.prompt} ", (fact.answer,))])[0].means[0]
+
+
+def state(model):
+    """Everything about the weights that an edit could leave behind."""
+    weights = {
+        name: (id(w), w.requires_grad, w.grad, w.detach().view(torch.uint8).numpy().tobytes())
+        for name, w in model.named_parameters()
+    }
+    patches = [(len(m._forward_hooks), "forward" in vars(m)) for m in model.modules()]
+    return weights, patches
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "name"),
+    [
+        ("gpt2", {}, "transformer.h.1.mlp.c_proj"),
+        ("gpt_neox", {}, "gpt_neox.layers.1.mlp.dense_4h_to_h"),
+        ("llama", {}, "model.layers.1.mlp.down_proj"),
+        ("qwen3", {"head_dim": 32}, "model.layers.1.mlp.down_proj"),  # wide attention
+        ("opt", {}, "model.decoder.layers.1.fc2"),
+    ],
+)
+def test_the_projection_is_found_from_the_structure(family, config, name):
+    model, _ = tiny.model(family, **config)
+    assert find_projection(model, 1).module is model.get_submodule(name)
+
+
+def test_the_default_layer_scales_with_depth():
+    models = [tiny.model("gpt2", num_hidden_layers=depth)[0] for depth in (1, 12, 48)]
+    assert [find_projection(model, "75%").layer for model in models] == [0, 9, 36]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("name", EDITORS)
+def test_an_edit_raises_the_new_answer_and_leaves_no_trace(name, family):
+    scorer = tiny.scorer(family)
+    before, weights = logprob(scorer, FACT), state(scorer.network.model)
+    with torch.inference_mode(), EDITORS[name]().apply(scorer, edit(FACT)) as edited:
+        assert logprob(edited, FACT) > before + 0.5
+    assert state(scorer.network.model) == weights
+    assert logprob(scorer, FACT) == before
+
+
+@pytest.mark.parametrize("name", EDITORS)
+def test_an_error_in_the_middle_of_an_edit_leaves_no_trace(name):
+    scorer, steps = tiny.scorer("gpt2"), []
+    model, editor = scorer.network.model, EDITORS[name]()
+    weights, original = state(model), model.transformer.h[0].mlp.c_proj.weight
+    with pytest.raises(ZeroDivisionError), editor.apply(scorer, edit(FACT)):
+        raise ZeroDivisionError
+    assert state(model) == weights
+
+    def fail_within_the_second_fact(*_):
+        steps.append(model.transformer.h[0].mlp.c_proj.weight is not original)
+        if sum(steps) == 3:
+            raise KeyboardInterrupt
+
+    with (
+        model.transformer.ln_f.register_forward_hook(fail_within_the_second_fact),
+        pytest.raises(KeyboardInterrupt),
+        editor.apply(scorer, edit(FACT, OTHER_FACT)),
+    ):
+        pass
+    assert state(model) == weights
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_ft_l_stays_in_its_ball_and_ft_does_not(dtype):
+    lm = tiny.lm("llama")
+    scorer = choose_scorer(lm.__class__(lm.model.to(dtype), tokenizer=lm.tokenizer))
+    projection = find_projection(lm.model, 0)
+    before, moved = projection.weight.double(), {}
+    for name in ("ft", "ft_l"):
+        with EDITORS[name]().apply(scorer, edit(FACT)):
+            moved[name] = (projection.weight.double() - before).abs().max()
+    assert 0.028 < moved["ft_l"] <= 0.03 < moved["ft"]
+
+
+def test_the_rank_one_update_is_the_least_change_that_maps_the_key_to_the_value():
+    torch.manual_seed(0)
+    weight, key, value = (torch.randn(*shape).double() for shape in [(6, 9), (9,), (6,)])
+    ordinary = torch.randn(50, 9).double() * torch.arange(1, 10)
+    factor = torch.linalg.cholesky(ordinary.T @ ordinary / 50)
+    updated = rome.rank_one_update(weight, key, value - weight @ key, factor)
+    torch.testing.assert_close(updated @ key, value)
+    assert torch.linalg.matrix_rank(updated - weight) == 1
+    # Any other change with the same effect on the key moves ordinary keys further.
+    for _ in range(20):
+        other = torch.randn(6, 9).double() / 100
+        other -= torch.outer(other @ key, key) / (key @ key)
+        change = updated - weight
+        assert (ordinary @ (change + other).T).norm() > (ordinary @ change.T).norm()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_rome_maps_the_subject_s_mean_key_to_the_optimised_value(family, monkeypatch):
+    lm, editor, updates = tiny.lm(family), EDITORS["rome"](), []
+    fact = NewFact("The city of Lyon lies in", "South Africa", subject=(12, 16))
+    update = rome.rank_one_update
+    monkeypatch.setattr(rome, "rank_one_update", lambda *a: updates.append(a) or update(*a))
+    monkeypatch.setattr(rome.Rome, "_prefixes", lambda *_: ["", "It rains. ", "No. "])
+    module, keys = find_projection(lm.model, 0).module, []
+    with torch.no_grad():
+        with module.register_forward_pre_hook(lambda _, args: keys.append(args[0][0, -1])):
+            for prefix in ("", "It rains. ", "No. "):
+                lm.model(torch.tensor([lm.tok_encode(f"{prefix}The city of Lyon")]))
+        key = torch.stack(keys).mean(dim=0)
+        before = module(key)
+        with editor.apply(choose_scorer(lm), edit(fact)):
+            after = module(key)
+    ((_, _, shift, _),) = updates
+    assert 0.05 < shift.norm() <= 4 * before.norm() + 1e-3
+    torch.testing.assert_close(after, before + shift, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", EDITORS)
+def test_edits_pile_up(name):
+    scorer, editor = tiny.scorer("gpt2"), EDITORS[name]()
+    with editor.apply(scorer, edit(OTHER_FACT)) as edited:
+        without_its_edit = logprob(edited, FACT)
+    with editor.apply(scorer, edit(FACT, OTHER_FACT)) as edited:
+        assert logprob(edited, FACT) > without_its_edit + 0.5
+        assert logprob(edited, OTHER_FACT) > logprob(tiny.scorer("gpt2"), OTHER_FACT)
+
+
+def test_the_second_moment_equals_a_naive_one_and_is_cached_per_model_and_layer(monkeypatch):
+    lm = tiny.lm("gpt2")
+    passages = ["The city of Lyon lies in France. Peru is in South America.\n"] * 20
+    text = moment.OrdinaryText(150, 0, passages)
+    projection, keys = find_projection(lm.model, 1), []
+    tokens = [token for passage in passages for token in lm.tok_encode(passage)][:150]
+    with projection.module.register_forward_pre_hook(lambda _, args: keys.extend(args[0][0, 1:])):
+        for start in (0, 64, 128):
+            lm.model(torch.tensor([[lm.prefix_token_id, *tokens[start : start + 64]]]))
+    expected = torch.stack(keys).T @ torch.stack(keys) / 150
+    torch.testing.assert_close(moment.second_moment(choose_scorer(lm), projection, text), expected)
+
+    monkeypatch.setattr(moment, "_measure", lambda *_: torch.zeros(1))
+    assert moment.second_moment(choose_scorer(lm), projection, text).any()
+    assert not moment.second_moment(tiny.scorer("gpt2", seed=1), projection, text).any()
+    assert not moment.second_moment(choose_scorer(lm), find_projection(lm.model, 0), text).any()
+
+
+def test_sampled_text_follows_the_seed_and_the_model_s_distribution():
+    lm = tiny.lm("gpt2", config={"initializer_range": 1.0})
+
+    def sample(seed):
+        return moment.sample_tokens(choose_scorer(lm), 2000, 2, torch.Generator().manual_seed(seed))
+
+    assert sample(0) == sample(0) != sample(1)
+    share, likeliest = lm.model(torch.tensor([[lm.prefix_token_id]])).logits.softmax(-1).max(-1)
+    drawn = sum(text[0] == likeliest for text in sample(0)) / 2000
+    assert drawn.item() == pytest.approx(share.item(), abs=0.04)
+
+
+def test_sampling_with_a_cache_equals_sampling_without():
+    lm, generator = tiny.lm("llama"), torch.Generator().manual_seed(0)
+    tokens = [lm.prefix_token_id]
+    for _ in range(8):
+        cumulative = lm.model(torch.tensor([tokens])).logits[0, -1].softmax(-1).cumsum(-1)
+        tokens.append(int((cumulative < torch.rand(1, generator=generator)).sum()))
+    assert moment.sample_tokens(choose_scorer(lm), 1, 8, generator.manual_seed(0)) == [tokens[1:]]
+
+
+def test_a_corpus_enters_the_signature_and_a_short_one_is_refused(tmp_path, no_download):
+    (corpus := tmp_path / "corpus.txt").write_text("Too short.\n")
+    options = OPTIONS | {"corpus": corpus}
+    with pytest.raises(KprobeError, match="at least 128 tokens"):
+        run_task(TASKS[2], tiny.scorer("gpt2"), limit=1, **options)
+    short = load_task(TASKS[2], **options).input_hashes["corpus"]
+    corpus.write_text("The city of Lyon lies in France.\n" * 100)
+    result = run_task(TASKS[2], tiny.scorer("gpt2"), limit=1, **options)
+    assert result.record.signature.inputs["corpus"] != short
+
+
+def test_the_tasks_have_ike_s_metrics_and_a_later_task_gets_its_usual_score(no_download):
+    lm, later = tiny.lm("gpt2"), "kprobex_mini_lama"
+    usual, weights = docs(harness(lm, [later], limit=4), later), state(lm.model)
+    results = harness(lm, [*TASKS, "kprobex_mini_ike", later], OPTIONS, limit=4)
+    assert list(results["samples"])[-1] == later
+    assert docs(results, later) == usual
+    assert state(lm.model) == weights
+    for task in TASKS:
+        assert results["results"][task].keys() == results["results"]["kprobex_mini_ike"].keys()
+        assert results["results"][task]["prob_drop,none"] != 0
+
+
+@pytest.mark.parametrize("editor", EDITORS)
+def test_templama_takes_the_weight_editors(published, editor):
+    options = {"editor": editor, "layer": 0, "steps": 3, "corpus_tokens": 500}
+    result = run_task("kprobe_templama", tiny.scorer("gpt2"), limit=2, **options)
+    for outcome in result.outcomes:
+        assert outcome.values["p_oldest_after_all"] != outcome.values["p_oldest_after_first"]
+
+
+def test_a_signature_holds_the_options_that_the_editor_uses_and_no_others(logged):
+    def options(task="kprobe_templama", **given):
+        return find_task(task, given).scoring_options()
+
+    assert options(TASKS[0]) == options(TASKS[0], steps=25) != options(TASKS[0], steps=24)
+    assert options(editor="ft_l").items() >= {"layer": 0, "steps": 25}.items()
+    assert options(editor="ft", radius=0.1) == options(editor="ft")
+    assert options(layer=3, corpus="nowhere.txt") == options()
+    assert not options().keys() & {"layer", "steps", "learning_rate", "radius", "corpus_tokens"}
+    assert "'ike', which ignores: corpus, layer" in logged.text
+
+
+def test_every_chain_s_subject_is_found(published):
+    for chain in read_chains(Inputs()):
+        start, end = chain.subject_span("2020")
+        assert chain.prompt("2020")[:start] == "In 2020, "
+        assert chain.prompt("2020")[end:] in (" plays for", " works for", " holds the position of")
+
+
+def quantised():
+    lm = tiny.lm("gpt2")
+    lm.model.config.quantization_config = {"quant_method": "bitsandbytes"}
+    return lm
+
+
+@pytest.mark.parametrize(
+    ("build", "options", "message"),
+    [
+        (lambda: tiny.lm("bert"), {}, "is masked"),
+        (quantised, {}, "is quantised"),
+        (lambda: tiny.lm("gpt2"), {"scorer": "harness"}, "only answers requests"),
+        (lambda: tiny.lm("mamba"), {}, "no single MLP output projection"),
+        (lambda: tiny.lm("gpt2"), {"layer": 2}, "has the layers 0 to 1"),
+    ],
+)
+def test_a_model_that_cannot_be_edited_is_refused_before_any_task_runs(
+    build, options, message, no_download, monkeypatch
+):
+    monkeypatch.setattr(LamaEnsemble, "measure", None)
+    with pytest.raises(KprobeError, match=message):
+        harness(build(), ["kprobex_mini_lama", TASKS[0]], OPTIONS | options, limit=1)
+
+
+def test_rome_refuses_a_case_without_a_subject(tmp_path, no_download):
+    record = {"prompt": "The desk is made of", "ground_truth": "oak", "target_new": "steel"}
+    (path := tmp_path / "edits.json").write_text(json.dumps([record | {"subject": "desk"}, record]))
+    with pytest.raises(KprobeError, match="such as case 1"):
+        load_task(TASKS[2], edits=path)
+
+
+def test_show_lists_a_weight_editor_s_questions(no_download):
+    shown = CliRunner().invoke(app, ["show", TASKS[2], "--options", json.dumps(OPTIONS)]).stdout
+    assert load_task(TASKS[2], **OPTIONS).probe.items[0].question in shown
