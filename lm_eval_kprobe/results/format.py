@@ -12,18 +12,26 @@ from lm_eval_kprobe.results.signature import Signature
 from lm_eval_kprobe.stats.metrics import Metric
 from lm_eval_kprobe.stats.outcome import Outcome
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class ModelRecord(BaseModel):
     """Who answered, and how."""
 
     name: str
-    kind: Literal["causal", "masked"]
+    kind: Literal["causal", "masked", "generative"]
+    """A generative model was asked for its answers in words."""
     fingerprint: str
     """A hash of the model's weights or, where those cannot be seen, of its answers."""
     settings: dict[str, str]
     parameters: int | None = None
+
+
+class TrainingStep(BaseModel):
+    """The training that a checkpoint belongs to, and how far it had got."""
+
+    run: str
+    step: int
 
 
 class TaskRecord(BaseModel):
@@ -33,10 +41,15 @@ class TaskRecord(BaseModel):
     kprobe_version: str
     signature: Signature
     model: ModelRecord
+    training: TrainingStep | None = None
     metrics: list[Metric]
     tested: int
     partial: bool
     """Whether `--limit` or `--samples` left items out."""
+    limit: int | None = None
+    """The number of items that `--limit` asked for."""
+    run_options: dict[str, Any] | None = None
+    """The options as the run was given them, under "kprobe". None if they were not recorded."""
     own_files: dict[str, str]
     """The user's files that stood in for the task's own, by option."""
     counts: dict[str, int]

@@ -1,9 +1,22 @@
 """What a reader must know before trusting the numbers."""
 
-from collections.abc import Sequence
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 
+from lm_eval_kprobe.data.ordering import grouped
+from lm_eval_kprobe.results.format import TaskRecord
 from lm_eval_kprobe.results.runs import Run
+from lm_eval_kprobe.stats.intervals import is_above_chance, value_interval
+from lm_eval_kprobe.stats.metrics import Metric, estimate
+from lm_eval_kprobe.stats.outcome import Outcome
+
+_NEARLY_ALL = 0.8
+# With fewer answers, or with right answers that are almost as alike, likeness is no symptom.
+_FEWEST_ANSWERS = 8
+_FEWEST_IN_RELATION = 4
+_MORE_THAN_RIGHT = 0.15
 
 
 def data_notes(run: Run, tasks: Sequence[str]) -> list[str]:
@@ -16,3 +29,52 @@ def data_notes(run: Run, tasks: Sequence[str]) -> list[str]:
         if files := [PurePath(path).name for path in record.own_files.values()]:
             notes.append(f"{task} ran on {', '.join(files)}, in place of its own data.")
     return notes
+
+
+def cautions(record: TaskRecord, outcomes: Sequence[Outcome]) -> list[str]:
+    """Say, in whole sentences, why one task's result may not be knowledge."""
+    found = list(_sameness([outcome for outcome in outcomes if outcome.values]))
+    if lone := [part for part, fit in record.fits.items() if fit.get("candidates") == 1]:
+        found.append(
+            f"There is only one candidate answer in {', '.join(lone)}, so any model is right there."
+        )
+    for metric in record.metrics:
+        if metric.skill_of:
+            found += _doubts_of_skill(metric, metric.skill_of, outcomes)
+    return found
+
+
+def _sameness(scored: Sequence[Outcome]) -> Iterator[str]:
+    if alike := _alike([scored]):
+        ((answer, _),) = Counter(outcome.prediction for outcome in scored).most_common(1)
+        same = "ties" if answer is None else f"one answer, {answer!r}"
+        # A probe that predicts nothing has no ties either.
+        if answer is not None or any(outcome.counts.get("tied") for outcome in scored):
+            yield f"{alike} predictions are {same}."
+    elif alike := _alike(list(grouped(scored, lambda outcome: outcome.group).values())):
+        yield f"{alike} predictions are the same answer as the rest of their relation."
+
+
+def _alike(groups: Sequence[Sequence[Outcome]]) -> str | None:
+    """Return "31 of 36" if nearly all predictions are their group's commonest."""
+    total = same = rightly = 0
+    for group in groups:
+        if len(group) >= _FEWEST_IN_RELATION:
+            ((answer, count),) = Counter(outcome.prediction for outcome in group).most_common(1)
+            total, same = total + len(group), same + count
+            rightly += sum(outcome.gold == answer for outcome in group)
+    least = max(_NEARLY_ALL * total, rightly + _MORE_THAN_RIGHT * total)
+    return f"{same:,} of {total:,}" if total >= _FEWEST_ANSWERS and same >= least else None
+
+
+def _doubts_of_skill(metric: Metric, basis: Metric, outcomes: Sequence[Outcome]) -> Iterator[str]:
+    skill = estimate(metric, outcomes)
+    if math.isnan(skill.value):
+        need = " It needs a relation with two items whose answers differ."
+        yield f"These items do not define skill.{need if basis.chance == 'blind' else ''}"
+    elif not is_above_chance([metric], outcomes):
+        low, high = value_interval(skill)
+        yield (
+            f"The result is not above chance: skill is {skill.value:.2f} "
+            f"(95% interval {low:.2f} to {high:.2f}) on {skill.items:,} items."
+        )

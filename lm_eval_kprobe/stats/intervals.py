@@ -1,10 +1,13 @@
 """95% intervals that stay honest on few items, where a standard error can be zero by luck."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from statistics import NormalDist
 
-from lm_eval_kprobe.stats.metrics import Estimate
+import numpy as np
+
+from lm_eval_kprobe.stats.metrics import Estimate, Metric, estimate
+from lm_eval_kprobe.stats.outcome import Outcome
 from lm_eval_kprobe.stats.significance import ALPHA
 
 _BISECTIONS = 50
@@ -14,19 +17,41 @@ def critical_z(alpha: float = ALPHA) -> float:
     return NormalDist().inv_cdf(1 - alpha / 2)
 
 
-def value_interval(estimate: Estimate) -> tuple[float, float]:
-    """Return Wilson's interval, for as many independent items as would give this standard error."""
-    value, stderr, z = estimate.value, estimate.stderr, critical_z()
-    if not 0 <= value <= 1:
-        return value - z * stderr, value + z * stderr
-    spread = value * (1 - value)
-    items = spread / stderr**2 if min(stderr, spread) > 1e-12 else estimate.items
-    centre = value * items + z**2 / 2
+def value_interval(estimate: Estimate, alpha: float = ALPHA) -> tuple[float, float]:
+    """Return Wilson's interval if the range has two ends, and else the normal one, cut at its end.
+
+    Wilson's is for as many independent items as would give this standard error.
+    """
+    (lowest, highest), z = estimate.range, critical_z(alpha)
+    if lowest is None or highest is None or not lowest <= estimate.value <= highest:
+        ends = estimate.value + z * estimate.stderr * np.array([-1, 1])
+        low, high = ends.clip(-math.inf if lowest is None else lowest, highest)
+        return float(low), float(high)
+    width = highest - lowest
+    share = (estimate.value - lowest) / width
+    low, high = _wilson(share, estimate.stderr / width, estimate.items, z)
+    return lowest + low * width, lowest + high * width
+
+
+def is_above_chance(metrics: Sequence[Metric], outcomes: Sequence[Outcome]) -> bool | None:
+    """Tell whether a task's skill has an interval above 0. None if it has no skill."""
+    metric = next((metric for metric in metrics if metric.skill_of), None)
+    if metric is None or math.isnan((skill := estimate(metric, outcomes)).value):
+        return None
+    return value_interval(skill)[0] > 0
+
+
+def _wilson(share: float, stderr: float, counted: int, z: float) -> tuple[float, float]:
+    spread = share * (1 - share)
+    items = spread / stderr**2 if min(stderr, spread) > 1e-12 else counted
+    centre = share * items + z**2 / 2
     reach = z * math.sqrt(spread * items + z**2 / 4)
     return max(0.0, (centre - reach) / (items + z**2)), min(1.0, (centre + reach) / (items + z**2))
 
 
-def difference_interval(difference: float, stderr: float, items: float) -> tuple[float, float]:
+def difference_interval(
+    difference: float, stderr: float, items: float, alpha: float = ALPHA
+) -> tuple[float, float]:
     """Return a score interval for the mean of paired changes that lie between -1 and 1.
 
     A true difference far from the observed one would mean that items of a kind the sample missed
@@ -38,7 +63,7 @@ def difference_interval(difference: float, stderr: float, items: float) -> tuple
         return math.nan, math.nan
     # The share of items that, each lost or gained whole, would give the observed variance.
     changed = min(1.0, max(abs(difference), difference**2 + items * stderr**2))
-    observed, z = _item_variance(difference, difference, changed), critical_z()
+    observed, z = _item_variance(difference, difference, changed), critical_z(alpha)
 
     def is_plausible(truth: float) -> bool:
         addition = max(0.0, _item_variance(truth, difference, changed) - observed) / items

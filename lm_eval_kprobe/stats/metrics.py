@@ -2,12 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
+from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.stats.outcome import Outcome
-from lm_eval_kprobe.stats.reducers import REDUCERS, Reducer, Table, labels
+from lm_eval_kprobe.stats.reducers import Answers, Floats, Labels, Range, Reducer, Table, labels
+from lm_eval_kprobe.stats.skill import linearise
+
+SKILL = "skill"
 
 
 @dataclass(frozen=True)
@@ -22,15 +27,34 @@ class Metric:
     """What one outcome is, and so what is resampled."""
     higher_is_better: bool = True
     headline: bool = False
-    range: tuple[float | None, float | None] = (None, None)
+    """A headline with a chance level and a best possible value gives its task `skill`."""
+    range: Range = (None, None)
     """The lowest and the highest possible value. None is no bound."""
-    chance: float | None = None
-    """What guessing would score."""
+    chance: float | Literal["per_item", "blind"] | None = None
+    """What guessing would score: a number; the mean of the outcomes' value "chance"; or, "blind",
+    what the same answers would score on the other items of their group."""
     description: str = ""
     """One line that tells a newcomer what the number is."""
+    label: str = ""
+    """A plain name of a word or two; by default, `name` with spaces."""
+    chance_of: "Metric | None" = None
+    """Set if this metric is the chance level of another. See `chance_metric`."""
+    skill_of: "Metric | None" = None
+    """Set if this metric is the skill in another. See `with_skill`."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "columns", self.columns or (self.name,))
+        object.__setattr__(self, "label", self.label or self.name.replace("_", " "))
+        by_item = self.chance in ("per_item", "blind") and self.reducer in ("mean", "group_mean")
+        if isinstance(self.chance, str) and not by_item:
+            raise KprobeError(
+                f"The metric {self.name} cannot have the chance {self.chance!r}. Give a number or, "
+                'with the reducer mean or group_mean, "per_item" or "blind".'
+            )
+
+    @property
+    def best(self) -> float | None:
+        return self.range[1] if self.higher_is_better else self.range[0]
 
 
 @dataclass(frozen=True)
@@ -40,6 +64,43 @@ class Estimate:
     value: float
     stderr: float
     items: int
+    range: Range = (None, None)
+    """The values that the metric could have had."""
+
+
+def headline(metrics: Sequence[Metric]) -> Metric | None:
+    return next((metric for metric in metrics if metric.headline), None)
+
+
+def with_skill(metrics: Sequence[Metric]) -> list[Metric]:
+    """Add `skill`, if the headline says where guessing and perfection lie."""
+    basis = headline(metrics)
+    if basis is None or basis.chance is None or basis.best is None:
+        return list(metrics)
+    skill = Metric(
+        SKILL,
+        basis.reducer,
+        basis.columns,
+        basis.unit,
+        range=(None, 1.0),
+        chance=0.0,
+        description=f"How far {basis.label} gets from guessing (0) towards perfect (1).",
+        skill_of=basis,
+    )
+    return [*(metric for metric in metrics if metric.name != SKILL), skill]
+
+
+def chance_metric(basis: Metric, name: str, label: str = "", description: str = "") -> Metric:
+    """Declare what guessing would score in `basis` as a metric of its own."""
+    named = replace(basis, name=name, label=label, description=description)
+    return replace(named, headline=False, chance=None, chance_of=basis)
+
+
+def chance_level(metric: Metric, outcomes: Sequence[Outcome]) -> float:
+    """Return what guessing would score on these items, or NaN if that is not known."""
+    if isinstance(metric.chance, str):
+        return estimate(chance_metric(metric, "chance"), outcomes).value
+    return math.nan if metric.chance is None else metric.chance
 
 
 def applies_to(metric: Metric, outcome: Outcome) -> bool:
@@ -48,17 +109,43 @@ def applies_to(metric: Metric, outcome: Outcome) -> bool:
 
 def tabulate(metric: Metric, outcomes: Sequence[Outcome]) -> Table:
     """Arrange what the metric needs of the outcomes, one row each."""
+    basis = metric.skill_of or metric.chance_of
     rows = [[outcome.values.get(name, math.nan) for name in metric.columns] for outcome in outcomes]
     return Table(
         values=np.array(rows, dtype=np.float64).reshape(len(outcomes), len(metric.columns)),
         groups=labels(outcome.group for outcome in outcomes),
         golds=labels((outcome.group, outcome.gold) for outcome in outcomes),
+        range=(basis or metric).range,
+        chance=_chances(basis, outcomes) if basis else None,
+        best=metric.skill_of.best if metric.skill_of else None,
     )
 
 
 def estimate(metric: Metric, outcomes: Sequence[Outcome]) -> Estimate:
-    scored = [outcome for outcome in outcomes if applies_to(metric, outcome)]
-    reduced = REDUCERS[metric.reducer](tabulate(metric, scored)) if scored else None
+    table = tabulate(metric, outcomes)
+    rows = table.counted_rows()
+    reduced = linearise(metric.reducer, table.take(rows))
     if reduced is None:
-        return Estimate(math.nan, math.nan, len(scored))
-    return Estimate(reduced.value, reduced.stderr(), len(scored))
+        return Estimate(math.nan, math.nan, len(rows))
+    return Estimate(reduced.value, reduced.stderr(), len(rows), reduced.range)
+
+
+def _chances(metric: Metric, outcomes: Sequence[Outcome]) -> Floats | Answers:
+    if metric.chance == "per_item":
+        return np.array([outcome.values.get("chance", math.nan) for outcome in outcomes])
+    if metric.chance != "blind":
+        return np.full(len(outcomes), metric.chance, dtype=np.float64)
+    numbers: dict[tuple[str, str], int] = {}
+
+    def numbered(lists: Sequence[Sequence[str]]) -> Labels:
+        matrix = np.full((len(lists), max([1, *map(len, lists)])), -1, dtype=np.intp)
+        for row, (outcome, words) in enumerate(zip(outcomes, lists, strict=True)):
+            for column, word in enumerate(words):
+                matrix[row, column] = numbers.setdefault((outcome.group, word), len(numbers))
+        return matrix
+
+    (judged,) = metric.columns
+    given = [
+        o.answers.get(judged, [] if o.prediction is None else [o.prediction]) for o in outcomes
+    ]
+    return Answers(numbered(given), numbered([o.golds or [o.gold] for o in outcomes]))

@@ -21,3 +21,7 @@ class Outcome:
     counts: dict[str, int] = field(default_factory=dict)
     """What was dropped, shortened or tied, by reason."""
     details: dict[str, Any] = field(default_factory=dict)
+    answers: dict[str, list[str]] = field(default_factory=dict)
+    """For each value that judges something other than `prediction`, the answers that it judges."""
+    golds: list[str] = field(default_factory=list)
+    """The right answers, where values are the share found of several."""

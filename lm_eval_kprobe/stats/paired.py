@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lm_eval_kprobe.stats.intervals import critical_z, difference_interval
-from lm_eval_kprobe.stats.reducers import REDUCERS, Floats, Labels, Reducer, Table
+from lm_eval_kprobe.stats.reducers import REDUCERS, Floats, Linearised, Reducer, Table
 from lm_eval_kprobe.stats.significance import ALPHA, resampled_p, sign_flip_p
+from lm_eval_kprobe.stats.skill import item_chances, linearise
 
 _ROUNDING = 1e-9
 
@@ -42,26 +43,28 @@ class Difference:
         return max(critical_z(alpha) * self.stderr, fewest_items * self.step)
 
 
-def paired_difference(reducer: Reducer, baseline: Table, candidate: Table) -> Difference:
-    """Compare two tables that have the same items in the same order."""
+def paired_difference(
+    reducer: Reducer, baseline: Table, candidate: Table, alpha: float = ALPHA
+) -> Difference:
+    """Compare two tables that have the same items in the same order. `alpha` is the interval's."""
     unpaired = int((np.isnan(baseline.values) != np.isnan(candidate.values)).any(axis=1).sum())
     baseline, candidate = _shared(baseline, candidate), _shared(candidate, baseline)
-    paired, reduce = len(baseline.values), REDUCERS[reducer]
-    if not paired or not (before := reduce(baseline)) or not (after := reduce(candidate)):
+    paired = len(baseline.values)
+    before, after = linearise(reducer, baseline), linearise(reducer, candidate)
+    if not before or not after:
         return Difference(paired, unpaired)
 
     value, weights = after.value - before.value, before.weights
     changes = after.terms - before.terms
     changes += value - np.average(changes, weights=weights)
     stderr = replace(before, terms=changes).stderr()
-    # The most that one item can change: 1 for a share. Other metrics have to show their scale.
-    span = max(1.0, abs(before.value), abs(after.value), float(np.abs(changes).max()))
+    span = max(_span(reducer, before), _span(reducer, after), float(np.abs(changes).max()))
     items = float(weights.sum() / (weights @ weights))
-    low, high = difference_interval(value / span, stderr / span, items)
+    low, high = difference_interval(value / span, stderr / span, items, alpha)
 
     swaps = weights * _swap_effects(reducer, baseline, candidate)
     if reducer == "harmonic":
-        p = _harmonic_p(baseline.values, candidate.values, value)
+        p = _harmonic_p(baseline.values, candidate.values)
     else:
         # For a mean, the effects sum to the difference. Elsewhere, claim only what both bear out.
         p = sign_flip_p(swaps, float(np.clip(swaps.sum(), min(value, 0), max(value, 0))))
@@ -78,7 +81,16 @@ def paired_difference(reducer: Reducer, baseline: Table, candidate: Table) -> Di
     )
 
 
-def _harmonic_p(before: Floats, after: Floats, observed: float) -> float:
+def _span(reducer: Reducer, metric: Linearised) -> float:
+    """Return the most that one item can change. A metric without two ends has to show its scale."""
+    lowest, highest = metric.range
+    if lowest is not None and highest is not None:
+        return highest - lowest
+    # A ratio's changes grow with its level. Those of a mean, such as a log-probability, do not.
+    return max(1.0, abs(metric.value)) if reducer in ("ratio", "geometric") else 1.0
+
+
+def _harmonic_p(before: Floats, after: Floats) -> float:
     """Recompute the score under each swap: where its parts trade off, no straight line will do."""
     centres = np.nanmean(before + after, axis=0) / 2
     halves = np.nan_to_num(after - before) / (2 * np.count_nonzero(~np.isnan(before), axis=0))
@@ -86,21 +98,17 @@ def _harmonic_p(before: Floats, after: Floats, observed: float) -> float:
     def score(means: Floats) -> Floats:
         return np.asarray(len(centres) / (1 / np.maximum(means, _ROUNDING**2)).sum(axis=1))
 
-    return resampled_p(
-        halves,
-        lambda sums: score(centres + sums) - score(centres - sums),
-        abs(observed) - _ROUNDING,
-    )
+    def difference(sums: Floats) -> Floats:
+        return score(centres + sums) - score(centres - sums)
+
+    (observed,) = difference(halves.sum(axis=0, keepdims=True))
+    return resampled_p(halves, difference, abs(observed) - _ROUNDING)
 
 
 def _shared(table: Table, other: Table) -> Table:
     """Keep the values that `other` has too, and the items that are left with any."""
-    values = np.where(np.isnan(other.values), math.nan, table.values)
-    return _rows(replace(table, values=values), np.flatnonzero(~np.isnan(values).all(axis=1)))
-
-
-def _rows(table: Table, rows: Labels) -> Table:
-    return Table(table.values[rows], table.groups[rows], table.golds[rows])
+    table = replace(table, values=np.where(np.isnan(other.values), math.nan, table.values))
+    return table.take(table.counted_rows())
 
 
 def _swap_effects(reducer: Reducer, baseline: Table, candidate: Table) -> Floats:
@@ -114,11 +122,20 @@ def _swap_effects(reducer: Reducer, baseline: Table, candidate: Table) -> Floats
     if reducer == "auc":
         # Two models score on different scales. Only their ranks can be swapped.
         values = [np.column_stack([midranks(side[:, 0]), side[:, 1]]) for side in values]
-    twice = _rows(baseline, np.tile(np.arange(items), 2))
+    twice = baseline.take(np.tile(np.arange(items), 2))
     pooled = REDUCERS[reducer](replace(twice, values=np.concatenate(values)))
     assert pooled, "What is defined on each run is defined on both."
     # A harmonic score that is zero in both runs has no terms, and no swap would move it.
-    return np.nan_to_num(pooled.terms[items:] - pooled.terms[:items])
+    effects = np.nan_to_num(pooled.terms[items:] - pooled.terms[:items])
+    if baseline.chance is None:
+        return effects
+    # A swap leaves the gold answers in place, so an item takes its chance along with its answer.
+    before, after = item_chances(baseline)[0], item_chances(candidate)[0]
+    if baseline.best is None:
+        return after - before
+    room = baseline.best - np.average(np.concatenate([before, after]), weights=pooled.weights)
+    shortfall = (baseline.best - pooled.value) / room
+    return np.asarray((effects - shortfall * (after - before)) / room)
 
 
 def midranks(values: Floats) -> Floats:

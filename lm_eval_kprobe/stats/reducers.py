@@ -6,7 +6,7 @@ formula for all standard errors: items are sampled, and their strata (relations,
 
 import math
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -15,6 +15,16 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 Labels = NDArray[np.intp]
 Reducer = Literal["mean", "group_mean", "gold_mean", "harmonic", "geometric", "ratio", "auc", "f1"]
+Range = tuple[float | None, float | None]
+
+
+@dataclass(frozen=True)
+class Answers:
+    """What each item's answers and gold answers are, as labels that no two groups share."""
+
+    given: Labels
+    """Items by answers; -1 fills a row up."""
+    gold: Labels
 
 
 @dataclass(frozen=True)
@@ -24,6 +34,26 @@ class Table:
     groups: Labels
     golds: Labels
     """Equal for items with the same group and the same gold answer."""
+    range: Range = (None, None)
+    """Of what the reducer makes of the values."""
+    chance: Floats | Answers | None = None
+    """If set, the metric is what guessing would score: for each item, or with these answers."""
+    best: float | None = None
+    """If set too, the metric is skill: how far the values get from chance towards this."""
+
+    def take(self, rows: Labels) -> "Table":
+        chance = self.chance
+        if isinstance(chance, Answers):
+            chance = Answers(chance.given[rows], chance.gold[rows])
+        elif chance is not None:
+            chance = chance[rows]
+        values, groups, golds = self.values[rows], self.groups[rows], self.golds[rows]
+        return replace(self, values=values, groups=groups, golds=golds, chance=chance)
+
+    def counted_rows(self) -> Labels:
+        """Find the items with a value and, if answers are to be dealt out, with a companion."""
+        rows = np.flatnonzero(~np.isnan(self.values).all(axis=1))
+        return rows[sizes(self.groups[rows]) > 1] if isinstance(self.chance, Answers) else rows
 
 
 @dataclass(frozen=True)
@@ -33,19 +63,23 @@ class Linearised:
     weights: Floats
     strata: tuple[Labels, ...] = ()
     """Nested, from the coarsest to the finest."""
+    range: Range = (None, None)
 
     def stderr(self) -> float:
-        """Return sqrt(sum of w^2 (term - its stratum's mean)^2 n / (n - 1)).
+        return float(np.linalg.norm(self.errors()))
+
+    def errors(self) -> Floats:
+        """Return each item's part in the error: w (term - its stratum's mean) sqrt(n / (n - 1)).
 
         An item alone in its stratum says nothing of the spread there, so it is measured against
         the next coarser stratum. That errs on the side of a larger error.
         """
-        squares = np.full(len(self.terms), math.nan)
+        errors = np.full(len(self.terms), math.nan)
         for stratum in (np.zeros(len(self.terms), dtype=np.intp), *self.strata):
-            sizes = _sizes(stratum)
-            deviations = self.terms - np.bincount(stratum, self.terms)[stratum] / sizes
-            squares = np.where(sizes > 1, deviations**2 * sizes / np.maximum(sizes - 1, 1), squares)
-        return math.sqrt(self.weights**2 @ squares)
+            n = sizes(stratum)
+            deviations = self.terms - np.bincount(stratum, self.terms)[stratum] / n
+            errors = np.where(n > 1, deviations * np.sqrt(n / np.maximum(n - 1, 1)), errors)
+        return np.asarray(self.weights * errors)
 
 
 def labels(keys: Iterable[Hashable]) -> Labels:
@@ -54,7 +88,8 @@ def labels(keys: Iterable[Hashable]) -> Labels:
     return np.array([numbers.setdefault(key, len(numbers)) for key in keys], dtype=np.intp)
 
 
-def _sizes(strata: Labels) -> Labels:
+def sizes(strata: Labels) -> Labels:
+    """Return, for each item, how many are in its stratum."""
     return np.bincount(strata)[strata]
 
 
@@ -71,7 +106,7 @@ def _mean(table: Table) -> Linearised:
 def _group_mean(table: Table) -> Linearised:
     """The mean over groups of the mean within each."""
     values = table.values[:, 0]
-    weights = 1 / _sizes(table.groups)
+    weights = 1 / sizes(table.groups)
     weights /= weights.sum()
     return Linearised(float(np.average(values, weights=weights)), values, weights, (table.groups,))
 
@@ -79,7 +114,7 @@ def _group_mean(table: Table) -> Linearised:
 def _gold_mean(table: Table) -> Linearised:
     """The mean over groups, of the mean over each group's gold answers, of the mean for each."""
     values = table.values[:, 0]
-    within_gold = 1 / _sizes(table.golds)
+    within_gold = 1 / sizes(table.golds)
     weights = within_gold / np.bincount(table.groups, within_gold)[table.groups]
     weights /= weights.sum()
     value = float(np.average(values, weights=weights))
@@ -124,7 +159,7 @@ def _auc(table: Table) -> Linearised | None:
     terms[is_true] = _share_below(scores[is_true], scores[~is_true])
     terms[~is_true] = 1 - _share_below(scores[~is_true], scores[is_true])
     classes = is_true.astype(np.intp)
-    return Linearised(float(terms[is_true].mean()), terms, 1 / _sizes(classes), (classes,))
+    return Linearised(float(terms[is_true].mean()), terms, 1 / sizes(classes), (classes,))
 
 
 def _share_below(scores: Floats, others: Floats) -> Floats:

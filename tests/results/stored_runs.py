@@ -19,8 +19,8 @@ from lm_eval_kprobe.stats.outcome import Outcome
 
 REAL_RUN = Path(__file__).parent / "run_v1"
 TIME = "2026-01-01T00-00-00.000000"
-ACC = Metric("acc", "group_mean", unit="fact", headline=True)
-FORGOTTEN = Metric("forgotten", higher_is_better=False)
+ACC = Metric("acc", "group_mean", unit="fact", headline=True, range=(0, 1))
+FORGOTTEN = Metric("forgotten", higher_is_better=False, range=(0, 1))
 HOSTILE = (
     "<script>window.hacked=1</script>",
     '</script><img src=x onerror="window.hacked=1">',

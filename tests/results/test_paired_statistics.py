@@ -165,7 +165,7 @@ def test_the_far_end_for_pure_losses_is_wilson_s(lost):
 @pytest.mark.parametrize("right", [0, 3, 16])
 def test_a_share_gets_wilson_s_interval(right):
     share = right / 16
-    found = value_interval(Estimate(share, math.sqrt(share * (1 - share) / 16), 16))
+    found = value_interval(Estimate(share, math.sqrt(share * (1 - share) / 16), 16, (0, 1)))
     assert found == pytest.approx(stats.binomtest(right, 16).proportion_ci(method="wilson"))
 
 

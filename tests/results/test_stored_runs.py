@@ -40,10 +40,11 @@ def test_every_metric_is_recomputed_to_what_the_harness_reported():
     assert compared.code == 0
     assert [task["task"] for task in compared.json["tasks"]] == sorted(reported)
     for task in compared.json["tasks"]:
-        for found in task["metrics"]:
-            value = math.nan if found["baseline"] is None else found["baseline"]
-            expected = reported[task["task"]][f"{found['metric']},none"]
-            assert value == pytest.approx(expected, nan_ok=True)
+        values = {f"{found['metric']},none": found["baseline"] for found in task["metrics"]}
+        for name, expected in reported[task["task"]].items():
+            if name.endswith(",none") and "_stderr" not in name:
+                value = math.nan if values[name] is None else values[name]
+                assert value == pytest.approx(expected, nan_ok=True)
 
 
 def test_a_small_real_run_cannot_meet_a_tolerance():
@@ -87,7 +88,7 @@ def test_other_tasks_of_the_harness_do_no_harm(run):
 
 
 def newer(content):
-    return content.replace(b'"format_version": 1', b'"format_version": 2')
+    return content.replace(b'"format_version": 1', b'"format_version": 99')
 
 
 DAMAGE = {
@@ -97,7 +98,7 @@ DAMAGE = {
     "other text": (results_of, lambda b: b"a,b\n1,2\n", "not a results file of lm_eval"),
     "no text": (results_of, lambda b: b"\x89PNG\r\n\x1a\n\xff", "not UTF-8"),
     "no task of ours": (results_of, lambda b: b'{"configs": {"arc": {}}}', "holds no kprobe task"),
-    "newer results": (results_of, newer, "version 2 is newer"),
+    "newer results": (results_of, newer, "version 99 is newer"),
     "missing field": (results_of, lambda b: b.replace(b'"tested"', b'"x"'), "'tested' is missing"),
     "samples cut in a line": (samples_of, lambda b: b[:-50], "line 8: not a whole sample"),
     "samples cut at a line": (samples_of, lambda b: b.split(b"\n", 1)[1], "holds 7 samples"),
@@ -105,7 +106,7 @@ DAMAGE = {
     "other samples": (samples_of, lambda b: b'{"doc": {"a": 1}}', "line 1: field 'doc.id'"),
     "other items": (samples_of, lambda b: b.replace(b'"id": "', b'"id": "x'), "not the 8 items"),
     "NaN": (samples_of, lambda b: b.replace(b'"values": {', b'"values": {"x": NaN, '), "finite"),
-    "newer samples": (samples_of, newer, "version 2 is newer"),
+    "newer samples": (samples_of, newer, "version 99 is newer"),
 }
 
 

@@ -1,0 +1,202 @@
+"""The metrics of the built-in probes. Runs of the first release are described by them too."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from lm_eval_kprobe.stats.metrics import Metric, chance_metric
+
+_SIGNED = (-1.0, 1.0)
+_FROM_ZERO = (0.0, None)
+
+
+def _metric(name: str, label: str, description: str, **more: Any) -> Metric:
+    """Declare a metric, which lies between 0 and 1 unless it has another range."""
+    return Metric(name, label=label, description=description, **{"range": (0.0, 1.0), **more})
+
+
+def _logp(unit: str, text: str = "answer") -> Metric:
+    description = f"The right {text}'s log-probability per token. It depends on the tokenizer."
+    return _metric("logp", "log-probability", description, unit=unit, range=(None, 0.0))
+
+
+def with_headline(name: str, metrics: Sequence[Metric]) -> tuple[Metric, ...]:
+    return tuple(replace(metric, headline=metric.name == name) for metric in metrics)
+
+
+def fact_accuracy(acc: Metric) -> tuple[Metric, ...]:
+    """Add to an accuracy on facts what guessing and copying contribute to it."""
+    acc = replace(acc, headline=True, chance="blind")
+    blind = "What the same answers would score if they were dealt to other subjects."
+    uncued = "Accuracy on the facts whose answer is not part of the subject's name."
+    return (
+        acc,
+        chance_metric(acc, "acc_blind", "blind accuracy", blind),
+        _metric("acc_uncued", "accuracy without cues", uncued, reducer=acc.reducer, unit=acc.unit),
+    )
+
+
+def is_cued(subject: str, answer: str) -> bool:
+    """Tell whether a fact is left out of `acc_uncued` (LAMA-UHN; Poerner et al. 2020)."""
+    return answer.lower() in subject.lower()
+
+
+_fact = partial(_metric, reducer="group_mean", unit="fact")
+_ACC = _fact("acc", "accuracy", "How often the right answer alone has the top score.")
+_FACTS = (
+    *fact_accuracy(_ACC),
+    _fact(
+        *("acc_macro", "macro accuracy", "Accuracy, with rare answers weighing as common ones."),
+        reducer="gold_mean",
+        columns=("acc",),
+    ),
+    _logp("fact"),
+)
+LAMA = (
+    *_FACTS,
+    _fact("acc_filtered", "filtered accuracy", "Accuracy, where no other true answer is an error."),
+    _fact("p10", "top 10", "How often the right answer is among the ten best."),
+    _fact("mrr", "reciprocal rank", "The mean of 1 over the right answer's rank."),
+    _fact("acc_majority", "majority baseline", "What the commonest answer alone would score."),
+)
+TOP_PROMPTS = (1, 3, 5)
+ENSEMBLE = (
+    *_FACTS,
+    _fact("acc_manual", "manual prompt", "Accuracy under LAMA's own prompt.", chance="blind"),
+    *(
+        _fact(f"acc_top{k}", f"best {k}", f"Accuracy under the best {k} prompts.", chance="blind")
+        for k in TOP_PROMPTS
+    ),
+    _fact("acc_oracle", "oracle", "How often any one prompt is right.", chance="blind"),
+    _fact("consistency", "consistency", "How often two prompts give the same answer."),
+)
+BEAR = (*fact_accuracy(replace(_ACC, reducer="mean")), _logp("fact", "statement"))
+
+_triple = partial(_metric, unit="triple")
+_AUC = _triple(
+    *("auc", "ranking (AUC)", "How often a true statement scores above a false one."),
+    reducer="auc",
+    columns=("score", "label"),
+    headline=True,
+    chance=0.5,
+)
+_F1 = _triple(
+    *("f1", "F1", "The harmonic mean of precision and recall in finding the true statements."),
+    reducer="f1",
+    columns=("predicted", "label"),
+)
+PMI = (
+    _AUC,
+    _triple(
+        *("auc_pmi", "ranking by plain PMI", "The same ranking, with both terms weighing alike."),
+        reducer="auc",
+        columns=("pmi", "label"),
+        chance=0.5,
+    ),
+    _F1,
+    _logp("triple", "sentence"),
+)
+LIKELIHOOD = (
+    _AUC,
+    _F1,
+    _triple("acc", "accuracy", "How often a statement is rightly called true or false."),
+    _logp("triple", "sentence"),
+)
+
+TOP_TAILS = (1, 10, 100)
+_head = partial(_metric, reducer="group_mean", unit="head")
+HITS = (
+    *(
+        _head(
+            *(f"hits{k}", f"hits at {k}", f"The share of the right words that are in the top {k}."),
+            headline=k == 10,
+            chance="blind" if k == 10 else None,
+        )
+        for k in TOP_TAILS
+    ),
+    _head(
+        *("hits10_micro", "hits at 10, by item", "Hits at 10, with every item weighing alike."),
+        reducer="mean",
+        columns=("hits10",),
+    ),
+    _logp("head"),
+)
+_confusion = partial(_head, higher_is_better=False)
+OPPOSITES = (
+    *(
+        _confusion(f"overlap{k}", f"overlap at {k}", f"How far opposites share their top {k}.")
+        for k in TOP_TAILS
+    ),
+    _confusion("wrong_hits10", "wrong hits", "The opposite's right words that are in the top 10."),
+    _logp("head"),
+)
+
+CHOICE = (
+    _metric(
+        *("acc", "accuracy", "How often the sentence that makes sense is the likeliest."),
+        unit="question",
+        headline=True,
+        chance="per_item",
+    ),
+    _logp("question", "sentence"),
+)
+_pair = partial(_metric, unit="pair", chance=0.5)
+DUAL = (
+    _pair("acc", "accuracy", "How often the original question is answered rightly."),
+    _pair("acc_dual", "accuracy when changed", "How often the changed one is answered rightly."),
+    _pair(
+        *("acc_both", "both right", "How often a question is right before and after its change."),
+        headline=True,
+        chance=0.25,
+    ),
+    _pair("consistency", "consistency", "How often both are right or both are wrong."),
+    _logp("pair", "sentence"),
+)
+
+_case = partial(_metric, unit="case")
+_win, _margin = partial(_case, chance=0.5), partial(_case, range=_SIGNED, chance=0.0)
+_harm = partial(_case, higher_is_better=False)
+_BELIEFS = (
+    _win("es", "efficacy", "How often the new answer is likelier than the old one."),
+    _margin("em", "efficacy margin", "The new answer's probability less the old one's."),
+    _win("ps", "generalisation", "How often the new answer wins when the question is reworded."),
+    _margin("pm", "generalisation margin", "The new answer's lead on reworded questions."),
+    _win("ns", "specificity", "How often the true answer wins for other, similar subjects."),
+    _margin("nm", "specificity margin", "The true answer's lead for other, similar subjects."),
+    _win(
+        *("score", "editing score", "The harmonic mean of efficacy, generalisation, specificity."),
+        reducer="harmonic",
+        columns=("es", "ps", "ns"),
+    ),
+    _logp("case"),
+)
+UNEDITED = with_headline("ns", _BELIEFS)
+EDITED = (
+    *with_headline("score", _BELIEFS),
+    _case(
+        *("cka", "contrast", "How much likelier the new answer is than under wrong relations."),
+        reducer="geometric",
+        columns=("log_cka",),
+        range=_FROM_ZERO,
+    ),
+    _harm("cka_false", "over-edited", "How often the new answer suits wrong relations as well."),
+    _harm("prob_drop", "probability lost", "What the old answer loses by the edit.", range=_SIGNED),
+    _harm("forgotten", "forgotten", "How often the old answer loses half of its probability."),
+)
+TEMPLAMA = (
+    _metric(
+        *("acc", "accuracy", "The share of years for which that year's answer wins."),
+        unit="chain",
+        headline=True,
+        chance="per_item",
+    ),
+    _metric(
+        *("memorization", "memorisation", "What is left of the first edit after the later ones."),
+        reducer="ratio",
+        columns=("p_oldest_after_all", "p_oldest_after_first"),
+        unit="chain",
+        range=_FROM_ZERO,
+    ),
+    _logp("chain"),
+)
