@@ -1,19 +1,23 @@
 """Record type and readers for choices between sentences, and for dual pairs of them."""
 
+import re
 from dataclasses import dataclass
 from typing import Annotated, Self
 
 from pydantic import BaseModel, Field, model_validator
 
-from lm_eval_kprobe.data.parsing import InputFile, OptionalText, Text
-from lm_eval_kprobe.data.tables import column, is_structured, read_table
+from lm_eval_kprobe.data.columns import column, plain
+from lm_eval_kprobe.data.parsing import InputFile
+from lm_eval_kprobe.data.rows import format_of
+from lm_eval_kprobe.data.tables import Layout, Table
+from lm_eval_kprobe.data.text import Text
 
 _CATS_SEPARATOR = "\x01"
 _RIGHT = ("right", "correct", "sentence_good", "good")
 _WRONG = ("wrong", "incorrect", "sentence_bad", "bad")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Choice:
     sentences: tuple[str, ...]
     gold: int
@@ -35,14 +39,12 @@ class _ListedRow(BaseModel):
 
 class _RightWrongRow(BaseModel):
     right: Text = column(*_RIGHT)
-    wrong: Text = column(*_WRONG, "wrong1", "wrong_1")
-    wrong2: OptionalText = column("wrong2", "wrong_2", default="")
-    wrong3: OptionalText = column("wrong3", "wrong_3", default="")
-    wrong4: OptionalText = column("wrong4", "wrong_4", default="")
-    wrong5: OptionalText = column("wrong5", "wrong_5", default="")
+    wrong: Annotated[tuple[Text, ...], Field(min_length=1)] = column(
+        *_WRONG, *(f"{name}#" for name in _WRONG)
+    )
 
     def choice(self) -> Choice:
-        return Choice(tuple(text for _, text in self if text), 0)
+        return Choice((self.right, *self.wrong), 0)
 
 
 class _PairRow(BaseModel):
@@ -52,19 +54,24 @@ class _PairRow(BaseModel):
     dual_wrong: Text = column(*(f"dual_{name}" for name in _WRONG))
 
 
-def read_choices(file: InputFile) -> list[Choice]:
+def read_choices(file: InputFile, layout: Layout | None = None) -> list[Choice]:
     if _is_cats(file):
         return [_cats_choice(file, n, line.split(_CATS_SEPARATOR)) for n, line in file.lines()]
     models: tuple[type[_RightWrongRow | _ListedRow], ...] = (_RightWrongRow, _ListedRow)
-    return [row.choice() for _, row in read_table(file, *models)]
+    table = Table(file, *models, layout=layout)
+    choices = [row.choice() for _, row in table]
+    # Release 0.1.0 read two columns, and wrong2 to wrong5.
+    if sum(not re.fullmatch("wrong_?[2-5]", plain(name)) for name in table.used) > 2:
+        file.sign_as_reread()
+    return choices
 
 
-def read_pairs(file: InputFile) -> list[tuple[Choice, Choice]]:
+def read_pairs(file: InputFile, layout: Layout | None = None) -> list[tuple[Choice, Choice]]:
     """Return (original, dual) pairs."""
     if not _is_cats(file):
         return [
             (Choice((row.right, row.wrong), 0), Choice((row.dual_right, row.dual_wrong), 0))
-            for _, row in read_table(file, _PairRow)
+            for _, row in Table(file, _PairRow, layout=layout)
         ]
     pairs = []
     for number, line in file.lines():
@@ -77,7 +84,7 @@ def read_pairs(file: InputFile) -> list[tuple[Choice, Choice]]:
 
 
 def _is_cats(file: InputFile) -> bool:
-    return not is_structured(file) and _CATS_SEPARATOR in file.text
+    return format_of(file) == "text" and _CATS_SEPARATOR in file.opening
 
 
 def _cats_choice(file: InputFile, line: int, cells: list[str]) -> Choice:

@@ -7,8 +7,9 @@ from typing import Annotated
 from pydantic import AfterValidator, BaseModel
 
 from lm_eval_kprobe.common import KprobeError
-from lm_eval_kprobe.data.parsing import InputFile, parse_json, stream_lines, tidy
-from lm_eval_kprobe.data.tables import column
+from lm_eval_kprobe.data.columns import column
+from lm_eval_kprobe.data.parsing import InputFile, parse_json, stream_lines
+from lm_eval_kprobe.data.text import tidy
 
 _SUFFIXES = (".txt", ".md", ".json", ".jsonl", ".ndjson")
 

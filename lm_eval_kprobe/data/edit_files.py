@@ -1,16 +1,18 @@
-"""Reads edits in CounterFact's schema, and in the flat forms of EasyEdit, KnowEdit and ZsRE."""
+"""Reads edits in the schema of CounterFact and MQuAKE, and in the flat forms of other sets."""
 
-from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, model_validator
 
+from lm_eval_kprobe.data.columns import column
 from lm_eval_kprobe.data.edits import SUBJECT_SLOT, EditRecord, Neighbour, fill
-from lm_eval_kprobe.data.parsing import InputFile, OptionalText, Text, VerbatimText
+from lm_eval_kprobe.data.ordering import unique_ids
+from lm_eval_kprobe.data.parsing import InputFile
 from lm_eval_kprobe.data.splits import SplitField, SplitName, uses_splits
-from lm_eval_kprobe.data.tables import column, read_table
+from lm_eval_kprobe.data.tables import Layout, Table
+from lm_eval_kprobe.data.text import OptionalText, Text, VerbatimText
 
 
 @dataclass(frozen=True)
@@ -31,76 +33,73 @@ def _first_answer(value: object) -> object:
     """KnowEdit lists answers, and each answer's aliases. The first is the usual name."""
     while isinstance(value, list) and value:
         value = value[0]
-    return value
+    return value.get("str", value) if isinstance(value, dict) else value
 
 
-def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str) and value.strip() else value or []
-
-
-_Answer = Annotated[Text, BeforeValidator(_first_answer)]
-_Texts = Annotated[tuple[Text, ...], BeforeValidator(_as_list)]
+_OptionalAnswer = Annotated[OptionalText, BeforeValidator(_first_answer)]
 
 
 # CounterFact is published data even where `edits` names it, so its text stays as it is.
-class _Target(BaseModel):
-    text: VerbatimText = Field(alias="str")
-
-
-class _Rewrite(BaseModel):
-    prompt: Annotated[VerbatimText, AfterValidator(_with_subject_slot)]
-    relation_id: VerbatimText
-    subject: VerbatimText
-    target_true: _Target
-    target_new: _Target
-
-
 class _CounterFactRow(BaseModel):
-    case_id: int
-    requested_rewrite: _Rewrite
-    paraphrase_prompts: tuple[VerbatimText, ...]
-    neighborhood_prompts: tuple[VerbatimText, ...]
+    prompt: Annotated[VerbatimText, AfterValidator(_with_subject_slot)] = column(
+        "requested_rewrite.prompt"
+    )
+    subject: VerbatimText = column("requested_rewrite.subject")
+    new: VerbatimText = column("requested_rewrite.target_new.str")
+    old: Annotated[str, BeforeValidator(lambda text: text or ""), AfterValidator(str.strip)] = (
+        column("requested_rewrite.target_true.str", default="")
+    )
+    relation: VerbatimText = column("requested_rewrite.relation_id", default="")
+    case_id: int | None = None
+    paraphrases: tuple[VerbatimText, ...] = column("paraphrase_prompts", default=())
+    neighbours: tuple[VerbatimText, ...] = column("neighborhood_prompts", default=())
     split: SplitField = None
 
-    def record(self, case_id: int) -> EditRecord:
-        edit = self.requested_rewrite
+    def asked_neighbours(self) -> list[Neighbour]:
+        return [Neighbour(prompt, self.old) for prompt in self.neighbours]
+
+    def record(self, name: str, neighbours: tuple[Neighbour, ...]) -> EditRecord:
+        prompt = fill(self.prompt, self.subject)
         return EditRecord(
-            str(case_id),
-            edit.relation_id,
-            edit.subject,
-            fill(edit.prompt, edit.subject),
-            edit.target_true.text,
-            edit.target_new.text,
-            self.paraphrase_prompts,
-            tuple(Neighbour(prompt, edit.target_true.text) for prompt in self.neighborhood_prompts),
-            pattern=edit.prompt,
+            *(name, self.relation, self.subject, prompt, self.old, self.new),
+            paraphrases=self.paraphrases,
+            neighbours=neighbours,
+            pattern=self.prompt,
         )
 
 
 class _Locality(BaseModel):
-    prompt: Text
-    ground_truth: _Answer
+    prompt: Text = column("prompt", "loc")
+    answer: _OptionalAnswer = column("ground_truth", "loc_ans")
 
 
 class _FlatRow(BaseModel):
     prompt: Text = column("prompt", "src", "question")
-    old: _Answer = column("ground_truth", "target_true", "old", "answers")
-    new: _Answer = column("target_new", "new", "alt")
-    case_id: int | None = None
+    new: Annotated[Text, BeforeValidator(_first_answer)] = column(
+        "target_new", "new", "alt", "target"
+    )
+    old: _OptionalAnswer = column("ground_truth", "target_true", "old", "answers", default="")
     subject: OptionalText = ""
     relation: OptionalText = column("relation_id", "relation", default="")
-    paraphrases: _Texts = column(
-        "paraphrase_prompts", "paraphrases", "paraphrase", "rephrase_prompt", "rephrase", default=()
+    case_id: int | None = None
+    paraphrases: tuple[Text, ...] = column(
+        *("paraphrase_prompts", "paraphrases", "paraphrase", "rephrase_prompt", "rephrase"),
+        "queries",
+        default=(),
     )
-    neighbours: _Texts = column(
+    neighbours: tuple[Text, ...] = column(
         *("neighborhood_prompts", "neighbours", "neighbour", "neighbors", "neighbor"),
         *("locality_prompt", "loc"),
         default=(),
     )
-    neighbour_answers: Annotated[tuple[_Answer, ...], BeforeValidator(_as_list)] = column(
+    neighbour_answers: tuple[_OptionalAnswer, ...] = column(
         "locality_ground_truth", "loc_ans", "neighbour_answer", "neighbor_answer", default=()
     )
-    locality: dict[str, list[_Locality] | None] | None = None
+    # KnowEdit lists them by kind, and QAEdit all in one.
+    locality: Annotated[
+        dict[str, list[_Locality] | None] | None,
+        BeforeValidator(lambda value: {"all": value} if isinstance(value, list) else value),
+    ] = None
     split: SplitField = None
 
     @model_validator(mode="after")
@@ -111,40 +110,52 @@ class _FlatRow(BaseModel):
             raise ValueError("'locality_ground_truth' should give one answer per neighbour")
         return self
 
-    def record(self, case_id: int) -> EditRecord:
-        answers = cycle(self.neighbour_answers or [self.old])
-        neighbours = list(map(Neighbour, self.neighbours, answers))
+    def asked_neighbours(self) -> list[Neighbour]:
+        neighbours = list(
+            map(Neighbour, self.neighbours, cycle(self.neighbour_answers or [self.old]))
+        )
         for entries in (self.locality or {}).values():
-            neighbours += [Neighbour(entry.prompt, entry.ground_truth) for entry in entries or ()]
+            neighbours += [Neighbour(entry.prompt, entry.answer) for entry in entries or ()]
+        return neighbours
+
+    def record(self, name: str, neighbours: tuple[Neighbour, ...]) -> EditRecord:
         prompt, *paraphrases = (
             fill(text, self.subject) if self.subject else text
             for text in (self.prompt, *self.paraphrases)
         )
         return EditRecord(
-            str(case_id),
-            self.relation,
-            self.subject or prompt,
-            prompt,
-            self.old,
-            self.new,
-            tuple(paraphrases),
-            tuple(neighbours),
+            *(name, self.relation, self.subject or prompt, prompt, self.old, self.new),
+            paraphrases=tuple(paraphrases),
+            neighbours=neighbours,
         )
 
 
-def read_edits(file: InputFile) -> EditFile:
-    """Read records whose ids are their `case_id`, or else their place from 0."""
+def read_edits(file: InputFile, layout: Layout | None = None) -> EditFile:
+    """Read records whose ids are their `case_id`, or else their place from 0.
+
+    Where a record lists several edits, as MQuAKE's do, each is a case: "7", "7#2" and so on.
+    """
     models: tuple[type[_CounterFactRow | _FlatRow], ...] = (_FlatRow, _CounterFactRow)
-    table = read_table(file, *models)
-    rows = [row for _, row in table]
-    case_ids = [place if row.case_id is None else row.case_id for place, row in enumerate(rows)]
-    commonest, uses = Counter(case_ids).most_common(1)[0]
-    if uses > 1:
-        raise file.error(f"case_id {commonest}", f"used {uses} times. Give each record its own.")
-    has_splits = uses_splits([(f"{file.name}, {place}", row.split) for place, row in table])
+    records: list[EditRecord] = []
+    case_ids, splits, is_counterfact = [], [], True
+    places: dict[int, str] = {}
+    first_of_split: dict[SplitName | None, str] = {}
+    for place, row in Table(file, *models, layout=layout, each="requested_rewrite"):
+        if not row.old and layout is None:
+            raise file.error(place, "field 'ground_truth' is empty; expected the old answer.")
+        case_id = len(records) if row.case_id is None else row.case_id
+        if (other := places.setdefault(case_id, place)) != place:
+            raise file.error(place, f"{other} has the case_id {case_id} too. Give each its own.")
+        asked = row.asked_neighbours()
+        neighbours = tuple(neighbour for neighbour in asked if neighbour.answer)
+        file.tally["neighbours_without_answer"] += len(asked) - len(neighbours)
+        records.append(row.record(str(case_id), neighbours))
+        case_ids.append(case_id)
+        splits.append(row.split)
+        first_of_split.setdefault(row.split, f"{file.name}, {place}")
+        is_counterfact &= isinstance(row, _CounterFactRow) and "paraphrases" in row.model_fields_set
+    ids = unique_ids(record.id for record in records)
+    records = [r if r.id == i else replace(r, id=i) for r, i in zip(records, ids, strict=True)]
     return EditFile(
-        records=[row.record(case_id) for row, case_id in zip(rows, case_ids, strict=True)],
-        case_ids=case_ids,
-        is_counterfact=all(isinstance(row, _CounterFactRow) for row in rows),
-        splits=[row.split for row in rows] if has_splits else None,
+        records, case_ids, is_counterfact, splits if uses_splits(first_of_split) else None
     )

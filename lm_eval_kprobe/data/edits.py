@@ -16,7 +16,7 @@ SUBJECT_SLOT = "{}"
 _CHAIN_WORDING = {"P39": " holds the position of", "P54": " plays for", "P108": " works for"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Neighbour:
     """A question whose true answer an edit must not change."""
 
@@ -33,6 +33,7 @@ class EditRecord:
     subject: str
     prompt: str
     old: str
+    """Empty if the file gives none."""
     new: str
     paraphrases: tuple[str, ...]
     neighbours: tuple[Neighbour, ...]

@@ -1,39 +1,33 @@
 """Record types for relational facts and their prompts."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from lm_eval_kprobe.common import KprobeError
-from lm_eval_kprobe.data.ordering import grouped
+from lm_eval_kprobe.data.ordering import grouped, listing
 
 
 class UnknownRelationError(KprobeError):
     def __init__(self, unknown: Sequence[str], available: Sequence[str]) -> None:
         super().__init__(
-            f"The data has no relation {', '.join(unknown)}; it has {', '.join(available)}. "
+            f"The data has no relation {listing(unknown)}; it has {listing(available)}. "
             'To choose relations for some tasks only, write {"kprobe_lama": {"relations": [...]}}.'
         )
         self.names = unknown
 
 
-@dataclass(frozen=True)
-class Fact:
-    relation: str
-    subject: str
-    object: str
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Prompt:
-    """A sentence with [X] for the subject and [Y] for the object."""
+    """A sentence with [Y] for the object, and [X] for the subject unless it is one fact's own."""
 
     text: str
 
     @property
     def subject_first(self) -> bool:
-        return self.text.index("[X]") < self.text.index("[Y]")
+        before, _, after = self.text.partition("[Y]")
+        return "[X]" in before or (bool(before.strip()) and "[X]" not in after)
 
     def around_object(self, subject: str) -> tuple[str, str]:
         """Return the text before and after the object. The subject is never searched for slots."""
@@ -44,6 +38,17 @@ class Prompt:
         return "___".join(self.around_object(subject))
 
 
+@dataclass(frozen=True, slots=True)
+class Fact:
+    relation: str
+    subject: str
+    object: str
+    prompt: Prompt | None = None
+    """Its own sentence, in place of the relation's prompt."""
+    wrong: tuple[str, ...] = ()
+    """Its own wrong answers, in place of the relation's other objects."""
+
+
 @dataclass(frozen=True)
 class Relation:
     name: str
@@ -52,6 +57,10 @@ class Relation:
     prompts: tuple[Prompt, ...] = ()
     train: tuple[Fact, ...] = ()
     answer_list: tuple[str, ...] = ()
+    aliases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The other names of each object that has any."""
+    untested: tuple[Fact, ...] = ()
+    """The facts of other splits whose objects count as true."""
 
     @cached_property
     def objects(self) -> tuple[str, ...]:
@@ -80,6 +89,7 @@ def select_relations(available: Iterable[str], wanted: Collection[str] | None) -
     names = list(available)
     if wanted is None:
         return names
-    if unknown := sorted(set(wanted) - set(names)):
+    wanted = set(wanted)
+    if unknown := sorted(wanted - set(names)):
         raise UnknownRelationError(unknown, names)
     return [name for name in names if name in wanted]

@@ -1,6 +1,7 @@
 """Folders of tables, whose paths name relations and splits."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lm_eval_kprobe.common import KprobeError, digest
@@ -20,25 +21,25 @@ class Member:
     split: SplitName | None = None
 
 
-def open_members(path: Path, role: str, inputs: Inputs) -> list[Member]:
+def open_members(path: Path, role: str, inputs: Inputs) -> Iterator[Member]:
     """Open one file, or a folder of RELATION.*, RELATION/SPLIT.* or SPLIT/RELATION.* files."""
     if not path.is_dir():
-        return [Member(inputs.open(role, path))]
-    members = []
+        yield Member(inputs.open(role, path))
+        return
+    contents = []
     for table in filter(_is_table, sorted(path.rglob("*"))):
-        file = inputs.open(role, table)
-        stem, parent = Path(table.name.removesuffix(".gz")).stem, table.resolve().parent.name
-        if split := split_named(stem):
-            members.append(Member(file, parent, split))
-        else:
-            members.append(
-                Member(file, stem, None if table.parent == path else split_named(parent))
-            )
-    if not members:
+        file = replace(inputs.open(role, table), folder=str(path))
+        relation, parent = Path(table.name.removesuffix(".gz")).stem, table.resolve().parent.name
+        if split := split_named(relation):
+            relation = parent
+        elif table.parent != path:
+            split = split_named(parent)
+        contents.append((relation, split, file.sha256))
+        yield Member(file, relation, split)
+    if not contents:
         raise KprobeError(f"{path} holds no tables ({', '.join(_SUFFIXES)}). Name a file.")
     # Which file has which name matters too, and the files' own hashes do not cover it.
-    inputs.record(role, digest([(m.relation, m.split, m.file.sha256) for m in members]))
-    return members
+    inputs.record(role, digest(contents))
 
 
 def _is_table(path: Path) -> bool:

@@ -7,15 +7,14 @@ import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.common import KprobeError, warn_once
 from lm_eval_kprobe.data.parsing import MAX_FILE_BYTES, InputFile, too_large
 
-Grid = Iterator[tuple[str, list[Any]]]
+Grid = Iterator[tuple[str, list[str]]]
 """The rows that are not blank, each with its place in the file."""
 
-DELIMITERS = "\t,;|"
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-_PLAIN_NUMBER_FORMATS = ("General", "0", "@")
+# A cell such as `"Weird Al" Yankovic`. No spreadsheet writes one, so its quotes are text.
+_OPENS_WITH_A_QUOTATION = re.compile(r'"(?<![^\t]")[^"\t\n]+" *[^"\s][^\t\n]*')
 
 
 class UnreadableCell(str):
@@ -23,26 +22,26 @@ class UnreadableCell(str):
 
 
 def delimited(file: InputFile, delimiter: str) -> Grid:
-    for number, line in file.lines():
-        # Each row is one line. Otherwise a stray quote would swallow the rows after it.
-        if delimiter == "\t":
-            cells = [_unquoted(cell) for cell in line.split("\t")]
-        else:
-            try:
-                cells = next(
-                    csv.reader([line], delimiter=delimiter, skipinitialspace=True, strict=True)
-                )
-            except csv.Error as error:
-                problem = f"has broken quotes, a line break or too much text ({error})"
-                cells = [UnreadableCell(problem)]
-        if any(cell.strip() for cell in cells):
-            yield f"line {number}", cells
+    lines = (line for _, line in file.all_lines())
+    if delimiter == "\t":
+        lines = (_OPENS_WITH_A_QUOTATION.sub(_quoted, line) for line in lines)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    while True:
+        line = reader.line_num + 1
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:  # not raised here, since the delimiter may be the wrong one
+            cells = [UnreadableCell(f"has broken quotes or too long a cell ({error})")]
+        if reader.line_num > line and any(c.count(delimiter) >= len(cells) - 1 > 0 for c in cells):
+            warn_once(f"{file.name}: a quote joins lines {line} to {reader.line_num} into one row.")
+        if any(map(str.strip, cells)):
+            yield f"line {line}", cells
 
 
-def _unquoted(cell: str) -> str:
-    """Undo a spreadsheet's quoting. Other quotes in tab-separated text are part of the text."""
-    quoted = re.fullmatch(r'"((?:[^"]|"")*)"', cell.strip())
-    return quoted[1].replace('""', '"') if quoted else cell
+def _quoted(cell: re.Match[str]) -> str:
+    return '"{}"'.format(cell[0].replace('"', '""'))
 
 
 def worksheets(file: InputFile) -> Iterator[Grid]:
@@ -54,38 +53,32 @@ def worksheets(file: InputFile) -> Iterator[Grid]:
                 raise too_large(file.name)
         book = load_workbook(io.BytesIO(file.unzipped), read_only=True, data_only=True)
     except (zipfile.BadZipFile, KeyError, OSError, SyntaxError, ValueError) as error:
-        raise KprobeError(
-            f"{file.name} is no readable workbook. Save it as xlsx or CSV."
-        ) from error
+        raise KprobeError(f"{file.name} is no readable workbook. Save it as xlsx.") from error
     return map(_sheet_rows, book.worksheets)
 
 
 def _sheet_rows(sheet: Any) -> Grid:
     sheet.reset_dimensions()  # formatting alone can make a sheet claim a million rows
     for number, row in enumerate(sheet.iter_rows(), start=1):
-        cells = [_shown_text(cell) for cell in row]
-        if any(cell.strip() for cell in cells):
+        if any(map(str.strip, cells := [_shown_text(cell) for cell in row])):
             yield f"sheet {sheet.title!r}, row {number}", cells
 
 
 def _shown_text(cell: Any) -> str:
-    if cell.value is None:
-        return ""
     if cell.data_type == "e":
         return UnreadableCell(f"holds the error {cell.value}")
-    if isinstance(cell.value, str | bool) or (
-        cell.data_type == "n" and cell.number_format in _PLAIN_NUMBER_FORMATS
-    ):
-        return str(cell.value)
+    is_plain = cell.data_type == "n" and cell.number_format in ("General", "0", "@")
+    if is_plain or isinstance(cell.value, str | bool | None):
+        return "" if cell.value is None else str(cell.value)
     return UnreadableCell("is a date or a formatted number; format the column as text")
 
 
 def as_csv(rows: Iterable[Sequence[object]]) -> str:
     """Format rows so that a spreadsheet shows their text, and never runs it as a formula."""
-    out = io.StringIO()
-    csv.writer(out).writerows([_defused(cell) for cell in row] for row in rows)
+    csv.writer(out := io.StringIO()).writerows([_defused(cell) for cell in row] for row in rows)
     return out.getvalue()
 
 
 def _defused(cell: object) -> object:
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
+    is_formula = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{cell}" if is_formula else cell

@@ -1,6 +1,6 @@
 """Opens a task's input files, and remembers their hashes for its signature."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,12 +9,15 @@ from lm_eval_kprobe.data import store
 from lm_eval_kprobe.data.parsing import MAX_FILE_BYTES, InputFile, too_large
 from lm_eval_kprobe.data.sources import pinned_file, source_of
 
+_LEFT_OUT = ("bad_records", "aliases_dropped", "neighbours_without_answer")
+
 
 class Inputs:
     """Everything that one task reads goes through one of these."""
 
     def __init__(self) -> None:
         self._hashes: defaultdict[str, set[str]] = defaultdict(set)
+        self._tallies: defaultdict[str, Counter[str]] = defaultdict(Counter)
 
     def published(self, path: str) -> InputFile:
         file = self.open(source_of(path), store.fetch(pinned_file(path)))
@@ -33,7 +36,7 @@ class Inputs:
             raise KprobeError(
                 f"Cannot read {path} (given as {role}): {error.strerror}. Check the path."
             ) from error
-        file = InputFile(str(path), content)
+        file = InputFile(str(path), content, tally=self._tallies[role])
         self.record(role, file.sha256)
         return file
 
@@ -42,4 +45,12 @@ class Inputs:
         self._hashes[role].add(content_hash)
 
     def hashes(self) -> dict[str, str]:
-        return {role: digest(sorted(hashes)) for role, hashes in sorted(self._hashes.items())}
+        return {
+            role: digest(sorted(hashes) + ["reading 2"] * bool(self._tallies[role]["reread"]))
+            for role, hashes in sorted(self._hashes.items())
+        }
+
+    def counts(self) -> dict[str, int]:
+        """Return what the readers left out, by reason."""
+        total = sum(self._tallies.values(), Counter())
+        return {reason: total[reason] for reason in _LEFT_OUT if total[reason]}

@@ -5,16 +5,24 @@ import tarfile
 from collections.abc import Collection, Sequence
 from typing import Literal
 
+from pydantic import BaseModel
+
+from lm_eval_kprobe.data.columns import column
 from lm_eval_kprobe.data.facts import Fact, Prompt, Relation, select_relations
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.data.own_facts import FactRow
 from lm_eval_kprobe.data.parsing import InputFile
 from lm_eval_kprobe.data.prompt_sets import prompt_rows
 from lm_eval_kprobe.data.sources import is_published
 from lm_eval_kprobe.data.tables import read_records
+from lm_eval_kprobe.data.text import VerbatimText
 
 PublishedPrompts = Literal["manual", "mine", "paraphrase", "manual_paraphrase", "pararel"]
 TrainingSet = Literal["autoprompt", "lpaqa"]
+
+
+class _FactRow(BaseModel):
+    subject: VerbatimText = column("sub_label", "sub")
+    object: VerbatimText = column("obj_label", "obj")
 
 
 def read_trex(
@@ -83,7 +91,7 @@ def read_common_vocabulary(inputs: Inputs) -> tuple[str, ...]:
 
 
 def _facts(file: InputFile, relation: str) -> tuple[Fact, ...]:
-    return tuple(Fact(relation, row.subject, row.object) for row in read_records(file, FactRow))
+    return tuple(Fact(relation, row.subject, row.object) for row in read_records(file, _FactRow))
 
 
 def _prompts(

@@ -3,7 +3,7 @@
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from itertools import chain, zip_longest
+from itertools import chain
 from typing import Protocol, TypeVar
 
 T = TypeVar("T")
@@ -43,13 +43,21 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 
 def round_robin(groups: Iterable[Iterable[T]]) -> list[T]:
     """Deal one item from each group in turn, so that any first N are a fair mix."""
-    return [item for item in chain.from_iterable(zip_longest(*groups)) if item is not None]
+    turns = grouped(chain.from_iterable(map(enumerate, groups)), lambda entry: entry[0])
+    return [item for turn in turns.values() for _, item in turn]
 
 
 def dealt(items: Iterable[GroupedT]) -> list[GroupedT]:
     """Deal the groups' items in turn, each group in the hash order of its ids."""
     groups = grouped(items, lambda item: item.group).values()
     return round_robin(hash_order(group, lambda item: item.id) for group in groups)
+
+
+def listing(names: Iterable[str], most: int = 50) -> str:
+    """Join names for a message, which stays short however many or long they are."""
+    shown = [name[:60] for name in names]
+    more = f" and {len(shown) - most:,} more" if len(shown) > most else ""
+    return ", ".join(shown[:most]) + more
 
 
 def batched(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:

@@ -1,46 +1,26 @@
 """Reads a user's facts, and divides them into those to test and those to fit on."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from sys import intern
 from unicodedata import normalize
 
-from pydantic import BaseModel, model_validator
-
-from lm_eval_kprobe.common import KprobeError, log
-from lm_eval_kprobe.data.facts import Fact
+from lm_eval_kprobe.common import KprobeError, log, warn_once
+from lm_eval_kprobe.data.fact_rows import FactRow, QuestionRow, SentenceRow
+from lm_eval_kprobe.data.facts import Fact, Prompt
 from lm_eval_kprobe.data.folders import Member, open_members
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.data.ordering import grouped, hash_order
-from lm_eval_kprobe.data.parsing import OptionalText, Text
-from lm_eval_kprobe.data.splits import SplitField, SplitName, uses_splits
-from lm_eval_kprobe.data.tables import column, read_table
+from lm_eval_kprobe.data.ordering import hash_order
+from lm_eval_kprobe.data.splits import SplitName, uses_splits
+from lm_eval_kprobe.data.tables import Layout, Table
 
 ONLY_RELATION = "facts"
-RELATION_COLUMNS = (
-    "relation",
-    "predicate_id",
-    "relation_id",
-    "predicate",
-    "pred",
-    "rel",
-    "property",
-)
-
-
-class FactRow(BaseModel):
-    subject: Text = column("subject", "subject_label", "sub_label", "sub", "head", "entity")
-    object: Text = column("object", "object_label", "obj_label", "obj", "tail", "answer")
-    relation: OptionalText = column(*RELATION_COLUMNS, default="")
-    split: SplitField = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _prefer_labels(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        """Beside `subject_label`, the column `subject` holds ids."""
-        ids = {name for name in ("subject", "object") if f"{name}_label" in fields}
-        return {name: value for name, value in fields.items() if name not in ids}
+_LIKELY_SEPARATOR = re.compile(r"\|+|;")
+_NEEDS_A_GAP = "should hold one gap: [MASK], [Y] or ___."
+_BARE_FACTS = Layout(dict.fromkeys(("aliases", "wrong", "sentence", "question")))
 
 
 @dataclass(frozen=True)
@@ -48,79 +28,138 @@ class DividedFacts:
     test: tuple[Fact, ...]
     train: tuple[Fact, ...]
     answers: tuple[str, ...]
+    aliases: Mapping[str, tuple[str, ...]]
+    untested: tuple[Fact, ...]
 
 
-@dataclass(frozen=True)
-class _Entry:
+@dataclass
+class _Found:
+    """One relation's facts, as the files have them."""
+
     place: str
-    fact: Fact
-    split: SplitName | None
+    facts: defaultdict[SplitName | None, list[Fact]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
+    aliases: set[tuple[str, str]] = field(default_factory=set)
+    """(object, alias) pairs."""
 
 
-def read_facts(path: Path, inputs: Inputs, seed: int | None) -> dict[str, DividedFacts]:
+def read_facts(
+    path: Path, inputs: Inputs, seed: int | None, layout: Layout | None = None
+) -> dict[str, DividedFacts]:
     """Read a file or a folder, by relation.
 
     A `split` field decides what is tested. Without one, `seed` halves each relation's subjects,
-    and None tests them all.
+    and None tests them all. Without a `layout`, only relations, subjects and objects are read.
     """
-    entries = [entry for member in open_members(path, "facts", inputs) for entry in _read(member)]
-    _require_one_spelling(entries)
-    has_splits = uses_splits([(entry.place, entry.split) for entry in entries])
+    relations: dict[str, _Found] = {}
+    splits: dict[SplitName | None, str] = {}
+    for member in open_members(path, "facts", inputs):
+        for place, row, prompt in _rows(member, layout or _BARE_FACTS):
+            name = intern(row.relation or member.relation or ONLY_RELATION)
+            split, place = row.split or member.split, f"{member.file.name}, {place}"
+            splits.setdefault(split, place)
+            found = relations.get(name) or relations.setdefault(name, _Found(place))
+            subject = row.subject or (prompt.question("") if prompt else "")
+            wrong = tuple(word for word in dict.fromkeys(row.wrong) if word not in row.object)
+            for gold, aliases in zip(row.object, row.names(), strict=True):
+                found.facts[split].append(Fact(name, subject, intern(gold), prompt, wrong))
+                found.aliases.update((gold, alias) for alias in aliases if alias != gold)
+            if prompt or wrong or row.aliases:
+                member.file.sign_as_reread()
+    _require_one_spelling(relations)
+    has_splits = uses_splits(splits)
     divided = {
-        name: _by_split(own) if has_splits else _by_seed([entry.fact for entry in own], seed)
-        for name, own in grouped(entries, lambda entry: entry.fact.relation).items()
+        name: facts
+        for name, found in relations.items()
+        if (facts := _divided(found, seed, member.file.tally)).test
     }
-    divided = {name: facts for name, facts in divided.items() if facts.test}
 
     rule = "all are tested" if seed is None else f"seed {seed} divides the subjects in half"
+    total = sum(len(facts) for found in relations.values() for facts in found.facts.values())
     tested = sum(len(facts.test) for facts in divided.values())
     training = sum(len(facts.train) for facts in divided.values())
     log.info(
         "%s has %d facts in %d relations: %s (%d test, %d training, %d unused).",
-        *(path.name, len(entries), len(divided), "the field split decides" if has_splits else rule),
-        *(tested, training, len(entries) - tested - training),
+        *(path.name, total, len(divided), "the field split decides" if has_splits else rule),
+        *(tested, training, total - tested - training),
     )
     return divided
 
 
-def _by_split(entries: list[_Entry]) -> DividedFacts:
-    test = tuple(entry.fact for entry in entries if entry.split == "test")
-    tested = set(test)
-    train = tuple(e.fact for e in entries if e.split == "train" and e.fact not in tested)
-    return DividedFacts(test, train, _objects(test))
+def _divided(found: _Found, seed: int | None, tally: Counter[str]) -> DividedFacts:
+    if facts := found.facts[None]:
+        # By subject, so that no subject is both fitted on and tested.
+        subjects = set() if seed is None else {fact.subject for fact in facts}
+        training = set(hash_order(subjects, lambda name: f"{seed}/{name}")[: len(subjects) // 2])
+        test = tuple(fact for fact in facts if fact.subject not in training)
+        train = tuple(fact for fact in facts if fact.subject in training)
+    else:
+        facts = found.facts["test"]
+        test, tested = tuple(facts), {(fact.subject, fact.object) for fact in facts}
+        train = tuple(f for f in found.facts["train"] if (f.subject, f.object) not in tested)
+    answers = tuple(sorted({fact.object for fact in facts}))
+    candidates = {*answers, *(word for fact in test for word in fact.wrong)}
+    aliases = _unambiguous(found.aliases, candidates, tally)
+    return DividedFacts(test, train, answers, aliases, (*train, *found.facts["dev"]))
 
 
-def _by_seed(facts: list[Fact], seed: int | None) -> DividedFacts:
-    # By subject, so that no subject is both fitted on and tested.
-    subjects = hash_order({fact.subject for fact in facts}, lambda subject: f"{seed}/{subject}")
-    training = set() if seed is None else set(subjects[: len(subjects) // 2])
-    return DividedFacts(
-        test=tuple(fact for fact in facts if fact.subject not in training),
-        train=tuple(fact for fact in facts if fact.subject in training),
-        answers=_objects(facts),
-    )
+def _unambiguous(
+    pairs: Iterable[tuple[str, str]], candidates: set[str], tally: Counter[str]
+) -> dict[str, tuple[str, ...]]:
+    """Drop an alias that also names another candidate: it would tie the two for every subject."""
+    pairs = sorted(pair for pair in pairs if pair[0] in candidates)
+    uses = Counter(alias for _, alias in pairs)
+    kept = defaultdict(list)
+    for name, alias in pairs:
+        if uses[alias] > 1 or alias in candidates:
+            tally["aliases_dropped"] += 1
+        else:
+            kept[name].append(alias)
+    return {name: tuple(aliases) for name, aliases in kept.items()}
 
 
-def _objects(facts: Iterable[Fact]) -> tuple[str, ...]:
-    return tuple(sorted({fact.object for fact in facts}))
-
-
-def _read(member: Member) -> Iterator[_Entry]:
-    table = read_table(member.file, FactRow)
-    names_relations = any(row.relation for _, row in table)
+def _rows(member: Member, layout: Layout) -> Iterator[tuple[str, FactRow, Prompt | None]]:
+    file, name = member.file, member.file.folder or member.file.name
+    table = Table(file, FactRow, SentenceRow, QuestionRow, layout=layout)
+    # The first place of each kind of row.
+    has_relation: dict[bool, str] = {}
+    has_gap: dict[bool, str] = {}
+    may_be_joined = not layout.separator
     for place, row in table:
-        if names_relations and not row.relation:
-            raise member.file.error(place, "field 'relation' is empty, but other facts have one.")
-        fact = Fact(row.relation or member.relation or ONLY_RELATION, row.subject, row.object)
-        yield _Entry(f"{member.file.name}, {place}", fact, row.split or member.split)
+        prompt = row.prompt()
+        is_meant = not row.subject or True in has_gap or layout.columns.get("sentence")
+        if not prompt and (row.question or (row.sentence and is_meant)):
+            asked = "question" if row.question else "sentence"
+            table.reject(file.error(place, f"field {asked!r} {_NEEDS_A_GAP}"))
+            continue
+        if row.sentence and not row.question:
+            has_gap.setdefault(bool(prompt), place)
+        has_relation.setdefault(bool(row.relation), place)
+        table.count(len(row.object) - 1)
+        for cell in (row.object, row.wrong, *row.names()) if may_be_joined else ():
+            if len(cell) == 1 and (mark := _LIKELY_SEPARATOR.search(cell[0])):
+                may_be_joined = False
+                warn_once(
+                    f"{file.name}, {place}: {cell[0][:60]!r} is read as one name. If it is "
+                    f'several, set the option `separator` to "{mark[0]}".'
+                )
+        yield place, row, prompt
+    if len(has_relation) > 1:
+        raise file.error(has_relation[False], "field 'relation' is empty, but others have one.")
+    if len(has_gap) > 1:
+        raise file.error(has_gap[False], f"field 'sentence' {_NEEDS_A_GAP} Others do.")
+    if False in has_gap:
+        warn_once(f"{name}: ignoring the facts' sentences. To be asked, each {_NEEDS_A_GAP}")
 
 
-def _require_one_spelling(entries: list[_Entry]) -> None:
+def _require_one_spelling(relations: Mapping[str, _Found]) -> None:
     """A relation that is typed in two ways would silently become two relations."""
     spellings: dict[str, str] = {}
-    for name, (first, *_) in grouped(entries, lambda entry: entry.fact.relation).items():
+    for name, found in relations.items():
         plain = " ".join(normalize("NFKC", name).casefold().rstrip(".").split())
         if (other := spellings.setdefault(plain, name)) != name:
             raise KprobeError(
-                f"{first.place}: field 'relation' is {name!r}, but elsewhere {other!r}. Use one."
+                f"{found.place}: field 'relation' is {name[:60]!r}, but elsewhere "
+                f"{other[:60]!r}. Use one."
             )

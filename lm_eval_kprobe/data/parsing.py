@@ -1,87 +1,46 @@
 """Bytes to text and JSON, with limits, and with errors that name the file, place and field."""
 
-import codecs
 import gzip
 import hashlib
 import io
 import json
-import re
 import zlib
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import PurePath
-from typing import IO, Annotated, Any, Literal, TypeVar
-from unicodedata import normalize
+from typing import IO, Any, Literal, TypeVar
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    StringConstraints,
-    ValidationError,
-    ValidationInfo,
-)
+from pydantic import AfterValidator, BaseModel, ValidationError
 
 from lm_eval_kprobe.common import KprobeError
 
+# Together these keep a reader within 4 GB. Text takes up to four bytes a character.
 MAX_FILE_BYTES = 512 * 2**20
+MAX_HELD_BYTES = 128 * 2**20
 MAX_LINE_CHARACTERS = 2**22
-_PRINTED_LIST = re.compile(r"""\[+["'].*["']\]+""")
-_GZIP_MAGIC = b"\x1f\x8b"
+MAX_RECORDS = 1_000_000
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
-
-
-def tidy(text: str) -> str:
-    """Remove the differences that editors make and that people cannot see."""
-    if text.isascii():
-        return text
-    spaced = text.replace("\N{NO-BREAK SPACE}", " ").replace("\N{ZERO WIDTH SPACE}", "")
-    return normalize("NFC", spaced)
-
-
-def _tidy_unless_published(text: str, info: ValidationInfo) -> str:
-    if "\0" in text or "\x1b" in text:
-        raise ValueError("should hold no control characters")
-    if _PRINTED_LIST.fullmatch(text):
-        raise ValueError("should be text; for lists, save the file as JSON or Parquet")
-    return text if info.context == "published" else tidy(text)
-
-
-VerbatimText = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
-Text = Annotated[VerbatimText, AfterValidator(_tidy_unless_published)]
-OptionalText = Annotated[
-    str,
-    StringConstraints(strip_whitespace=True),
-    BeforeValidator(lambda value: value or ""),
-    AfterValidator(_tidy_unless_published),
-]
+# Numbers stay as they were written: an answer such as 1.50 is text. NaN is pandas' empty cell.
+_JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
 
 
 def stream_lines(name: str, stream: IO[bytes]) -> Iterator[tuple[int, str]]:
-    """Yield the numbered lines, ends included, of UTF-8 or UTF-16 text that may be gzipped.
-
-    Any other encoding could only be guessed, and a wrong guess would change names silently.
-    """
+    """Yield the numbered lines, ends included, of UTF-8 or UTF-16 text that may be gzipped."""
     with _unzipped(name, stream) as plain:
         encoding = json.detect_encoding(plain.read(4))
         plain.seek(0)
         # Bad bytes become lone surrogates, so that the error can name their line.
-        errors = "surrogateescape" if codecs.lookup(encoding).name.startswith("utf-8") else "strict"
-        text = io.TextIOWrapper(plain, encoding, errors)
-        number = 0
+        text, number = io.TextIOWrapper(plain, encoding, "surrogateescape"), 0
         try:
             while line := text.readline(MAX_LINE_CHARACTERS + 1):
                 number += 1
                 if len(line) > MAX_LINE_CHARACTERS:
-                    raise KprobeError(
-                        f"{name}, line {number}: longer than the limit of "
-                        f"{MAX_LINE_CHARACTERS:,} characters. Put each record on its own line."
-                    )
-                if not line.isascii():
-                    line.encode()
+                    raise too_large(f"{name}, line {number}", f"{MAX_LINE_CHARACTERS:,} characters")
+                line.encode()
                 yield number, line
         except UnicodeError as error:
             raise _not_utf8(name, number) from error
@@ -89,7 +48,7 @@ def stream_lines(name: str, stream: IO[bytes]) -> Iterator[tuple[int, str]]:
 
 @contextmanager
 def _unzipped(name: str, stream: IO[bytes]) -> Iterator[Any]:
-    is_zipped = stream.read(2) == _GZIP_MAGIC
+    is_zipped = stream.read(2) == b"\x1f\x8b"
     stream.seek(0)
     try:
         yield gzip.GzipFile(fileobj=stream) if is_zipped else stream
@@ -101,10 +60,8 @@ def _not_utf8(name: str, line: int) -> KprobeError:
     return KprobeError(f"{name}, line {line}: not UTF-8 text. Save the file as UTF-8.")
 
 
-def too_large(name: str) -> KprobeError:
-    return KprobeError(
-        f"{name} holds more than the limit of {MAX_FILE_BYTES // 2**20} MB. Split it up."
-    )
+def too_large(name: str, limit: str = f"{MAX_FILE_BYTES >> 20} MB") -> KprobeError:
+    return KprobeError(f"{name} holds more than the limit of {limit}. Split it up.")
 
 
 @dataclass(frozen=True)
@@ -112,6 +69,10 @@ class InputFile:
     name: str
     content: bytes
     origin: Literal["published", "own"] = "own"
+    folder: str = ""
+    """The folder that the user named, if the file is one of several."""
+    tally: Counter[str] = field(default_factory=Counter)
+    """What reading has counted. The files of one folder share it."""
 
     @property
     def suffix(self) -> str:
@@ -124,6 +85,10 @@ class InputFile:
     def error(self, place: str, problem: str) -> KprobeError:
         return KprobeError(f"{self.name}, {place}: {problem}")
 
+    def sign_as_reread(self) -> None:
+        """Note that release 0.1.0 took this file to mean something else, so its runs differ."""
+        self.tally["reread"] = 1
+
     @cached_property
     def unzipped(self) -> bytes:
         with _unzipped(self.name, io.BytesIO(self.content)) as stream:
@@ -133,6 +98,11 @@ class InputFile:
         return content
 
     @cached_property
+    def opening(self) -> str:
+        """Enough of the text to tell its format."""
+        return self.unzipped[:8192].decode(json.detect_encoding(self.unzipped), "ignore").lstrip()
+
+    @property
     def text(self) -> str:
         try:
             return self.unzipped.decode(json.detect_encoding(self.unzipped))
@@ -140,6 +110,8 @@ class InputFile:
             raise _not_utf8(self.name, self.unzipped.count(b"\n", 0, error.start) + 1) from error
 
     def all_lines(self) -> Iterator[tuple[int, str]]:
+        if self.unzipped.count(b"\n") > MAX_RECORDS + 1:  # one for a header
+            raise too_large(self.name, f"{MAX_RECORDS:,} lines")
         return stream_lines(self.name, io.BytesIO(self.unzipped))
 
     def lines(self) -> Iterator[tuple[int, str]]:
@@ -147,6 +119,8 @@ class InputFile:
         return ((n, line.removesuffix("\n")) for n, line in self.all_lines() if line.strip())
 
     def json(self) -> Any:
+        if len(self.unzipped) > MAX_HELD_BYTES:
+            raise too_large(self.name, f"{MAX_HELD_BYTES >> 20} MB for JSON that is not JSON Lines")
         return parse_json(self.name, self.text)
 
     def validate(self, model: type[ModelT], fields: object, place: str) -> ModelT:
@@ -159,9 +133,8 @@ class InputFile:
 
 
 def parse_json(name: str, text: str, first_line: int = 1) -> Any:
-    """Parse JSON, keeping each number as it was written: an answer such as 1.50 is text."""
     try:
-        return json.loads(text, parse_int=str, parse_float=str)
+        return _JSON.decode(text)
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
         raise KprobeError(f"{name}, line {line}: not valid JSON ({error.msg}). Fix it.") from error
@@ -180,17 +153,20 @@ def readable_version(newest: int) -> AfterValidator:
     return AfterValidator(check)
 
 
-def explain(error: ValidationError) -> str:
-    """Say in one sentence which field is wrong first, and what was expected."""
+def explain(error: ValidationError, columns: Mapping[str, str] | None = None) -> str:
+    """Say which field is wrong first, and how. `columns` holds the file's names for the fields."""
     problem = error.errors()[0]
-    field = ".".join(map(str, problem["loc"]))
+    path = list(map(str, problem["loc"]))
+    if columns and path:
+        path = [columns.get(path[0], path[0]), *(step for step in path[1:] if not step.isdigit())]
+    name = ".".join(path)
     if problem["type"] == "missing":
-        return f"{field!r} is missing."
+        return f"{name!r} is missing."
     if problem["type"] == "extra_forbidden":
-        return f"{field!r} is not known. Correct or remove it."
-    if problem["type"] == "string_too_short" or problem["input"] is None:
-        return f"{field!r} is empty; expected a value."
+        return f"{name!r} is not known. Correct or remove it."
+    if problem["input"] is None or problem.get("ctx", {}).get("min_length") == 1:
+        return f"{name!r} is empty; expected a value."
     expected = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    if not field:  # a check of several fields, whose message names them
+    if not name:  # a check of several fields, whose message names them
         return f"{expected}."
-    return f"{field!r} {expected}, not {problem['input']!r:.80}."
+    return f"{name!r} {expected}, not {problem['input']!r:.80}."

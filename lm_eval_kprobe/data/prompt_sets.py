@@ -1,21 +1,30 @@
 """Reads and writes sets of prompts. The empty relation stands for all relations."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel
 
+from lm_eval_kprobe.common import warn_once
 from lm_eval_kprobe.data.cache import write_atomically
+from lm_eval_kprobe.data.columns import column
+from lm_eval_kprobe.data.fact_rows import RELATION_COLUMNS
 from lm_eval_kprobe.data.facts import Prompt, with_both_slots
 from lm_eval_kprobe.data.folders import open_members
+from lm_eval_kprobe.data.grids import UnreadableCell, delimited
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.data.own_facts import RELATION_COLUMNS
-from lm_eval_kprobe.data.parsing import InputFile, OptionalText, Text, readable_version
-from lm_eval_kprobe.data.tables import column, is_structured, read_table
+from lm_eval_kprobe.data.ordering import grouped
+from lm_eval_kprobe.data.parsing import InputFile, readable_version
+from lm_eval_kprobe.data.rows import format_of
+from lm_eval_kprobe.data.tables import Layout, Table
+from lm_eval_kprobe.data.text import OptionalText, Text
 
 _FORMAT_VERSION = 1
+_MARKUP = re.compile(r"\[(?![XY]\])[^][]+\]|\{[^{}]*\}")
 PromptText = Annotated[Text, AfterValidator(with_both_slots)]
 
 
@@ -33,44 +42,55 @@ class PromptRow(BaseModel):
 class PromptSet:
     entries: tuple[PromptRow, ...] = ()
 
+    @cached_property
+    def _places(self) -> dict[str, list[int]]:
+        return grouped(range(len(self.entries)), lambda place: self.entries[place].relation)
+
     def relations(self) -> list[str]:
-        return list(dict.fromkeys(entry.relation for entry in self.entries))
+        return list(self._places)
 
     def of(self, relation: str) -> tuple[Prompt, ...]:
         """Return the prompts that apply to a relation. The first is its manual prompt."""
-        return tuple(Prompt(e.prompt) for e in self.entries if e.relation in (relation, ""))
+        places = sorted({*self._places.get(relation, ()), *self._places.get("", ())})
+        return tuple(Prompt(self.entries[place].prompt) for place in places)
 
 
-def read_prompts(path: Path, inputs: Inputs) -> PromptSet:
+def read_prompts(path: Path, inputs: Inputs, layout: Layout | None = None) -> PromptSet:
     """Read a table, a text file with one prompt to a line, or a folder of RELATION.* files."""
-    return PromptSet(
-        tuple(
-            row.model_copy(update={"relation": row.relation or member.relation})
-            for member in open_members(path, "prompts", inputs)
-            for row in prompt_rows(member.file)
-        )
+    entries = tuple(
+        row.model_copy(update={"relation": row.relation or member.relation})
+        for member in open_members(path, "prompts", inputs)
+        for row in prompt_rows(member.file, layout)
     )
+    if marked := [found[0] for entry in entries if (found := _MARKUP.search(entry.prompt))]:
+        warn_once(
+            f"{path}: {len(marked):,} of the prompts hold markup, such as {marked[0][:60]}. Only "
+            "[X] and [Y] are filled in, and the rest is scored as text. Write it out in words."
+        )
+    return PromptSet(entries)
 
 
-def prompt_rows(file: InputFile) -> list[PromptRow]:
-    if is_structured(file) or file.suffix in (".csv", ".tsv") or not _starts_with_a_prompt(file):
-        return [row for _, row in read_table(file, PromptRow)]
-    for number, line in file.lines():
-        if "\t" in line.strip():
-            raise file.error(
-                f"line {number}", "holds a tab. A table needs a header: relation, prompt."
-            )
-    return [file.validate(PromptRow, {"prompt": line}, f"line {n}") for n, line in file.lines()]
-
-
-def _starts_with_a_prompt(file: InputFile) -> bool:
-    _, first = next(file.lines(), (0, ""))
-    return "[X]" in first.upper() or "[Y]" in first.upper()
+def prompt_rows(file: InputFile, layout: Layout | None = None) -> list[PromptRow]:
+    is_plain = format_of(file) == "text" and file.suffix not in (".csv", ".tsv")
+    if not (is_plain and re.match(r"[^\r\n]*\[[XYxy]\]", file.opening)):
+        return [row for _, row in Table(file, PromptRow, layout=layout)]
+    rows = []
+    for place, cells in delimited(file, "\t"):  # which undoes a spreadsheet's quotes
+        prompt, *others = filter(str.strip, cells)
+        if others:
+            raise file.error(place, "holds a tab. A table needs a header: relation, prompt.")
+        if isinstance(prompt, UnreadableCell):
+            raise file.error(place, f"the prompt {prompt}.")
+        rows.append(file.validate(PromptRow, {"prompt": prompt}, place))
+    if sum(row.prompt.count('"') for row in rows) < file.text.count('"'):
+        file.sign_as_reread()  # it kept a spreadsheet's quotes
+    return rows
 
 
 def write_prompts(path: Path, given: PromptSet, made: Iterable[PromptRow]) -> int:
     """Write the given prompts, and then those of `made` that are new. Count the latter."""
-    new = [row for row in made if Prompt(row.prompt) not in given.of(row.relation)]
+    known = {(entry.relation, entry.prompt) for entry in given.entries}
+    new = [row for row in made if known.isdisjoint({(row.relation, row.prompt), ("", row.prompt)})]
     lines = (row.model_dump_json(exclude_none=True) for row in (*given.entries, *new))
     write_atomically(path, "".join(f"{line}\n" for line in lines).encode())
     return len(new)

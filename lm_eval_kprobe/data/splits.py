@@ -1,6 +1,6 @@
 """The `split` column of a user's file."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Annotated, Literal, get_args
 
 from pydantic import BeforeValidator
@@ -32,13 +32,16 @@ def split_named(name: str) -> SplitName | None:
     return next((split for split in get_args(SplitName) if split == _standard(name)), None)
 
 
-def uses_splits(placed: Sequence[tuple[str, SplitName | None]]) -> bool:
-    """Tell whether records name their splits. Either all must, with some to test, or none."""
-    if not any(split for _, split in placed):
+def uses_splits(places: Mapping[SplitName | None, str]) -> bool:
+    """Tell whether records name their splits, given the place where each split is first found.
+
+    Either all must, with some to test, or none.
+    """
+    if not any(places):
         return False
-    for place, split in placed:
-        if not split:
-            raise KprobeError(f"{place}: field 'split' is empty; expected train, dev or test.")
-    if all(split != "test" for _, split in placed):
-        raise KprobeError(f"{placed[0][0]}: no record has the split 'test'. Mark those to test.")
+    if None in places:
+        raise KprobeError(f"{places[None]}: field 'split' is empty; expected train, dev or test.")
+    if "test" not in places:
+        first = next(iter(places.values()))
+        raise KprobeError(f"{first}: no record has the split 'test'. Mark those to test.")
     return True

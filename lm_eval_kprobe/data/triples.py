@@ -8,15 +8,17 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, BeforeValidator
 
 from lm_eval_kprobe.common import suggestion
+from lm_eval_kprobe.data.columns import column
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.data.parsing import InputFile, Text
+from lm_eval_kprobe.data.parsing import InputFile
 from lm_eval_kprobe.data.splits import SplitField, SplitName, uses_splits
-from lm_eval_kprobe.data.tables import column, read_table
+from lm_eval_kprobe.data.tables import Layout, Table
+from lm_eval_kprobe.data.text import Text
 
 PublishedSplit = Literal["test", "dev1"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Triple:
     relation: str
     head: str
@@ -69,22 +71,33 @@ def read_known_triples(inputs: Inputs) -> list[Triple]:
 
 
 def read_own_triples(
-    file: InputFile, relations: Collection[str] | None, *, labelled: bool = False
+    file: InputFile,
+    relations: Collection[str] | None,
+    *,
+    labelled: bool = False,
+    layout: Layout | None = None,
 ) -> list[Triple]:
     """Read a table of triples. If `relations` is given, no others are allowed."""
-    table = read_table(file, _TripleRow, positional=("relation", "head", "tail", "label"))
+    table = Table(file, _TripleRow, layout=layout, positional=("relation", "head", "tail", "label"))
+    triples = []
+    splits: dict[SplitName | None, str] = {}
     for place, row in table:
         if relations is not None and row.relation not in relations:
-            raise file.error(
-                place,
-                f"field 'relation' is {row.relation!r}, which has no sentence templates. "
-                f"{suggestion(row.relation, relations)} Without a header, the columns are "
-                "relation, head, tail and label. If `sentences` is concat, any relation goes.",
+            problem = (
+                f"field 'relation' is {row.relation[:60]!r}, which has no sentence templates. "
+                f"{suggestion(row.relation, relations)} If `sentences` is concat, any relation "
+                "goes. Without a header, the columns are relation, head, tail and label; the "
+                "option `columns` maps a header with other names."
             )
-        if labelled and row.label is None:
-            raise file.error(place, "field 'label' is missing; expected 1 or 0, true or false.")
-    uses_splits([(f"{file.name}, {place}", row.split) for place, row in table])
-    return [Triple(row.relation, row.head, row.tail, row.label, row.split) for _, row in table]
+        elif labelled and row.label is None:
+            problem = "field 'label' is missing; expected 1 or 0, true or false."
+        else:
+            splits.setdefault(row.split, f"{file.name}, {place}")
+            triples.append(Triple(row.relation, row.head, row.tail, row.label, row.split))
+            continue
+        table.reject(file.error(place, problem))
+    uses_splits(splits)
+    return triples
 
 
 def _cells(file: InputFile) -> list[list[str]]:

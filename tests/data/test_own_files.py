@@ -53,7 +53,7 @@ KINDS = {
     ),
     "edits": (
         opened(read_edits),
-        ["prompt", "ground_truth", "target_new"],
+        ["prompt", "target_new", "ground_truth"],
         lambda text: ["It is", text, text],
     ),
 }
@@ -144,8 +144,12 @@ def facts(path, seed=None):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", "who,what\nA,B\n", "no header.*Expected the columns subject, object"),
-        ("a.csv", "subject,object\nParis, Texas,USA\n", "line 2: more than 2 cells"),
+        (
+            "a.csv",
+            "who,what\nA,B\n",
+            "line 1: found no 'subject' .* columns who, what",
+        ),
+        ("a.csv", "subject,object\nParis, Texas,USA\n", "line 2: 3 cells for 2 columns"),
         ("a.csv", "subject,object,Object\nA,B,C\n", "two columns are called 'object'"),
         ("a.csv", "subject,object,split\nA,B,test\nC,D,\n", "line 3: field 'split' is empty"),
         ("a.csv", "subject,object,split\nA,B,tset\n", "'split' should be 'train', 'dev' or 'test'"),
@@ -153,14 +157,16 @@ def facts(path, seed=None):
         ("a.csv", "subject,object,relation\nA,B,r\nC,D,\n", "line 3: field 'relation' is empty"),
         ("a.csv", "subject,object,relation\nA,B,born\nC,D,Born\n", "but elsewhere"),
         ("a.csv", "subject,object\nA\0,B\n", "no control characters"),
-        ("a.csv", "subject,object,notes\nApple, Inc.,USA,\n", "line 2: more than 3 cells"),
-        ("a.csv", "subject,object\nA,['B']\n", "for lists, save the file as JSON"),
-        ("a.json", '{\n"facts": []}', "its only record: field 'subject' is missing"),
-        ("a.jsonl", '{"subject": "A"}', "line 1: field 'object' is missing"),
+        ("a.csv", "subject,object,notes\nApple, Inc.,USA,\n", "line 2: 4 cells for 3 columns"),
+        ("a.csv", "subject,object\nA,['B' 'C']\n", "where several are allowed, a JSON list"),
+        ("a.json", '{\n"facts": [{"subject": "A"}]}', "facts.subject.*save that list alone"),
+        ("a.jsonl", '{"subject": "A"}', "line 1: found no 'object' among the columns subject"),
+        ("a.csv", 'subject,object\nA,"B\nC,D\n', "line 2: the row has broken quotes"),
+        ("a.tsv", 'subject\tobject\nA\t"B\nC\tD\n', "line 2: the row has broken quotes"),
         ("a.xlsx", "not a workbook", "no readable workbook"),
         ("a.parquet", "PAR1 and no more", "no readable Parquet"),
         ("a.json", "[" * 100_000, "nested too deeply"),
-        ("a.csv", "x" * (parsing.MAX_LINE_CHARACTERS + 1), "line 1: longer than the limit"),
+        ("a.csv", "x" * (parsing.MAX_LINE_CHARACTERS + 1), "line 1 holds more than the limit"),
     ],
     ids=lambda value: value[:30],
 )

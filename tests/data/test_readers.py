@@ -14,7 +14,8 @@ from lm_eval_kprobe.data.edits import read_wrong_relations, without_lead_ins
 from lm_eval_kprobe.data.facts import Prompt
 from lm_eval_kprobe.data.grids import as_csv
 from lm_eval_kprobe.data.ordering import round_robin, unique_ids
-from lm_eval_kprobe.data.parsing import InputFile, tidy
+from lm_eval_kprobe.data.parsing import InputFile
+from lm_eval_kprobe.data.text import tidy
 from lm_eval_kprobe.data.triples import Triple, read_own_triples
 
 words = st.text(st.characters(categories=["L", "N", "P", "S"]), min_size=1, max_size=8).map(tidy)
@@ -64,9 +65,7 @@ def test_edits_read_the_same_however_they_are_saved(subject, encoding, as_lines,
     ("broken", "message"),
     [
         (record(1, target_new={"str": " "}), "'requested_rewrite.target_new.str' is empty"),
-        (record(1, target_true={}), "'requested_rewrite.target_true.str' is missing"),
         (record(1, prompt="It lies in"), "'requested_rewrite.prompt' should hold {}"),
-        ({"case_id": 1}, "'requested_rewrite' is missing"),
         (record("one"), "'case_id' should be a valid integer"),
     ],
 )
@@ -84,7 +83,7 @@ def test_a_bad_edit_names_the_file_the_record_and_the_field(broken, message):
         (b"[3]", "expected an object"),
         ('["Nîmes"]'.encode("cp1252"), "Save the file as UTF-8"),
         (gzip.compress(b"[]", mtime=0)[:-4], "damaged gzip"),
-        (json.dumps([record(7), record(7)]).encode(), "case_id 7: used 2 times"),
+        (json.dumps([record(7), record(7)]).encode(), "record 2: record 1 has the case_id 7 too"),
     ],
 )
 def test_a_bad_edit_file_names_the_cause(content, message):
@@ -120,12 +119,12 @@ def test_triples_without_a_header_keep_numbers_and_na_as_text():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("IsA,cat,pet\nIsA,dog\n", "line 2: field 'tail' is missing"),
+        ("IsA,cat,pet\nIsA,dog\n", "line 2: 2 cells for 3 columns"),
         ("IsA,cat,pet\nIsA,,pet\n", "line 2: field 'head' is empty"),
-        ("IsA,cat,pet\nIsA,salt, pepper,pair\n", "line 2: more than 3 cells"),
+        ("IsA,cat,pet\nIsA,salt, pepper,pair\n", "line 2: 4 cells for 3 columns"),
         ("IsA,cat,pet, small\n", "line 1: field 'label'"),
         ('IsA,cat,"pet\nIsA,dog,pet\n', "line 1: the row has broken quotes"),
-        ("IsA,cat\n", "line 1: field 'tail' is missing"),
+        ("IsA,cat\n", "line 1: found no 'tail'"),
         ("isa,cat,pet\n", "line 1: .* no sentence templates"),
         ("relation,head,tail\n", "no records"),
     ],

@@ -1,0 +1,134 @@
+"""Which of a file's columns fill which fields of a record type.
+
+A record type is a pydantic model whose fields list the names that they go by. A field that is a
+tuple takes several values, from any number of columns.
+"""
+
+import json
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import cache, lru_cache
+from typing import Any, Generic, get_origin
+
+from pydantic import AliasChoices, BaseModel, Field
+
+from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.data.ordering import listing
+from lm_eval_kprobe.data.parsing import ModelT
+
+ColumnMap = Mapping[str, str | Sequence[str] | None]
+"""From a field to the file's column or columns for it, or to None for no column."""
+_NUMBERED = re.compile(r"(\D+?)_?(\d{1,9})")
+
+
+def column(*names: str, default: Any = ...) -> Any:
+    """Declare a field by its names. The first one found counts, and every one like "wrong#"."""
+    return Field(default, validation_alias=AliasChoices(*names))
+
+
+@lru_cache(maxsize=1024)
+def plain(name: str) -> str:
+    return re.sub(r"[\s-]+|(?<=[a-z]{2})(?=[A-Z])", "_", name.strip()).casefold()
+
+
+@cache
+def _names(model: type[BaseModel]) -> dict[str, list[str]]:
+    aliases = {field: info.validation_alias for field, info in model.model_fields.items()}
+    return {field: getattr(alias, "choices", [field]) for field, alias in aliases.items()}
+
+
+@dataclass(frozen=True)
+class Match(Generic[ModelT]):
+    model: type[ModelT]
+    sources: list[tuple[str, list[str], bool]]
+    """For each field found: the model's name for it, its columns, and whether it is a tuple."""
+    missing: list[str]
+    """The required fields that were not found."""
+
+    @property
+    def share_missing(self) -> float:
+        return len(self.missing) / sum(f.is_required() for f in self.model.model_fields.values())
+
+
+class Columns(Generic[ModelT]):
+    def __init__(self, models: Sequence[type[ModelT]], mapping: ColumnMap) -> None:
+        self._models = models
+        self._fields = list(dict.fromkeys(field for model in models for field in _names(model)))
+        self._mapping = mapping
+        self._chosen = {
+            plain(key): [plain(name) for name in ([to] if isinstance(to, str) else to or ())]
+            for key, to in mapping.items()
+        }
+        self.mapped = {name for names in self._chosen.values() for name in names}
+        known = {name for model in models for names in _names(model).values() for name in names}
+        if unknown := self._chosen.keys() - known - set(self._fields):
+            raise KprobeError(
+                f"The option `columns` has the key {min(unknown)!r}. Its keys are fields, and its "
+                f"values are your file's columns. The fields are: {', '.join(self._fields)}."
+            )
+        paths = [name.split(".") for name in known | self.mapped]
+        self._steps = {".".join(path[:n]): path[n] for path in paths for n in range(1, len(path))}
+        self.match = lru_cache(maxsize=256)(self._best_match)
+
+    def flat(self, record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+        """Name by their dotted paths the nested values that a field may want."""
+        for key, value in record.items():
+            step = self._steps.get(plain(name := prefix + key))
+            if step and isinstance(value, list) and step.isdigit():
+                value = {str(place): item for place, item in enumerate(value)}
+            elif step and value and isinstance(value, list) and isinstance(value[0], dict):
+                value = {k: [isinstance(v, dict) and v.get(k) for v in value] for k in value[0]}
+            if step and isinstance(value, dict):
+                yield from self.flat(value, f"{name}.")
+            else:
+                yield name, value
+
+    def _best_match(self, columns: tuple[str, ...]) -> Match[ModelT]:
+        matches = (self._match(model, {plain(c): c for c in columns}) for model in self._models)
+        return min(matches, key=lambda match: match.share_missing)
+
+    def _match(self, model: type[ModelT], columns: Mapping[str, str]) -> Match[ModelT]:
+        unless: Mapping[str, str] = getattr(model, "ignored_beside", {})
+        free = [c for c in columns if c not in self.mapped and unless.get(c) not in columns]
+        numbered = sorted((int(m[2]), m[1], c) for c in free if (m := _NUMBERED.fullmatch(c)))
+        sources, missing = [], []
+        for field, names in _names(model).items():
+            wanted = next((self._chosen[n] for n in (field, *names) if n in self._chosen), None)
+            if wanted is None or (wanted and columns.keys().isdisjoint(wanted)):
+                wanted = [name for name in names if name in free][:1]
+                wanted += [c for _, stem, c in numbered if f"{stem}#" in names]
+            info = model.model_fields[field]
+            if found := [columns[name] for name in wanted if name in columns]:
+                sources.append((names[0], found, get_origin(info.annotation) is tuple))
+            elif info.is_required():
+                missing.append(field)
+        return Match(model, sources, missing)
+
+    def advice(self, match: Match[ModelT], columns: Collection[str]) -> str:
+        """Say which columns there are, and guess the mapping that would supply what is missing."""
+        used = {name for _, names, _ in match.sources for name in names}
+        spare = {_sorted_words(plain(c)): c for c in columns if c and c not in used}
+        guess = dict(self._mapping)
+        for field in match.missing:
+            names = map(_sorted_words, _names(match.model)[field])
+            alike = (found for name in names for found in get_close_matches(name, spare))
+            guess[field] = spare.pop(next(alike, next(iter(spare), "")), "COLUMN")
+        return (
+            f"found no {' and no '.join(map(repr, match.missing))} among the columns "
+            f"{listing(columns)}. Say which is which with the option `columns`, such as "
+            f"{json.dumps(guess, ensure_ascii=False)}. Its keys may be: {', '.join(self._fields)}."
+        )
+
+
+def _sorted_words(name: str) -> str:
+    return " ".join(sorted(name.split("_")))
+
+
+def leaves(record: Mapping[str, Any], depth: int = 3) -> Iterable[str]:
+    """Name a record's values by their dotted paths, for a message."""
+    for key, value in record.items():
+        inner = value[0] if value and isinstance(value, list) else value
+        below = list(leaves(inner, depth - 1)) if depth and isinstance(inner, dict) else []
+        yield from [f"{key}.{name}" for name in below] or [key]

@@ -1,0 +1,108 @@
+"""A file's rows as dicts: CSV, TSV, xlsx, JSON, JSON Lines and Parquet, gzipped or not."""
+
+import io
+import re
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from typing import Any, Literal
+
+from lm_eval_kprobe.common import KprobeError, warn_once
+from lm_eval_kprobe.data.columns import Columns, plain
+from lm_eval_kprobe.data.grids import Grid, UnreadableCell, delimited, worksheets
+from lm_eval_kprobe.data.parsing import MAX_RECORDS, InputFile, parse_json, too_large
+
+Rows = Iterator[tuple[str, Any]]
+"""Each row with its place. A row that cannot be read is the error that says why."""
+
+_HEADER_SEARCH_ROWS = 20
+
+
+def format_of(file: InputFile) -> Literal["xlsx", "parquet", "json", "text"]:
+    if file.unzipped.startswith(b"PAR1") or file.suffix == ".parquet":
+        return "parquet"
+    if file.unzipped.startswith(b"PK\x03\x04") or file.suffix in (".xlsx", ".xls"):
+        return "xlsx"
+    is_json = file.suffix in (".json", ".jsonl") or re.match(r'\{\s*"|\[\s*[\[{\]]', file.opening)
+    return "json" if is_json else "text"
+
+
+def rows(file: InputFile, columns: Columns[Any], positional: Sequence[str]) -> Rows:
+    if (kind := format_of(file)) in ("json", "parquet"):
+        return _json_rows(file) if kind == "json" else _parquet_rows(file)
+    grids = worksheets(file) if kind == "xlsx" else [delimited(file, mark) for mark in "\t,;|"]
+    tops = [(list(islice(grid, _HEADER_SEARCH_ROWS)), grid) for grid in grids]
+    # The header may stand below a title.
+    headed = [
+        (row, top, rest)
+        for top, rest in tops
+        if (row := next((r for r in top if not columns.match(tuple(r[1])).missing), None))
+    ]
+    if not headed:
+        top, rest = max(tops, key=lambda found: sum(_is_divided(cells) for _, cells in found[0]))
+        if not top:
+            return iter(())
+        if positional and kind == "text" and not columns.mapped:
+            return _named(file, chain(top, rest), positional[: len(top[0][1])])
+        place, names = max(top, key=lambda row: sum(map(bool, row[1])))
+        raise file.error(place, columns.advice(columns.match(tuple(names)), names))
+
+    (place, names), top, rest = headed[0]
+    if kind == "xlsx" and len(headed) > 1:
+        raise KprobeError(f"{file.name} has several sheets of such records. Keep one.")
+    if kind == "xlsx" and sum(bool(other) for other, _ in tops) > 1:
+        warn_once(f"{file.name}: ignoring every sheet but the one with the header ({place}).")
+    if above := top.index((place, names)):
+        warn_once(f"{file.name}: ignoring the rows above the header, which is on {place}.")
+    if len(set(spelled := sorted(filter(None, map(plain, names))))) < len(spelled):
+        twice = max(spelled, key=spelled.count)
+        raise file.error(place, f"two columns are called {twice!r}. Rename one.")
+    return _named(file, chain(top[above + 1 :], rest), names)
+
+
+def _is_divided(cells: list[str]) -> float:
+    return 0.5 if isinstance(cells[0], UnreadableCell) else len(cells) > 1
+
+
+def _named(file: InputFile, grid: Grid, names: Sequence[str]) -> Rows:
+    is_text, header = format_of(file) == "text", [plain(name) for name in names]
+    least = max(place for place, name in enumerate(header, start=1) if name)
+    for place, cells in grid:
+        if is_text and isinstance(cells[0], UnreadableCell):  # it may have swallowed other rows
+            raise file.error(place, f"the row {cells[0]}.")
+        # Even blank cells count, since an unquoted delimiter may have pushed them there.
+        if is_text and not least <= len(cells) <= len(names):
+            problem = f"{len(cells)} cells for {len(names)} columns. Leave no cell out"
+            yield place, file.error(place, f"{problem}, and quote one that holds a delimiter.")
+        elif all(map(str.__eq__, map(plain, cells), header)):
+            warn_once(f"{file.name}: ignoring {place}, which repeats the header.")
+        else:
+            yield place, dict(zip(names, chain(cells, [""] * len(names)), strict=False))
+
+
+def _json_rows(file: InputFile) -> Rows:
+    if file.opening.startswith("["):
+        if len(records := file.json()) > MAX_RECORDS:
+            raise too_large(file.name, f"{MAX_RECORDS:,} records")
+        yield from ((f"record {number}", row) for number, row in enumerate(records, start=1))
+    elif not next(file.lines(), (0, "}"))[1].rstrip().endswith("}"):  # one object, many lines
+        yield "its only record", file.json()
+    else:
+        for number, line in file.lines():
+            try:
+                yield f"line {number}", parse_json(file.name, line, number)
+            except KprobeError as error:
+                yield f"line {number}", error
+
+
+def _parquet_rows(file: InputFile) -> Rows:
+    import pyarrow.parquet
+
+    try:
+        parquet = pyarrow.parquet.ParquetFile(io.BytesIO(file.unzipped))
+        if parquet.metadata.num_rows > MAX_RECORDS:
+            raise too_large(file.name, f"{MAX_RECORDS:,} records")
+        records = chain.from_iterable(batch.to_pylist() for batch in parquet.iter_batches(256))
+        for number, row in enumerate(records, start=1):
+            yield f"row {number}", {k: str(v) if type(v) is int else v for k, v in row.items()}
+    except (pyarrow.ArrowException, OSError) as error:
+        raise KprobeError(f"{file.name} is no readable Parquet file. Write it again.") from error

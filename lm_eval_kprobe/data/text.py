@@ -1,0 +1,48 @@
+"""The types of a record's text fields."""
+
+import ast
+import json
+import re
+from contextlib import suppress
+from typing import Annotated, Any
+from unicodedata import normalize
+
+from pydantic import AfterValidator, BeforeValidator, StringConstraints, ValidationInfo
+
+_PRINTED_LIST = re.compile(r"""\[[\s\[]*["'].*["'][\s\]]*\]""", re.DOTALL)
+
+
+def tidy(text: str) -> str:
+    """Remove the differences that editors make and that people cannot see."""
+    if text.isascii():
+        return text
+    spaced = text.replace("\N{NO-BREAK SPACE}", " ").replace("\N{ZERO WIDTH SPACE}", "")
+    return normalize("NFC", spaced)
+
+
+def _tidy_unless_published(text: str, info: ValidationInfo) -> str:
+    if "\0" in text or "\x1b" in text:
+        raise ValueError("should hold no control characters")
+    if _PRINTED_LIST.fullmatch(text):
+        raise ValueError("should be one text, or where several are allowed, a JSON list")
+    return text if info.context == "published" else tidy(text)
+
+
+_Stripped = Annotated[str, StringConstraints(strip_whitespace=True)]
+VerbatimText = Annotated[_Stripped, StringConstraints(min_length=1)]
+Text = Annotated[VerbatimText, AfterValidator(_tidy_unless_published)]
+OptionalText = Annotated[
+    _Stripped, BeforeValidator(lambda value: value or ""), AfterValidator(_tidy_unless_published)
+]
+
+
+def as_list(cell: Any, separator: str | None) -> list[Any]:
+    """Read a cell that may hold several values: a list, a printed one, or separated text."""
+    if not isinstance(cell, str):
+        return cell if isinstance(cell, list) else [] if cell is None else [cell]
+    if (text := cell.strip()) == "[]" or _PRINTED_LIST.fullmatch(text):
+        with suppress(ValueError, SyntaxError, RecursionError):  # `Text` then refuses the cell
+            # NumPy prints ['a' 'b'], which Python would read as ['ab'].
+            is_python = repr(items := ast.literal_eval(text)) == text
+            return list(items if is_python else json.loads(text))
+    return [part for part in (cell.split(separator) if separator else [cell]) if part.strip()]
