@@ -10,9 +10,10 @@ from collections import Counter
 import numpy as np
 from synthetic_suite import SUITE
 
-from lm_eval_kprobe.results.compare.changes import headline
-from lm_eval_kprobe.results.compare.gate import Evidence, judge, overall
+from lm_eval_kprobe.results.compare.evidence import Evidence
+from lm_eval_kprobe.results.compare.gate import judge, overall
 from lm_eval_kprobe.results.compare.policy import Rule
+from lm_eval_kprobe.stats.metrics import headline
 from lm_eval_kprobe.stats.paired import paired_difference
 from lm_eval_kprobe.stats.significance import ALPHA
 

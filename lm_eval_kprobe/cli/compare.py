@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NoReturn
 
 import typer
 from rich.console import Console
@@ -13,7 +13,7 @@ from rich.text import Text
 from lm_eval_kprobe.cli.output import table
 from lm_eval_kprobe.cli.runs import Tasks, patterns, write_out
 from lm_eval_kprobe.common import KprobeError
-from lm_eval_kprobe.results.compare.comparison import Comparison, compare_runs
+from lm_eval_kprobe.results.compare.comparison import Comparison, compare_runs, compare_tasks
 from lm_eval_kprobe.results.compare.comparison_text import as_markdown, conclusion, details, summary
 from lm_eval_kprobe.results.compare.policy import Policy, read_policy
 from lm_eval_kprobe.results.runs import read_run
@@ -24,35 +24,57 @@ _COLOURS = {"pass": "green", "fail": "red", "inconclusive": "yellow"}
 _LOG_WIDTH = 160
 _ROOMY_WIDTH = 125
 
+Tolerance = Annotated[
+    float | None, typer.Option(help="How much worse a headline metric may be: 0.02 is two points.")
+]
+PolicyFile = Annotated[
+    Path | None, typer.Option(help="A TOML file of tolerances and floors per task and metric.")
+]
+Examples = Annotated[int, typer.Option(min=0, help="Lost and gained items per task.")]
+Format = Annotated[Literal["table", "json", "markdown"], typer.Option("--format")]
+
 
 def compare(
     baseline: Annotated[Path, typer.Argument(help="A run's folder, or its results file.")],
-    candidate: Annotated[Path, typer.Argument(help="The run to check against it.")],
-    tolerance: Annotated[
-        float | None,
-        typer.Option(help="How much worse a headline metric may be: 0.02 is two points."),
+    candidate: Annotated[
+        Path | None, typer.Argument(help="The run to check against it. Optional with --pair.")
     ] = None,
-    policy: Annotated[
-        Path | None, typer.Option(help="A TOML file of tolerances and floors per task and metric.")
-    ] = None,
+    tolerance: Tolerance = None,
+    policy: PolicyFile = None,
     tasks: Tasks = "*",
-    examples: Annotated[int, typer.Option(min=0, help="Lost and gained items per task.")] = 3,
-    output_format: Annotated[
-        Literal["table", "json", "markdown"], typer.Option("--format")
-    ] = "table",
+    pair: Annotated[
+        str | None,
+        typer.Option(help="Compare two tasks with the same items, such as two editors: A,B."),
+    ] = None,
+    examples: Examples = 3,
+    output_format: Format = "table",
 ) -> None:
     """Compare two runs item by item, and gate on the difference.
 
     Exits with 0 (pass), 1 (worse), 2 (cannot be compared) or 3 (inconclusive).
     """
-    rules = read_policy(policy) if policy else Policy()
-    if tolerance is not None:
-        if not 0 <= tolerance < math.inf:
-            raise KprobeError(f"--tolerance is {tolerance}. For a drop of two points, write 0.02.")
-        rules = rules.model_copy(update={"tolerance": tolerance})
-    comparison = compare_runs(
-        read_run(baseline), read_run(candidate), rules, patterns(tasks), examples
-    )
+    if pair is None and candidate is None:
+        raise KprobeError("Name the candidate's run too, or two tasks of this one with --pair A,B.")
+    if pair is not None and tasks != "*":
+        raise KprobeError("--pair names the tasks to compare. Leave out --tasks.")
+    rules = chosen_policy(policy, tolerance)
+    runs = read_run(baseline), read_run(candidate or baseline)
+    if pair is None:
+        announce(compare_runs(*runs, rules, patterns(tasks), examples), output_format)
+    announce(compare_tasks(*runs, rules, patterns(pair), examples), output_format)
+
+
+def chosen_policy(file: Path | None, tolerance: float | None) -> Policy:
+    policy = read_policy(file) if file else Policy()
+    if tolerance is None:
+        return policy
+    if not 0 <= tolerance < math.inf:
+        raise KprobeError(f"--tolerance is {tolerance}. For a drop of two points, write 0.02.")
+    return policy.model_copy(update={"tolerance": tolerance})
+
+
+def announce(comparison: Comparison, output_format: str) -> NoReturn:
+    """Print the comparison, and exit with its verdict's code."""
     render = {"table": _for_terminal, "json": versioned_json, "markdown": as_markdown}
     write_out(render[output_format](comparison))
     raise typer.Exit(_EXIT_CODES[comparison.verdict])

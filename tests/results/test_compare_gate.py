@@ -91,7 +91,7 @@ def test_items_are_paired_by_id_and_not_by_place(compare):
 def test_more_tasks_take_more_evidence(compare):
     others = {f"other{i}": facts(10, 20) for i in range(3)}
     before, after = others | {"t": facts(10, 20)}, others | {"t": facts(4, 20)}
-    assert compare(before, after).code == PASS
+    assert compare(before, after).code == INCONCLUSIVE
     assert compare(before, after, "--tasks", "t").code == FAIL
 
 
@@ -251,8 +251,8 @@ def test_the_commands_import_nothing_heavy(arguments, tmp_path):
         cwd=tmp_path,
         capture_output=True,
         text=True,
-        check=True,
     )
+    assert finished.returncode in (PASS, INCONCLUSIVE)
     imported = {line.split()[-1] for line in finished.stderr.splitlines()}
     assert "numpy" in imported
     assert not imported & {"torch", "lm_eval", "transformers", "scipy"}

@@ -37,7 +37,7 @@ def edit(file, change):
 def test_every_metric_is_recomputed_to_what_the_harness_reported():
     reported = json.loads(results_of(REAL_RUN).read_text())["results"]
     compared = kprobe("compare", REAL_RUN, REAL_RUN, "--format", "json")
-    assert compared.code == 0
+    assert compared.code == 3
     assert [task["task"] for task in compared.json["tasks"]] == sorted(reported)
     for task in compared.json["tasks"]:
         values = {f"{found['metric']},none": found["baseline"] for found in task["metrics"]}
@@ -75,7 +75,7 @@ def test_a_run_is_named_by_its_file_or_any_folder_above(run):
 def test_an_output_path_that_ended_in_json_is_found(run):
     file = results_of(run)
     file.rename(file.with_name(file.name.replace("results", "my_model")))
-    assert kprobe("compare", REAL_RUN, run).code == 0
+    assert kprobe("compare", REAL_RUN, run).code == 3
 
 
 def test_other_tasks_of_the_harness_do_no_harm(run):

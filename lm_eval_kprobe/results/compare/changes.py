@@ -9,6 +9,9 @@ from lm_eval_kprobe.data.ordering import grouped, hash_order
 from lm_eval_kprobe.stats.metrics import Metric, applies_to, estimate
 from lm_eval_kprobe.stats.outcome import Outcome
 
+Pair = tuple[Outcome, Outcome]
+"""The baseline's outcome of an item, and the candidate's."""
+
 
 @dataclass(frozen=True)
 class RelationChange:
@@ -59,14 +62,17 @@ def credit(metric: Metric, outcome: Outcome) -> float:
     return fmean(outcome.values[name] for name in metric.columns if name in outcome.values)
 
 
-def find_changes(
-    metric: Metric, baseline: Sequence[Outcome], candidate: Sequence[Outcome], examples: int
-) -> Changes:
-    pairs = [
+def scored_pairs(
+    metric: Metric, baseline: Sequence[Outcome], candidate: Sequence[Outcome]
+) -> list[Pair]:
+    return [
         (before, after)
         for before, after in zip(baseline, candidate, strict=True)
         if applies_to(metric, before) and applies_to(metric, after)
     ]
+
+
+def find_changes(metric: Metric, pairs: Sequence[Pair], examples: int) -> Changes:
     direction = 1 if metric.higher_is_better else -1
 
     def gain(item: ItemChange) -> float:
@@ -88,9 +94,7 @@ def _item_change(metric: Metric, before: Outcome, after: Outcome) -> ItemChange:
     return ItemChange(before.id, before.question, before.gold, *answers)
 
 
-def _relation_changes(
-    metric: Metric, pairs: Sequence[tuple[Outcome, Outcome]]
-) -> list[RelationChange]:
+def _relation_changes(metric: Metric, pairs: Sequence[Pair]) -> list[RelationChange]:
     changes = []
     for relation, members in grouped(pairs, lambda pair: pair[0].group).items():
         before, after = (estimate(metric, side).value for side in zip(*members, strict=True))

@@ -1,22 +1,26 @@
 """Compares a candidate's run with a baseline's, item by item."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 
-import numpy as np
-
-from lm_eval_kprobe.common import KprobeError
-from lm_eval_kprobe.results.compare.changes import Changes, find_changes, headline
-from lm_eval_kprobe.results.compare.gate import Evidence, Finding, Verdict, judge, overall
-from lm_eval_kprobe.results.compare.policy import Policy, Rule
+from lm_eval_kprobe.common import KprobeError, suggestion
+from lm_eval_kprobe.results.compare.causes import Causes, find_causes
+from lm_eval_kprobe.results.compare.caveats import merged, task_caveats
+from lm_eval_kprobe.results.compare.changes import Changes, find_changes, scored_pairs
+from lm_eval_kprobe.results.compare.evidence import (
+    Answered,
+    metrics_of,
+    weigh_task,
+    with_logp_gate,
+)
+from lm_eval_kprobe.results.compare.gate import Finding, Verdict, judge, overall
+from lm_eval_kprobe.results.compare.policy import Gateable, Policy, TaskRules
 from lm_eval_kprobe.results.matching import matching_tasks, require_equal_signatures
 from lm_eval_kprobe.results.notes import data_notes
 from lm_eval_kprobe.results.runs import Run
-from lm_eval_kprobe.stats.metrics import Metric, estimate, tabulate
-from lm_eval_kprobe.stats.outcome import Outcome
-from lm_eval_kprobe.stats.paired import paired_difference
+from lm_eval_kprobe.stats.metrics import headline
+from lm_eval_kprobe.stats.sequential import Look
 
 
 @dataclass(frozen=True)
@@ -29,8 +33,17 @@ class Side:
 @dataclass(frozen=True)
 class TaskComparison:
     task: str
+    items_scored: int
+    items_total: int
+    """More than were scored, where a staged check could stop early."""
     metrics: list[Finding]
+    gated_relations: list[Finding]
     changes: Changes
+    causes: Causes
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [*self.metrics, *self.gated_relations]
 
 
 @dataclass(frozen=True)
@@ -44,6 +57,17 @@ class Comparison:
     tasks: list[TaskComparison]
 
 
+@dataclass(frozen=True)
+class Match:
+    """One task's two sides, and what is asked of them."""
+
+    task: str
+    before: Answered
+    after: Answered
+    rules: TaskRules
+    look: Look
+
+
 def compare_runs(
     baseline: Run, candidate: Run, policy: Policy, patterns: Sequence[str], examples: int
 ) -> Comparison:
@@ -55,59 +79,97 @@ def compare_runs(
             "Run them too, or choose the tasks to compare with --tasks."
         )
     require_equal_signatures([baseline, candidate], tasks)
-    metrics = {task: baseline.tasks[task].metrics for task in tasks}
-    rules = policy.rules({task: record.metrics for task, record in baseline.tasks.items()})
+    rules = policy.rules(
+        {
+            task: Gateable(metrics_of(record, candidate.tasks.get(task, record)), record.groups)
+            for task, record in baseline.tasks.items()
+        }
+    )
 
-    evidence, changes = [], {}
-    for task, declared in metrics.items():
-        before, after = baseline.outcomes(task), candidate.outcomes(task)
-        evidence += [_weigh(task, m, rules[task, m.name], before, after) for m in declared]
-        changes[task] = find_changes(headline(declared) or declared[0], before, after, examples)
-    findings = judge(evidence)
-    in_turn = iter(findings)
-    compared = [
-        TaskComparison(task, list(islice(in_turn, len(metrics[task]))), changes[task])
-        for task in tasks
+    def match(task: str) -> Match:
+        before, after = _answered(baseline, task), _answered(candidate, task)
+        return Match(task, before, after, with_logp_gate(rules[task], before, after), _once(before))
+
+    notes = same_model_notes(baseline, candidate)
+    if left_out := sorted((baseline.tasks | candidate.tasks).keys() - set(tasks)):
+        notes.append(f"Not compared: {', '.join(left_out)}.")
+    notes += data_notes(candidate, tasks)
+    return conclude(side(baseline), side(candidate), map(match, tasks), examples, notes)
+
+
+def compare_tasks(
+    baseline: Run, candidate: Run, policy: Policy, pair: Sequence[str], examples: int
+) -> Comparison:
+    """Compare two tasks that ask the same questions, such as two editors on the same cases."""
+    if len(pair) != 2:
+        raise KprobeError("--pair takes two tasks with a comma between, the baseline's first.")
+    for run, task in zip((baseline, candidate), pair, strict=True):
+        if task not in run.tasks:
+            raise KprobeError(f"{run.file} has no task {task!r}. {suggestion(task, run.tasks)}")
+    first, second = pair
+    before, after = _answered(baseline, first), _answered(candidate, second)
+    if len({tuple((o.id, o.question) for o in s.outcomes) for s in (before, after)}) > 1:
+        raise KprobeError(
+            f"{first} ({len(before.outcomes):,} items) and {second} ({len(after.outcomes):,}) did "
+            "not ask the same questions. Run both on the same data, with the same --limit."
+        )
+    shared = [metric for metric in before.record.metrics if after.has(metric.name)]
+    rules = policy.rules({second: Gateable(shared, before.record.groups)})[second]
+    notes = data_notes(candidate, [second])
+    if [o.gold for o in before.outcomes] != [o.gold for o in after.outcomes]:
+        notes.append("The two tasks take different answers for the right ones.")
+    sides = [
+        replace(side(run), model=f"{run.model.name} on {task}")
+        for run, task in zip((baseline, candidate), pair, strict=True)
     ]
-    notes = _notes(baseline, candidate, compared) + data_notes(candidate, tasks)
-    return Comparison(overall(findings), _side(baseline), _side(candidate), notes, compared)
+    match = Match(second, before, after, rules, _once(before))
+    return conclude(sides[0], sides[1], [match], examples, notes)
 
 
-def _side(run: Run) -> Side:
+def conclude(
+    baseline: Side, candidate: Side, matches: Iterable[Match], examples: int, notes: Sequence[str]
+) -> Comparison:
+    """Judge and explain all tasks. Only one task's outcomes are needed at a time."""
+    evidence, caveats, unjudged = {}, {}, []
+    for match in matches:
+        task, before, after, look = match.task, match.before, match.after, match.look
+        evidence[task] = list(weigh_task(task, before, after, match.rules, look))
+        caveats[task] = list(task_caveats(before, after, evidence[task]))
+        metrics = [found.metric for found in evidence[task]]
+        metric = headline(metrics) or metrics[0]
+        pairs = scored_pairs(metric, before.outcomes, after.outcomes)
+        changes = find_changes(metric, pairs, examples)
+        causes = find_causes(metric, pairs, changes.relations)
+        unjudged.append(TaskComparison(task, look.items, look.total, [], [], changes, causes))
+    findings = judge(list(chain(*evidence.values())))
+    in_turn = iter(findings)
+    compared = [_judged(task, list(islice(in_turn, len(evidence[task.task])))) for task in unjudged]
+    return Comparison(overall(findings), baseline, candidate, [*merged(caveats), *notes], compared)
+
+
+def side(run: Run) -> Side:
     return Side(run.model.name, run.model.kind, str(run.file))
 
 
-def _weigh(
-    task: str, metric: Metric, rule: Rule, before: Sequence[Outcome], after: Sequence[Outcome]
-) -> Evidence:
-    tables = tabulate(metric, before), tabulate(metric, after)
-    difference = paired_difference(metric.reducer, *tables)
-    own_value = estimate(metric, after).value if difference.unpaired else difference.candidate
-    unscored = (np.isnan(tables[1].values) & ~np.isnan(tables[0].values)).any(axis=1)
-    evidence = Evidence(metric, rule, difference, own_value, int(unscored.sum()))
-    # To have scored none of a task's items is to lack the task.
-    if evidence.is_tested and difference.unpaired and math.isnan(difference.value):
-        raise KprobeError(
-            f"{task} cannot be compared: too few items have {metric.name} in both runs. The "
-            "'counts' in the results files say why. Choose the other tasks with --tasks."
-        )
-    return evidence
+def same_model_notes(baseline: Run, candidate: Run) -> list[str]:
+    if baseline.tasks == candidate.tasks:
+        return ["The baseline and the candidate are the same run."]
+    if baseline.model.fingerprint and baseline.model.fingerprint == candidate.model.fingerprint:
+        return ["The baseline and the candidate have one fingerprint: they seem to be one model."]
+    return []
 
 
-def _notes(baseline: Run, candidate: Run, compared: Sequence[TaskComparison]) -> list[str]:
-    notes = []
-    if baseline.model.kind != candidate.model.kind:
-        notes.append("One model is masked and one is causal, so they saw different context.")
-    if left_out := sorted((baseline.tasks | candidate.tasks).keys() - {c.task for c in compared}):
-        notes.append(f"Not compared: {', '.join(left_out)}.")
-    for task in compared:
-        if unpaired := [f"{f.metric} {f.unpaired:,}" for f in task.metrics if f.unpaired]:
-            notes.append(
-                f"{task.task}: items that only one run scored are left out ({', '.join(unpaired)})."
-            )
-        notes += [
-            f"{task.task}: these items do not define {finding.metric}, so it was not tested."
-            for finding in task.metrics
-            if finding.headline and math.isnan(finding.difference)
-        ]
-    return notes
+def _answered(run: Run, task: str) -> Answered:
+    return Answered(run.tasks[task], run.outcomes(task))
+
+
+def _once(answered: Answered) -> Look:
+    return Look(len(answered.outcomes), len(answered.outcomes))
+
+
+def _judged(task: TaskComparison, findings: Sequence[Finding]) -> TaskComparison:
+    return replace(
+        task,
+        metrics=[finding for finding in findings if finding.relation is None],
+        gated_relations=[finding for finding in findings if finding.relation is not None],
+    )

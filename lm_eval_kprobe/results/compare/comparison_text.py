@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from html import escape
 
-from lm_eval_kprobe.results.compare.changes import Answer, Changes, ItemChange
+from lm_eval_kprobe.results.compare.causes import Causes
+from lm_eval_kprobe.results.compare.changes import Answer, Changes, ItemChange, RelationChange
 from lm_eval_kprobe.results.compare.comparison import Comparison, TaskComparison
 from lm_eval_kprobe.results.compare.gate import Finding
 from lm_eval_kprobe.results.text import Block, Grid, markdown, markdown_text, number, printable
@@ -40,8 +41,18 @@ def summary(comparison: Comparison) -> Iterator[Block]:
             "The margin is the tolerance or, after ~, about the smallest drop that this sample "
             "could have shown."
         )
+    scored, total = map(
+        sum, zip(*((t.items_scored, t.items_total) for t in comparison.tasks), strict=True)
+    )
+    if scored < total:
+        yield f"Scored {scored:,} of {total:,} items ({scored / total:.1%})."
     yield from (f"Note: {note}" for note in comparison.notes)
-    yield from (f"{task} {f.metric}: {f.reason}." for task, f in gated if f.reason)
+    for task in comparison.tasks:
+        yield from (f"{task.task} {_name(f)}: {_reason(f)}" for f in task.findings if f.reason)
+        if any(finding.reason for finding in task.findings):
+            yield from (f"{task.task}: {cause}" for cause in _answers(task.causes))
+        if task.causes.collapsed:
+            yield f"{task.task}: {_collapsed(task.causes.collapsed)}"
 
 
 def details(task: TaskComparison) -> Iterator[Block]:
@@ -50,6 +61,7 @@ def details(task: TaskComparison) -> Iterator[Block]:
         ("metric", *_VALUE_HEADERS, "p", f"{task.metrics[0].unit}s"),
         [(_name(f), *_values(f), _p(f.p), f"{f.paired:,}") for f in task.metrics],
     )
+    yield from _answers(task.causes)
     yield from _changes(task.changes)
 
 
@@ -62,11 +74,44 @@ def as_markdown(comparison: Comparison) -> str:
 
 
 def _gated(comparison: Comparison) -> list[tuple[str, Finding]]:
-    return [(task.task, f) for task in comparison.tasks for f in task.metrics if f.verdict]
+    return [(task.task, f) for task in comparison.tasks for f in task.findings if f.verdict]
 
 
 def _name(finding: Finding) -> str:
-    return finding.metric if finding.higher_is_better else f"{finding.metric} (lower is better)"
+    name = finding.metric if finding.relation is None else f"{finding.metric} in {finding.relation}"
+    return name if finding.higher_is_better else f"{name} (lower is better)"
+
+
+def _reason(finding: Finding) -> str:
+    if finding.items_needed is None:
+        return f"{finding.reason}."
+    return (
+        f"{finding.reason}. About {finding.items_needed:,} items would settle it; "
+        f"there are {finding.paired:,}."
+    )
+
+
+def _answers(causes: Causes) -> Iterator[str]:
+    if causes.answers_changed > 0:
+        yield f"{causes.answers_changed:.1%} of the answers changed."
+    phrases = [
+        ("a tie" if t.answer is None else f'"{_short(t.answer)}"')
+        + (f" in {t.relation}" if t.relation else "")
+        + f" from {t.baseline:,} to {t.candidate:,} of {t.items:,}"
+        for t in causes.takeovers
+    ]
+    if phrases:
+        yield f"Answers that took over: {_listed(phrases)}."
+
+
+def _collapsed(relations: Sequence[RelationChange]) -> str:
+    phrases = [f"{c.relation} from {c.baseline:.2f} to {c.candidate:.2f}" for c in relations]
+    return f"Relations that collapsed: {_listed(phrases)}."
+
+
+def _listed(phrases: Sequence[str]) -> str:
+    more = [f"and {len(phrases) - _RELATIONS_SHOWN:,} more"] if phrases[_RELATIONS_SHOWN:] else []
+    return "; ".join([*phrases[:_RELATIONS_SHOWN], *more])
 
 
 def _values(f: Finding) -> tuple[str, ...]:

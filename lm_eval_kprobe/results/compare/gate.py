@@ -2,34 +2,19 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
+from lm_eval_kprobe.results.compare.evidence import Evidence
 from lm_eval_kprobe.results.compare.policy import Rule
-from lm_eval_kprobe.stats.metrics import Metric
-from lm_eval_kprobe.stats.paired import Difference
+from lm_eval_kprobe.stats.intervals import critical_z
 from lm_eval_kprobe.stats.significance import ALPHA, holm
 
 Verdict = Literal["pass", "inconclusive", "fail"]
 
+LARGE_DROP = 0.1
 # So that 0.52 - 0.50 does not count as more than a tolerance of 0.02.
-_ROUNDING = 1e-12
-
-
-@dataclass(frozen=True)
-class Evidence:
-    metric: Metric
-    rule: Rule
-    difference: Difference
-    own_value: float
-    """The candidate's value on all its items, paired or not. Floors and ceilings hold for it."""
-    unscored: int = 0
-    """Items that the baseline scored and the candidate did not."""
-
-    @property
-    def is_tested(self) -> bool:
-        """Whether a significant drop fails the gate, and so whether Holm's correction counts it."""
-        return self.metric.headline or self.rule.tolerance is not None
+ROUNDING = 1e-12
 
 
 @dataclass(frozen=True)
@@ -37,6 +22,8 @@ class Finding:
     """All that is reported of one metric. The fields are those of the JSON output."""
 
     metric: str
+    relation: str | None
+    """None for the whole task."""
     headline: bool
     higher_is_better: bool
     unit: str
@@ -54,13 +41,32 @@ class Finding:
     verdict: Verdict | None
     """None for a metric that is not gated."""
     reason: str | None
+    items_needed: int | None
+    """About how many items in all would settle an inconclusive verdict, if any number would."""
+
+
+@dataclass(frozen=True)
+class _Ruling:
+    verdict: Verdict | None
+    reason: str | None = None
+    growth: float = math.inf
+    """The factor by which the sample would have to grow to settle it."""
 
 
 def judge(all_evidence: Sequence[Evidence]) -> list[Finding]:
     """Judge the metrics of all tasks together, as one family of tests."""
-    adjusted = holm([e.difference.p if e.is_tested else math.nan for e in all_evidence])
+    # Each look at a growing sample is one more chance of a false alarm.
+    p_values = [e.difference.p * e.look.planned if e.is_tested else math.nan for e in all_evidence]
+    adjusted = holm(p_values)
     tests = sum(not math.isnan(p) for p in adjusted)
-    return [_finding(e, p_holm, tests) for e, p_holm in zip(all_evidence, adjusted, strict=True)]
+    findings = []
+    for place, (evidence, p_holm) in enumerate(zip(all_evidence, adjusted, strict=True)):
+        # The worst result is to lose all that can be lost, and k losses in a row have p = 2 / 2^k.
+        least_p = evidence.look.planned * 2 * 0.5**evidence.losable
+        could_fail = holm([*p_values[:place], least_p, *p_values[place + 1 :]])[place] <= ALPHA
+        ruling = _failure(evidence, p_holm) or _doubt(evidence, tests, could_fail)
+        findings.append(_finding(evidence, ruling, p_holm, tests, could_fail))
+    return _doubting_guesswork(all_evidence, findings)
 
 
 def overall(findings: Iterable[Finding]) -> Verdict:
@@ -70,11 +76,97 @@ def overall(findings: Iterable[Finding]) -> Verdict:
     )
 
 
-def _finding(evidence: Evidence, p_holm: float, tests: int) -> Finding:
+def _failure(evidence: Evidence, p_holm: float) -> _Ruling | None:
+    rule, value = evidence.rule, evidence.own_value
+    if p_holm <= ALPHA and evidence.drop > (rule.tolerance or 0) + ROUNDING:
+        beyond = f", beyond the tolerance of {rule.tolerance:g}" if rule.tolerance else ""
+        return _Ruling("fail", f"significantly worse, by {evidence.drop:.4f}{beyond}")
+    lowest, highest = evidence.own_reach or (value, value)
+    if rule.floor is not None and highest < rule.floor - ROUNDING:
+        return _Ruling("fail", f"{value:.4f} is below the floor of {rule.floor:g}")
+    if rule.ceiling is not None and lowest > rule.ceiling + ROUNDING:
+        return _Ruling("fail", f"{value:.4f} is above the ceiling of {rule.ceiling:g}")
+    return None
+
+
+def _doubt(evidence: Evidence, tests: int, could_fail: bool) -> _Ruling:
+    """Rule on a metric that has not failed: only evidence lets it pass."""
+    rule, drop, largest_drop = evidence.rule, evidence.drop, evidence.largest_drop
+    if not (evidence.is_tested or evidence.has_limit):
+        return _Ruling(None)
+    if evidence.obstacle:
+        return _Ruling("inconclusive", evidence.obstacle)
+    if math.isnan(evidence.own_value):
+        return _Ruling("inconclusive", "these items do not define the metric")
+    if reach := evidence.own_reach:
+        limits = [limit for limit in (rule.floor, rule.ceiling) if limit is not None]
+        if any(reach[0] < limit < reach[1] for limit in limits):
+            return _Ruling("inconclusive", "the items so far leave it near its limit")
+    if not evidence.is_tested:
+        return _Ruling("pass")
+
+    losses_to_fail = math.ceil(math.log2(2 * max(tests, 1) * evidence.look.planned / ALPHA))
+    if rule.tolerance is not None:
+        if math.isnan(largest_drop):
+            return _Ruling("inconclusive", "these items do not define an interval")
+        if largest_drop > rule.tolerance:
+            reason = f"could be worse by {largest_drop:.4f}, beyond the tolerance of"
+            growth = (
+                _growth_to_fail(evidence, tests, losses_to_fail)
+                if drop > rule.tolerance + ROUNDING
+                else _growth_to_pass(evidence, rule.tolerance)
+            )
+            return _Ruling("inconclusive", f"{reason} {rule.tolerance:g}", growth)
+    elif not could_fail:
+        growth = losses_to_fail / evidence.losable if evidence.losable else math.inf
+        return _Ruling("inconclusive", "no result on these items could have failed", growth)
+    elif drop >= LARGE_DROP - ROUNDING and _is_surely_worse(evidence):
+        reason = f"worse by {drop:.4f}, which is not yet significant"
+        return _Ruling("inconclusive", reason, _growth_to_fail(evidence, tests, losses_to_fail))
+    return _Ruling("pass")
+
+
+def _is_surely_worse(evidence: Evidence) -> bool:
+    return evidence.difference.high < 0 or evidence.difference.low > 0
+
+
+def _growth_to_fail(evidence: Evidence, tests: int, losses_to_fail: int) -> float:
+    difference, z = evidence.difference, critical_z(ALPHA / tests / evidence.look.planned)
+    by_noise = (z * difference.stderr / evidence.drop) ** 2
+    return max(by_noise, losses_to_fail * difference.step / evidence.drop)
+
+
+def _growth_to_pass(evidence: Evidence, tolerance: float) -> float:
+    """An interval's reach has a part that shrinks as the root of the items, and one as they do."""
+    if (room := tolerance - evidence.drop) <= ROUNDING:
+        return math.inf
+    noise = critical_z(evidence.look.alpha) * evidence.difference.stderr
+    rest = max(0.0, evidence.largest_drop - evidence.drop - noise)
+    return ((noise + math.sqrt(noise**2 + 4 * room * rest)) / (2 * room)) ** 2
+
+
+def _doubting_guesswork(all_evidence: Sequence[Evidence], findings: list[Finding]) -> list[Finding]:
+    """Withhold a pass that rests only on metrics which a model that knows nothing could match."""
+    gated = [e for e, finding in zip(all_evidence, findings, strict=True) if finding.verdict]
+    if not all(evidence.rewards_guessing for evidence in gated):
+        return findings
+    reason = "the baseline is not above chance, so a model that guesses could pass"
+    return [
+        replace(f, verdict="inconclusive", reason=reason) if f.verdict == "pass" else f
+        for f in findings
+    ]
+
+
+def _finding(
+    evidence: Evidence, ruling: _Ruling, p_holm: float, tests: int, could_fail: bool
+) -> Finding:
     metric, difference = evidence.metric, evidence.difference
-    verdict, reason = _verdict(evidence, p_holm)
+    detectable = math.nan
+    if could_fail and not math.isnan(p_holm):
+        detectable = difference.smallest_detectable(tests * evidence.look.planned)
     return Finding(
         metric=metric.name,
+        relation=evidence.relation,
         headline=metric.headline,
         higher_is_better=metric.higher_is_better,
         unit=metric.unit,
@@ -87,37 +179,18 @@ def _finding(evidence: Evidence, p_holm: float, tests: int) -> Finding:
         high=difference.high,
         p=difference.p,
         p_holm=p_holm,
-        detectable_drop=math.nan if math.isnan(p_holm) else difference.smallest_detectable(tests),
+        detectable_drop=detectable,
         rule=evidence.rule,
-        verdict=verdict,
-        reason=reason,
+        verdict=ruling.verdict,
+        reason=ruling.reason,
+        items_needed=_items_needed(difference.paired, ruling.growth),
     )
 
 
-def _verdict(evidence: Evidence, p_holm: float) -> tuple[Verdict | None, str | None]:
-    rule, difference, value = evidence.rule, evidence.difference, evidence.own_value
-    drop, largest_drop = (
-        (-difference.value, -difference.low)
-        if evidence.metric.higher_is_better
-        else (difference.value, difference.high)
-    )
-    if p_holm <= ALPHA and drop > (rule.tolerance or 0) + _ROUNDING:
-        beyond = f", beyond the tolerance of {rule.tolerance:g}" if rule.tolerance else ""
-        return "fail", f"significantly worse, by {drop:.4f}{beyond}"
-    if rule.floor is not None and value < rule.floor - _ROUNDING:
-        return "fail", f"{value:.4f} is below the floor of {rule.floor:g}"
-    if rule.ceiling is not None and value > rule.ceiling + _ROUNDING:
-        return "fail", f"{value:.4f} is above the ceiling of {rule.ceiling:g}"
-
-    has_limit = rule.floor is not None or rule.ceiling is not None
-    if evidence.unscored and (has_limit or evidence.is_tested):
-        return "inconclusive", f"{evidence.unscored:,} of the baseline's items were not scored"
-    if has_limit and math.isnan(value):
-        return "inconclusive", "these items do not define the metric"
-    if rule.tolerance is not None and math.isnan(largest_drop):
-        return "inconclusive", "these items do not define an interval"
-    if rule.tolerance is not None and largest_drop > rule.tolerance:
-        return "inconclusive", (
-            f"could be worse by {largest_drop:.4f}, beyond the tolerance of {rule.tolerance:g}"
-        )
-    return "pass" if has_limit or not math.isnan(p_holm) else None, None
+def _items_needed(paired: int, growth: float) -> int | None:
+    """Round up to two digits, since it is an estimate."""
+    if not math.isfinite(growth):
+        return None
+    items = max(paired + 1, math.ceil(paired * growth))
+    unit = 10 ** max(0, len(str(items)) - 2)
+    return int(math.ceil(items / unit) * unit)

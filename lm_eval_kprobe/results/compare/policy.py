@@ -2,7 +2,9 @@
 
 import tomllib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,8 +19,15 @@ from lm_eval_kprobe.stats.metrics import Metric
 
 _VERSION = 1
 _STRICT = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
-_UNBOUNDED_REDUCERS = ("geometric", "ratio")
 _Tolerance = Annotated[float, Field(ge=0)]
+
+
+@dataclass(frozen=True)
+class Gateable:
+    """What a policy can name in one task."""
+
+    metrics: Sequence[Metric]
+    relations: Collection[str] = ()
 
 
 class Rule(BaseModel):
@@ -33,52 +42,98 @@ class Rule(BaseModel):
     """The floor's counterpart, for a metric where lower is better."""
 
 
+Target = tuple[str, str | None]
+"""A metric's name, and a relation or None for the whole task."""
+TaskRules = dict[Target, Rule]
+
+
+class MetricRule(Rule):
+    """A table of a policy: the rule for a metric over the whole task, and within relations."""
+
+    relations: dict[str, Rule] = {}
+    """By relation or glob."""
+
+
 class Policy(BaseModel):
     model_config = _STRICT
 
     format_version: int = _VERSION
     tolerance: _Tolerance | None = None
     """For each headline metric that has none of its own."""
-    tasks: dict[str, dict[str, Rule]] = {}
+    tasks: dict[str, dict[str, MetricRule]] = {}
     """By task name or glob, then by metric. A name overrides a glob, a longer glob a shorter."""
 
-    def rules(self, metrics: Mapping[str, Sequence[Metric]]) -> dict[tuple[str, str], Rule]:
+    def rules(self, tasks: Mapping[str, Gateable]) -> dict[str, TaskRules]:
         """Give each metric of each task its rule. An entry that would have no effect is refused."""
-        if self.tolerance is not None and not any(m.headline for m in chain(*metrics.values())):
+        metrics = [metric for task in tasks.values() for metric in task.metrics]
+        if self.tolerance is not None and not any(metric.headline for metric in metrics):
             raise KprobeError(
                 "The tolerance is for headline metrics, and these tasks have none. "
                 "Set it for a metric by name, under [tasks.TASK.METRIC] in a --policy file."
             )
-        entries: defaultdict[str, list[dict[str, Rule]]] = defaultdict(list)
-        for pattern in sorted(self.tasks, key=lambda pattern: (pattern in metrics, len(pattern))):
-            for task in matching_tasks([pattern], metrics, "The policy"):
-                _check_names(self.tasks[pattern], metrics[task], task)
-                entries[task].append(self.tasks[pattern])
+        keys: defaultdict[tuple[str, Target], dict[str, float | None]] = defaultdict(dict)
+        for name, task in tasks.items():
+            for metric in task.metrics:
+                keys[name, (metric.name, None)] = {
+                    "tolerance": self.tolerance if metric.headline else None
+                }
+        for pattern in _specific_last(self.tasks):
+            matched = {t: tasks[t] for t in matching_tasks([pattern], tasks, "The policy")}
+            for place, rule in _entries(pattern, self.tasks[pattern], matched):
+                keys[place] |= rule.model_dump(exclude_unset=True, exclude={"relations"})
 
-        rules = {}
-        for task, declared in metrics.items():
-            for metric in declared:
-                keys = {"tolerance": self.tolerance if metric.headline else None}
-                for entry in entries[task]:
-                    keys |= entry.get(metric.name, Rule()).model_dump(exclude_unset=True)
-                rules[task, metric.name] = rule = Rule(**keys)
-                _check_fit(rule, metric, task)
+        rules: dict[str, TaskRules] = {name: {} for name in tasks}
+        for (name, target), given in keys.items():
+            rules[name][target] = rule = Rule(**given)
+            _check_fit(rule, next(m for m in tasks[name].metrics if m.name == target[0]), name)
         return rules
 
 
-def _check_names(entry: Mapping[str, Rule], metrics: Sequence[Metric], task: str) -> None:
-    known = [metric.name for metric in metrics]
-    if not entry or Rule() in entry.values():
+def with_tolerance(rules: TaskRules, metric: str, tolerance: float) -> TaskRules:
+    """Give a metric a tolerance, unless the policy has."""
+    given = rules[metric, None].model_dump(exclude_none=True)
+    return rules | {(metric, None): Rule(**{"tolerance": tolerance} | given)}
+
+
+def _specific_last(patterns: Iterable[str]) -> list[str]:
+    return sorted(patterns, key=lambda pattern: (not set(pattern) & set("*?["), len(pattern)))
+
+
+def _entries(
+    pattern: str, table: Mapping[str, MetricRule], tasks: Mapping[str, Gateable]
+) -> Iterator[tuple[tuple[str, Target], Rule]]:
+    """Yield what one pattern's table asks of its tasks. Each name must suit at least one."""
+    rules = [rule for entry in table.values() for rule in (entry, *entry.relations.values())]
+    if not table or not all(rule.model_dump(exclude_defaults=True) for rule in rules):
         raise KprobeError(
-            f"The policy has an empty table for {task}. "
+            f"The policy has an empty table for {pattern}. "
             "Set a tolerance, a floor or a ceiling under [tasks.TASK.METRIC]."
         )
-    for name in entry:
-        if name not in known:
-            raise KprobeError(
-                f"The policy names {name!r}, which is no metric of {task}. "
-                f"{suggestion(name, known)}"
-            )
+    for metric, entry in table.items():
+        having = [name for name, task in tasks.items() if metric in _names(task)]
+        if not having:
+            raise _unknown(metric, "metric", pattern, map(_names, tasks.values()))
+        yield from (((name, (metric, None)), entry) for name in having)
+        for glob in _specific_last(entry.relations):
+            places = [
+                (name, (metric, relation))
+                for name in having
+                for relation in tasks[name].relations
+                if relation == glob or fnmatchcase(relation, glob)
+            ]
+            if not places:
+                raise _unknown(glob, "relation", pattern, (tasks[t].relations for t in having))
+            yield from ((place, entry.relations[glob]) for place in places)
+
+
+def _names(task: Gateable) -> list[str]:
+    return [metric.name for metric in task.metrics]
+
+
+def _unknown(name: str, kind: str, tasks: str, known: Iterable[Iterable[str]]) -> KprobeError:
+    names = set(chain(*known))
+    advice = suggestion(name, names) if names else "It has none."
+    return KprobeError(f"The policy names {name!r}, which is no {kind} of {tasks}. {advice}")
 
 
 def _check_fit(rule: Rule, metric: Metric, task: str) -> None:
@@ -93,7 +148,7 @@ def _check_fit(rule: Rule, metric: Metric, task: str) -> None:
     for key, value in given.items():
         # A tolerance of 1 is one point misspelt, and would let everything pass.
         too_large = value >= 1 if key == "tolerance" else value > 1
-        if too_large and metric.reducer not in _UNBOUNDED_REDUCERS:
+        if too_large and metric.range[1] == 1:
             raise KprobeError(
                 f"The {key} of {metric.name} of {task} is {value:g}, but the metric is a fraction. "
                 f"For {value:g}%, write {value / 100:g}."
@@ -123,7 +178,7 @@ def _problem(error: ValidationError) -> str:
     if first["type"] == "extra_forbidden":
         if not table and isinstance(first["input"], dict):
             return f"the table [{key}] is unknown. Write [tasks.TASK.METRIC]."
-        known = Rule.model_fields if table else Policy.model_fields
+        known = MetricRule.model_fields if table else Policy.model_fields
         return f"the key {key!r} is unknown. {suggestion(key, known)}"
     if first["type"] in ("model_type", "dict_type"):
         return f"{'.'.join([*table, key])!r} is misplaced. Put keys under [tasks.TASK.METRIC]."

@@ -1,0 +1,169 @@
+"""Sets two runs' outcomes of one task side by side, and measures what each rule asks about."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.results.compare.policy import Rule, TaskRules, with_tolerance
+from lm_eval_kprobe.results.format import TaskRecord
+from lm_eval_kprobe.stats.intervals import is_above_chance, value_interval
+from lm_eval_kprobe.stats.metrics import Metric, estimate, tabulate
+from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.stats.paired import Difference, paired_difference
+from lm_eval_kprobe.stats.reducers import Table
+from lm_eval_kprobe.stats.sequential import Look
+
+LOGP = "logp"
+LOGP_TOLERANCE = 0.7
+"""In nats: the right answers may keep half their probability."""
+_ONLY_LOOK = Look(0, 0)
+
+
+@dataclass(frozen=True)
+class Answered:
+    """What one run has of one task."""
+
+    record: TaskRecord
+    outcomes: Sequence[Outcome]
+
+    def has(self, metric: str) -> bool:
+        return any(declared.name == metric for declared in self.record.metrics)
+
+    @cached_property
+    def is_at_chance(self) -> bool:
+        """Whether the task has a chance level, and the run is not surely above it."""
+        return is_above_chance(self.record.metrics, self.outcomes) is False
+
+
+@dataclass(frozen=True)
+class Evidence:
+    metric: Metric
+    rule: Rule
+    difference: Difference
+    own_value: float
+    """The candidate's value on all its items, paired or not. Floors and ceilings hold for it."""
+    own_reach: tuple[float, float] | None = None
+    """Where that value may yet end up, if there are more items to come."""
+    relation: str | None = None
+    obstacle: str | None = None
+    """Why this metric cannot pass, whatever its values."""
+    losable: float = math.inf
+    """The items on which the baseline has anything to lose."""
+    rewards_guessing: bool = False
+    """Whether a model that knows nothing could match the baseline here."""
+    look: Look = _ONLY_LOOK
+
+    @property
+    def is_tested(self) -> bool:
+        """Whether a significant drop fails the gate, and so whether Holm's correction counts it."""
+        is_headline = self.metric.headline and self.relation is None
+        return is_headline or self.rule.tolerance is not None
+
+    @property
+    def has_limit(self) -> bool:
+        return self.rule.floor is not None or self.rule.ceiling is not None
+
+    @property
+    def drop(self) -> float:
+        return -self.difference.value if self.metric.higher_is_better else self.difference.value
+
+    @property
+    def largest_drop(self) -> float:
+        return -self.difference.low if self.metric.higher_is_better else self.difference.high
+
+
+def metrics_of(*records: TaskRecord) -> list[Metric]:
+    """Return the metrics that any of the records has, each as the first declares it."""
+    metrics: dict[str, Metric] = {}
+    for record in records:
+        for metric in record.metrics:
+            metrics.setdefault(metric.name, metric)
+    return list(metrics.values())
+
+
+def share_a_tokenizer(before: TaskRecord, after: TaskRecord) -> bool | None:
+    """Return None where a run does not say which tokenizer it had."""
+    first, second = (record.model.settings.get("tokenizer") for record in (before, after))
+    return first == second if first and second else None
+
+
+def with_logp_gate(rules: TaskRules, before: Answered, after: Answered) -> TaskRules:
+    """Give `logp` its default tolerance, where it can be compared and the policy sets none."""
+    comparable = share_a_tokenizer(before.record, after.record)
+    if not (comparable and before.has(LOGP) and after.has(LOGP)):
+        return rules
+    return with_tolerance(rules, LOGP, LOGP_TOLERANCE)
+
+
+def weigh_task(
+    task: str, before: Answered, after: Answered, rules: TaskRules, look: Look
+) -> Iterator[Evidence]:
+    """Yield the evidence on each metric that the runs share, and on each that has a rule."""
+    metrics = {metric.name: metric for metric in metrics_of(before.record, after.record)}
+    for (name, relation), rule in rules.items():
+        metric = metrics[name]
+        if obstacle := _why_incomparable(name, before, after):
+            if rule != Rule():
+                nothing = Difference(0, 0)
+                yield Evidence(metric, rule, nothing, math.nan, None, relation, obstacle)
+            continue
+        sides = [
+            [outcome for outcome in side.outcomes if relation in (None, outcome.group)]
+            for side in (before, after)
+        ]
+        evidence = replace(weigh(metric, rule, sides[0], sides[1], look), relation=relation)
+        # To have scored none of a task's items is to lack the task.
+        difference = evidence.difference
+        if metric.headline and not relation and difference.unpaired and not difference.paired:
+            raise KprobeError(
+                f"{task} cannot be compared: too few items have {name} in both runs. The "
+                "'counts' in the results files say why. Choose the other tasks with --tasks."
+            )
+        if metric.headline and _differ(before, after):
+            evidence = replace(evidence, rewards_guessing=before.is_at_chance)
+        yield evidence
+
+
+def weigh(
+    metric: Metric, rule: Rule, before: Sequence[Outcome], after: Sequence[Outcome], look: Look
+) -> Evidence:
+    evidence = weigh_tables(metric, rule, tabulate(metric, before), tabulate(metric, after), look)
+    if not evidence.has_limit:
+        return evidence
+    own = estimate(metric, after)
+    reach = value_interval(own, alpha=look.alpha) if look.items < look.total else None
+    return replace(evidence, own_value=own.value, own_reach=reach)
+
+
+def weigh_tables(metric: Metric, rule: Rule, before: Table, after: Table, look: Look) -> Evidence:
+    difference = paired_difference(metric.reducer, before, after, alpha=look.alpha)
+    scored_before, scored_after = (~np.isnan(table.values) for table in (before, after))
+    unscored = (scored_before & ~scored_after).any(axis=1).sum()
+    worst = 0 if metric.higher_is_better else 1
+    return Evidence(
+        metric,
+        rule,
+        difference,
+        difference.candidate,
+        obstacle=f"{unscored:,} of the baseline's items were not scored" if unscored else None,
+        losable=int((scored_before & scored_after & (before.values != worst)).any(axis=1).sum()),
+        look=look,
+    )
+
+
+def _differ(before: Answered, after: Answered) -> bool:
+    pairs = zip(before.outcomes, after.outcomes, strict=True)
+    return any(first.prediction != second.prediction for first, second in pairs)
+
+
+def _why_incomparable(metric: str, before: Answered, after: Answered) -> str | None:
+    for role, side in (("baseline", before), ("candidate", after)):
+        if not side.has(metric):
+            return f"the {role}'s run has no {metric}; repeat that run"
+    if metric == LOGP and share_a_tokenizer(before.record, after.record) is False:
+        return "the models have different tokenizers"
+    return None
