@@ -1,0 +1,157 @@
+"""Measure the error rates and the cost of `kprobe check` under its default policy, by simulation.
+
+python benchmarks/check_simulation.py [--suites 1000] [--seed 0]
+
+The order, the stages and the verdicts are the product's. Only the models are simulated, in the
+hardest way: where two disagree on an item, one has it wholly right and the other wholly wrong.
+"""
+
+import argparse
+from collections import Counter
+from types import SimpleNamespace
+
+import numpy as np
+from scipy.stats import norm
+from synthetic_suite import SUITE
+
+from lm_eval_kprobe.results.compare.evidence import LOGP_TOLERANCE, weigh_tables
+from lm_eval_kprobe.results.compare.policy import Rule
+from lm_eval_kprobe.results.compare.stages import (
+    default_tolerance,
+    items_to_fit_on,
+    mixed_order,
+    plan_looks,
+    settle,
+)
+from lm_eval_kprobe.stats.metrics import Metric, headline
+from lm_eval_kprobe.stats.reducers import Table
+
+DISAGREEMENT = 0.05
+LOGP = Metric("logp", range=(None, 0))
+# Thousands of tokens in one full run of a local causal model, as benchmarks/cost.py counts them.
+TOKENS = {
+    **{"lama_manual": 1599, "lama_mined": 5933, "lama_paraphrased": 6657, "bear": 706},
+    **{"counterfact_base": 165, "counterfact_prompt": 228, "counterfact_ike": 1941},
+    **{"templama": 2246, "commonsense_pmi": 20, "commonsense_lm": 19, "commonsense_hits": 666},
+    **{"commonsense_opposites": 184, "cats_ca": 4, "cats_wsc": 4.7, "cats_sm": 20, "cats_smr": 80},
+    **{"cats_swag": 57, "cats_hellaswag": 79, "cats_arct1": 23, "cats_arct2": 47},
+    **{"dual_add": 3.1, "dual_del": 2.6, "dual_sub": 2, "dual_swap": 3.1},
+}
+TWO_FULL_RUNS = 2 * sum(TOKENS.values())
+TRAINING_ITEMS = {"lama_ensemble": 4100, "commonsense_lm": 1200}
+
+
+class SimulatedTask:
+    def __init__(self, task):
+        self.task, self.metric = task, headline(task.metrics) or LOGP
+        items = [SimpleNamespace(id=str(i), group=str(g)) for i, g in enumerate(task.groups)]
+        self.order = np.array([int(item.id) for item in mixed_order(items, self.metric, seed=0)])
+        self.groups = task.groups[self.order]
+        self.tolerance = default_tolerance(task.name, self.metric, [item.group for item in items])
+        tolerances = {self.metric.name: self.tolerance, LOGP.name: LOGP_TOLERANCE}
+        self.rules = {(name, None): Rule(tolerance=value) for name, value in tolerances.items()}
+        self.looks = plan_looks(self.rules, len(items))
+
+    def draw(self, drop, random):
+        """Return for each gated metric the baseline's values and the candidate's, in order."""
+        items, level = len(self.order), self.task.truth(self.metric, 0.0)
+        if self.metric.reducer == "auc":
+            label, noise = self.order % 2.0, random.normal(size=items)
+            changed = random.random(items) < DISAGREEMENT
+            values = [
+                np.column_stack([own + label * np.sqrt(2) * norm.ppf(auc), label])
+                for own, auc in (
+                    (noise, level),
+                    (np.where(changed, random.normal(size=items), noise), level - drop),
+                )
+            ]
+        else:
+            right = random.random(items) < self.task.chances(0.0)[self.groups]
+            loss, gain = (DISAGREEMENT / 2 + drop) / level, DISAGREEMENT / 2 / (1 - level)
+            changed = random.random(items) < np.where(right, loss, gain)
+            values = [
+                np.tile(side[:, None], len(self.metric.columns)).astype(float)
+                for side in (right, right ^ changed)
+            ]
+        logp = random.normal(-6, 1, size=(items, 1))
+        shifted = logp + random.normal(size=(items, 1)) * np.where(changed, 1, 0.1)[:, None]
+        return {self.metric: values, LOGP: [logp, shifted]}
+
+    def weigh(self, drawn, look):
+        groups = self.groups[: look.items]
+        return [
+            weigh_tables(
+                metric,
+                self.rules[metric.name, None],
+                *(Table(values[: look.items], groups, groups, metric.range) for values in sides),
+                look,
+            )
+            for metric, sides in drawn.items()
+        ]
+
+    def tokens(self, look):
+        """Count both models' tokens. An ensemble is fitted once, with the baseline."""
+        training, fitted = TRAINING_ITEMS.get(self.task.probe, 0), 0
+        if self.task.probe == "lama_ensemble":
+            relations = len(self.task.sizes)
+            fitted = relations * items_to_fit_on(self.looks[0].items, relations)
+        elif training:
+            fitted = 2 * items_to_fit_on(self.looks[0].items, 1)
+        per_item = TOKENS[self.task.name.removeprefix("kprobe_")] / (look.total + training)
+        return per_item * (2 * look.items + fitted)
+
+
+def simulated_tasks():
+    return {task.name: SimulatedTask(task) for task in SUITE}
+
+
+def with_headlines(tasks):
+    return {name: task for name, task in tasks.items() if task.metric.headline}
+
+
+def check(tasks, drops, random):
+    drawn = {name: task.draw(drops.get(name, 0.0), random) for name, task in tasks.items()}
+    return settle(
+        {name: task.looks for name, task in tasks.items()},
+        lambda looks: {name: tasks[name].weigh(drawn[name], look) for name, look in looks.items()},
+    )
+
+
+def equal_models(tasks, suites, random):
+    """Return the share of each verdict, each suite's share of the tokens, and the mean items."""
+    verdicts, costs, items = Counter(), [], Counter()
+    for _ in range(suites):
+        verdict, looks = check(tasks, {}, random)
+        verdicts[verdict] += 1 / suites
+        costs.append(sum(tasks[name].tokens(look) for name, look in looks.items()) / TWO_FULL_RUNS)
+        items.update({name: look.items / suites for name, look in looks.items()})
+    return verdicts, costs, items
+
+
+def false_passes(task, trials, random):
+    """Check alone a task that drops by its tolerance. Other tasks could only prevent a pass."""
+    name = task.task.name
+    verdicts = [check({name: task}, {name: task.tolerance}, random)[0] for _ in range(trials)]
+    return verdicts.count("pass") / trials
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--suites", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    tasks, random = simulated_tasks(), np.random.default_rng(arguments.seed)
+
+    verdicts, costs, items = equal_models(tasks, arguments.suites, random)
+    print(f"{arguments.suites:,} suites of equal models that disagree on {DISAGREEMENT:.0%}")
+    for verdict in ("pass", "inconclusive", "fail"):
+        print(f"  {verdict:14}{verdicts[verdict]:6.1%}")
+    print(f"  tokens of two full runs: mean {np.mean(costs):.1%}, largest {max(costs):.1%}\n")
+    print(f"{'':28}{'tolerance':>10}{'items':>8}{'scored':>8}  a drop of the tolerance passes")
+    for name, task in with_headlines(tasks).items():
+        sizes = f"{task.tolerance:10.2f}{len(task.order):8,}{items[name]:8,.0f}"
+        print(f"{name:28}{sizes}{false_passes(task, arguments.suites, random):8.1%}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

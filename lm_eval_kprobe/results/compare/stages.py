@@ -1,0 +1,90 @@
+"""The logic of a staged check: which items come first, how many, and when a task may stop."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain, islice
+
+from lm_eval_kprobe.common import digest
+from lm_eval_kprobe.data.ordering import GroupedT, grouped, hash_order
+from lm_eval_kprobe.results.compare.evidence import Evidence
+from lm_eval_kprobe.results.compare.gate import Verdict, judge, overall
+from lm_eval_kprobe.results.compare.policy import TaskRules
+from lm_eval_kprobe.stats.metrics import Metric
+from lm_eval_kprobe.stats.sequential import Look, doubling_looks
+
+_TOLERANCE = 0.03
+_TOLERANCES = {
+    "kprobe_lama_manual": 0.02,
+    # An item of these costs 15 to 50 times the tokens of a fact above.
+    "kprobe_lama_mined": 0.08,
+    "kprobe_lama_paraphrased": 0.08,
+    "kprobe_counterfact_ike": 0.08,
+    "kprobe_templama": 0.08,
+}
+_LARGEST_TOLERANCE = 0.2
+# Equal models that disagree on 5% of n items pass a tolerance of this / sqrt(n) 99 times in 100.
+_DECIDABLE = 1.3
+# They pass about half the time on this / tolerance items, so an earlier look would be wasted.
+_FIRST_LOOK = 8
+_FEWEST_ITEMS = 32
+_FEWEST_TO_FIT = 5
+
+Weigher = Callable[[Mapping[str, Look]], Mapping[str, Sequence[Evidence]]]
+"""Scores the given tasks as far as their looks, and returns the evidence on each."""
+
+
+def _weighs_relations_alike(metric: Metric) -> bool:
+    return metric.reducer in ("group_mean", "gold_mean")
+
+
+def mixed_order(items: Sequence[GroupedT], metric: Metric, seed: int) -> list[GroupedT]:
+    """Shuffle the items, so that any first n hold the relations as the metric weighs them."""
+    places = {}
+    for relation, members in grouped(items, lambda item: item.group).items():
+        start = int(digest([seed, relation]), 16) / 16**16
+        pace = 1 if _weighs_relations_alike(metric) else len(members)
+        for rank, item in enumerate(hash_order(members, lambda item: f"{seed}/{item.id}")):
+            places[item.id] = (start + rank) / pace
+    return sorted(items, key=lambda item: places[item.id])
+
+
+def default_tolerance(task: str, metric: Metric, relations: Sequence[str]) -> float:
+    """Return the task's usual tolerance, or a larger one if its items could not decide that.
+
+    `relations` has each item's. Small ones that weigh as much as large ones count as fewer items.
+    """
+    items, sizes = float(len(relations)), Counter(relations).values()
+    if _weighs_relations_alike(metric):
+        items = len(sizes) ** 2 / sum(1 / size for size in sizes)
+    decidable = math.ceil(100 * _DECIDABLE / math.sqrt(items)) / 100
+    return min(max(_TOLERANCES.get(task, _TOLERANCE), decidable), _LARGEST_TOLERANCE)
+
+
+def plan_looks(rules: TaskRules, total: int) -> list[Look]:
+    tolerances = [rule.tolerance for rule in rules.values() if rule.tolerance is not None]
+    smallest = min(tolerances, default=math.inf)
+    first = math.ceil(_FIRST_LOOK / smallest) if smallest * total > _FIRST_LOOK else total
+    return doubling_looks(max(first, _FEWEST_ITEMS), total)
+
+
+def items_to_fit_on(first_look: int, parts: int) -> int:
+    """Per part. Any fit makes a fair comparison, so a small one will do."""
+    return max(_FEWEST_TO_FIT, first_look // parts)
+
+
+def settle(plans: Mapping[str, Sequence[Look]], weigh: Weigher) -> tuple[Verdict, dict[str, Look]]:
+    """Take each task from look to look until it has a verdict, and return where each stopped."""
+    ahead = {task: iter(looks) for task, looks in plans.items()}
+    reached: dict[str, Look] = {}
+    evidence: dict[str, Sequence[Evidence]] = {}
+    undecided = list(plans)
+    while wanted := {task: look for task in undecided if (look := next(ahead[task], None))}:
+        reached |= wanted
+        evidence |= weigh(wanted)
+        # All tasks are judged anew, since Holm's correction ties each to the others.
+        findings = judge(list(chain(*evidence.values())))
+        in_turn = iter(findings)
+        verdicts = {task: overall(islice(in_turn, len(found))) for task, found in evidence.items()}
+        undecided = [task for task, verdict in verdicts.items() if verdict == "inconclusive"]
+    return overall(findings), reached
