@@ -14,7 +14,7 @@ Grid = Iterator[tuple[str, list[str]]]
 """The rows that are not blank, each with its place in the file."""
 
 # A cell such as `"Weird Al" Yankovic`. No spreadsheet writes one, so its quotes are text.
-_OPENS_WITH_A_QUOTATION = re.compile(r'"(?<![^\t]")[^"\t\n]+" *[^"\s][^\t\n]*')
+_OPENS_WITH_A_QUOTATION = re.compile(r'"(?<![^\t]")[^"\t\n]+"([^"\t\n][^\t\n]*)')
 
 
 class UnreadableCell(str):
@@ -41,7 +41,7 @@ def delimited(file: InputFile, delimiter: str) -> Grid:
 
 
 def _quoted(cell: re.Match[str]) -> str:
-    return '"{}"'.format(cell[0].replace('"', '""'))
+    return cell[0].rstrip() if cell[1].isspace() else '"{}"'.format(cell[0].replace('"', '""'))
 
 
 def worksheets(file: InputFile) -> Iterator[Grid]:

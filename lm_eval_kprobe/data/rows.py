@@ -41,7 +41,8 @@ def rows(file: InputFile, columns: Columns[Any], positional: Sequence[str]) -> R
         top, rest = max(tops, key=lambda found: sum(_is_divided(cells) for _, cells in found[0]))
         if not top:
             return iter(())
-        if positional and kind == "text" and not columns.mapped:
+        opens_with_a_name = columns.match((top[0][1][0],)).sources
+        if positional and kind == "text" and not columns.mapped and not opens_with_a_name:
             return _named(file, chain(top, rest), positional[: len(top[0][1])])
         place, names = max(top, key=lambda row: sum(map(bool, row[1])))
         raise file.error(place, columns.advice(columns.match(tuple(names)), names))

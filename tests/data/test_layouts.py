@@ -100,6 +100,7 @@ def test_a_spreadsheet_s_quotes_around_a_prompt_are_not_scored(save):
 
     assert texts(CASES / "quoted-prompts.txt") == ["[X], a firm, is in [Y].", "[X] is in [Y]."]
     assert texts(save("p.txt", '"[X]" is by "[Y]"')) == ['"[X]" is by "[Y]"']
+    assert texts(save("p.txt", '"[X], by [Y]" ')) == ["[X], by [Y]"]
 
 
 def test_markup_in_a_prompt_gets_a_warning(logged):

@@ -125,6 +125,7 @@ def test_triples_without_a_header_keep_numbers_and_na_as_text():
         ("IsA,cat,pet, small\n", "line 1: field 'label'"),
         ('IsA,cat,"pet\nIsA,dog,pet\n', "line 1: the row has broken quotes"),
         ("IsA,cat\n", "line 1: found no 'tail'"),
+        ("relation,from,to\nIsA,cat,pet\n", "line 1: found no 'head' and no 'tail'"),
         ("isa,cat,pet\n", "line 1: .* no sentence templates"),
         ("relation,head,tail\n", "no records"),
     ],
