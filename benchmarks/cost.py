@@ -10,12 +10,11 @@ import numpy as np
 from small_models import KINDS, small_model
 
 from lm_eval_kprobe.common import shipped_folder
-from lm_eval_kprobe.harness.adapters import choose_scorer
+from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.harness.catalog import find_task
-from lm_eval_kprobe.models.local.rows import Readout
+from lm_eval_kprobe.models.answers import Readout
 from lm_eval_kprobe.running.plan import LoadedTask
-from lm_eval_kprobe.running.runner import run
-from lm_eval_kprobe.running.work import Respondent
+from lm_eval_kprobe.running.runner import Runner
 
 COUNTERFACT_CASES, SAMPLED_CASES = 2000, 200
 
@@ -24,7 +23,7 @@ class TokenCounter:
     """Stands in for a scorer's network, and scores everything alike."""
 
     def __init__(self, network):
-        self.model, self.dtype, self.settings = network.model, network.dtype, network.settings
+        self.model, self.dtype, self.settings = network.module, network.dtype, network.settings
         self.tokens = 0
 
     def read(self, rows, *, causal):
@@ -34,7 +33,7 @@ class TokenCounter:
 
 def local_tokens(plan, scorer):
     with patch.object(scorer, "network", TokenCounter(scorer.network)) as counter:
-        run(plan, Respondent(scorer))
+        Runner(scorer).run([plan])[0]
     return counter.tokens
 
 
@@ -57,7 +56,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--edits", help="a CounterFact file, in place of the download")
     options = {name: path for name, path in vars(parser.parse_args()).items() if path}
-    causal, masked = (choose_scorer(small_model(kind, window=4096)) for kind in KINDS)
+    causal, masked = (open_model(small_model(kind, window=4096)) for kind in KINDS)
     print("| Task | Causal tokens | Masked tokens | Requests | Tokens in requests |")
     for path in sorted(shipped_folder("tasks").rglob("kprobe_*.yaml")):
         sampled = "counterfact" in path.stem

@@ -11,11 +11,9 @@ from sklearn.metrics import roc_auc_score
 
 from lm_eval_kprobe import load_model
 from lm_eval_kprobe.data.ordering import hash_order
-from lm_eval_kprobe.harness.adapters import choose_scorer
-from lm_eval_kprobe.harness.respondent import as_respondent
+from lm_eval_kprobe.harness.runners import runner_for
 from lm_eval_kprobe.running.definition import define_task
 from lm_eval_kprobe.running.plan import LoadedTask
-from lm_eval_kprobe.running.runner import run
 from lm_eval_kprobe.wording.sentences import Method
 
 LAMBDAS = (1, 1.25, 1.5, 1.75, 2, 2.5, 3, 4)
@@ -27,7 +25,7 @@ def run_sample(model, split, sentences, size):
     task = LoadedTask(define_task(config, [], {"sentences": sentences}))
     items = task.probe.items
     sample = hash_order(range(len(items)), lambda place: items[place].id)[:size]
-    return run(task.plan(samples=sample), as_respondent(model, choose_scorer(model)))
+    return runner_for(model).run([task.plan(samples=sample)])[0]
 
 
 def study_lambda(name, model, size):

@@ -15,12 +15,11 @@ from lm_eval.tasks import TaskManager
 from measuring import Arithmetic
 
 from lm_eval_kprobe.data.ordering import batched
-from lm_eval_kprobe.harness.adapters import choose_scorer
+from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.harness.catalog import find_task
 from lm_eval_kprobe.models.transcript import Transcript
 from lm_eval_kprobe.running.plan import LoadedTask
-from lm_eval_kprobe.running.runner import run
-from lm_eval_kprobe.running.work import Respondent
+from lm_eval_kprobe.running.runner import Runner
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ def bear(lm, scale, _):
 
     task = LoadedTask(find_task("kprobe_bear", {"relations": ["P19", "P20", "P27"]}))
     plan = task.plan(limit=21 * scale)
-    sentences, scorer = _questions(lm, plan), choose_scorer(lm)
+    sentences, scorer = _questions(lm, plan), open_model(lm)
     pairs = [("", sentence.text) for sentence in sentences]
     quiz = Evaluator.from_model(lm.model, "CLM", tokenizer=lm.config.name_or_path, device=lm.device)
     answers_per_fact = len(sentences) // len(plan.items)
@@ -109,7 +108,7 @@ def pseudo_likelihood(lm, scale, _):
     from minicons.scorer import MaskedLMScorer
 
     plan = LoadedTask(find_task("kprobe_cats_ca", {})).plan(limit=12 * scale)
-    sentences, scorer = _questions(lm, plan), choose_scorer(lm)
+    sentences, scorer = _questions(lm, plan), open_model(lm)
     texts = [sentence.text for sentence in sentences]
     lm.tokenizer.batch_encode_plus = lm.tokenizer.__call__  # transformers 5 removed it
     minicons = MaskedLMScorer(lm.model, str(lm.device), tokenizer=lm.tokenizer)
@@ -130,13 +129,13 @@ def pseudo_likelihood(lm, scale, _):
 
 def _questions(lm, plan):
     """List what a task asks this model."""
-    scorer = choose_scorer(lm)
-    run(plan, Respondent(transcript := Transcript(scorer.kind, scorer)))
+    scorer = open_model(lm)
+    Runner(transcript := Transcript(scorer.kind, scorer)).run([plan])[0]
     return transcript.queries
 
 
 def _gaps(lm, plan, unit, batch_sizes):
-    gaps, scorer = _questions(lm, plan), choose_scorer(lm)
+    gaps, scorer = _questions(lm, plan), open_model(lm)
     pairs = [(gap.before, answer) for gap in gaps for answer in gap.answers]
     size = f"{len(plan.items)} {unit}"
     return _against_hf(lm, size, pairs, lambda: _totals(scorer.score_answers(gaps)), batch_sizes)

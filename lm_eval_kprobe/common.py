@@ -40,7 +40,7 @@ def warn_once(message: str) -> None:
     log.warning("%s", message)
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0]
 
 
@@ -61,3 +61,10 @@ def shipped_folder(name: Literal["tasks", "templates"]) -> Path:
     """Locate a folder that a wheel holds inside the package, and a checkout beside it."""
     package = Path(__file__).resolve().parent
     return package / name if (package / name).is_dir() else package.parent / name
+
+
+def unusable_cache(error: Exception, file: str = "The file of --use_cache") -> KprobeError:
+    return KprobeError(
+        f"{file} cannot be used as a cache ({first_line(error)}). If the disk is full, make room "
+        "and run again. If the file is damaged, delete it or name another."
+    )

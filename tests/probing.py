@@ -10,11 +10,10 @@ from lm_eval_kprobe.common import digest
 from lm_eval_kprobe.data.facts import Fact, Prompt, Relation
 from lm_eval_kprobe.data.ordering import grouped
 from lm_eval_kprobe.harness.catalog import find_task
-from lm_eval_kprobe.models.base import checked
+from lm_eval_kprobe.models.queries import checked
 from lm_eval_kprobe.models.transcript import Transcript
 from lm_eval_kprobe.running.plan import LoadedTask
-from lm_eval_kprobe.running.runner import run
-from lm_eval_kprobe.running.work import Respondent
+from lm_eval_kprobe.running.runner import Runner
 
 
 @cache
@@ -31,7 +30,7 @@ def load_task(name, **options):
 
 
 def run_task(name, scorer, *, limit=None, **options):
-    return run(load_task(name, **options).plan(limit=limit), Respondent(scorer))
+    return Runner(scorer).run([load_task(name, **options).plan(limit=limit)])[0]
 
 
 def fit_part(probe, scorer, part, training):
@@ -52,7 +51,7 @@ def values(result):
     return {name: estimate.value for name, estimate in result.metrics.items()}
 
 
-class ScriptedScorer(Transcript):
+class ScriptedModel(Transcript):
     """Scores an answer by `rule(text before the gap, answer)`, and a piece likewise."""
 
     def __init__(self, rule, kind="causal"):

@@ -19,7 +19,9 @@ def missing(reason):
 def in_processes(*calls):
     """Start each (function, *arguments) in a process of its own, and return their exit codes."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["lm_eval.evaluator", "lm_eval_kprobe.api"])  # imported once
+    context.set_forkserver_preload(
+        ["lm_eval.evaluator", "lm_eval_kprobe.api.evaluation"]
+    )  # imported once
     start = context.Barrier(len(calls))
     processes = [
         context.Process(target=_call_together, args=(start, dict(os.environ), *call))

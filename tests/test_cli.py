@@ -6,14 +6,14 @@ import naive
 import pytest
 import tiny
 from lm_eval.tasks import TaskManager
-from probing import ScriptedScorer, load_task, noise, run_task
+from probing import ScriptedModel, load_task, noise, run_task
 from typer.testing import CliRunner
 
 from lm_eval_kprobe import KprobeError, load_model
 from lm_eval_kprobe.cli import app
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.triples import Triple
-from lm_eval_kprobe.harness.adapters import choose_scorer
+from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.probes.commonsense.pmi import pmi_terms
 from lm_eval_kprobe.wording.sentences import SentenceMaker
 
@@ -29,7 +29,7 @@ def test_path_prints_a_folder_in_which_the_harness_finds_the_tasks():
 
 
 def test_show_prints_what_a_run_asks():
-    run_task("kprobex_mini_ike", scorer := ScriptedScorer(noise), limit=1, k=2)
+    run_task("kprobex_mini_ike", scorer := ScriptedModel(noise), limit=1, k=2)
     printed = kprobe("show", "kprobex_mini_ike", "--item", 0, "--options", '{"k": 2}')
     assert re.findall(r"---\n(.*?)___\n  ___ =", printed, re.DOTALL) == [
         gap.before for gap in scorer.queries
@@ -86,7 +86,7 @@ def test_triples_are_ranked_with_their_sentences(tiny_checkpoints, tmp_path, kin
     scores = [entry["score"] for entry in ranked]
     assert scores == sorted(scores, reverse=True)
     wordings = SentenceMaker("template", "", Inputs()).word([Triple("IsA", "cat", "pet")])
-    conditional, marginal = pmi_terms(choose_scorer(load_model(tiny_checkpoints[kind])), wordings)
+    conditional, marginal = pmi_terms(open_model(load_model(tiny_checkpoints[kind])), wordings)
     (cat,) = [entry for entry in ranked if entry["sentence"] == "Cat is a kind of pet."]
     assert cat["score"] == pytest.approx(2 * conditional[0] - marginal[0], abs=2e-3)
     rows = list(csv.DictReader(kprobe(*command, "--format", "csv").splitlines()))

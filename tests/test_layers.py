@@ -8,7 +8,7 @@ from support import ROOT
 PACKAGE = ROOT / "lm_eval_kprobe"
 LAYERS = [
     *("cli", "api", "harness", "running", "results", "probes", "training", "editors"),
-    *("mining", "wording", "models", "stats", "data", "common"),
+    *("mining", "wording", "plugins", "options", "models", "stats", "data", "common"),
 ]
 
 

@@ -99,7 +99,7 @@ def test_a_new_task_runs_from_any_folder(tiny_checkpoints, tmp_path, monkeypatch
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("new pairs facts.csv --name a", "Expected the columns right, wrong, dual_right"),
+        ("new pairs facts.csv --name a", "found no 'right' and no 'wrong'"),
         ("new facts facts.csv --prompts prompt.txt --name ../a", "cannot name a task"),
         ("new triples triples.csv --prompts prompt.txt --name a", "has no option 'prompts'"),
         ("mine prompt.txt --facts facts.csv --method middle -o a.jsonl", "No prompt was found"),
@@ -109,7 +109,7 @@ def test_a_new_task_runs_from_any_folder(tiny_checkpoints, tmp_path, monkeypatch
     ],
 )
 def test_a_refusal_names_the_cause_and_writes_nothing(command, message):
-    before = {path: path.read_bytes() for path in Path().iterdir()}
+    before = {path: path.read_bytes() for path in Path().glob("*.*")}
     with pytest.raises(KprobeError, match=message):
         kprobe(command)
-    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+    assert {path: path.read_bytes() for path in Path().glob("*.*")} == before

@@ -1,13 +1,22 @@
-"""Real models on published data, against values from an independent, plain scorer."""
+"""Real models on published data, against an independent, plain scorer and its values."""
 
+import math
+
+import naive
+import numpy as np
 import pytest
 from probing import pretrained, values
+from support import ROOT
 
-from lm_eval_kprobe import evaluate
+from lm_eval_kprobe import edit, evaluate
+from lm_eval_kprobe.data.edit_files import read_edits
+from lm_eval_kprobe.data.facts import Prompt
+from lm_eval_kprobe.data.inputs import Inputs
 
 pytestmark = pytest.mark.slow
 
 BERT, GPT2 = "google-bert/bert-base-cased", "openai-community/gpt2"
+SMALL = "distilbert/distilgpt2"
 
 
 def assert_gives(model, task, expected, **arguments):
@@ -50,3 +59,81 @@ def test_counterfact(counterfact, task, expected):
 )
 def test_cats(published, task, expected):
     assert_gives(GPT2, task, expected)
+
+
+def test_bear(published):
+    assert_gives(GPT2, "kprobe_bear", {"acc": 0.1833}, options={"relations": ["P6"]})
+
+
+def test_ike_equals_the_naive_loop_on_a_prompt_written_by_hand():
+    lm, options = pretrained(SMALL), {"k": 2, "ratio": [1, 0, 0]}
+    (outcome,) = evaluate(lm, "kprobex_mini_ike", limit=1, options=options).outcomes
+    records = {r.id: r for r in read_edits(Inputs().mini("edits.jsonl")).records}
+    case, shown = records[outcome.id], [d.split()[1] for d in outcome.details["demonstrations"]]
+    start = "".join(
+        f"New Fact: {r.prompt} {r.new}\nPrompt: {r.prompt} {r.new}\n\n"
+        for r in map(records.get, shown)
+    )
+    start += f"New Fact: {case.prompt} {case.new}\nPrompt: "
+
+    def margin(prompt, wanted, other):
+        both = [naive.causal_answer(lm, f"{start}{prompt} ", a).mean() for a in (wanted, other)]
+        return math.exp(both[0]) - math.exp(both[1])
+
+    expected = {
+        "em": margin(case.prompt, case.new, case.old),
+        "pm": np.mean([margin(text, case.new, case.old) for text in case.paraphrases]),
+        "nm": np.mean([margin(other.prompt, other.answer, case.new) for other in case.neighbours]),
+    }
+    assert {name: outcome.values[name] for name in expected} == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("editor", "least", "options"),
+    [("ft", 0.98, {}), ("rome", 0.9, {"corpus": ROOT / "docs", "corpus_tokens": 3200})],
+)
+def test_a_weight_editor_makes_a_real_model_say_the_new_answer(editor, least, options):
+    lm, prompt = pretrained(SMALL), "The Eiffel Tower is located in the city of"
+    change = {"prompt": prompt, "subject": "Eiffel Tower", "old": "Paris", "new": "Rome"}
+
+    def chance_of_rome():
+        return math.exp(naive.causal_answer(lm, f"{prompt} ", "Rome").sum())
+
+    assert (before := chance_of_rome()) < 0.1
+    with edit(lm, change, editor=editor, options=options) as edited:
+        assert chance_of_rome() > least
+        assert edited.generate(prompt, max_tokens=1) == [" Rome"]
+    assert chance_of_rome() == before
+
+
+def test_pmi_equals_the_naive_loop():
+    lm = pretrained(SMALL)
+    triple = {"relation": "UsedFor", "head": "oven", "tail": "baking", "label": True}
+    options = {"triples": [triple], "sentences": "template"}
+    (outcome,) = evaluate(lm, "kprobe_commonsense_pmi", options=options).outcomes
+    both, head_only, tail_only, neither = (
+        naive.causal_sentence(
+            lm, outcome.details["sentence"].replace("oven", head).replace("baking", tail)
+        ).sum()
+        for head in ("oven", "something")
+        for tail in ("baking", "something")
+    )
+    conditional = (both - head_only + both - tail_only) / 2
+    marginal = (head_only - neither + tail_only - neither) / 2
+    assert outcome.values["score"] == pytest.approx(1.5 * conditional - marginal, abs=1e-3)
+
+
+def test_an_ensemble_s_answer_is_the_weighted_sum_of_the_naive_loop_s_scores():
+    lm, options = pretrained(SMALL), {"relations": ["P30"]}
+    result = evaluate(lm, "kprobex_mini_lama", limit=2, options=options)
+    for outcome in result.outcomes:
+        subject = outcome.id.split("/")[1]
+        for answer, score in outcome.details["top"]:
+            expected = sum(
+                entry["weight"]
+                * naive.causal_answer(
+                    lm, Prompt(entry["prompt"]).around_object(subject)[0], answer
+                ).sum()
+                for entry in result.record.fits["P30"]["prompts"]
+            )
+            assert score == pytest.approx(expected, abs=1e-3)

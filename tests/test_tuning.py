@@ -14,7 +14,7 @@ from lm_eval_kprobe import KprobeError, data, load_model
 from lm_eval_kprobe.cli import app
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.triples import Triple, read_labelled_triples
-from lm_eval_kprobe.harness.adapters import choose_scorer
+from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.training.examples import true_triples, with_corruptions
 from lm_eval_kprobe.training.margin import Batch, margin_loss, tunable
 
@@ -39,7 +39,7 @@ def test_the_loss_is_the_paper_s(margin):
     for pair in zip(batch.true, batch.false, strict=True):
         true, false = (-naive.causal_sentence(lm, text).mean() for text in pair)
         expected += true + (0 if margin is None else max(0, true - false + margin))
-    loss = margin_loss(choose_scorer(lm), batch, margin).item()
+    loss = margin_loss(open_model(lm), batch, margin).item()
     assert loss == pytest.approx(expected / 3, abs=1e-4)
 
 
@@ -92,7 +92,7 @@ def test_tuning_saves_a_checkpoint_that_tells_the_triples_apart(tiny_checkpoints
     before, after = (
         run_task(
             "kprobe_commonsense_lm",
-            choose_scorer(load_model(str(folder))),
+            open_model(load_model(str(folder))),
             triples=own,
             sentences="template",
         )
@@ -133,4 +133,4 @@ def test_a_failed_run_leaves_nothing(kind, flags, message, tiny_checkpoints, tmp
 def test_an_adapter_is_refused(adapter, message):
     network, words = tiny.model("llama")
     with pytest.raises(KprobeError, match=message):
-        tunable(choose_scorer(load_model(get_peft_model(network, adapter), tokenizer=words)))
+        tunable(open_model(load_model(get_peft_model(network, adapter), tokenizer=words)))

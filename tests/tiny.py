@@ -17,7 +17,7 @@ from tokenizers import (
 )
 
 from lm_eval_kprobe import data, load_model
-from lm_eval_kprobe.harness.adapters import choose_scorer
+from lm_eval_kprobe.harness.adapters import open_model
 
 _TEXT = [path.read_text() for path in sorted((Path(data.__file__).parent / "mini").iterdir())]
 _TEXT += ["Answer Answer Answer Paris turkey " * 20, string.printable]
@@ -112,7 +112,7 @@ def lm(family, *, seed=0, style=None, config=None, **model_args):
 
 
 def scorer(family, **arguments):
-    return choose_scorer(lm(family, **arguments))
+    return open_model(lm(family, **arguments))
 
 
 def save(family, folder, *, seed=0):

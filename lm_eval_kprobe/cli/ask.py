@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from lm_eval_kprobe.cli.loading import Model, ModelArgs, load_scorer
+from lm_eval_kprobe.cli.loading import ModelArgs, ModelName, open_named_model
 from lm_eval_kprobe.cli.output import console, table
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.inputs import Inputs
@@ -15,7 +15,7 @@ from lm_eval_kprobe.probes.facts.asking import Asker
 
 def ask(
     subject: str,
-    model: Model,
+    model: ModelName,
     relation: Annotated[str, typer.Option(help="A T-REx relation, such as P19 (born in).")],
     answers: Annotated[
         Answers, typer.Option(help="The relation's objects, or LAMA's common vocabulary.")
@@ -31,10 +31,10 @@ def ask(
     inputs, asker = Inputs(), Asker()
     (data,) = read_trex(inputs, [relation], prompt_sets=["manual", "mine"])
     words = read_common_vocabulary(inputs) if answers == "vocab" else data.objects
-    scorer = load_scorer(model, model_args)
-    candidates = Candidates(scorer, words, answers).words
-    prompts = asker.usable(data.prompts, scorer.kind).prompts
-    (scores,) = asker.table(scorer, [subject.strip()], prompts, candidates)
+    asked = open_named_model(model, model_args)
+    candidates = Candidates(asked, words, answers).words
+    prompts = asker.usable(data.prompts, asked.kind).prompts
+    (scores,) = asker.table(asked, [subject.strip()], prompts, candidates)
 
     columns = [leaders(candidates, softmax(row), top) for row in (scores[0], scores.mean(axis=0))]
     rows = [

@@ -5,10 +5,10 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
-from lm_eval_kprobe.cli.loading import Model, ModelArgs, load_scorer
+from lm_eval_kprobe.cli.loading import ModelArgs, ModelName, open_named_model
 from lm_eval_kprobe.cli.output import console, table
 from lm_eval_kprobe.common import KprobeError
-from lm_eval_kprobe.models.base import Pll
+from lm_eval_kprobe.models.queries import Pll
 
 _BAR_WIDTH = 20
 
@@ -16,7 +16,7 @@ _BAR_WIDTH = 20
 def explain(
     right: str,
     wrong: str,
-    model: Model,
+    model: ModelName,
     pll: Annotated[Pll, typer.Option(help="How a masked model hides words.")] = "original",
     model_args: ModelArgs = "",
 ) -> None:
@@ -27,7 +27,7 @@ def explain(
     if not (right.strip() and wrong.strip()):
         raise KprobeError("A sentence is empty. Give the right sentence and then the wrong one.")
     sentences = [by_word(right), by_word(wrong)]
-    scores = load_scorer(model, model_args).score_sentences(sentences, pll)
+    scores = open_named_model(model, model_args).score_sentences(sentences, pll)
     parts = contributions(sentences, scores)
     largest = max(abs(part.q) for part in parts) or 1.0
 

@@ -1,6 +1,8 @@
 """`kprobe fit`: ranks and weights prompts for a model, and saves them."""
 
-from lm_eval_kprobe.cli.loading import Model, ModelArgs, Task, TaskOptions, load_lm, load_task
+from typing import cast
+
+from lm_eval_kprobe.cli.loading import ModelArgs, ModelName, Task, TaskOptions, load_lm, load_task
 from lm_eval_kprobe.cli.output import Output, console, table
 from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.data.cache import require_new, write_atomically
@@ -10,31 +12,27 @@ _SHOWN = 3
 
 def fit(
     task: Task,
-    model: Model,
+    model: ModelName,
     output: Output,
     options: TaskOptions = "{}",
     model_args: ModelArgs = "",
 ) -> None:
     """Rank and weight an ensemble's prompts for a model, and save them for the option `fit`."""
-    from lm_eval_kprobe.harness.adapters import scorer_for
-    from lm_eval_kprobe.harness.respondent import as_respondent
-    from lm_eval_kprobe.probes.facts.ensemble import LamaEnsemble
+    from lm_eval_kprobe.harness.runners import runner_for
+    from lm_eval_kprobe.probes.facts.ensemble import Ensemble, LamaEnsemble
     from lm_eval_kprobe.probes.facts.saved_fit import FORMAT_VERSION, SavedFit, fact_hash
-    from lm_eval_kprobe.running.work import Work
 
     require_new(output)
     plan = load_task(task, options).plan()
     if not isinstance(probe := plan.task.probe, LamaEnsemble) or probe.saved_fit:
         raise KprobeError(f"{task} has no prompts to fit. Name an ensemble without a saved fit.")
-    lm = load_lm(model, model_args)
-    respondent = as_respondent(lm, scorer_for(lm, plan.task.definition.options))
-    with Work(plan, respondent, fitting_only=True) as work:
-        fits = {name: fit.chosen for name, fit in work.fits().items()}
+    run = runner_for(load_lm(model, model_args)).start(plan)
+    fits = cast(dict[str, Ensemble], run.fit())
     saved = SavedFit(
         format_version=FORMAT_VERSION,
-        model=respondent.name,
-        fingerprint=respondent.fingerprint,
-        relations={name: chosen["prompts"] for name, chosen in fits.items()},
+        model=run.model_record.name,
+        fingerprint=run.model_record.fingerprint,
+        relations={name: chosen.prompts for name, chosen in fits.items()},
         training_facts=[
             fact_hash(item.record) for items in plan.training.values() for item in items
         ],
@@ -46,7 +44,7 @@ def fit(
         for entry in ranked[:_SHOWN]
     ]
     console.print(table(["Relation", "Best prompts", "Training accuracy", "Weight"], rows))
-    if unfitted := [name for name, chosen in fits.items() if not chosen.get("train_facts")]:
+    if unfitted := [name for name, chosen in fits.items() if not chosen.train_facts]:
         log.warning("No usable prompt or training fact, so no fit, for: %s.", ", ".join(unfitted))
     console.print(f"\nWrote {output}.", soft_wrap=True)
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from lm_eval_kprobe.common import KprobeError
-from lm_eval_kprobe.models.base import Scorer
+from lm_eval_kprobe.models.base import Model
 
 if TYPE_CHECKING:
     from lm_eval_kprobe.harness.adapters import LM
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 MODEL_HELP = "A causal or masked model: its name on the Hub, or its folder."
 
-Model = Annotated[str, typer.Option(help=MODEL_HELP)]
+ModelName = Annotated[str, typer.Option(help=MODEL_HELP)]
 Task = Annotated[str, typer.Argument(help="A task's name, or the path of its YAML.")]
 TaskOptions = Annotated[str, typer.Option(help='Task options as JSON: {"k": 4}.')]
 ModelArgs = Annotated[
@@ -23,18 +23,18 @@ ModelArgs = Annotated[
 
 
 def load_lm(model: str, model_args: str, **defaults: object) -> "LM":
-    from lm_eval_kprobe.api import load_model
+    from lm_eval_kprobe.api.evaluation import load_model
     from lm_eval_kprobe.harness.adapters import parse_model_args
 
     return load_model(model, **(defaults | parse_model_args(model_args)))
 
 
-def load_scorer(model: str, model_args: str, task: "LoadedTask | None" = None) -> Scorer:
+def open_named_model(model: str, model_args: str, task: "LoadedTask | None" = None) -> Model:
     """Load a model, to be asked as the task's options say."""
-    from lm_eval_kprobe.harness.adapters import choose_scorer, scorer_for
+    from lm_eval_kprobe.harness.adapters import model_for, open_model
 
     lm = load_lm(model, model_args)
-    return scorer_for(lm, task.definition.options) if task else choose_scorer(lm)
+    return model_for(lm, task.definition.options) if task else open_model(lm)
 
 
 def load_task(task: str, options: str) -> "LoadedTask":

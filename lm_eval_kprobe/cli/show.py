@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from lm_eval_kprobe.cli.loading import ModelArgs, Task, TaskOptions, load_scorer, load_task
+from lm_eval_kprobe.cli.loading import ModelArgs, Task, TaskOptions, load_task, open_named_model
 from lm_eval_kprobe.common import KprobeError
-from lm_eval_kprobe.models.base import Gap, ModelKind, Sentence
+from lm_eval_kprobe.models.queries import Gap, ModelKind, Sentence
 from lm_eval_kprobe.models.transcript import Query, Transcript
 
 _ANSWERS_SHOWN = 20
@@ -27,15 +27,15 @@ def show(
     from lm_eval_kprobe.models.chat import USER_TURN
 
     plan = load_task(task, options).plan(samples=[item])
-    scorer = load_scorer(model, model_args, plan.task) if model else None
-    if masked and scorer and scorer.kind != "masked":
+    asked = open_named_model(model, model_args, plan.task) if model else None
+    if masked and asked and asked.kind != "masked":
         raise KprobeError(f"{model} is no masked model. Remove --masked.")
-    kind: ModelKind = scorer.kind if scorer else "masked" if masked else "causal"
+    kind: ModelKind = asked.kind if asked else "masked" if masked else "causal"
 
     probe, ((part, training),) = plan.task.probe, plan.training.items()
-    unheard = Transcript(kind, scorer)
+    unheard = Transcript(kind, asked)
     fit = probe.fit(unheard, part, ((i, probe.measure(unheard, [i])[0]) for i in training))
-    (outcome,) = probe.score(transcript := Transcript(kind, scorer), plan.items, fit)
+    (outcome,) = probe.score(transcript := Transcript(kind, asked), plan.items, fit)
 
     print(f"{task}, item {item}, for a {kind} model\nid: {outcome.id}\ngold: {outcome.gold}")
     if plan.task.definition.options.chat:

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import typer
 from tqdm import tqdm
 
-from lm_eval_kprobe.cli.loading import Model, ModelArgs, load_scorer
+from lm_eval_kprobe.cli.loading import ModelArgs, ModelName, open_named_model
 from lm_eval_kprobe.cli.output import console, table
 from lm_eval_kprobe.data.grids import as_csv
 from lm_eval_kprobe.data.inputs import Inputs
@@ -24,7 +24,7 @@ _HEADERS = ("score", "relation", "head", "tail", "sentence")
 
 def triples(
     file: Annotated[Path, typer.Argument(help="CSV or TSV with relation, head and tail.")],
-    model: Model,
+    model: ModelName,
     sentences: Annotated[Method, typer.Option(help="How a triple is worded.")] = "coherency",
     coherency_model: Annotated[
         str, typer.Option(help="The model that picks the wording.")
@@ -40,13 +40,13 @@ def triples(
     relations = known_relations(sentences, inputs)
     found = read_own_triples(inputs.open("triples", file), relations)
     maker = SentenceMaker(sentences, coherency_model, inputs)
-    scorer = load_scorer(model, model_args)
+    asked = open_named_model(model, model_args)
 
     rows = []
     with tqdm(total=len(found), unit="triple", leave=False) as progress:
         for batch in batched(found, Pmi.batch_size):
             wordings = maker.word(batch)
-            conditional, marginal = pmi_terms(scorer, wordings)
+            conditional, marginal = pmi_terms(asked, wordings)
             scores = (weight * conditional - marginal).round(3).tolist()
             rows += [
                 (score, triple.relation, triple.head, triple.tail, wording.text)

@@ -47,11 +47,11 @@ def tune(
         pairs = with_corruptions(*true_triples(triples, sentences, inputs), seed)
         drawn = [triple for pair in islice(pairs, steps * batch_size) for triple in pair]
 
-        from lm_eval_kprobe.harness.adapters import choose_scorer
+        from lm_eval_kprobe.harness.adapters import open_model
         from lm_eval_kprobe.training import margin as method
 
         lm = load_lm(model, model_args, dtype="float32")
-        scorer = method.tunable(choose_scorer(lm))
+        weights = method.tunable(open_model(lm))
         maker = SentenceMaker(sentences, DEFAULT_COHERENCY_MODEL, inputs)
         texts = [wording.text for wording in maker.word(drawn)]
         batches = method.into_batches(
@@ -59,7 +59,7 @@ def tune(
         )
         used_margin = None if lm_only else margin
         run = method.tune(
-            scorer, batches, margin=used_margin, learning_rate=learning_rate, seed=seed
+            weights, batches, margin=used_margin, learning_rate=learning_rate, seed=seed
         )
         losses = list(tqdm(run, total=steps, unit="step", leave=False))
 

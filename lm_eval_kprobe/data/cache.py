@@ -1,10 +1,10 @@
-"""The user's cache folder, and writing files that are never seen half-written."""
+"""The cache of computed arrays, and writing files that are never seen half-written."""
 
 import io
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,9 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 from platformdirs import user_cache_path
 
-from lm_eval_kprobe.common import KprobeError, log
+from lm_eval_kprobe.common import KprobeError, digest, log
 
 T = TypeVar("T")
+
+_CACHE_VERSION = 2
 
 
 def cache_folder() -> Path:
@@ -23,10 +25,28 @@ def cache_folder() -> Path:
     return Path(chosen).expanduser() if chosen else user_cache_path("lm-eval-kprobe")
 
 
-def read_cached(path: Path, parse: Callable[[bytes], T]) -> T | None:
-    """Return what a cache file holds, or None if it must be computed."""
+def cached(kind: str, key: object, compute: Callable[[], NDArray[Any]]) -> NDArray[Any]:
+    """Compute an array once for all runs. `key` is JSON data: all that the array depends on."""
+    return cached_each(kind, [key], lambda _: [compute()])[0]
+
+
+def cached_each(
+    kind: str, keys: Sequence[T], compute: Callable[[list[T]], Iterable[NDArray[Any]]]
+) -> list[NDArray[Any]]:
+    """Do the same for many keys. `compute` gets all those that the cache lacks, in one call."""
+    folder = cache_folder() / f"{kind}-v{_CACHE_VERSION}"
+    paths = [folder / f"{digest(key)}.npy" for key in keys]
+    found = {path: array for path in set(paths) if (array := _read(path)) is not None}
+    if missing := {path: key for path, key in zip(paths, keys, strict=True) if path not in found}:
+        for path, array in zip(missing, compute(list(missing.values())), strict=True):
+            write_atomically(path, array_to_bytes(array))
+            found[path] = array
+    return [found[path] for path in paths]
+
+
+def _read(path: Path) -> NDArray[Any] | None:
     try:
-        return parse(path.read_bytes())
+        return array_from_bytes(path.read_bytes())
     except FileNotFoundError:
         return None
     except (EOFError, OSError, ValueError):

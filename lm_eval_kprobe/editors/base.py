@@ -1,23 +1,29 @@
-"""The editor interface, and the editors that leave the weights alone."""
+"""The interface between a way of editing and the tasks that test it."""
 
 from abc import ABC, abstractmethod
-from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field, replace
-from typing import Any, get_args
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import dataclass
+from typing import Any, ClassVar, final
 
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.edits import EditRecord
-from lm_eval_kprobe.data.templates import Template
-from lm_eval_kprobe.editors.demonstrations import Demonstration, Demonstrator, Kind, NewFact
-from lm_eval_kprobe.models.base import Gap, Scorer, Scores
-from lm_eval_kprobe.models.tokens import split_trailing_space
+from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.editors.cases import Cases
+from lm_eval_kprobe.editors.demonstrations import NewFact
+from lm_eval_kprobe.models.base import Capability, Model
+from lm_eval_kprobe.models.edited import EditedModel
+from lm_eval_kprobe.models.queries import Gap
+from lm_eval_kprobe.models.transcript import Transcript
+from lm_eval_kprobe.options import Options
 
 
 @dataclass(frozen=True)
 class Edit:
+    """One or more facts to be learnt together."""
+
     record: EditRecord
+    """The case that they come from."""
     facts: Sequence[NewFact]
     """What the model is to take as true, in the order in which it learns them."""
     questions: Sequence[Gap]
@@ -26,93 +32,40 @@ class Edit:
     """What a later edit will add. Room is left for it, so that both get the same context."""
 
 
-@dataclass(frozen=True)
-class Edited:
-    """A scorer under an edit, and what the editor has to report about it."""
-
-    score_answers: Callable[[Sequence[Gap]], list[Scores]]
-    counts: dict[str, int] = field(default_factory=dict)
-    details: dict[str, Any] = field(default_factory=dict)
-
-
 class Editor(ABC):
+    """A way to make a model take new facts as true. One is built for each task."""
+
+    options_type: ClassVar[type[Options]] = Options
+    needs: ClassVar[tuple[Capability, ...]] = ()
+    """What it uses of a model besides its scores. Other models are refused before any work."""
+
+    def __init__(self, options: Any, cases: Cases, inputs: Inputs) -> None:
+        """Read files through `inputs`, so that they enter the signature."""
+        self.options = options
+
     @abstractmethod
-    def apply(self, scorer: Scorer, edit: Edit) -> AbstractContextManager[Edited]:
+    def apply(self, model: Model, edit: Edit) -> AbstractContextManager[EditedModel]:
         """Make the edit hold inside the `with` block, and leave no trace of it after."""
 
-    def check(self, scorer: Scorer) -> None:  # noqa: B027
-        """Refuse a model that this editor cannot edit."""
+    def check(self, model: Model) -> None:  # noqa: B027
+        """Refuse a model that has what the editor `needs`, and still cannot be edited."""
 
-
-class NoEditor(Editor):
+    @final
     @contextmanager
-    def apply(self, scorer: Scorer, edit: Edit) -> Iterator[Edited]:
-        yield Edited(scorer.score_answers)
-
-
-class ContextEditor(Editor):
-    """States the new facts before each question: alone (PROMPT) or behind demonstrations (IKE)."""
-
-    def __init__(self, template: Template, demonstrator: Demonstrator | None = None) -> None:
-        self._template = template
-        self._demonstrator = demonstrator
-        self._check_template()
-
-    @contextmanager
-    def apply(self, scorer: Scorer, edit: Edit) -> Iterator[Edited]:
-        offered = self._demonstrator.demonstrations(edit.record) if self._demonstrator else []
-        kept = self._that_fit(scorer, edit, offered)
-
-        def score_answers(gaps: Sequence[Gap]) -> list[Scores]:
-            return scorer.score_answers([self._in_context(gap, edit.facts, kept) for gap in gaps])
-
-        if self._demonstrator is None:
-            yield Edited(score_answers)
+    def applied(self, model: Model, edit: Edit) -> Iterator[EditedModel]:
+        """Call `apply` as a task does."""
+        if isinstance(model, Transcript) and "weights" in self.needs:
+            yield EditedModel(model)  # it only lists the questions, which such an edit leaves alone
             return
-        counts = {
-            "demonstrations_dropped": len(offered) - len(kept),
-            "prompts_shortened": int(len(kept) < len(offered)),
-            "demonstrations_missing": self._demonstrator.k - sum(d.rank >= 0 for d in offered),
-        }
-        details = {"demonstrations": [f"{d.kind} {d.record_id}" for d in kept]}
-        yield Edited(score_answers, counts, details)
+        with self.apply(model, edit) as edited:
+            if not isinstance(edited, EditedModel):
+                name = type(self).__name__
+                raise KprobeError(f"{name}.apply must yield EditedModel(model), not {edited!r}.")
+            with closing(edited):
+                yield edited
 
-    def _that_fit(
-        self, scorer: Scorer, edit: Edit, offered: Sequence[Demonstration]
-    ) -> list[Demonstration]:
-        """Drop whole demonstrations, least similar first, until every question fits."""
-        least_similar_first = sorted(offered, key=lambda demonstration: -demonstration.rank)
 
-        def without(count: int) -> list[Demonstration]:
-            dropped = set(least_similar_first[:count])
-            return [demonstration for demonstration in offered if demonstration not in dropped]
-
-        def fits_without(count: int) -> bool:
-            kept, facts = without(count), [*edit.facts, *edit.later_facts]
-            return all(scorer.fits(self._in_context(q, facts, kept)) for q in edit.questions)
-
-        if not offered or fits_without(0):
-            return list(offered)
-        return without(bisect_left(range(len(offered)), True, key=fits_without))
-
-    def _in_context(
-        self, gap: Gap, facts: Sequence[NewFact], demonstrations: Sequence[Demonstration]
-    ) -> Gap:
-        question, space = split_trailing_space(gap.before)
-        text = self._template.render(
-            demonstrations=demonstrations, new_facts=facts, question=question
-        )
-        return replace(gap, before=text.rstrip() + space)
-
-    def _check_template(self) -> None:
-        """Fail before any scoring, and refuse a template that would ignore part of the task."""
-        # The marks are digits, which survive filters such as upper and escape.
-        marks = {"question": "90001", "new_facts": "90002"}
-        if self._demonstrator:
-            marks["demonstrations"] = "90003"
-        fact, shown = NewFact("90002", "90002"), NewFact("90003", "90003")
-        examples = [Demonstration(kind, shown, "90003", "90003", "0", 0) for kind in get_args(Kind)]
-        text = self._in_context(Gap("90001", ()), [fact], examples).before
-        for variable, mark in marks.items():
-            if mark not in text:
-                raise KprobeError(f"{self._template.origin} must print {variable}, and does not.")
+class NoEdit(Editor):
+    @contextmanager
+    def apply(self, model: Model, edit: Edit) -> Iterator[EditedModel]:
+        yield EditedModel(model)

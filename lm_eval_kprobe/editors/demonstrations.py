@@ -5,10 +5,14 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Literal, TypeVar, get_args
 
+from lm_eval_kprobe.common import digest
 from lm_eval_kprobe.data.edits import EditRecord
 from lm_eval_kprobe.data.ordering import hash_order
 
 T = TypeVar("T")
+# Just above CounterFact's own pool, whose stored runs were drawn by a shuffle.
+_LARGEST_SHUFFLED_POOL = 20_000
+
 Kind = Literal["copy", "update", "retain"]
 Ratio = tuple[int, int, int]
 Retrieve = Callable[[EditRecord], Sequence[EditRecord]]
@@ -21,6 +25,10 @@ class NewFact:
     answer: str
     subject: tuple[int, int] | None = None
     """The characters of the prompt that name the subject, for an editor that needs them."""
+
+    @staticmethod
+    def of(record: EditRecord) -> "NewFact":
+        return NewFact(record.prompt, record.new, record.subject_span)
 
 
 @dataclass(frozen=True)
@@ -79,6 +87,16 @@ def eligible(record: EditRecord, pool: Iterable[EditRecord]) -> list[EditRecord]
         for other in pool
         if (other.subject, other.relation) != (record.subject, record.relation)
     ]
+
+
+def drawn(record: EditRecord, pool: Sequence[EditRecord], k: int, salt: str) -> list[EditRecord]:
+    """Draw k eligible records at random, at a cost that is bounded however large the pool."""
+    if len(pool) > _LARGEST_SHUFFLED_POOL:
+        places = (int(digest([salt, draw]), 16) % len(pool) for draw in range(2 * k))
+        chosen = eligible(record, (pool[place] for place in dict.fromkeys(places)))
+        if len(chosen) >= k:
+            return chosen[:k]
+    return shuffled(eligible(record, pool), salt)[:k]
 
 
 def shuffled(items: Iterable[T], salt: str) -> list[T]:

@@ -1,6 +1,5 @@
 """The second moment of a projection's keys over ordinary text, cached on disk."""
 
-import json
 import math
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,27 +8,29 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from lm_eval_kprobe.common import KprobeError, digest, log
-from lm_eval_kprobe.data.cache import (
-    array_from_bytes,
-    array_to_bytes,
-    cache_folder,
-    read_cached,
-    write_atomically,
-)
+from lm_eval_kprobe.data.cache import cached
+from lm_eval_kprobe.data.corpus import opening_passages
+from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.ordering import batched, grouped
 from lm_eval_kprobe.editors.projection import Projection
 from lm_eval_kprobe.editors.sampling import sample_tokens
-from lm_eval_kprobe.models.local.causal import CausalScorer
+from lm_eval_kprobe.models.local.checksum import checksum
 from lm_eval_kprobe.models.local.rows import Row
+from lm_eval_kprobe.models.local.weights import Weights
+from lm_eval_kprobe.models.queries import Ints
 
 _TOKENS_PER_TEXT = 64
 _TEXTS_SAMPLED_AT_ONCE = 128
 _TEXTS_PER_PASS = 16
+# Twice what common tokenizers need, so that every model is offered the same passages.
+_CHARACTERS_PER_TOKEN = 10
 
 
 @dataclass(frozen=True)
@@ -43,40 +44,46 @@ class OrdinaryText:
     def generator(self) -> torch.Generator:
         return torch.Generator().manual_seed(self.seed % 2**64)
 
-    def count(self, scorer: CausalScorer) -> int:
+    def count(self, weights: Weights) -> int:
         """Return how many tokens there are, without sampling any."""
-        return self.tokens if self.passages is None else sum(map(len, self.texts(scorer)))
+        return self.tokens if self.passages is None else sum(map(len, self.texts(weights)))
 
-    def texts(self, scorer: CausalScorer) -> list[Sequence[int]]:
-        length = min(_TOKENS_PER_TEXT, scorer.window - len(scorer.prefix))
+    def texts(self, weights: Weights) -> list[Sequence[int]]:
+        length = min(_TOKENS_PER_TEXT, weights.window - len(weights.prefix))
         if self.passages is None:
-            stream = self._sampled(scorer, length)
+            key = [checksum(weights.module), weights.prefix, self.tokens, self.seed, length]
+            stream = cached("samples", key, partial(self._sample, weights, length)).tolist()
         else:
-            stream = [token for text in scorer.encoder.encode(self.passages) for token in text]
+            stream = [token for text in weights.encoder.encode(self.passages) for token in text]
         return list(batched(stream[: self.tokens], length))
 
-    def _sampled(self, scorer: CausalScorer, length: int) -> list[int]:
-        path = _cache_file(scorer, ".json", self.tokens, self.seed, length)
-        if (stream := read_cached(path, json.loads)) is None:
-            generator, stream = self.generator(), []
-            count = math.ceil(self.tokens / length)
-            for done in tqdm(range(0, count, _TEXTS_SAMPLED_AT_ONCE), "Sampling text", leave=False):
-                texts = min(count - done, _TEXTS_SAMPLED_AT_ONCE)
-                for text in sample_tokens(scorer, texts, length, generator):
-                    stream += text
-            write_atomically(path, json.dumps(stream).encode())
-        return list(stream)
+    def _sample(self, weights: Weights, length: int) -> Ints:
+        generator, texts = self.generator(), []
+        count = math.ceil(self.tokens / length)
+        for done in tqdm(range(0, count, _TEXTS_SAMPLED_AT_ONCE), "Sampling text", leave=False):
+            at_once = min(count - done, _TEXTS_SAMPLED_AT_ONCE)
+            texts += sample_tokens(weights, at_once, length, generator)
+        return np.ravel(texts)
 
 
-def second_moment(scorer: CausalScorer, projection: Projection, text: OrdinaryText) -> Tensor:
+def ordinary_text(corpus: Path | None, tokens: int, seed: int, inputs: Inputs) -> OrdinaryText:
+    if corpus is None:
+        return OrdinaryText(tokens, seed)
+    passages = opening_passages(corpus, _CHARACTERS_PER_TOKEN * tokens)
+    inputs.record("corpus", digest(passages))
+    return OrdinaryText(tokens, seed, passages)
+
+
+def second_moment(weights: Weights, projection: Projection, text: OrdinaryText) -> Tensor:
     """Return the mean of k kᵀ over the keys k of the text's tokens."""
-    path = _cache_file(scorer, ".npy", projection.layer, text.tokens, text.seed, text.passages)
-    moment = read_cached(path, array_from_bytes)
-    if moment is None:
-        log.info("Measuring the keys of layer %d for ROME. This is cached.", projection.layer)
-        moment = _measure(scorer, projection, text.texts(scorer)).cpu().numpy()
-        write_atomically(path, array_to_bytes(moment))
-    return torch.from_numpy(moment)
+    texts = text.texts(weights)
+
+    def measure() -> NDArray[np.float32]:
+        log.info("Measuring the keys of layer %d. This is cached.", projection.layer)
+        return _measure(weights, projection, texts).cpu().numpy()
+
+    key = [checksum(weights.module), weights.prefix, projection.layer, texts]
+    return torch.from_numpy(cached("moments", key, measure))
 
 
 class _KeysSeenError(Exception):
@@ -84,14 +91,12 @@ class _KeysSeenError(Exception):
 
 
 @torch.no_grad()
-def _measure(
-    scorer: CausalScorer, projection: Projection, texts: Sequence[Sequence[int]]
-) -> Tensor:
+def _measure(weights: Weights, projection: Projection, texts: Sequence[Sequence[int]]) -> Tensor:
     width, count = projection.weight.shape[1], sum(map(len, texts))
     total = projection.weight.new_zeros((width, width), dtype=torch.float32)
 
     def add(texts_in_pass: int, keys: Tensor, _: Tensor) -> NoReturn:
-        own = keys.view(texts_in_pass, -1, width)[:, len(scorer.prefix) :].flatten(0, 1).float()
+        own = keys.view(texts_in_pass, -1, width)[:, len(weights.prefix) :].flatten(0, 1).float()
         total.addmm_(own.T, own)
         raise _KeysSeenError
 
@@ -99,18 +104,9 @@ def _measure(
     alike = grouped(texts, len).values()
     passes = [batch for group in alike for batch in batched(group, _TEXTS_PER_PASS)]
     for batch in tqdm(passes, "Measuring keys", leave=False):
-        rows = [Row.continuing((*scorer.prefix, *text), (0,)) for text in batch]
+        rows = [Row.continuing((*weights.prefix, *text), (0,)) for text in batch]
         with projection.intercepted(partial(add, len(rows))), suppress(_KeysSeenError):
-            scorer.network.logits(rows)
+            weights.logits(rows)
     if not total.isfinite().all():
         raise KprobeError(f"The keys of layer {projection.layer} are not finite. Avoid float16.")
     return total / count
-
-
-def _cache_file(scorer: CausalScorer, suffix: str, *settings: object) -> Path:
-    # Whole numbers sum exactly, so this checksum is the same on every device, and it is quick.
-    weights = [
-        sum(int(part.sum()) for part in weight.detach().flatten().view(torch.int16).split(2**22))
-        for weight in scorer.network.model.parameters()
-    ]
-    return cache_folder() / "rome" / f"v1-{digest([weights, scorer.prefix, settings])}{suffix}"

@@ -2,8 +2,8 @@
 
 import torch
 
-from lm_eval_kprobe.models.local.causal import CausalScorer
-from lm_eval_kprobe.models.local.kernels import cpu_kernels
+from lm_eval_kprobe.models.local.half_precision import widened_products
+from lm_eval_kprobe.models.local.weights import Weights
 
 # transformers renamed it within version 5.
 _CACHE_NAMES = ("cache", "past_key_values")
@@ -11,19 +11,19 @@ _CACHE_NAMES = ("cache", "past_key_values")
 
 @torch.no_grad()
 def sample_tokens(
-    scorer: CausalScorer, texts: int, length: int, generator: torch.Generator
+    weights: Weights, texts: int, length: int, generator: torch.Generator
 ) -> list[list[int]]:
     """Draw texts from the model's own distribution.
 
     Not `generate`, which obeys the checkpoint's settings and uses the global random generator.
     """
-    model = scorer.network.model
-    latest = torch.tensor([scorer.prefix] * texts, device=model.device)
+    model = weights.module
+    latest = torch.tensor([weights.prefix] * texts, device=model.device)
     drawn = []
     cache: dict[str, object] = {}
     for place in range(length):
-        seen = latest.new_ones((texts, len(scorer.prefix) + place))
-        with cpu_kernels(model, looks_left_only=False):
+        seen = latest.new_ones((texts, len(weights.prefix) + place))
+        with widened_products(model):
             output = model(input_ids=latest, attention_mask=seen, use_cache=True, **cache)
         cumulative = output.logits[:, -1].float().softmax(dim=-1).cumsum(dim=-1)
         shares = torch.rand((texts, 1), generator=generator).to(cumulative.device)

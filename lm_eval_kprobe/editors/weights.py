@@ -3,63 +3,51 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import ClassVar
+from typing import Annotated
 
 import torch
+from pydantic import Field
+from torch import Tensor
 
-from lm_eval_kprobe.editors.base import Edit, Edited, Editor
+from lm_eval_kprobe.editors.base import Edit, Editor
 from lm_eval_kprobe.editors.demonstrations import NewFact
 from lm_eval_kprobe.editors.projection import Projection, find_projection
-from lm_eval_kprobe.models.base import Gap, Scorer
-from lm_eval_kprobe.models.local.causal import CausalScorer
-from lm_eval_kprobe.models.local.rows import Row
-from lm_eval_kprobe.models.local.trainable import trainable
-from lm_eval_kprobe.models.transcript import Transcript
+from lm_eval_kprobe.models.base import Model
+from lm_eval_kprobe.models.edited import EditedModel
+from lm_eval_kprobe.models.local.network import evaluating
+from lm_eval_kprobe.models.local.weights import Weights
+from lm_eval_kprobe.options import expecting
+
+Layer = Annotated[
+    Annotated[int, Field(ge=0, strict=True)] | Annotated[str, Field(pattern=r"^(100|\d\d?)%$")],
+    expecting('a layer\'s number, counted from 0, or a share of the depth such as "25%"'),
+]
 
 
-@dataclass
 class WeightEditor(Editor):
-    """Writes each fact into one MLP output projection, on top of the facts before it."""
+    """Writes each fact into the MLP output projection of the option `layer`, on top of the last."""
 
-    name: ClassVar[str]
-
-    layer: int | str
-    steps: int
-    learning_rate: float
+    needs = ("weights",)
 
     @abstractmethod
-    def edited_weight(
-        self, scorer: CausalScorer, projection: Projection, fact: NewFact
-    ) -> torch.Tensor:
-        """Return weights under which the fact holds, and change nothing."""
+    def edited_weight(self, weights: Weights, projection: Projection, fact: NewFact) -> Tensor:
+        """Return a matrix under which the fact holds, and change nothing."""
 
-    def prepare(self, scorer: CausalScorer, projection: Projection) -> None:
+    def prepare(self, weights: Weights, projection: Projection) -> None:
         """Look at the model as it is before any edit."""
 
-    def check(self, scorer: Scorer) -> None:
-        self._target(scorer)
+    def check(self, model: Model) -> None:
+        find_projection(model.weights.module, self.options.layer)
 
     @contextmanager
-    def apply(self, scorer: Scorer, edit: Edit) -> Iterator[Edited]:
-        if isinstance(scorer, Transcript):  # it has no weights, and only lists the questions
-            yield Edited(scorer.score_answers)
-            return
-        local, projection = self._target(scorer)
+    def apply(self, model: Model, edit: Edit) -> Iterator[EditedModel]:
+        weights = model.weights
+        projection = find_projection(weights.module, self.options.layer)
         with ExitStack() as edits:
-            with torch.inference_mode(False):  # which turns gradients on, whatever the caller did
-                self.prepare(local, projection)
+            # Leaving inference mode turns gradients on, whatever the caller did.
+            with torch.inference_mode(False), evaluating(weights.module):
+                self.prepare(weights, projection)
                 for fact in edit.facts:
-                    weight = self.edited_weight(local, projection, fact)
-                    edits.enter_context(projection.holding(weight))
-            yield Edited(scorer.score_answers, details={"layer": projection.layer})
-
-    def _target(self, scorer: Scorer) -> tuple[CausalScorer, Projection]:
-        local = trainable(scorer, self.name)
-        return local, find_projection(local.network.model, self.layer)
-
-
-def answer_row(scorer: CausalScorer, prompt: str, answer: str) -> Row:
-    """Ask for an answer with the very tokens that it is scored with later."""
-    ((context, answers),) = scorer.tokenise(Gap(f"{prompt} ", (answer,)))
-    return Row.continuing(context, answers.answers[0])
+                    matrix = self.edited_weight(weights, projection, fact)
+                    edits.enter_context(projection.holding(matrix))
+            yield EditedModel(model, details={"layer": projection.layer})

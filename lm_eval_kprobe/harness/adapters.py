@@ -1,37 +1,37 @@
-"""Picks the best scorer for a harness model."""
+"""Presents a model of the harness as one of ours, on the fastest path that it allows."""
 
-import inspect
-from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
-from lm_eval.api.instance import Instance
-from lm_eval.api.model import LM, CacheHook
+from lm_eval.api.model import LM
+from lm_eval.api.registry import model_registry
 from lm_eval.models.huggingface import HFLM
 from lm_eval.utils import simple_parse_args_string as parse_model_args
 from transformers import PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from lm_eval_kprobe.common import KprobeError
-from lm_eval_kprobe.models.base import Scorer
+from lm_eval_kprobe.harness.requests import generate, has_module, loglikelihood
+from lm_eval_kprobe.models.base import Model, Origin
 from lm_eval_kprobe.models.chat import ChatOpening, ReplyEncoder, as_reply, chat_opening
-from lm_eval_kprobe.models.engines.plain import BackendScorer, Loglikelihood, Pair
-from lm_eval_kprobe.models.local.causal import CausalScorer
-from lm_eval_kprobe.models.local.masked import MaskedScorer, is_masked
+from lm_eval_kprobe.models.engines.plain import Loglikelihood, PlainRequestModel
+from lm_eval_kprobe.models.local.causal import LocalCausalModel
+from lm_eval_kprobe.models.local.checksum import checksum
+from lm_eval_kprobe.models.local.masked import MaskedModel, is_masked
 from lm_eval_kprobe.models.local.network import DEFAULT_TOKENS_PER_PASS, Network
 from lm_eval_kprobe.models.tokens import FunctionEncoder, TextEncoder, TransformersEncoder
-from lm_eval_kprobe.probes.base import Options
+from lm_eval_kprobe.options import Options
 
-__all__ = ["LM", "choose_scorer", "local_scorer", "model_name", "parse_model_args", "scorer_for"]
+__all__ = ["LM", "local_model", "model_for", "model_name", "open_model", "parse_model_args"]
 
 _LARGEST_BATCH = 16
 
 
-def scorer_for(lm: LM, options: Options) -> Scorer:
-    return choose_scorer(lm, force_harness=options.scorer == "harness", chat=bool(options.chat))
+def model_for(lm: LM, options: Options) -> Model:
+    return open_model(lm, force_harness=options.scorer == "harness", chat=bool(options.chat))
 
 
-def choose_scorer(lm: LM, *, force_harness: bool = False, chat: bool = False) -> Scorer:
+def open_model(lm: LM, *, force_harness: bool = False, chat: bool = False) -> Model:
     if isinstance(lm, HFLM) and is_masked(lm.config):
         _require_masked_head(lm)
         if force_harness or chat:
@@ -40,15 +40,17 @@ def choose_scorer(lm: LM, *, force_harness: bool = False, chat: bool = False) ->
                 f"A masked model does not read left to right, so {option} cannot run it. "
                 "Remove that option."
             )
-        return local_scorer(lm)
+        return local_model(lm)
     opening = _chat_opening(lm) if chat else None
     if force_harness or not _runs_directly(lm):
-        return _backend_scorer(lm, opening)
-    scorer = local_scorer(lm)
+        return _plain_model(lm, opening)
+    model = local_model(lm)
     if opening is None:
-        return scorer
+        return model
     encoder = ReplyEncoder(lm.tokenizer, opening, lm.tok_encode)
-    return CausalScorer(scorer.network, encoder, prefix=encoder.opening, window=lm.max_length)
+    return LocalCausalModel(
+        model.network, encoder, model.origin, prefix=encoder.opening, window=lm.max_length
+    )
 
 
 def _runs_directly(lm: LM) -> bool:
@@ -62,15 +64,15 @@ def _chat_opening(lm: LM) -> ChatOpening:
     return chat_opening(getattr(lm, "tokenizer", None), template_args)
 
 
-def local_scorer(lm: HFLM) -> CausalScorer | MaskedScorer:
-    """Return the scorer that runs the model directly. It is built, and checked, once."""
-    if not hasattr(lm, "_kprobe_scorer"):
-        lm._kprobe_scorer = _build_local_scorer(lm)
-    scorer: CausalScorer | MaskedScorer = lm._kprobe_scorer
-    return scorer
+def local_model(lm: HFLM) -> LocalCausalModel | MaskedModel:
+    """Return the model that runs the weights directly. It is built, and checked, once."""
+    if not hasattr(lm, "_kprobe_model"):
+        lm._kprobe_model = _build_local_model(lm)
+    model: LocalCausalModel | MaskedModel = lm._kprobe_model
+    return model
 
 
-def _build_local_scorer(lm: HFLM) -> CausalScorer | MaskedScorer:
+def _build_local_model(lm: HFLM) -> LocalCausalModel | MaskedModel:
     batch = lm.batch_size
     if batch == "auto":
         batch = 1 if lm.device.type == "cpu" else _LARGEST_BATCH
@@ -80,9 +82,12 @@ def _build_local_scorer(lm: HFLM) -> CausalScorer | MaskedScorer:
         autocast=lm.mixed_precision_dtype,
     )
     if is_masked(lm.config):
-        return MaskedScorer(network, TransformersEncoder(lm.tokenizer), window=lm.max_length)
+        encoder, origin = TransformersEncoder(lm.tokenizer), replace(_origin(lm), generate=None)
+        return MaskedModel(network, encoder, origin, window=lm.max_length)
     encoder = TransformersEncoder(lm.tokenizer, add_special=lm.add_bos_token is not False)
-    return CausalScorer(network, encoder, prefix=(lm.prefix_token_id,), window=lm.max_length)
+    return LocalCausalModel(
+        network, encoder, _origin(lm), prefix=(lm.prefix_token_id,), window=lm.max_length
+    )
 
 
 def _require_masked_head(lm: HFLM) -> None:
@@ -96,7 +101,7 @@ def _require_masked_head(lm: HFLM) -> None:
         )
 
 
-def _backend_scorer(lm: LM, opening: ChatOpening | None) -> BackendScorer:
+def _plain_model(lm: LM, opening: ChatOpening | None) -> PlainRequestModel:
     tokenizer = getattr(lm, "tokenizer", None)
     encoder: TextEncoder | None = None
     special_tokens = set(getattr(tokenizer, "special_tokens_set", ()))
@@ -111,22 +116,32 @@ def _backend_scorer(lm: LM, opening: ChatOpening | None) -> BackendScorer:
     window = getattr(lm, "max_length", None)
     if window and not isinstance(lm, HFLM):
         window -= 2  # servers also count the answer's last token, and vLLM one that it generates
-    ask: Loglikelihood = partial(_loglikelihood, lm)
+    ask: Loglikelihood = partial(loglikelihood, lm)
     if opening:
         ask, encoder = as_reply(ask, opening), ReplyEncoder(tokenizer, opening, lm.tok_encode)
-    return BackendScorer(ask, encoder, special_tokens=special_tokens, window=window)
+    return PlainRequestModel(
+        ask,
+        encoder,
+        _origin(lm),
+        special_tokens=special_tokens,
+        window=window,
+        hash_weights=lambda: checksum(lm.model) if has_module(lm) else None,
+    )
 
 
-def _loglikelihood(lm: LM, pairs: Sequence[Pair]) -> list[float]:
-    requests = [Instance("loglikelihood", {}, pair, 0) for pair in pairs]
-    has_bars = "disable_tqdm" in inspect.signature(lm.loglikelihood).parameters
-    quiet: dict[str, Any] = {"disable_tqdm": True} if has_bars else {}
-    # The harness would cache every pair, under keys that ignore which model answered.
-    hook, lm.cache_hook = getattr(lm, "cache_hook", CacheHook(None)), CacheHook(None)
-    try:
-        return [logprob for logprob, _ in lm.loglikelihood(requests, **quiet)]
-    finally:
-        lm.cache_hook = hook
+def _origin(lm: LM) -> Origin:
+    return Origin(model_name(lm), _backend_name(lm), partial(generate, lm))
+
+
+def _backend_name(lm: LM) -> str:
+    """Return what `--model` takes. The registry names most classes without loading them."""
+    kind = type(lm)
+    names = (
+        name
+        for name, target in model_registry.items()
+        if target is kind or str(getattr(target, "value", target)).endswith(f":{kind.__name__}")
+    )
+    return min(names, key=len, default=kind.__name__)
 
 
 def model_name(lm: LM) -> str:

@@ -1,4 +1,4 @@
-"""`--model kprobe`: the harness's Hugging Face backend, with masked models and our scorers."""
+"""`--model kprobe`: the harness's Hugging Face backend, with masked models and our fast paths."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -14,12 +14,11 @@ from transformers import AutoModelForMaskedLM, PretrainedConfig
 
 from lm_eval_kprobe.common import KprobeError, log, print_errors_plainly
 from lm_eval_kprobe.data.ordering import batched
-from lm_eval_kprobe.harness.adapters import local_scorer
-from lm_eval_kprobe.models.answers import AnswerTokens
-from lm_eval_kprobe.models.base import Sentence
-from lm_eval_kprobe.models.local.causal import CausalScorer
-from lm_eval_kprobe.models.local.masked import MaskedScorer, is_masked
-from lm_eval_kprobe.models.local.rows import Readout
+from lm_eval_kprobe.harness.adapters import local_model
+from lm_eval_kprobe.models.answers import AnswerTokens, Readout
+from lm_eval_kprobe.models.causal import CausalModel
+from lm_eval_kprobe.models.local.masked import MaskedModel, is_masked
+from lm_eval_kprobe.models.queries import Sentence
 
 T = TypeVar("T")
 TokenisedRequest = tuple[tuple[str, str] | None, list[int], list[int]]
@@ -61,12 +60,12 @@ class KprobeLM(HFLM):
         self, requests: list[Instance], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
         """A masked model gives the continuation's pseudo-log-likelihood, given the context."""
-        if not isinstance(scorer := local_scorer(self), MaskedScorer):
+        if not isinstance(model := local_model(self), MaskedModel):
             return list(super().loglikelihood(requests, disable_tqdm))
 
         def read(pairs: Sequence[tuple[str, str]]) -> list[Readout]:
             sentences = [Sentence((text,), given=context) for context, text in pairs]
-            return [readout for readout, _ in scorer.read(sentences, "original")]
+            return [readout for readout, _ in model.read(sentences, "original")]
 
         pairs = [request.args for request in requests]
         return self._answer(pairs, pairs, read, disable_tqdm)
@@ -74,12 +73,12 @@ class KprobeLM(HFLM):
     def _loglikelihood_tokens(
         self, requests: list[TokenisedRequest], disable_tqdm: bool = False, **kwargs: Any
     ) -> list[tuple[float, bool]]:
-        scorer = local_scorer(self)
-        if self.backend != "causal" or not isinstance(scorer, CausalScorer):
+        model = local_model(self)
+        if self.backend != "causal" or not isinstance(model, CausalModel):
             return list(super()._loglikelihood_tokens(requests, disable_tqdm, **kwargs))
 
         def read(pairs: Sequence[tuple[tuple[int, ...], tuple[int, ...]]]) -> list[Readout]:
-            return scorer.read([(context, AnswerTokens([answer])) for context, answer in pairs])
+            return model.read([(context, AnswerTokens([answer])) for context, answer in pairs])
 
         pairs = [self._within_window(context, answer) for _, context, answer in requests]
         return self._answer(pairs, [texts for texts, _, _ in requests], read, disable_tqdm)
@@ -88,9 +87,9 @@ class KprobeLM(HFLM):
         self._refuse_if_masked("perplexity")
         return list(super().loglikelihood_rolling(*args, **kwargs))
 
-    def generate_until(self, *args: Any, **kwargs: Any) -> list[str]:
+    def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
         self._refuse_if_masked("generation")
-        return list(super().generate_until(*args, **kwargs))
+        return list(super().generate_until(requests, disable_tqdm))
 
     def _refuse_if_masked(self, work: str) -> None:
         if is_masked(self.config):

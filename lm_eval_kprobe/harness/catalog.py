@@ -1,5 +1,7 @@
 """Reads task YAMLs as the harness does."""
 
+import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -9,13 +11,12 @@ from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
 from yaml import YAMLError
 
-from lm_eval_kprobe.common import KprobeError, shipped_folder, suggestion, warn_once
-from lm_eval_kprobe.running.definition import (
-    TaskDefinition,
-    accepted_options,
-    define_task,
-    split_scopes,
-)
+from lm_eval_kprobe.common import KprobeError, shipped_folder, suggestion
+from lm_eval_kprobe.probes.registry import PROBES
+from lm_eval_kprobe.running.definition import TaskDefinition, define_task
+from lm_eval_kprobe.running.option_checks import check_names, check_use
+
+TaskName = str | os.PathLike[str] | type
 
 
 @cache
@@ -34,36 +35,65 @@ def tags_of(config: Mapping[str, Any]) -> list[str]:
 
 def check_options(run_options: object, tasks: Sequence[TaskDefinition]) -> None:
     """Make the checks that need to know all tasks of the run."""
-    plain, scoped = split_scopes(run_options)
-    running = {name for task in tasks for name in (task.name, *task.tags)}
-    known = {*_shipped().all_subtasks, *_shipped().all_tags, *running}
-    for scope in scoped:
-        if scope not in known:
-            raise KprobeError(
-                f"Options are scoped to {scope!r}, which is no task or tag. "
-                f"{suggestion(scope, known)}"
-            )
-    accepted = {option for task in tasks for option in accepted_options(task.probe, task.setup)}
-    if unused := (plain.keys() - accepted) | (scoped.keys() - running):
-        warn_once(f"These options apply to no task of this run: {', '.join(sorted(unused))}.")
+    check_names(run_options)
+    check_use(run_options, tasks, {*_shipped().all_subtasks, *_shipped().all_tags})
+
+
+def is_one_task(task: object) -> bool:
+    """Tell a task's name, YAML or probe from a tag, a group, a glob or a list."""
+    if not isinstance(task, str):
+        return isinstance(task, type | os.PathLike)
+    return task in _shipped().all_subtasks or Path(task).is_file()
+
+
+def find_tasks(tasks: Sequence[TaskName], run_options: Mapping[str, Any]) -> list[TaskDefinition]:
+    """Define each task that the names, tags, groups, globs, YAMLs and probes stand for, once."""
+    sources = dict.fromkeys(source for task in tasks for source in _sources(task))
+    found = [define_task(c, tags_of(c), run_options) for c in map(_config, sources)]
+    if not found:
+        raise KprobeError("No task is named. Name one, such as kprobex_mini.")
+    name, uses = Counter(task.name for task in found).most_common(1)[0]
+    if uses > 1:
+        raise KprobeError(f"{uses} of the tasks are called {name}. Rename one in its YAML.")
+    check_options(run_options, found)
+    return found
 
 
 def find_task(task: str, run_options: Mapping[str, Any]) -> TaskDefinition:
     """Define a shipped task by its name, or the user's own by the path of its YAML."""
-    names = _shipped().all_subtasks
-    if task in names:
-        path = _shipped().task_index[task].yaml_path
-    elif task in _shipped().all_tasks:
-        members = sorted(_shipped().task_index[task].tags or names)
-        raise KprobeError(f"{task} stands for several tasks. Name one, such as {members[0]}.")
-    elif not (path := Path(task)).is_file():
-        raise KprobeError(f"There is no task {task!r}. {suggestion(task, names)}")
+    if not is_one_task(task):
+        first = _config(_sources(task)[0])["task"]
+        raise KprobeError(f"{task} stands for several tasks. Name one, such as {first}.")
+    return find_tasks([task], run_options)[0]
+
+
+def _sources(task: Any) -> list[Path | type]:
+    """Return the YAMLs, or the probe, behind one entry of a list of tasks or of a group."""
+    index = _shipped().task_index
+    if isinstance(task, type):
+        return [task]
+    if isinstance(task, Mapping):
+        members = task["task"] if isinstance(task["task"], list) else [task["task"]]
+    elif not isinstance(task, str | os.PathLike):
+        raise KprobeError(f"{task!r} is no task. Give a name, a YAML's path or a Probe's class.")
+    elif task in _shipped().all_subtasks:
+        return [index[task].yaml_path]
+    elif task in index:
+        members = sorted(index[task].tags) if task in _shipped().all_tags else [index[task].cfg]
+    elif Path(task).is_file():
+        return [Path(task).resolve()]
+    elif not (members := _shipped().match_tasks([str(task)])):
+        raise KprobeError(f"There is no task {str(task)!r}. {suggestion(str(task), index)}")
+    return [source for member in members for source in _sources(member)]
+
+
+def _config(source: Path | type) -> dict[str, Any]:
+    if isinstance(source, type):
+        return {"task": source.__name__, "probe": PROBES.add(source)}
     try:
-        config = load_yaml(path, resolve_func=False)
+        config: dict[str, Any] = load_yaml(source, resolve_func=False)
     except (OSError, ValueError, YAMLError) as error:
         raise KprobeError(
-            f"{path} is no task YAML ({error}). Name a task, or correct it."
+            f"{source} is no task YAML ({error}). Name a task, or correct it."
         ) from error
-    definition = define_task(config, tags_of(config), run_options)
-    check_options(run_options, [definition])
-    return definition
+    return config | {"metadata": {**(config.get("metadata") or {}), "config_source": str(source)}}

@@ -2,10 +2,11 @@
 
 import functools
 import inspect
+import sqlite3
 from pathlib import Path
 from typing import Any
 
-from lm_eval_kprobe.common import shipped_folder
+from lm_eval_kprobe.common import print_errors_plainly, shipped_folder, unusable_cache
 
 
 def register() -> None:
@@ -21,6 +22,27 @@ def register_backend() -> None:
 
     if "kprobe" not in model_registry:
         model_registry.register("kprobe", target="lm_eval_kprobe.harness.backend:KprobeLM")
+    _explain_unusable_caches()
+
+
+def _explain_unusable_caches() -> None:
+    """The harness opens the file of --use_cache before any code of ours runs."""
+    from lm_eval.api.model import CachingLM
+
+    original = CachingLM.__init__
+    if getattr(original, "explains_errors", False):
+        return
+
+    @functools.wraps(original)
+    def init(self: Any, lm: Any, cache_db: str) -> None:
+        try:
+            original(self, lm, cache_db)
+        except (OSError, sqlite3.Error) as error:
+            print_errors_plainly()
+            raise unusable_cache(error, cache_db) from error
+
+    init.explains_errors = True  # type: ignore[attr-defined]
+    CachingLM.__init__ = init
 
 
 def register_tasks() -> None:

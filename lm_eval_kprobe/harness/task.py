@@ -1,6 +1,5 @@
 """Presents a probe to the harness as a task with one request, of our own type, per item."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -13,14 +12,15 @@ from lm_eval.config.task import TaskConfig
 from lm_eval.filters import build_filter_ensemble
 
 from lm_eval_kprobe.common import KprobeError, log, print_errors_plainly, warn_once
-from lm_eval_kprobe.harness.adapters import scorer_for
 from lm_eval_kprobe.harness.catalog import check_options, tags_of
-from lm_eval_kprobe.harness.respondent import as_respondent
+from lm_eval_kprobe.harness.runners import runner_for
 from lm_eval_kprobe.probes.base import Item
 from lm_eval_kprobe.results.format import sample_doc
-from lm_eval_kprobe.running.definition import check_wrapping, define_task
+from lm_eval_kprobe.results.in_memory import Result
+from lm_eval_kprobe.results.saving import as_reported
+from lm_eval_kprobe.running.definition import define_task
+from lm_eval_kprobe.running.option_checks import check_names, check_wrapping
 from lm_eval_kprobe.running.plan import LoadedTask, Plan
-from lm_eval_kprobe.running.runner import Result, run
 from lm_eval_kprobe.stats.outcome import Outcome
 
 REQUEST_TYPE = "kprobe"
@@ -38,7 +38,6 @@ class ProbeTask(Task):
         # Not Task.__init__, which would load a dataset and warn about generation settings.
         self._filters = [build_filter_ensemble("none", [["take_first", None]])]
         print_errors_plainly()
-        check_wrapping(config["metadata"])
         self.run_options = config["metadata"].get("kprobe", {})
         self.definition = define_task(config, tags_of(config), self.run_options)
         self.VERSION = self.definition.version
@@ -54,6 +53,8 @@ class ProbeTask(Task):
 
     @cached_property
     def _loaded(self) -> LoadedTask:
+        check_wrapping(self.config.metadata)
+        check_names(self.run_options)
         return LoadedTask(self.definition)
 
     def build_all_requests(
@@ -103,10 +104,10 @@ class ProbeTask(Task):
         # The doc is the one part of a logged sample that the harness stores as structured JSON.
         doc.update(sample_doc(outcome))
         # NAME_stderr must follow NAME, to overwrite the "N/A" that the harness puts there.
-        return {name: outcome.values.get(name) for name in self._reported()}
+        return {name: outcome.values.get(name) for name in as_reported(self._result.metrics)}
 
     def aggregation(self) -> dict[str, Callable[[object], float | str]]:
-        return {name: _constant(value) for name, value in self._reported().items()}
+        return {name: _constant(value) for name, value in as_reported(self._result.metrics).items()}
 
     def higher_is_better(self) -> dict[str, bool]:
         return {metric.name: metric.higher_is_better for metric in self._loaded.probe.metrics}
@@ -119,13 +120,6 @@ class ProbeTask(Task):
 
     def override_metric(self, metric_name: str) -> None:
         log.info("%s computes its metrics even under --predict_only.", self.task_name)
-
-    def _reported(self) -> dict[str, float | str]:
-        reported: dict[str, float | str] = {}
-        for name, estimate in self._result.metrics.items():
-            reported[name] = estimate.value
-            reported[f"{name}_stderr"] = "N/A" if math.isnan(estimate.stderr) else estimate.stderr
-        return reported
 
     def has_training_docs(self) -> bool:
         return False
@@ -159,15 +153,10 @@ def _answer_requests(lm: LM, requests: list[_Request]) -> list[str | None]:
     """Run the requests' tasks. The harness calls this as the method `lm.kprobe`."""
     tasks = list(dict.fromkeys(request.task for request in requests))
     definitions = [task.definition for task in tasks]
-    for task in tasks:
-        check_options(task.run_options, definitions)
-    scorers = [scorer_for(lm, task.definition.options) for task in tasks]
-    for task, scorer in zip(tasks, scorers, strict=True):
-        task.plan.task.probe.check(scorer)
-        if lm.rank == 0:
-            log.info("%s", task.plan.describe_cost(scorer.kind))
-    for task, scorer in zip(tasks, scorers, strict=True):
-        task.accept(run(task.plan, as_respondent(lm, scorer)))
+    for run_options in {repr(task.run_options): task.run_options for task in tasks}.values():
+        check_options(run_options, definitions)
+    for task, result in zip(tasks, runner_for(lm).run([task.plan for task in tasks]), strict=True):
+        task.accept(result)
     return [request.task.prediction(request.doc) for request in requests]
 
 

@@ -9,7 +9,7 @@ from ahocorasick import Automaton
 
 from lm_eval_kprobe.data.facts import Fact
 from lm_eval_kprobe.data.ordering import grouped
-from lm_eval_kprobe.models.base import Span
+from lm_eval_kprobe.models.queries import Span
 
 # A mark and a capital after it, unless the mark ends an initial or a common abbreviation.
 _SENTENCE_END = re.compile(

@@ -13,7 +13,7 @@ from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.facts import Fact
 from lm_eval_kprobe.mining.matching import Mention, PairFinder, spaced
-from lm_eval_kprobe.models.base import Span
+from lm_eval_kprobe.models.queries import Span
 
 Counts = Counter[tuple[str, str]]
 """How many mentions gave each (relation, prompt)."""

@@ -1,12 +1,13 @@
 """Tokenised answers, laid out once so that every gap that has them can reuse the work."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import chain
 
 import numpy as np
 
-from lm_eval_kprobe.models.base import Floats, Ints
+from lm_eval_kprobe.models.queries import Bools, Floats, Ints
 from lm_eval_kprobe.models.tokens import TextEncoder, Tokens
 
 
@@ -51,3 +52,25 @@ def answer_tokeniser(encoder: TextEncoder) -> Callable[[str, str, tuple[str, ...
         return AnswerTokens(encoder.behind(anchor, [space + answer for answer in answers]))
 
     return tokenise
+
+
+@dataclass(frozen=True)
+class Readout:
+    """For each token that was asked for, its score and whether no other token has a higher."""
+
+    logprobs: Floats
+    is_greedy: Bools
+
+    @staticmethod
+    def join(parts: Sequence["Readout"]) -> "Readout":
+        return Readout(
+            np.concatenate([part.logprobs for part in parts]),
+            np.concatenate([part.is_greedy for part in parts]),
+        )
+
+    def take(self, order: Ints) -> "Readout":
+        return Readout(self.logprobs[order], self.is_greedy[order])
+
+    def split(self, sizes: Sequence[int]) -> list["Readout"]:
+        cuts = np.cumsum(sizes)[:-1]
+        return list(map(Readout, np.split(self.logprobs, cuts), np.split(self.is_greedy, cuts)))

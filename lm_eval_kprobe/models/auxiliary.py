@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any, Generic, TypeVar
 
 from lm_eval_kprobe.common import KprobeError, first_line
-from lm_eval_kprobe.models.base import Scorer
+from lm_eval_kprobe.models.base import Model, Origin
 
 T = TypeVar("T")
 
@@ -16,25 +16,25 @@ DEFAULT_COHERENCY_MODEL = "openai-community/gpt2"
 
 
 @dataclass(frozen=True)
-class Helper(Generic[T]):
+class AuxiliaryModel(Generic[T]):
     model: T
     weights_hash: str
 
 
 @cache
-def load_encoder(name: str) -> Helper[Any]:
+def load_encoder(name: str) -> AuxiliaryModel[Any]:
     from sentence_transformers import SentenceTransformer
 
     model = _load(lambda: SentenceTransformer(name, device="cpu"), name, "encoder")
-    return Helper(model, _weights_hash(model))
+    return AuxiliaryModel(model, _weights_hash(model))
 
 
 @cache
-def load_coherency_model(name: str) -> Helper[Scorer]:
+def load_coherency_model(name: str) -> AuxiliaryModel[Model]:
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    from lm_eval_kprobe.models.local.causal import CausalScorer
+    from lm_eval_kprobe.models.local.causal import LocalCausalModel
     from lm_eval_kprobe.models.local.masked import is_masked
     from lm_eval_kprobe.models.local.network import Network
     from lm_eval_kprobe.models.tokens import TransformersEncoder
@@ -46,13 +46,14 @@ def load_coherency_model(name: str) -> Helper[Scorer]:
     if is_masked(model.config):
         raise KprobeError(f"The {option} must be a causal model, and {name} is a masked one.")
     tokenizer = _load(lambda: AutoTokenizer.from_pretrained(name), name, option)
-    scorer = CausalScorer(
+    judge = LocalCausalModel(
         Network(model),
         TransformersEncoder(tokenizer),
+        Origin(name),
         prefix=(tokenizer.convert_tokens_to_ids(tokenizer.bos_token or tokenizer.eos_token),),
         window=getattr(model.config, "max_position_embeddings", tokenizer.model_max_length),
     )
-    return Helper(scorer, _weights_hash(model))
+    return AuxiliaryModel(judge, _weights_hash(model))
 
 
 def _load(load: Callable[[], T], name: str, option: str) -> T:

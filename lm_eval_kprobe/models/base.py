@@ -1,103 +1,57 @@
-"""The questions that a scorer answers, and the interface that all scorers share."""
+"""What every model can be asked, whatever runs it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import Literal
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Literal
 
 from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.models.queries import (
+    NO_TOKENIZER,
+    Floats,
+    Gap,
+    HiddenSpan,
+    ModelKind,
+    Pll,
+    Scores,
+    Sentence,
+)
 from lm_eval_kprobe.models.tokens import TextEncoder
 
-ModelKind = Literal["causal", "masked"]
-Pll = Literal["original", "word_l2r"]
-Floats = NDArray[np.float64]
-Ints = NDArray[np.intp]
-Bools = NDArray[np.bool_]
-Span = tuple[int, int]
+if TYPE_CHECKING:
+    from lm_eval_kprobe.models.local.weights import Weights
 
-NO_TOKENIZER = (
-    "This task counts tokens, and the backend has no tokenizer. Give it one, for example with "
-    "--model_args tokenizer_backend=huggingface,tokenizer=NAME."
-)
-
-
-class UnscorableTextError(KprobeError):
-    """A text has no honest score. The runner adds the item that it belongs to."""
-
-    def __init__(self, text: str, problem: str) -> None:
-        shown = text if len(text) <= 120 else f"...{text[-117:]}"
-        super().__init__(f"Cannot score {shown!r}: {problem}")
+Capability = Literal["scores", "tokenizer", "generation", "weights"]
+Generate = Callable[[Sequence[str], int, Sequence[str]], list[str]]
+"""From prompts, the most new tokens and stop texts, to greedy continuations."""
 
 
 @dataclass(frozen=True)
-class Gap:
-    """A text with a gap, and the answers to try in it. A causal model does not see `after`."""
+class Origin:
+    """What the backend that loaded a model knows of it."""
 
-    before: str
-    answers: tuple[str, ...]
-    after: str = ""
-
-
-@dataclass(frozen=True)
-class Sentence:
-    """A text whose consecutive `pieces` each get a score. `given` comes first and gets none."""
-
-    pieces: tuple[str, ...]
-    given: str = ""
-
-    @property
-    def text(self) -> str:
-        return self.given + "".join(self.pieces)
-
-    def prefixes(self) -> list[str]:
-        """Return the text before the first piece, and up to the end of each."""
-        return list(accumulate(self.pieces, initial=self.given))
+    name: str = ""
+    backend: str = ""
+    generate: Generate | None = None
 
 
-@dataclass(frozen=True)
-class HiddenSpan:
-    """Characters of a text for a masked model to restore, while others may stay hidden."""
-
-    text: str
-    span: Span
-    also_hidden: Span | None = None
-
-
-@dataclass(frozen=True)
-class Scores:
-    """One entry per answer of a gap, or per piece of a sentence."""
-
-    totals: Floats
-    """Log-probabilities, summed over tokens."""
-    token_counts: Ints | None
-    """None if the backend has no tokenizer."""
-
-    @property
-    def means(self) -> Floats:
-        """Each entry's mean token log-probability."""
-        return self.totals / self.lengths
-
-    @property
-    def overall_mean(self) -> float:
-        """The mean token log-probability of all entries together."""
-        return float(self.totals.sum() / self.lengths.sum())
-
-    @property
-    def lengths(self) -> Ints:
-        if self.token_counts is None:
-            raise KprobeError(NO_TOKENIZER)
-        return self.token_counts
-
-
-class Scorer(ABC):
-    """Gives texts their log-probabilities under one model. It never cuts a text."""
+class Model(ABC):
+    """A language model. It never cuts a text, and it says what it cannot do."""
 
     kind: ModelKind
-    encoder: TextEncoder | None
+    asks_piece_by_piece = False
+    """Whether each piece of a sentence costs a request of its own."""
+
+    def __init__(self, encoder: TextEncoder | None, origin: Origin) -> None:
+        self.encoder = encoder
+        self.origin = origin
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} model {self.name}>"
+
+    @property
+    def name(self) -> str:
+        return self.origin.name
 
     @abstractmethod
     def score_answers(self, gaps: Sequence[Gap]) -> list[Scores]:
@@ -111,53 +65,80 @@ class Scorer(ABC):
     def fits(self, gap: Gap) -> bool:
         """Tell whether the gap, with its longest answer, fits the model's window."""
 
-    @abstractmethod
+    def unmask(self, queries: Sequence[HiddenSpan]) -> Floats:
+        """Hide the span's tokens; reveal the likeliest until none is left; sum their scores."""
+        raise KprobeError(f"Only a masked model restores hidden words, and {self.name} is none.")
+
+    def generate(
+        self, prompts: Sequence[str], *, max_tokens: int = 32, stop: Sequence[str] = ()
+    ) -> list[str]:
+        """Continue each prompt greedily, up to the first of the texts `stop`."""
+        self.require(["generation"], "This call")
+        assert self.origin.generate
+        return self.origin.generate(as_list(prompts), max_tokens, as_list(stop))
+
+    @property
+    def weights(self) -> "Weights":
+        """The weights, to be differentiated or changed."""
+        raise self.refusal("weights", "This call")
+
+    def lacks(self, capability: Capability) -> str | None:
+        """Return why the model does not have a capability, and what to do. None if it has it."""
+        if capability == "tokenizer" and self.encoder is None:
+            return NO_TOKENIZER
+        if capability == "generation" and self.origin.generate is None:
+            return "this one cannot write text. Use a causal model."
+        if capability == "weights" and self.kind == "masked":
+            return "this one is masked. Use a causal model, such as GPT-2."
+        if capability == "weights":
+            return (
+                "this backend only answers requests. Load a causal model with --model hf or "
+                '--model kprobe, and without scorer: "harness".'
+            )
+        return None
+
+    def require(self, needs: Iterable[Capability], user: str) -> None:
+        """Refuse, in the name of `user`, unless the model has all that is needed."""
+        for capability in needs:
+            if self.lacks(capability):
+                raise self.refusal(capability, user)
+
+    def refusal(self, capability: Capability, user: str) -> KprobeError:
+        return KprobeError(f"{user} {_USES[capability]}, but {self.lacks(capability)}")
+
     def settings(self) -> dict[str, str]:
-        """Describe how the scores were computed, for the results file."""
+        """Describe what shapes the scores besides the weights, for the results file."""
+        settings = {"backend": self.origin.backend}
+        if self.encoder:
+            settings |= self.encoder.settings()
+        return settings
+
+    def take_notes(self) -> dict[str, str]:
+        """Return, and forget, the detours that were taken since the last call."""
+        return {}
+
+    def weights_hash(self) -> str | None:
+        """Hash the weights as they are now, if they can be seen."""
+        return None
+
+    def parameters(self) -> int | None:
+        return None
 
     def one_token(self, words: Sequence[str]) -> list[bool]:
         """Tell for each word whether the model's vocabulary has it whole, behind a space."""
-        if self.encoder is None:
-            raise KprobeError(NO_TOKENIZER)
+        self.require(["tokenizer"], "This task")
+        assert self.encoder
         return [tokens is not None and len(tokens) == 1 for tokens in self.encoder.spell(words)]
 
 
-class MaskedScoring(Scorer):
-    """What only masked models can do."""
-
-    kind: ModelKind = "masked"
-
-    @abstractmethod
-    def unmask(self, queries: Sequence[HiddenSpan]) -> Floats:
-        """Hide the span's tokens; reveal the likeliest until none is left; sum their scores."""
+def as_list(texts: Sequence[str]) -> list[str]:
+    # A lone text would else be taken letter by letter.
+    return [texts] if isinstance(texts, str) else list(texts)
 
 
-def checked(text: str, totals: Floats, token_counts: Ints | None) -> Scores:
-    """Build `Scores`, unless one of them is not finite."""
-    if not np.isfinite(totals).all():
-        raise UnscorableTextError(
-            text,
-            "the model returned a score that is not finite. Check the checkpoint; "
-            "if it runs in float16, try dtype=bfloat16 or float32.",
-        )
-    return Scores(totals, token_counts)
-
-
-def by_piece(sentence: Sentence, logprobs: Floats, bounds: Sequence[int]) -> Scores:
-    """Sum token scores into pieces. `bounds` and `logprobs` both start at the first piece."""
-    sums = np.concatenate([[0.0], logprobs.cumsum()])
-    edges = np.array(bounds, dtype=np.intp) - bounds[0]
-    return checked(sentence.text, np.diff(sums[edges]), np.diff(edges))
-
-
-def require_tokens(text: str, count: int) -> None:
-    if not count:
-        raise UnscorableTextError(text, "the part to score has no tokens. Correct or remove it.")
-
-
-def too_long(text: str, length: int, window: int) -> UnscorableTextError:
-    return UnscorableTextError(
-        text,
-        f"it needs {length} tokens and the model's window holds {window}. "
-        "Shorten it, or raise max_length in --model_args.",
-    )
+_USES: dict[Capability, str] = {
+    "scores": "ranks texts by their log-probabilities",
+    "tokenizer": "counts tokens",
+    "generation": "needs a model that writes text",
+    "weights": "changes the weights of a local causal model",
+}

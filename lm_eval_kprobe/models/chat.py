@@ -7,7 +7,7 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from lm_eval_kprobe.common import KprobeError, first_line
+from lm_eval_kprobe.common import KprobeError, digest, first_line
 from lm_eval_kprobe.models.engines.plain import Loglikelihood, Pair
 from lm_eval_kprobe.models.tokens import Tokens, TransformersEncoder, split_trailing_space
 
@@ -60,6 +60,10 @@ class ReplyEncoder(TransformersEncoder):
         self._anchor = opening.text
         for token in tokenizer.get_added_vocab():
             self._anchor = self._anchor.rpartition(token)[2]
+
+    def settings(self) -> dict[str, str]:
+        opens = "yes" if self.opening[0] == self.tokenizer.bos_token_id else "no"
+        return self._plain.settings() | {"bos": opens, "chat": digest(self.opening)}
 
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
         return self._plain.behind(self._anchor, [text and self._space + text for text in texts])

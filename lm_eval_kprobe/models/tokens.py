@@ -9,6 +9,8 @@ from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
+from lm_eval_kprobe.common import digest
+
 if TYPE_CHECKING:
     from transformers import BatchEncoding, PreTrainedTokenizerBase
 
@@ -16,6 +18,12 @@ Tokens = tuple[int, ...]
 
 # Any word serves: it stands in for the text before an answer.
 ANCHOR = "a"
+# Every backend can tokenise a text, and few show their vocabulary.
+_TELLING_TEXTS = (
+    "Ouagadougou's 1,984 beekeepers weren't photosynthesising in Reykjavík.",
+    "東京 Москва القاهرة ירושלים दिल्ली",
+    "def quux(x_1):\n    return x_1 ** 3.14159",
+)
 # In the notation of byte-level and SentencePiece vocabularies: a character, then a space.
 _BEFORE_INNER_SPACE = re.compile("(.)(?=[ \u0120\u2581])", re.DOTALL)
 _UP_TO_A_SPACE_BETWEEN_WORDS = re.compile(r".*\w(?= \w)", re.DOTALL)
@@ -30,6 +38,11 @@ class TextEncoder(ABC):
     @abstractmethod
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
         """Tokenise without adding or recognising special tokens."""
+
+    def settings(self) -> dict[str, str]:
+        """`tokenizer` is equal for two models that split text alike, whose token scores compare."""
+        opens = "yes" if self.opening else "no"
+        return {"bos": opens, "tokenizer": digest(self.encode(_TELLING_TEXTS))}
 
     def may_merge_with_space(self, token: int) -> bool:
         """Tell whether a following space might become part of this token."""

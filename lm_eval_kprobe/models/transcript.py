@@ -1,30 +1,21 @@
-"""A scorer that writes down what it is asked, in place of running a model."""
+"""A stand-in for a model, which writes down what it is asked."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from lm_eval_kprobe.models.base import (
-    Floats,
-    Gap,
-    HiddenSpan,
-    MaskedScoring,
-    ModelKind,
-    Pll,
-    Scorer,
-    Scores,
-    Sentence,
-)
+from lm_eval_kprobe.models.base import Capability, Model, Origin
+from lm_eval_kprobe.models.queries import Floats, Gap, HiddenSpan, ModelKind, Pll, Scores, Sentence
 
 Query = Gap | Sentence | HiddenSpan
 
 
-class Transcript(MaskedScoring):
+class Transcript(Model):
     """Scores everything alike. With a `model`, it has that model's window and vocabulary."""
 
-    def __init__(self, kind: ModelKind, model: Scorer | None = None) -> None:
+    def __init__(self, kind: ModelKind, model: Model | None = None) -> None:
+        super().__init__(model.encoder if model else None, Origin("transcript"))
         self.kind = kind
-        self.encoder = model.encoder if model else None
         self.queries: list[Query] = []
         self._model = model
 
@@ -46,8 +37,8 @@ class Transcript(MaskedScoring):
     def one_token(self, words: Sequence[str]) -> list[bool]:
         return self._model.one_token(words) if self._model else [True] * len(words)
 
-    def settings(self) -> dict[str, str]:
-        return {"scorer": "transcript"}
+    def lacks(self, capability: Capability) -> str | None:
+        return super().lacks(capability) if capability in ("generation", "weights") else None
 
 
 def _level_scores(count: int) -> Scores:

@@ -1,1 +1,1 @@
-"""One module per method: a scorer and records in, one outcome per item out."""
+"""One module per method: a model and records in, one outcome per item out."""

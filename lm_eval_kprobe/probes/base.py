@@ -2,48 +2,23 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import (
-    AfterValidator,
     BaseModel,
     ConfigDict,
-    Field,
-    StrictBool,
-    ValidationError,
-    WrapValidator,
 )
-from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 
-from lm_eval_kprobe.models.base import ModelKind, Scorer
+from lm_eval_kprobe.models.base import Capability, Model
+from lm_eval_kprobe.options import Options
 from lm_eval_kprobe.stats.metrics import Metric
 from lm_eval_kprobe.stats.outcome import Outcome
 
 RecordT = TypeVar("RecordT")
-
-
-def expecting(description: str) -> WrapValidator:
-    """Give an option with several allowed forms one error message that names them all."""
-
-    def validate(value: object, handler: ValidatorFunctionWrapHandler) -> object:
-        try:
-            return handler(value)
-        except ValidationError as error:
-            raise ValueError(f"should be {description}") from error
-
-    return WrapValidator(validate)
-
-
-Positive = Annotated[int, Field(gt=0, strict=True)]
-HowMany = Annotated[Positive | Literal["all"], expecting('a positive number or "all"')]
-
-
-def first(items: Sequence[RecordT], how_many: int | Literal["all"]) -> Sequence[RecordT]:
-    return items if how_many == "all" else items[:how_many]
 
 
 class Setup(BaseModel):
@@ -52,16 +27,6 @@ class Setup(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     data: Literal["published", "mini"] = "published"
-
-
-class Options(BaseModel):
-    """What users may change. One name has one meaning in all probes."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-    scorer: Literal["auto", "harness"] = "auto"
-    # False is stored as None, so that it leaves the signature as it is without the option.
-    chat: Annotated[StrictBool | None, AfterValidator(lambda chat: chat or None)] = None
 
 
 @dataclass(frozen=True)
@@ -98,12 +63,16 @@ Measured = Iterable[tuple[Item[RecordT], Measurement]]
 """Training items, each with what `measure` found. It can be read once."""
 
 
-@dataclass(frozen=True)
-class Fit:
-    """What was chosen for one part of a task, as JSON data. It is kept in the results file."""
+class Fit(BaseModel):
+    """What was chosen for one part of a task. A subclass declares it, and the run stores it."""
 
-    chosen: dict[str, Any] = field(default_factory=dict)
-    counts: dict[str, int] = field(default_factory=dict)
+    model_config = ConfigDict(frozen=True)
+
+    counts: dict[str, int] = {}
+    """What was left out on the way, by reason."""
+
+    def chosen(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", by_alias=True, exclude={"counts"}, exclude_unset=True)
 
 
 class Probe(ABC, Generic[RecordT]):
@@ -116,25 +85,38 @@ class Probe(ABC, Generic[RecordT]):
 
     setup_type: ClassVar[type[Setup]] = Setup
     options_type: ClassVar[type[Options]] = Options
+    fit_type: ClassVar[type[Fit]] = Fit
+    """What `fit` returns and `score` is given."""
     batch_size: ClassVar[int] = 256
     """The most items in one call of `measure` or `score`."""
 
+    needs: tuple[Capability, ...] = ("scores",)
+    """What it uses of a model. Other models are refused before any work."""
     items: Sequence[Item[RecordT]]
     """In the order in which `--limit` takes them."""
     metrics: Sequence[Metric]
     counts: Mapping[str, int] = MappingProxyType({})
     """What was left out of the data, whatever the model."""
 
-    @abstractmethod
-    def cost(self, item: Item[RecordT], kind: ModelKind) -> int:
+    @classmethod
+    def options_for(cls, given: Mapping[str, Any]) -> type[Options]:
+        """Return the class of the options, where some options decide which others there are."""
+        return cls.options_type
+
+    def plugins(self) -> list[type]:
+        """Return the classes whose code decides the outcomes."""
+        return [type(self)]
+
+    def cost(self, item: Item[RecordT], model: Model) -> int:
         """Count the answers and sentences that one item has scored."""
+        return 1
 
     @abstractmethod
-    def score(self, scorer: Scorer, items: Sequence[Item[RecordT]], fit: Fit) -> list[Outcome]:
+    def score(self, model: Model, items: Sequence[Item[RecordT]], fit: Any) -> list[Outcome]:
         """Give each of one part's items its outcome, which must not depend on the other items."""
 
-    def check(self, scorer: Scorer) -> None:
-        """Refuse a model that this probe cannot run, before any task of the run is scored."""
+    def check(self, model: Model) -> None:
+        """Refuse a model that has what the probe `needs`, and still cannot be run."""
 
     def part(self, item: Item[RecordT]) -> str:
         return "all"
@@ -142,11 +124,11 @@ class Probe(ABC, Generic[RecordT]):
     def training_items(self, part: str) -> Sequence[Item[RecordT]]:
         return ()
 
-    def measure(self, scorer: Scorer, training: Sequence[Item[RecordT]]) -> list[Measurement]:
+    def measure(self, model: Model, training: Sequence[Item[RecordT]]) -> list[Measurement]:
         """Ask the model what `fit` needs to know of each of some of one part's training items."""
         return [np.empty(0) for _ in training]
 
-    def fit(self, scorer: Scorer, part: str, measured: Measured[RecordT]) -> Fit:
+    def fit(self, model: Model, part: str, measured: Measured[RecordT]) -> Fit:
         """Choose from the measurements alone, reading them all. Every process does this alike."""
         return Fit()
 

@@ -7,7 +7,8 @@ from typing import Literal
 import numpy as np
 
 from lm_eval_kprobe.common import KprobeError
-from lm_eval_kprobe.models.base import Floats, Ints, ModelKind, Scorer, Scores
+from lm_eval_kprobe.models.base import Model
+from lm_eval_kprobe.models.queries import Floats, Ints, ModelKind, Scores
 
 Answers = Literal["typed", "vocab"]
 
@@ -19,9 +20,9 @@ class Candidates:
     Words with the same tokens ("Turkey" and "turkey", if uncased) stay, and tie.
     """
 
-    def __init__(self, scorer: Scorer, words: Sequence[str], answers: Answers) -> None:
+    def __init__(self, model: Model, words: Sequence[str], answers: Answers) -> None:
         self._one_token_only = answers == "vocab"
-        kept = scorer.one_token(words) if self._one_token_only else readable(scorer, words)
+        kept = model.one_token(words) if self._one_token_only else readable(model, words)
         self.words = tuple(word for word, keep in zip(words, kept, strict=True) if keep)
         if not self.words:
             raise KprobeError(
@@ -30,7 +31,7 @@ class Candidates:
             )
         self.index = {word: number for number, word in enumerate(self.words)}
         self.dropped = len(words) - len(self.words)
-        spellings = scorer.encoder.spell(self.words) if scorer.encoder else self.words
+        spellings = model.encoder.spell(self.words) if model.encoder else self.words
         uses = Counter(spellings)
         self._colliding = {w for w, s in zip(self.words, spellings, strict=True) if uses[s] > 1}
 
@@ -51,10 +52,10 @@ class Candidates:
         }
 
 
-def readable(scorer: Scorer, words: Sequence[str]) -> list[bool]:
-    if scorer.encoder is None:
+def readable(model: Model, words: Sequence[str]) -> list[bool]:
+    if model.encoder is None:
         return [True] * len(words)
-    return [tokens is not None for tokens in scorer.encoder.spell(words)]
+    return [tokens is not None for tokens in model.encoder.spell(words)]
 
 
 def answer_scores(scores: Scores, kind: ModelKind) -> Floats:

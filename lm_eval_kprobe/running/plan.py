@@ -1,5 +1,6 @@
 """A task with its data loaded, and the items that one run tests."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,9 +9,8 @@ from typing import Any, cast
 from lm_eval_kprobe.common import KprobeError, digest
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.ordering import grouped
-from lm_eval_kprobe.models.base import ModelKind
+from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.probes.base import Item, Probe
-from lm_eval_kprobe.probes.registry import PROBES
 from lm_eval_kprobe.results.signature import Signature
 from lm_eval_kprobe.running.definition import TaskDefinition
 
@@ -19,13 +19,19 @@ class LoadedTask:
     def __init__(self, definition: TaskDefinition) -> None:
         self.definition = definition
         inputs = Inputs()
-        build = cast(Callable[..., Probe[Any]], PROBES[definition.probe])
+        build = cast(Callable[..., Probe[Any]], definition.probe_type)
         self.probe = build(definition.setup, definition.options, inputs)
         if not self.probe.items:
-            files = ", ".join(definition.own_files().values())
+            files = ", ".join(definition.own_files().values()) or "its data"
             raise KprobeError(
                 f"{definition.name} finds nothing to test in {files}. "
                 "Leave this task out, or scope the option to the tasks that it suits."
+            )
+        ids = Counter(item.id for item in self.probe.items)
+        if len(ids) < len(self.probe.items):
+            raise KprobeError(
+                f"{definition.name} has several items with the id {ids.most_common(1)[0][0]!r}. "
+                "Its probe must give each item its own."
             )
         self.input_hashes = inputs.hashes()
 
@@ -50,6 +56,10 @@ class Plan:
     items: Sequence[Item[Any]]
 
     @property
+    def name(self) -> str:
+        return self.task.definition.name
+
+    @property
     def partial(self) -> bool:
         return len(self.items) < len(self.task.probe.items)
 
@@ -62,8 +72,8 @@ class Plan:
             for part, tested in grouped(self.items, probe.part).items()
         }
 
-    @cached_property
-    def signature(self) -> Signature:
+    def signature(self, items: Sequence[Item[Any]] | None = None) -> Signature:
+        """Say what is asked with all of the plan's items, or with those given."""
         definition = self.task.definition
         return Signature(
             task_version=definition.version,
@@ -71,15 +81,15 @@ class Plan:
             setup=definition.setup.model_dump(mode="json"),
             options=definition.scoring_options(),
             inputs=self.task.input_hashes,
-            items=digest(sorted(item.id for item in self.items)),
+            items=digest(sorted(item.id for item in items or self.items)),
         )
 
-    def describe_cost(self, kind: ModelKind) -> str:
+    def describe_cost(self, model: Model) -> str:
         training = [item for items in self.training.values() for item in items]
-        scores = sum(self.task.probe.cost(item, kind) for item in [*self.items, *training])
+        scores = sum(self.task.probe.cost(item, model) for item in [*self.items, *training])
         fitted_on = f", fitted on {len(training):,} more" if training else ""
         return (
-            f"{self.task.definition.name}: {len(self.items):,} of "
+            f"{self.name}: {len(self.items):,} of "
             f"{len(self.task.probe.items):,} items{fitted_on}; about {scores:,} answers or "
             "sentences to score"
         )

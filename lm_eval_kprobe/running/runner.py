@@ -1,70 +1,81 @@
-"""Runs a plan with one model, and sums it up as a result."""
+"""A model, its cache and its ranks: all that it takes to run tasks."""
 
-import time
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
-from importlib.metadata import version
-from math import isnan
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from types import MappingProxyType
 
-from lm_eval_kprobe.common import log
-from lm_eval_kprobe.data.ordering import grouped
-from lm_eval_kprobe.results.format import TaskRecord
+from lm_eval_kprobe.common import KprobeError, log
+from lm_eval_kprobe.models.base import Model
+from lm_eval_kprobe.results.format import ModelRecord
+from lm_eval_kprobe.results.in_memory import Result
+from lm_eval_kprobe.running.cache import Store
+from lm_eval_kprobe.running.identity import fingerprint
 from lm_eval_kprobe.running.plan import Plan
-from lm_eval_kprobe.running.work import Respondent, Work
-from lm_eval_kprobe.stats.metrics import Estimate, Metric, estimate
-from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.running.ranks import Ranks
+from lm_eval_kprobe.running.task_run import StoredFits, TaskRun
+
+OpenModel = Callable[[bool, bool], Model]
+"""Returns the model as the options `scorer: "harness"` and `chat` would have it asked."""
 
 
-@dataclass(frozen=True)
-class Result:
-    """One task's result."""
+class Runner:
+    """It looks at the weights once, so build a new one after they change."""
 
-    metrics: dict[str, Estimate]
-    outcomes: list[Outcome]
-    record: TaskRecord
-    """The signature, counts and fits, as the results file holds them."""
+    def __init__(
+        self, model: Model | OpenModel, store: Store | None = None, ranks: Ranks | None = None
+    ) -> None:
+        self._open = cache(partial(_as_it_is, model) if isinstance(model, Model) else model)
+        self._store, self._ranks = store, ranks or Ranks()
+        self._records: dict[Model, ModelRecord] = {}
+
+    def check(self, plan: Plan) -> Model:
+        """Return the model as the task asks it, or refuse it, without scoring anything."""
+        options, probe = plan.task.definition.options, plan.task.probe
+        model = self._open(options.scorer == "harness", bool(options.chat))
+        model.require(probe.needs, plan.name)
+        probe.check(model)
+        return model
+
+    def start(self, plan: Plan, fits: StoredFits = MappingProxyType({})) -> TaskRun:
+        """Begin a task. With the `fits` of another run's record, it fits nothing itself."""
+        model = self.check(plan)
+        return TaskRun(plan, model, self._record(model), self._store, self._ranks, fits)
+
+    def run(self, plans: Sequence[Plan]) -> list[Result]:
+        """Run whole plans. If any of them cannot run, none does."""
+        models = [self.check(plan) for plan in plans]
+        for plan, model in zip(plans, models, strict=True):
+            self._tell(plan.describe_cost(model))
+        return [self._run(plan) for plan in plans]
+
+    def _run(self, plan: Plan) -> Result:
+        (run := self.start(plan)).score(plan.items)
+        if counts := (result := run.result()).record.counts:
+            listed = ", ".join(f"{reason} {count:,}" for reason, count in counts.items())
+            self._tell(f"{plan.name} counted: {listed}")
+        return result
+
+    def _record(self, model: Model) -> ModelRecord:
+        if model not in self._records:
+            self._records[model] = ModelRecord(
+                name=model.name,
+                kind=model.kind,
+                fingerprint=fingerprint(model, self._store),
+                settings=model.settings(),
+                parameters=model.parameters(),
+            )
+        return self._records[model]
+
+    def _tell(self, message: str) -> None:
+        if self._ranks.rank == 0:
+            log.info("%s", message)
 
 
-def run(plan: Plan, respondent: Respondent) -> Result:
-    started = time.perf_counter()
-    probe = plan.task.probe
-    probe.check(respondent.scorer)
-    with Work(plan, respondent) as work:
-        fits = work.fits()
-        outcomes, overall = probe.finish(work.outcomes(fits))
-    counts = Counter(probe.counts)
-    for more in [f.counts for f in (*fits.values(), overall)] + [o.counts for o in outcomes]:
-        counts.update(more)
-    chosen = {part: fit.chosen for part, fit in fits.items()}
-    chosen["all"] = chosen.get("all", {}) | overall.chosen
-    record = TaskRecord(
-        kprobe_version=version("lm-eval-kprobe"),
-        signature=plan.signature,
-        model=respondent.record(),
-        metrics=list(probe.metrics),
-        tested=len(outcomes),
-        partial=plan.partial,
-        own_files=plan.task.definition.own_files(),
-        counts=dict(sorted((+counts).items())),
-        groups=_by_group(probe.metrics, outcomes),
-        fits={part: values for part, values in chosen.items() if values},
-        seconds=round(time.perf_counter() - started, 2),
-    )
-    if record.counts and respondent.rank == 0:
-        listed = ", ".join(f"{reason} {count:,}" for reason, count in record.counts.items())
-        log.info("%s counted: %s", plan.task.definition.name, listed)
-    metrics = {metric.name: estimate(metric, outcomes) for metric in probe.metrics}
-    return Result(metrics, outcomes, record)
-
-
-def _by_group(
-    metrics: Sequence[Metric], outcomes: Sequence[Outcome]
-) -> dict[str, dict[str, float | None]]:
-    summaries: dict[str, dict[str, float | None]] = {}
-    for group, members in grouped(outcomes, lambda outcome: outcome.group).items():
-        if group:
-            values = {metric.name: estimate(metric, members).value for metric in metrics}
-            summaries[group] = {"items": len(members)}
-            summaries[group] |= {name: None if isnan(v) else v for name, v in values.items()}
-    return summaries
+def _as_it_is(model: Model, plain: bool, chat: bool) -> Model:
+    settings = model.settings()
+    if chat != ("chat" in settings) or (plain and settings.get("scorer") != "harness"):
+        raise KprobeError(
+            "The options chat and scorer of an edited model were fixed when it was edited. "
+            "Give `edit` and `evaluate` the same."
+        )
+    return model

@@ -8,11 +8,8 @@ import torch
 
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.ordering import batched
-from lm_eval_kprobe.models.base import Scorer, Sentence
-from lm_eval_kprobe.models.local.causal import CausalScorer
-from lm_eval_kprobe.models.local.network import cross_entropies
-from lm_eval_kprobe.models.local.rows import Row
-from lm_eval_kprobe.models.local.trainable import trainable
+from lm_eval_kprobe.models.base import Model
+from lm_eval_kprobe.models.local.weights import Weights
 
 _WARM_UP_SHARE = 0.1
 _MAX_GRADIENT_NORM = 1.0
@@ -32,35 +29,34 @@ def into_batches(pairs: Sequence[tuple[str, str]], size: int, seed: int) -> list
     return random.Random(seed).sample(batches, len(batches))
 
 
-def margin_loss(scorer: CausalScorer, batch: Batch, margin: float | None) -> torch.Tensor:
+def margin_loss(weights: Weights, batch: Batch, margin: float | None) -> torch.Tensor:
     """Return the mean of log ppl(true) + max(0, log ppl(true) - log ppl(false) + margin).
 
     Without a margin, that is the language-modelling loss alone.
     """
     texts = batch.true if margin is None else [*batch.true, *batch.false]
-    requests = scorer.tokenise_sentences([Sentence((text,)) for text in texts])
-    rows = [Row.continuing(context, answers.answers[0]) for context, answers in requests]
-    log_perplexities = cross_entropies(scorer.network.logits(rows), rows)
+    log_perplexities = weights.losses(weights.sentence_rows(texts))
     if margin is None:
         return log_perplexities.mean()
     true, false = log_perplexities.chunk(2)
     return (true + (true - false + margin).relu()).mean()
 
 
-def tunable(scorer: Scorer) -> CausalScorer:
-    local = trainable(scorer, "kprobe tune")
-    if hasattr(local.network.model, "peft_config"):
+def tunable(model: Model) -> Weights:
+    model.require(["weights"], "kprobe tune")
+    weights = model.weights
+    if hasattr(weights.module, "peft_config"):
         raise KprobeError("kprobe tune trains and saves a whole model. Merge the adapter in first.")
-    if local.network.model.dtype != torch.float32:
+    if weights.module.dtype != torch.float32:
         raise KprobeError(
             "kprobe tune needs float32 weights, since small steps vanish in half precision. Remove "
             "dtype from --model-args; mixed_precision_dtype=bfloat16 is the way to go faster."
         )
-    return local
+    return weights
 
 
 def tune(
-    scorer: CausalScorer,
+    weights: Weights,
     batches: Sequence[Batch],
     *,
     margin: float | None,
@@ -70,14 +66,14 @@ def tune(
     """Change all of the model's weights, one step per batch, and yield each step's loss."""
     from transformers import get_linear_schedule_with_warmup
 
-    model = scorer.network.model.requires_grad_().train()
+    model = weights.module.requires_grad_().train()
     optimiser = torch.optim.AdamW(model.parameters(), learning_rate, fused=True)
     warm_up = int(_WARM_UP_SHARE * len(batches))
     schedule = get_linear_schedule_with_warmup(optimiser, warm_up, len(batches))
     torch.manual_seed(seed % 2**64)  # for dropout
 
     def finite_loss(batch: Batch) -> torch.Tensor:
-        if not (loss := margin_loss(scorer, batch, margin)).isfinite():
+        if not (loss := margin_loss(weights, batch, margin)).isfinite():
             raise KprobeError("The loss is not finite any more. Lower --learning-rate.")
         return loss
 

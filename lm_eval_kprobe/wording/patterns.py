@@ -9,7 +9,7 @@ import yaml
 from lm_eval_kprobe.common import shipped_folder
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.templates import Template
-from lm_eval_kprobe.models.base import Gap, Span
+from lm_eval_kprobe.models.queries import Gap, Span
 
 Role = Literal["head", "tail"]
 

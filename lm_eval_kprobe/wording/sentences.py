@@ -1,16 +1,17 @@
 """The four ways to turn a triple into a sentence (Davison, Feldman and Rush 2019)."""
 
-import json
 from collections.abc import Collection, Sequence
 from itertools import islice, product
 from typing import Literal
 
-from lm_eval_kprobe.common import digest, log
-from lm_eval_kprobe.data.cache import cache_folder, read_cached, write_atomically
+import numpy as np
+
+from lm_eval_kprobe.common import log
+from lm_eval_kprobe.data.cache import cached_each
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.triples import Triple
 from lm_eval_kprobe.models.auxiliary import load_coherency_model
-from lm_eval_kprobe.models.base import Sentence
+from lm_eval_kprobe.models.queries import Sentence
 from lm_eval_kprobe.wording.patterns import (
     Form,
     Pattern,
@@ -72,31 +73,23 @@ class _CoherencyJudge:
         helper = load_coherency_model(model)
         inputs.record("coherency_model", helper.weights_hash)
         log.info("%s words each new triple, on the CPU. Its choices are cached.", model)
-        self._scorer = helper.model
-        self._path = cache_folder() / "sentences" / f"v1-{helper.weights_hash[:16]}.json"
+        self._helper = helper
 
     def choose(self, candidates: Sequence[Sequence[Wording]]) -> list[Wording]:
-        texts = [[wording.text for wording in wordings] for wordings in candidates]
-        keys = [digest(options) for options in texts]
-        chosen = self._remembered()
-        if missing := {
-            k: options for k, options in zip(keys, texts, strict=True) if k not in chosen
-        }:
-            found = dict(zip(missing, self._likeliest(list(missing.values())), strict=True))
-            # Read again, to keep what other processes added meanwhile.
-            chosen = found | self._remembered()
-            write_atomically(self._path, json.dumps(chosen).encode())
-        return [wordings[chosen[key]] for wordings, key in zip(candidates, keys, strict=True)]
-
-    def _remembered(self) -> dict[str, int]:
-        chosen: dict[str, int] = read_cached(self._path, json.loads) or {}
-        return chosen
+        keys = [
+            (self._helper.weights_hash, [wording.text for wording in wordings])
+            for wordings in candidates
+        ]
+        places = cached_each(
+            "sentences", keys, lambda new: map(np.array, self._likeliest([t for _, t in new]))
+        )
+        return [wordings[int(place)] for wordings, place in zip(candidates, places, strict=True)]
 
     def _likeliest(self, groups: Sequence[Sequence[str]]) -> list[int]:
         sentences = [Sentence((text,)) for texts in groups for text in texts]
         coherencies = (
             float(scores.totals[0] / scores.lengths[0] ** _LENGTH_EXPONENT)
-            for scores in self._scorer.score_sentences(sentences)
+            for scores in self._helper.model.score_sentences(sentences)
         )
         values = [list(islice(coherencies, len(texts))) for texts in groups]
         return [group.index(max(group)) for group in values]

@@ -1,6 +1,8 @@
 import json
+import math
 from pathlib import Path
 
+import naive
 import pytest
 import tiny
 import torch
@@ -14,22 +16,29 @@ from lm_eval_kprobe.data.edits import read_chains
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.editors import moment, rome
 from lm_eval_kprobe.editors.base import Edit
+from lm_eval_kprobe.editors.cases import Cases
 from lm_eval_kprobe.editors.demonstrations import NewFact
-from lm_eval_kprobe.editors.finetuning import ConstrainedFineTuning, FineTuning
 from lm_eval_kprobe.editors.projection import find_projection
-from lm_eval_kprobe.harness.adapters import choose_scorer
+from lm_eval_kprobe.editors.registry import EDITORS as ALL_EDITORS
+from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.harness.catalog import find_task
-from lm_eval_kprobe.models.base import Gap
+from lm_eval_kprobe.models.queries import Gap
 from lm_eval_kprobe.probes.facts.ensemble import LamaEnsemble
 
 # A random model barely looks back at a subject, so here it stands last, where ROME can act.
 FACT = NewFact("The continent of the city of Lyon", "Africa", subject=(29, 33))
 OTHER_FACT = NewFact("Far from Peru", "Asia", subject=(9, 13))
 FAMILIES = ["gpt2", "gpt_neox", "llama"]
+
+
+def build(name, **options):
+    return ALL_EDITORS[name](ALL_EDITORS[name].options_type(**options), Cases([], [], []), Inputs())
+
+
 EDITORS = {
-    "ft": lambda: FineTuning(layer=0, steps=25, learning_rate=0.01),
-    "ft_l": lambda: ConstrainedFineTuning(layer=0, steps=25, learning_rate=0.01, radius=0.03),
-    "rome": lambda: rome.Rome(0, steps=20, learning_rate=0.5, text=moment.OrdinaryText(500, 0)),
+    "ft": lambda: build("ft", layer=0, learning_rate=0.01),
+    "ft_l": lambda: build("ft_l", learning_rate=0.01, radius=0.03),
+    "rome": lambda: build("rome", layer=0, corpus_tokens=500),
 }
 TASKS = [f"kprobex_counterfact_{name}" for name in EDITORS]
 OPTIONS = {
@@ -91,17 +100,17 @@ def test_the_default_layer_scales_with_depth():
 @pytest.mark.parametrize("name", EDITORS)
 def test_an_edit_raises_the_new_answer_and_leaves_no_trace(name, family):
     scorer = tiny.scorer(family)
-    before, weights = logprob(scorer, FACT), state(scorer.network.model)
+    before, weights = logprob(scorer, FACT), state(scorer.network.module)
     with torch.inference_mode(), EDITORS[name]().apply(scorer, edit(FACT)) as edited:
         assert logprob(edited, FACT) > before + 0.5
-    assert state(scorer.network.model) == weights
+    assert state(scorer.network.module) == weights
     assert logprob(scorer, FACT) == before
 
 
 @pytest.mark.parametrize("name", EDITORS)
 def test_an_error_in_the_middle_of_an_edit_leaves_no_trace(name):
     scorer, steps = tiny.scorer("gpt2"), []
-    model, editor = scorer.network.model, EDITORS[name]()
+    model, editor = scorer.network.module, EDITORS[name]()
     weights, original = state(model), model.transformer.h[0].mlp.c_proj.weight
     with pytest.raises(ZeroDivisionError), editor.apply(scorer, edit(FACT)):
         raise ZeroDivisionError
@@ -124,7 +133,7 @@ def test_an_error_in_the_middle_of_an_edit_leaves_no_trace(name):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_ft_l_stays_in_its_ball_and_ft_does_not(dtype):
     lm = tiny.lm("llama")
-    scorer = choose_scorer(lm.__class__(lm.model.to(dtype), tokenizer=lm.tokenizer))
+    scorer = open_model(lm.__class__(lm.model.to(dtype), tokenizer=lm.tokenizer))
     projection = find_projection(lm.model, 0)
     before, moved = projection.weight.double(), {}
     for name in ("ft", "ft_l"):
@@ -163,7 +172,7 @@ def test_rome_maps_the_subject_s_mean_key_to_the_optimised_value(family, monkeyp
                 lm.model(torch.tensor([lm.tok_encode(f"{prefix}The city of Lyon")]))
         key = torch.stack(keys).mean(dim=0)
         before = module(key)
-        with editor.apply(choose_scorer(lm), edit(fact)):
+        with editor.apply(open_model(lm), edit(fact)):
             after = module(key)
     ((_, _, shift, _),) = updates
     assert 0.05 < shift.norm() <= 4 * before.norm() + 1e-3
@@ -190,19 +199,25 @@ def test_the_second_moment_equals_a_naive_one_and_is_cached_per_model_and_layer(
         for start in (0, 64, 128):
             lm.model(torch.tensor([[lm.prefix_token_id, *tokens[start : start + 64]]]))
     expected = torch.stack(keys).T @ torch.stack(keys) / 150
-    torch.testing.assert_close(moment.second_moment(choose_scorer(lm), projection, text), expected)
+    torch.testing.assert_close(
+        moment.second_moment(open_model(lm).weights, projection, text), expected
+    )
 
     monkeypatch.setattr(moment, "_measure", lambda *_: torch.zeros(1))
-    assert moment.second_moment(choose_scorer(lm), projection, text).any()
-    assert not moment.second_moment(tiny.scorer("gpt2", seed=1), projection, text).any()
-    assert not moment.second_moment(choose_scorer(lm), find_projection(lm.model, 0), text).any()
+    assert moment.second_moment(open_model(lm).weights, projection, text).any()
+    assert not moment.second_moment(tiny.scorer("gpt2", seed=1).weights, projection, text).any()
+    assert not moment.second_moment(
+        open_model(lm).weights, find_projection(lm.model, 0), text
+    ).any()
 
 
 def test_sampled_text_follows_the_seed_and_the_model_s_distribution():
     lm = tiny.lm("gpt2", config={"initializer_range": 1.0})
 
     def sample(seed):
-        return moment.sample_tokens(choose_scorer(lm), 2000, 2, torch.Generator().manual_seed(seed))
+        return moment.sample_tokens(
+            open_model(lm).weights, 2000, 2, torch.Generator().manual_seed(seed)
+        )
 
     assert sample(0) == sample(0) != sample(1)
     share, likeliest = lm.model(torch.tensor([[lm.prefix_token_id]])).logits.softmax(-1).max(-1)
@@ -216,7 +231,9 @@ def test_sampling_with_a_cache_equals_sampling_without():
     for _ in range(8):
         cumulative = lm.model(torch.tensor([tokens])).logits[0, -1].softmax(-1).cumsum(-1)
         tokens.append(int((cumulative < torch.rand(1, generator=generator)).sum()))
-    assert moment.sample_tokens(choose_scorer(lm), 1, 8, generator.manual_seed(0)) == [tokens[1:]]
+    assert moment.sample_tokens(open_model(lm).weights, 1, 8, generator.manual_seed(0)) == [
+        tokens[1:]
+    ]
 
 
 def test_a_corpus_enters_the_signature_and_a_short_one_is_refused(tmp_path, no_download):
@@ -230,6 +247,33 @@ def test_a_corpus_enters_the_signature_and_a_short_one_is_refused(tmp_path, no_d
     assert result.record.signature.inputs["corpus"] != short
 
 
+def naive_drops(lm, task):
+    """Edit by hand, and ask one sequence at a time."""
+    probe, drops = load_task(task, **OPTIONS).probe, []
+    for record in (item.record for item in probe.items[:4]):
+        before = naive.causal_answer(lm, f"{record.prompt} ", record.old).mean()
+        with probe.editor.apply(open_model(lm), edit(NewFact.of(record))):
+            after = naive.causal_answer(lm, f"{record.prompt} ", record.old).mean()
+        drops.append(math.exp(before) - math.exp(after))
+    return drops
+
+
+def test_ft_takes_the_steps_of_adam_on_the_weights_themselves():
+    lm, trained = tiny.lm("llama"), tiny.lm("llama")
+    matrix = trained.model.model.layers[0].mlp.down_proj.weight
+    optimiser = torch.optim.Adam([matrix], 0.002)
+    context, answer = trained._encode_pair(FACT.prompt, f" {FACT.answer}")
+    labels = torch.tensor([[-100] * len(context) + answer])
+    for _ in range(4):
+        optimiser.zero_grad()
+        trained.model(torch.tensor([context + answer]), labels=labels).loss.backward()
+        optimiser.step()
+    editor = build("ft", layer=0, steps=4, learning_rate=0.002)
+    with editor.apply(open_model(lm), edit(FACT)) as edited:
+        expected = naive.causal_answer(trained, f"{FACT.prompt} ", FACT.answer).mean()
+        assert logprob(edited, FACT) == pytest.approx(expected, abs=1e-3)
+
+
 def test_the_tasks_have_ike_s_metrics_and_a_later_task_gets_its_usual_score(no_download):
     lm, later = tiny.lm("gpt2"), "kprobex_mini_lama"
     usual, weights = docs(harness(lm, [later], limit=4), later), state(lm.model)
@@ -239,15 +283,24 @@ def test_the_tasks_have_ike_s_metrics_and_a_later_task_gets_its_usual_score(no_d
     assert state(lm.model) == weights
     for task in TASKS:
         assert results["results"][task].keys() == results["results"]["kprobex_mini_ike"].keys()
-        assert results["results"][task]["prob_drop,none"] != 0
+        drops = [doc["values"]["prob_drop"] for doc in docs(results, task)]
+        assert drops == pytest.approx(naive_drops(lm, task), rel=1e-3)
 
 
 @pytest.mark.parametrize("editor", EDITORS)
 def test_templama_takes_the_weight_editors(published, editor):
     options = {"editor": editor, "layer": 0, "steps": 3, "corpus_tokens": 500}
-    result = run_task("kprobe_templama", tiny.scorer("gpt2"), limit=2, **options)
+    lm, probe = tiny.lm("gpt2"), load_task("kprobe_templama", **options).probe
+    result = run_task("kprobe_templama", open_model(lm), limit=2, **options)
     for outcome in result.outcomes:
-        assert outcome.values["p_oldest_after_all"] != outcome.values["p_oldest_after_first"]
+        chain = next(item.record for item in probe.items if item.id == outcome.id)
+        facts = [NewFact(chain.prompt(y), a, chain.subject_span(y)) for y, a in chain.answers]
+        for name, applied in {"first": facts[:1], "all": facts}.items():
+            with probe.editor.apply(open_model(lm), edit(*applied)):
+                oldest = naive.causal_answer(lm, f"{facts[0].prompt} ", facts[0].answer).mean()
+            assert math.log(outcome.values[f"p_oldest_after_{name}"]) == pytest.approx(
+                oldest, abs=1e-3
+            )
 
 
 def test_a_signature_holds_the_options_that_the_editor_uses_and_no_others(logged):
@@ -259,6 +312,7 @@ def test_a_signature_holds_the_options_that_the_editor_uses_and_no_others(logged
     assert options(editor="ft", radius=0.1) == options(editor="ft")
     assert options(layer=3, corpus="nowhere.txt") == options()
     assert not options().keys() & {"layer", "steps", "learning_rate", "radius", "corpus_tokens"}
+    assert options(editor="ft", k=4) == options(editor="ft")
     assert "'ike', which ignores: corpus, layer" in logged.text
 
 

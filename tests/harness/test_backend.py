@@ -9,8 +9,8 @@ from lm_eval.models.huggingface import HFLM
 from probing import noise
 
 from lm_eval_kprobe import KprobeError, evaluate, load_model
-from lm_eval_kprobe.harness.adapters import choose_scorer
-from lm_eval_kprobe.models.base import Gap
+from lm_eval_kprobe.harness.adapters import open_model
+from lm_eval_kprobe.models.queries import Gap
 
 PAIRS = [("Kenya is in", " Africa"), ("Kenya is in", " South America"), ("", "Fish can swim.")]
 
@@ -97,7 +97,7 @@ def test_a_text_that_a_server_would_cut_does_not_fit():
     )
     for max_length, fits in [(tokens, False), (tokens + 1, True)]:
         backend.max_length = max_length
-        assert choose_scorer(backend).fits(gap) == fits
+        assert open_model(backend).fits(gap) == fits
 
 
 @pytest.mark.parametrize("arguments", [{"dtype": "float33"}, {"dtyp": "float32"}])

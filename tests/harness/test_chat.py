@@ -9,9 +9,9 @@ from harness_run import docs, harness, record
 from probing import load_task, pretrained
 
 from lm_eval_kprobe import KprobeError, load_model
-from lm_eval_kprobe.harness.adapters import choose_scorer
-from lm_eval_kprobe.models.base import Gap, Sentence
+from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.models.chat import USER_TURN
+from lm_eval_kprobe.models.queries import Gap, Sentence
 
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DUAL = "kprobex_mini_dual"
@@ -27,7 +27,7 @@ def with_template(family, template, **model_args):
 
 def assert_scores_a_reply(lm, opening, force_harness):
     """`opening` is the template's text before the reply, without a final blank."""
-    scorer, start = choose_scorer(lm, force_harness=force_harness, chat=True), opening.rstrip(" ")
+    scorer, start = open_model(lm, force_harness=force_harness, chat=True), opening.rstrip(" ")
 
     def expected(before, text):
         context = lm.tok_encode(opening + before if before else start)
@@ -65,9 +65,9 @@ def test_a_real_chat_model_is_scored_behind_its_generation_prompt(force_harness)
 def test_the_opening_counts_towards_the_window(force_harness):
     lm = with_template("gpt2", TURNS, max_length=12)
     sentence = [Sentence(("Peru is in Asia.",))]
-    assert np.isfinite(choose_scorer(lm).score_sentences(sentence)[0].totals).all()
+    assert np.isfinite(open_model(lm).score_sentences(sentence)[0].totals).all()
     with pytest.raises(KprobeError, match="window holds 12"):
-        choose_scorer(lm, force_harness=force_harness, chat=True).score_sentences(sentence)
+        open_model(lm, force_harness=force_harness, chat=True).score_sentences(sentence)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_a_model_that_cannot_chat_is_refused(family, template, message):
 
 def test_only_true_changes_the_signature():
     unset, off, on = (
-        load_task(DUAL, **options).plan().signature
+        load_task(DUAL, **options).plan().signature()
         for options in ({}, {"chat": False}, {"chat": True})
     )
     assert unset == off != on

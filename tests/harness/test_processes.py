@@ -15,7 +15,7 @@ from support import in_processes
 
 from lm_eval_kprobe import KprobeError, load_model
 from lm_eval_kprobe.probes.registry import PROBES
-from lm_eval_kprobe.running.work import Work
+from lm_eval_kprobe.running.task_run import TaskRun
 
 LAMA = "kprobex_mini_lama"
 ONE_OF_EACH_FAMILY = [
@@ -107,8 +107,8 @@ def test_a_killed_run_resumes_where_it_stopped(share, while_fitting, tiny_checkp
     assert killed == [-signal.SIGKILL]
 
     with pytest.MonkeyPatch.context() as patch:
-        resumed_fits, measured = [], Work._measured
-        patch.setattr(Work, "_measured", lambda *a: resumed_fits.append(a) or measured(*a))
+        resumed_fits, measured = [], TaskRun._measured
+        patch.setattr(TaskRun, "_measured", lambda *a: resumed_fits.append(a) or measured(*a))
         resumed, after = counted_run(checkpoint, {}, cache)
     assert bool(resumed_fits) == while_fitting
     assert int(Path(f"{cache}.tokens").read_text()) + after < 1.1 * needed

@@ -11,6 +11,7 @@ from lm_eval.utils import make_table
 import lm_eval_kprobe
 from lm_eval_kprobe import KprobeError
 from lm_eval_kprobe.probes.facts.ensemble import LamaEnsemble
+from lm_eval_kprobe.results.format import FORMAT_VERSION
 
 LAMA = "kprobex_mini_lama"
 MINI = [LAMA, "kprobex_mini_ike", "kprobex_mini_pmi", "kprobex_mini_dual"]
@@ -22,7 +23,11 @@ def test_the_mini_tasks_report_every_metric_with_an_error_and_log_small_samples(
     for task in MINI:
         stored, row = record(results, task), results["results"][task]
         assert stored["model"]["kind"] == ("masked" if family == "bert" else "causal")
-        assert (stored["format_version"], stored["tested"], stored["partial"]) == (1, 10, True)
+        assert (stored["format_version"], stored["tested"], stored["partial"]) == (
+            FORMAT_VERSION,
+            10,
+            True,
+        )
         assert sum(metric["headline"] for metric in stored["metrics"]) == 1
         for metric in stored["metrics"]:
             assert math.isfinite(row[f"{metric['name']},none"])

@@ -8,9 +8,9 @@ import torch
 from probing import pretrained
 
 from lm_eval_kprobe import KprobeError, load_model
-from lm_eval_kprobe.harness.adapters import choose_scorer
-from lm_eval_kprobe.models.base import Gap, Sentence
+from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.models.local import packing
+from lm_eval_kprobe.models.queries import Gap, Sentence
 
 ANSWERS = ("Paris", "South America", "South Africa", "Ouagadougou", "a")
 SHORT = [Gap(text, ANSWERS) for text in ("Kenya is in ", "Kenya lies near ", "Peru is in ", "")]
@@ -21,12 +21,12 @@ UNPACKED = ["bloom", "falcon", "mamba"]
 
 
 def assert_equals_naive(lm, gaps):
-    for gap, scores in zip(gaps, choose_scorer(lm).score_answers(gaps), strict=True):
+    for gap, scores in zip(gaps, open_model(lm).score_answers(gaps), strict=True):
         naive.assert_matches(scores, [naive.causal_answer(lm, gap.before, a) for a in gap.answers])
 
 
 def fallback(lm):
-    return choose_scorer(lm).settings().get("plain_batches_because")
+    return open_model(lm).take_notes().get("plain_batches_because")
 
 
 @pytest.mark.parametrize("family", PACKED + WINDOWED + UNPACKED)
@@ -85,7 +85,7 @@ def test_a_tree_of_many_rows_equals_the_naive_loop():
 
 def test_shared_tokens_pass_through_the_model_once():
     lm, widths = tiny.lm("gpt2"), []
-    scorer = choose_scorer(lm)
+    scorer = open_model(lm)
     scorer.score_answers(SHORT)  # runs the self-check
     lm.model.get_input_embeddings().register_forward_hook(
         lambda _, args, __: widths.append(args[0].numel())
@@ -103,7 +103,7 @@ def test_batch_size_and_padding_side_change_the_passes_but_not_the_scores(family
         lm = tiny.lm(family, batch_size=batch_size)
         monkeypatch.setattr(lm.tokenizer, "padding_side", side)
         lm.model.register_forward_hook(lambda *_, size=batch_size: passes.update([size]))
-        totals.append([s.totals for s in choose_scorer(lm).score_answers(gaps)])
+        totals.append([s.totals for s in open_model(lm).score_answers(gaps)])
     assert passes[8] < passes[1]
     np.testing.assert_allclose(totals[1:], [totals[0]] * 2, atol=1e-4)
 
@@ -113,7 +113,7 @@ def test_batch_size_and_padding_side_change_the_passes_but_not_the_scores(family
 def test_tokens_are_the_harness_s_with_and_without_bos(style, add_bos_token):
     lm = tiny.lm("llama", style=style, add_bos_token=add_bos_token)
     assert_equals_naive(lm, [*SHORT, Gap("In brackets (", ANSWERS), Gap("A line\n", ANSWERS)])
-    (scores,) = choose_scorer(lm).score_sentences([Sentence(("Peru is in Asia",))])
+    (scores,) = open_model(lm).score_sentences([Sentence(("Peru is in Asia",))])
     naive.assert_matches(scores, [naive.causal_sentence(lm, "Peru is in Asia")])
 
 
@@ -135,7 +135,7 @@ def test_a_token_that_spans_the_join_belongs_to_the_answer(style, before, answer
     lm = tiny.lm("gpt2", style=style)
     context, whole = lm.tok_encode(before.rstrip()), lm.tok_encode(before + answer)
     join = next(i for i, token in enumerate(context) if whole[i] != token)
-    scorer = choose_scorer(lm, force_harness=force_harness)
+    scorer = open_model(lm, force_harness=force_harness)
     (scores,) = scorer.score_answers([Gap(before, (answer,))])
     naive.assert_matches(scores, [naive.causal_tokens(lm, whole[:join], whole[join:])])
 
@@ -152,7 +152,7 @@ def test_pieces_add_up_and_given_text_is_not_scored(force_harness):
     tokens = naive.causal_sentence(lm, "Kenya is in South America")
     start, middle = (len(naive.causal_sentence(lm, text)) for text in ("Kenya", "Kenya is in"))
     sentence = Sentence((" is in", " South America"), given="Kenya")
-    (scores,) = choose_scorer(lm, force_harness=force_harness).score_sentences([sentence])
+    (scores,) = open_model(lm, force_harness=force_harness).score_sentences([sentence])
     naive.assert_matches(scores, [tokens[start:middle], tokens[middle:]])
 
 
@@ -160,10 +160,10 @@ def test_a_special_token_in_the_text_is_text():
     lm, gap = tiny.lm("gpt2"), Gap("The <|endoftext|> is in ", ("Paris",))
     context = lm.tokenizer.encode(gap.before.rstrip(), split_special_tokens=True)
     assert lm.eot_token_id not in context
-    (scores,) = choose_scorer(lm).score_answers([gap])
+    (scores,) = open_model(lm).score_answers([gap])
     naive.assert_matches(scores, [naive.causal_tokens(lm, context, lm.tok_encode(" Paris"))])
     with pytest.raises(KprobeError, match="special token"):
-        choose_scorer(lm, force_harness=True).score_answers([gap])
+        open_model(lm, force_harness=True).score_answers([gap])
 
 
 @pytest.mark.parametrize("force_harness", [False, True])
@@ -171,7 +171,7 @@ def test_a_text_may_fill_the_window_but_is_never_cut(force_harness):
     gap = Gap("Kenya is a country in ", ("Ouagadougou",))
     needed = len(tiny.tokenizer("bytes").encode(gap.before + gap.answers[0])) - 1
     exact, short = (
-        choose_scorer(tiny.lm("gpt2", max_length=n), force_harness=force_harness)
+        open_model(tiny.lm("gpt2", max_length=n), force_harness=force_harness)
         for n in (needed, needed - 1)
     )
     assert exact.fits(gap)
@@ -187,7 +187,7 @@ def test_bfloat16_logits_are_computed_in_float32(autocast):
     lm = load_model(network.to(torch.bfloat16), tokenizer=words, mixed_precision_dtype=autocast)
     spelled = {words.decode([token]) for token in range(len(words))}
     answers = tuple(word[1:] for word in spelled if word[0] == " " and word[1:].isalpha())
-    (scores,) = choose_scorer(lm).score_answers([Gap("Kenya is in ", answers)])
+    (scores,) = open_model(lm).score_answers([Gap("Kenya is in ", answers)])
     rounded = [naive.causal_answer(lm, "Kenya is in ", answer).sum() for answer in answers]
     assert len(set(rounded)) < 0.95 * len(answers)
     assert len(set(scores.totals)) > 0.99 * len(answers)

@@ -4,8 +4,8 @@ import tiny
 from probing import pretrained
 
 from lm_eval_kprobe import KprobeError
-from lm_eval_kprobe.harness.adapters import choose_scorer
-from lm_eval_kprobe.models.base import Gap, HiddenSpan, Sentence
+from lm_eval_kprobe.harness.adapters import open_model
+from lm_eval_kprobe.models.queries import Gap, HiddenSpan, Sentence
 
 REAL = [
     "google-bert/bert-base-cased",
@@ -26,7 +26,7 @@ def test_answers_equal_the_naive_loop(lm):
         Gap("", ANSWERS, " is far from Peru."),
         Gap("A [MASK] or <mask> is in ", ANSWERS, "."),
     ]
-    for gap, scores in zip(gaps, choose_scorer(lm).score_answers(gaps), strict=True):
+    for gap, scores in zip(gaps, open_model(lm).score_answers(gaps), strict=True):
         expected = [naive.masked_answer(lm, gap.before, answer, gap.after) for answer in ANSWERS]
         naive.assert_matches(scores, expected)
 
@@ -34,7 +34,7 @@ def test_answers_equal_the_naive_loop(lm):
 @pytest.mark.parametrize("pll", ["original", "word_l2r"])
 def test_sentences_equal_the_naive_loop(lm, pll):
     texts = ["Ouagadougou is hot.", "Snow is cold."]
-    scored = choose_scorer(lm).score_sentences([Sentence((text,)) for text in texts], pll)
+    scored = open_model(lm).score_sentences([Sentence((text,)) for text in texts], pll)
     for text, scores in zip(texts, scored, strict=True):
         naive.assert_matches(scores, [naive.pseudo_likelihood(lm, text, pll)])
 
@@ -44,18 +44,18 @@ def test_greedy_unmasking_equals_the_naive_loop_where_the_head_is_also_in_the_te
     head, tail = (23, 28), (36, 54)
     assert (text[slice(*head)], text[slice(*tail)]) == ("place", "Ouagadougou bazaar")
     spans = [(tail, None), (tail, head), (head, None), (head, tail)]
-    totals = choose_scorer(lm).unmask([HiddenSpan(text, *pair) for pair in spans])
+    totals = open_model(lm).unmask([HiddenSpan(text, *pair) for pair in spans])
     expected = [naive.greedy_unmasking(lm, text, *pair) for pair in spans]
     assert totals == pytest.approx(expected, abs=2e-4)
 
 
 def test_word_l2r_hides_the_rest_of_the_word_and_nothing_else():
     lm, seen = tiny.lm("bert"), []
-    choose_scorer(lm).score_sentences([Sentence(("the",))])  # runs the self-check
+    open_model(lm).score_sentences([Sentence(("the",))])  # runs the self-check
     lm.model.get_input_embeddings().register_forward_hook(
         lambda _, args, __: seen.extend(args[0].tolist())
     )
-    choose_scorer(lm).score_sentences([Sentence(("the qzx is",))], "word_l2r")
+    open_model(lm).score_sentences([Sentence(("the qzx is",))], "word_l2r")
     assert [" ".join(lm.tokenizer.convert_ids_to_tokens(row[1:-1])) for row in seen] == [
         "[MASK] q ##z ##x is",
         "the [MASK] [MASK] [MASK] is",
@@ -67,7 +67,7 @@ def test_word_l2r_hides_the_rest_of_the_word_and_nothing_else():
 
 def test_given_text_is_seen_but_not_scored():
     lm = tiny.lm("bert")
-    (scores,) = choose_scorer(lm).score_sentences([Sentence((" is in Asia",), given="Peru")])
+    (scores,) = open_model(lm).score_sentences([Sentence((" is in Asia",), given="Peru")])
     skipped = len(lm.tokenizer.tokenize("Peru"))
     naive.assert_matches(scores, [naive.pseudo_likelihood(lm, "Peru is in Asia")[skipped:]])
 
@@ -86,4 +86,4 @@ def test_a_text_longer_than_the_window_is_refused():
 def test_roberta_looks_words_up_with_their_leading_space():
     lm = pretrained("FacebookAI/roberta-base")
     assert len(lm.tokenizer.tokenize("Lisbon")) > 1
-    assert choose_scorer(lm).one_token(["Lisbon", "Ouagadougou"]) == [True, False]
+    assert open_model(lm).one_token(["Lisbon", "Ouagadougou"]) == [True, False]

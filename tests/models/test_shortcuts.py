@@ -9,10 +9,9 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 from lm_eval_kprobe import KprobeError, load_model
-from lm_eval_kprobe.harness.adapters import choose_scorer
-from lm_eval_kprobe.models.base import Gap, Sentence
-from lm_eval_kprobe.models.local import kernels
-from lm_eval_kprobe.models.local.trainable import trainable
+from lm_eval_kprobe.harness.adapters import open_model
+from lm_eval_kprobe.models.local import half_precision
+from lm_eval_kprobe.models.queries import Gap, Sentence
 from lm_eval_kprobe.models.tokens import TransformersEncoder, context_tokeniser
 
 TRUNK = "New Fact: The city of Lyon lies in France.\n" * 12
@@ -25,25 +24,29 @@ def assert_equals_naive(lm, gaps, scored):
         naive.assert_matches(scores, [naive.causal_answer(lm, gap.before, a) for a in gap.answers])
 
 
-@pytest.mark.parametrize("onednn", [False, True])
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_the_cpu_kernels_change_no_score_and_leave_the_model_as_it_was(family, onednn, monkeypatch):
-    available = torch.backends.mkldnn.is_available()
-    monkeypatch.setattr(kernels, "_prefers_onednn", lambda: onednn and available)
+def test_scoring_leaves_the_model_as_it_was(family):
     lm = tiny.lm(family)
-    assert len(lm.tok_encode(TRUNK)) > kernels._QUERIES_PER_BLOCK
-    scored = choose_scorer(lm).score_answers(LONG)
-    assert not any("forward" in vars(m) or m._forward_hooks for m in lm.model.modules())
+    scored = open_model(lm).score_answers(LONG)
+    assert not any(m._forward_hooks or m._forward_pre_hooks for m in lm.model.modules())
     assert_equals_naive(lm, LONG, scored)
 
 
-def test_packed_weights_never_outlive_a_change_of_the_model(monkeypatch):
-    monkeypatch.setattr(kernels, "_prefers_onednn", torch.backends.mkldnn.is_available)
-    lm, gaps = tiny.lm("llama"), [Gap(f"{n} {TRUNK}Peru is in ", ("Asia",)) for n in range(25)]
-    assert len(gaps) * len(lm.tok_encode(TRUNK)) > 3 * 1024
-    for _ in range(2):
-        assert_equals_naive(lm, gaps, choose_scorer(lm).score_answers(gaps))
-        lm.model.model.layers[0].mlp.down_proj.weight.data.neg_()
+@pytest.mark.parametrize(("switch", "dtype"), [("1", torch.float32), ("0", torch.float16)])
+def test_half_precision_products_are_widened_unless_switched_off(switch, dtype, monkeypatch):
+    monkeypatch.setattr(half_precision, "_is_emulated", lambda _: True)
+    monkeypatch.setenv("KPROBE_WIDEN", switch)
+    module, seen = tiny.model("llama")[0].half(), []
+
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is torch.nn.functional.linear:
+                seen.append(args[1].dtype)
+            return func(*args, **(kwargs or {}))
+
+    with Watching(), half_precision.widened_products(module):
+        assert module(torch.tensor([[5, 6]])).logits.dtype == torch.float16
+    assert set(seen) == {dtype}
 
 
 @pytest.mark.parametrize(
@@ -53,7 +56,7 @@ def test_packed_weights_never_outlive_a_change_of_the_model(monkeypatch):
 def test_the_last_mlp_runs_only_where_a_score_is_read(family, layer):
     lm, shapes = tiny.lm(family), []
     lm.model.get_submodule(layer).register_forward_hook(lambda _, x, y: shapes.append(x[0].shape))
-    choose_scorer(lm).score_answers([Gap(f"{TRUNK}Peru is in ", ("a",))])
+    open_model(lm).score_answers([Gap(f"{TRUNK}Peru is in ", ("a",))])
     assert shapes[-1] == (1, 32)
 
 
@@ -61,7 +64,7 @@ def test_a_model_that_loops_over_its_layers_keeps_its_last_mlp_whole(logged):
     network, words = tiny.model("gpt2", use_cache=False)
     network.transformer.h[0] = network.transformer.h[1]
     lm = load_model(network, tokenizer=words)
-    assert_equals_naive(lm, LONG, choose_scorer(lm).score_answers(LONG))
+    assert_equals_naive(lm, LONG, open_model(lm).score_answers(LONG))
     assert "runs at every position" in logged.text
 
 
@@ -88,11 +91,11 @@ def limit_memory(lm, tokens, error):
 def test_out_of_memory_halves_the_batch_and_then_the_rows(error, logged):
     lm = tiny.lm("gpt2", batch_size=8)
     with limit_memory(lm, 100, error):
-        scored = choose_scorer(lm).score_answers(MANY)
+        scored = open_model(lm).score_answers(MANY)
         assert "tokens per pass" in logged.text
         assert "with rows of" in logged.text
         logged.clear()
-        choose_scorer(lm).score_answers(MANY)
+        open_model(lm).score_answers(MANY)
         assert not logged.text  # the smaller sizes are kept
     assert_equals_naive(lm, MANY, scored)
 
@@ -100,7 +103,7 @@ def test_out_of_memory_halves_the_batch_and_then_the_rows(error, logged):
 def test_a_masked_model_goes_on_too():
     lm, text = tiny.lm("bert"), "The city of Lyon lies in France, and Peru does not."
     with limit_memory(lm, 50, torch.OutOfMemoryError()):
-        (scores,) = choose_scorer(lm).score_sentences([Sentence((text,))])
+        (scores,) = open_model(lm).score_sentences([Sentence((text,))])
     naive.assert_matches(scores, [naive.pseudo_likelihood(lm, text)])
 
 
@@ -114,21 +117,18 @@ def test_a_masked_model_goes_on_too():
 def test_what_no_halving_can_mend_stops_the_run(error, raised, message):
     lm = tiny.lm("gpt2")
     with limit_memory(lm, 100, error), pytest.raises(raised, match=message):
-        choose_scorer(lm).score_answers(LONG)
+        open_model(lm).score_answers(LONG)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.1), ("float16", 0.01)])
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_half_precision_packs_and_stays_near_the_naive_loop(family, dtype, tolerance, tmp_path):
     lm = load_model(tiny.save(family, tmp_path), dtype=dtype)
-    for gap, scores in zip(LONG, choose_scorer(lm).score_answers(LONG), strict=True):
+    for gap, scores in zip(LONG, open_model(lm).score_answers(LONG), strict=True):
         expected = [naive.causal_answer(lm, gap.before, answer) for answer in gap.answers]
         naive.assert_matches(scores, expected, tolerance)
-    assert choose_scorer(lm).settings() == {
-        "scorer": "prefix_tree",
-        "window": "1024",
-        "dtype": dtype,
-    }
+    assert open_model(lm).settings()["dtype"] == dtype
+    assert not open_model(lm).take_notes()
 
 
 def test_a_device_map_that_offloads_layers_changes_no_score(tmp_path):
@@ -140,6 +140,7 @@ def test_a_device_map_that_offloads_layers_changes_no_score(tmp_path):
     )
     lm = load_model(spread, tokenizer=folder)
     assert lm.model.lm_head.weight.is_meta
-    assert_equals_naive(load_model(folder), LONG, choose_scorer(lm).score_answers(LONG))
+    assert open_model(lm).weights_hash() == open_model(load_model(folder)).weights_hash()
+    assert_equals_naive(load_model(folder), LONG, open_model(lm).score_answers(LONG))
     with pytest.raises(KprobeError, match="offloaded"):
-        trainable(choose_scorer(lm), "ROME")
+        open_model(lm).require(["weights"], "ROME")

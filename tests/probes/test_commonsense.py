@@ -1,20 +1,24 @@
 import math
+import tracemalloc
+from itertools import pairwise
 from types import SimpleNamespace
 
 import naive
 import numpy as np
 import pytest
 import tiny
-from probing import ScriptedScorer, load_task, noise, run_probe, run_task, values
+from hypothesis import given
+from hypothesis import strategies as st
+from probing import ScriptedModel, load_task, noise, run_probe, run_task, values
 from sklearn.metrics import roc_auc_score
 
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.triples import Triple, read_known_triples
-from lm_eval_kprobe.harness.adapters import choose_scorer
-from lm_eval_kprobe.models.auxiliary import Helper
-from lm_eval_kprobe.models.base import Scores
+from lm_eval_kprobe.harness.adapters import open_model
+from lm_eval_kprobe.models.auxiliary import AuxiliaryModel
+from lm_eval_kprobe.models.queries import Scores
 from lm_eval_kprobe.probes.commonsense import tails
-from lm_eval_kprobe.probes.commonsense.likelihood import Likelihood
+from lm_eval_kprobe.probes.commonsense.likelihood import Likelihood, best_threshold
 from lm_eval_kprobe.probes.commonsense.pmi import pmi_terms
 from lm_eval_kprobe.wording import sentences
 from lm_eval_kprobe.wording.patterns import Slot, read_patterns
@@ -62,14 +66,18 @@ def test_an_entity_s_span_is_its_own_words_even_if_the_template_has_them():
 
 def test_coherency_picks_the_likeliest_wording_once_per_model(monkeypatch, tmp_path):
     favourite = "You can find an owl in the barn."
-    judge = ScriptedScorer(lambda _, text: -1 if text == favourite else -2)
+    judge = ScriptedModel(lambda _, text: -1 if text == favourite else -2)
     monkeypatch.setenv("KPROBE_CACHE", str(tmp_path))
-    monkeypatch.setattr(sentences, "load_coherency_model", lambda _: Helper(judge, "weights"))
+    monkeypatch.setattr(
+        sentences, "load_coherency_model", lambda _: AuxiliaryModel(judge, "weights")
+    )
     assert word("coherency", "AtLocation", "owl", "barn").text == favourite
     asked = len(judge.queries)
     assert word("coherency", "AtLocation", "owl", "barn").text == favourite
     assert len(judge.queries) == asked
-    monkeypatch.setattr(sentences, "load_coherency_model", lambda _: Helper(judge, "retrained"))
+    monkeypatch.setattr(
+        sentences, "load_coherency_model", lambda _: AuxiliaryModel(judge, "retrained")
+    )
     word("coherency", "AtLocation", "owl", "barn")
     assert len(judge.queries) == 2 * asked
 
@@ -82,7 +90,7 @@ def test_causal_pmi_follows_its_formula():
 
     both, head = likelihood("An oven", "baking"), likelihood("An oven", "something")
     tail, neither = likelihood("Something", "baking"), likelihood("Something", "something")
-    terms = pmi_terms(choose_scorer(lm), [word("grammar", "UsedFor", "oven", "baking")])
+    terms = pmi_terms(open_model(lm), [word("grammar", "UsedFor", "oven", "baking")])
     expected = [((both - head) + (both - tail)) / 2, ((tail - neither) + (head - neither)) / 2]
     assert np.ravel(terms) == pytest.approx(expected, abs=1e-3)
 
@@ -94,11 +102,11 @@ def test_masked_pmi_follows_its_formula():
         np.mean([naive.greedy_unmasking(lm, wording.text, *spans) for spans in directions])
         for directions in ([(tail,), (head,)], [(tail, head), (head, tail)])
     ]
-    assert np.ravel(pmi_terms(choose_scorer(lm), [wording])) == pytest.approx(expected, abs=1e-3)
+    assert np.ravel(pmi_terms(open_model(lm), [wording])) == pytest.approx(expected, abs=1e-3)
 
 
 def test_lambda_weighs_the_conditional_term():
-    result = run_task("kprobex_mini_pmi", ScriptedScorer(noise), **{"lambda": 3})
+    result = run_task("kprobex_mini_pmi", ScriptedModel(noise), **{"lambda": 3})
     label, conditional, marginal = (
         np.array([outcome.values[name] for outcome in result.outcomes])
         for name in ("label", "conditional", "marginal")
@@ -124,11 +132,11 @@ def test_the_aic_search_keeps_the_largest():
         item.outcome(values={"conditional": 500 * (i % 2), "marginal": 1000 * (i % 2) + noise(i)})
         for i, item in enumerate(probe.items)
     ]
-    assert probe.finish(outcomes)[1].chosen == {"lambda": 2}
+    assert probe.finish(outcomes)[1].chosen() == {"lambda": 2}
 
 
 def test_equal_scores_leave_f1_undefined_and_auc_at_chance():
-    result = run_task("kprobex_mini_pmi", ScriptedScorer(lambda *_: -1))
+    result = run_task("kprobex_mini_pmi", ScriptedModel(lambda *_: -1))
     assert math.isnan(values(result)["f1"])
     assert (values(result)["auc"], result.record.counts) == (0.5, {"unclassified": 64})
 
@@ -144,8 +152,8 @@ def test_the_threshold_comes_from_the_dev_triples_alone():
     probe = Likelihood(setup, options, Inputs())
     true_in_dev = [item.record for item in probe.training_items("all") if item.record.is_true]
     texts = {word("concat", t.relation, t.head, t.tail).text for t in true_in_dev}
-    outcomes, fits = run_probe(probe, ScriptedScorer(lambda _, text: -1 if text in texts else -3))
-    assert fits["all"].chosen == {"threshold": -2, "dev_triples": 16}
+    outcomes, fits = run_probe(probe, ScriptedModel(lambda _, text: -1 if text in texts else -3))
+    assert fits["all"].chosen() == {"threshold": -2, "dev_triples": 16}
     assert {outcome.prediction for outcome in outcomes.values()} == {"false"}
 
 
@@ -163,7 +171,7 @@ def in_order_unless_opposite(before, answer):
 
 
 def test_hits_are_the_share_of_gold_tails_in_the_top_k(known):
-    result = run_task("kprobe_commonsense_hits", ScriptedScorer(in_order_unless_opposite))
+    result = run_task("kprobe_commonsense_hits", ScriptedModel(in_order_unless_opposite))
     big = next(outcome for outcome in result.outcomes if outcome.id == "Synonym/big")
     assert big.values == pytest.approx({"hits1": 1 / 3, "hits10": 2 / 3, "hits100": 1})
     assert values(result)["hits10"] == pytest.approx((2 / 3 + 1 / 2 + 1 / 2) / 3)
@@ -180,7 +188,7 @@ def test_tails_outside_the_candidates_are_counted_and_ties_go_by_spelling(known,
 
 
 def test_opposites_compare_the_two_rankings_of_heads_that_have_both(known):
-    result = run_task("kprobe_commonsense_opposites", ScriptedScorer(in_order_unless_opposite))
+    result = run_task("kprobe_commonsense_opposites", ScriptedModel(in_order_unless_opposite))
     assert [outcome.id for outcome in result.outcomes] == ["Synonym/Antonym/big"]
     assert values(result) == pytest.approx(
         {"overlap1": 0, "overlap10": 0, "overlap100": 20 / 100, "wrong_hits10": (1 / 3 + 0) / 2}
@@ -189,7 +197,7 @@ def test_opposites_compare_the_two_rankings_of_heads_that_have_both(known):
 
 @pytest.mark.parametrize("rule", [lambda _, answer: -int(answer[1:]), lambda *_: -1])
 def test_ignoring_the_relation_or_scoring_everything_alike_is_full_overlap(known, rule):
-    result = values(run_task("kprobe_commonsense_opposites", ScriptedScorer(rule)))
+    result = values(run_task("kprobe_commonsense_opposites", ScriptedModel(rule)))
     assert (result["overlap1"], result["overlap10"]) == (1, 1)
 
 
@@ -203,9 +211,27 @@ def test_coherency_divides_by_the_fifth_root_of_the_length(
         entries = (table.get(sentence.text, (-99, 1)) for sentence in sentences)
         return [Scores(np.array([total]), np.array([length])) for total, length in entries]
 
-    judge = Helper(SimpleNamespace(score_sentences=score_sentences), "weights")
+    judge = AuxiliaryModel(SimpleNamespace(score_sentences=score_sentences), "weights")
     monkeypatch.setenv("KPROBE_CACHE", str(tmp_path))
     monkeypatch.setattr(sentences, "load_coherency_model", lambda _: judge)
     assert word("coherency", "IsA", "dog", "pet").text == f"{winner} is a kind of pet."
     next(tmp_path.rglob("*.json")).write_text("")  # a damaged cache is made again
     assert word("coherency", "IsA", "dog", "pet").text == f"{winner} is a kind of pet."
+
+
+@given(st.lists(st.tuples(st.integers(-5, 5), st.booleans()), min_size=1))
+def test_the_threshold_is_the_lowest_of_the_best_cuts(pairs):
+    scores, labels = (np.array(column) for column in zip(*pairs, strict=True))
+    distinct = sorted(set(scores))
+    cuts = [(low + high) / 2 for low, high in pairwise(distinct)] or distinct
+    best = max(cuts, key=lambda cut: ((scores > cut) == labels).sum())
+    assert best_threshold(scores.astype(float), labels) == best
+
+
+def test_the_threshold_of_many_triples_needs_memory_in_proportion():
+    scores = np.random.default_rng(0).normal(size=100_000)
+    tracemalloc.start()
+    threshold, (_, peak) = best_threshold(scores, scores > 0.5), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert threshold == pytest.approx(0.5, abs=1e-3)
+    assert peak < 20 * scores.nbytes

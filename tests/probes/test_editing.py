@@ -1,6 +1,8 @@
 import json
 import math
 from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,16 +10,17 @@ import pytest
 import tiny
 from hypothesis import given
 from hypothesis import strategies as st
-from probing import ScriptedScorer, load_task, noise, run_task, values
+from probing import ScriptedModel, load_task, noise, run_task, values
 
 from lm_eval_kprobe import KprobeError
 from lm_eval_kprobe.editors import retrieval
-from lm_eval_kprobe.editors.demonstrations import apportion
-from lm_eval_kprobe.harness.adapters import choose_scorer
-from lm_eval_kprobe.models.auxiliary import Helper
-from lm_eval_kprobe.probes.base import Fit
-from lm_eval_kprobe.running.runner import run
-from lm_eval_kprobe.running.work import Respondent, Work
+from lm_eval_kprobe.editors.demonstrations import apportion, drawn
+from lm_eval_kprobe.harness.adapters import open_model
+from lm_eval_kprobe.models.auxiliary import AuxiliaryModel
+from lm_eval_kprobe.results.signature import Signature
+from lm_eval_kprobe.running.ranks import Ranks
+from lm_eval_kprobe.running.runner import Runner
+from lm_eval_kprobe.stats.outcome import Outcome
 
 
 def record(number, **changes):
@@ -48,7 +51,7 @@ def encoded(monkeypatch, tmp_path):
 
     monkeypatch.setenv("KPROBE_CACHE", str(tmp_path))
     monkeypatch.setattr(
-        retrieval, "load_encoder", lambda name: Helper(SimpleNamespace(encode=encode), name)
+        retrieval, "load_encoder", lambda name: AuxiliaryModel(SimpleNamespace(encode=encode), name)
     )
     return calls
 
@@ -70,7 +73,7 @@ def edits(tmp_path, encoded, monkeypatch):
 
 
 def ike(task="kprobe_counterfact_ike", scorer=None, **options):
-    return run_task(task, scorer or ScriptedScorer(noise), **options)
+    return run_task(task, scorer or ScriptedModel(noise), **options)
 
 
 def shown(outcome):
@@ -80,7 +83,7 @@ def shown(outcome):
 
 
 def test_the_rendered_text(edits):
-    ike(scorer=(scorer := ScriptedScorer(noise)), k=3, ratio=[1, 1, 1], **edits())
+    ike(scorer=(scorer := ScriptedModel(noise)), k=3, ratio=[1, 1, 1], **edits())
     before_the_edit, _, paraphrase, *_ = scorer.queries
     assert (before_the_edit.before, paraphrase.answers) == ("S0 lies in ", ("old0", "new0"))
     assert paraphrase.before == (
@@ -93,7 +96,7 @@ def test_the_rendered_text(edits):
 
 def test_prompt_shows_the_new_fact_alone_and_text_stays_text(edits):
     options = edits([record(0, subject="{{ 1 + 1 }} {}")])
-    ike("kprobe_counterfact_prompt", scorer := ScriptedScorer(noise), **options)
+    ike("kprobe_counterfact_prompt", scorer := ScriptedModel(noise), **options)
     fact = "{{ 1 + 1 }} {} lies in"
     assert scorer.queries[1].before == f"New Fact: {fact} new0\nPrompt: {fact} "
 
@@ -143,21 +146,20 @@ def test_neither_the_record_nor_its_twin_is_ever_a_demonstration(edits, selectio
 @pytest.mark.parametrize("selection", ["nearest", "random"])
 def test_a_prompt_is_the_same_whatever_the_limit_or_the_rank(edits, selection):
     task = load_task("kprobe_counterfact_ike", k=8, selection=selection, **edits(test_cases=6))
-    everyone = run(task.plan(), Respondent(ScriptedScorer(noise))).outcomes
+    everyone = Runner(ScriptedModel(noise)).run([task.plan()])[0].outcomes
 
-    def gather(_):
-        return everyone
+    def gather(mine):
+        return everyone if mine and isinstance(mine[0], Outcome) else mine
 
     def prompts_of_case_3(plan, **rank):
-        with Work(plan, Respondent(scorer := ScriptedScorer(noise), gather=gather, **rank)) as work:
-            work.outcomes({"all": Fit()})
+        Runner(scorer := ScriptedModel(noise), ranks=Ranks(gather=gather, **rank)).run([plan])
         return [gap.before for gap in scorer.queries if "New Fact: S3 " in gap.before]
 
     whole = prompts_of_case_3(task.plan())
     assert len(whole) == 5
     assert prompts_of_case_3(task.plan(limit=4)) == whole
     assert prompts_of_case_3(task.plan(samples=[3])) == whole
-    assert prompts_of_case_3(task.plan(), rank=1, ranks=2) == whole
+    assert prompts_of_case_3(task.plan(), rank=1, count=2) == whole
 
 
 def test_records_are_embedded_once_per_data_and_encoder(edits, encoded):
@@ -183,13 +185,13 @@ def test_a_long_prompt_loses_whole_demonstrations_least_similar_first(edits, fam
 def test_demonstrations_pass_through_the_model_once_per_case(edits):
     lm, tokens = tiny.lm("gpt2"), []
     options = {"k": 16, **edits()}
-    ike(scorer=(transcript := ScriptedScorer(noise)), **options)
+    ike(scorer=(transcript := ScriptedModel(noise)), **options)
     longest = max(len(lm.tok_encode(gap.before)) for gap in transcript.queries)
-    ike(scorer=choose_scorer(lm), **options)  # runs the self-check
+    ike(scorer=open_model(lm), **options)  # runs the self-check
     lm.model.get_input_embeddings().register_forward_hook(
         lambda _, args, __: tokens.append(args[0].numel())
     )
-    ike(scorer=choose_scorer(lm), **options)
+    ike(scorer=open_model(lm), **options)
     assert longest < sum(tokens) < 1.25 * longest
 
 
@@ -207,12 +209,12 @@ def test_metrics_follow_their_formulas(edits):
             return math.log(0.4)
         return math.log(probabilities[before.rpartition("Prompt: ")[2].strip()][answer])
 
-    result = ike("kprobe_counterfact_prompt", ScriptedScorer(rule), **edits())
+    result = ike("kprobe_counterfact_prompt", ScriptedModel(rule), **edits())
     assert values(result) == pytest.approx(
         {"es": 1, "em": 0.5, "ps": 0, "pm": -0.1, "ns": 1, "nm": 0.4, "score": 0}
         | {"cka": 4, "cka_false": 0, "prob_drop": 0.3, "forgotten": 1}
     )
-    strict = ike("kprobe_counterfact_prompt", ScriptedScorer(rule), cka_threshold=5, **edits())
+    strict = ike("kprobe_counterfact_prompt", ScriptedModel(rule), cka_threshold=5, **edits())
     assert strict.metrics["cka_false"].value == 1
 
 
@@ -229,7 +231,7 @@ def test_an_own_template_is_used_and_its_content_is_in_the_signature(edits, tmp_
     path, signatures = tmp_path / "own.jinja", []
     for word in ("Suppose", "Imagine"):
         path.write_text(word + " {{ new_facts[0].answer | upper }}. {{ question }}\n")
-        scorer = ScriptedScorer(noise)
+        scorer = ScriptedModel(noise)
         result = ike("kprobe_counterfact_prompt", scorer, template=str(path), **edits())
         assert scorer.queries[1].before == f"{word} NEW0. S0 lies in "
         signatures.append(result.record.signature)
@@ -254,7 +256,7 @@ def test_a_bad_template_fails_before_any_scoring(edits, tmp_path, source, messag
 
 def test_the_authors_protocol_takes_their_neighbours_and_copies_the_tested_fact(edits, monkeypatch):
     monkeypatch.setattr(
-        "lm_eval_kprobe.probes.edits.edited.read_authors_neighbours",
+        "lm_eval_kprobe.editors.ike.read_authors_neighbours",
         lambda _: {"0": ["30", "999", "7"]},
     )
     (outcome,) = ike("kprobex_ike_paper", k=3, **edits()).outcomes
@@ -272,7 +274,7 @@ def test_templama_piles_up_its_edits_behind_other_chains(published):
         return math.log(0.8 if f" {answer}\nPrompt: " in before.rpartition("New Fact")[2] else 0.2)
 
     result = run_task(
-        "kprobe_templama", scorer := ScriptedScorer(repeats_the_last_fact), limit=1, **options
+        "kprobe_templama", scorer := ScriptedModel(repeats_the_last_fact), limit=1, **options
     )
     oldest = f"Prompt: In {chain.answers[0][0]}, {chain.question} "
     assert scorer.queries[0].before.endswith("\n\n" + facts[0] + oldest)
@@ -283,7 +285,7 @@ def test_templama_piles_up_its_edits_behind_other_chains(published):
 
 def test_templama_shows_the_same_demonstrations_after_the_first_edit_and_after_all(published):
     options = {"k": 8, "selection": "random", "order": "random"}
-    scorer = ScriptedScorer(noise)
+    scorer = ScriptedModel(noise)
     for room in range(4, 9):
         scorer.fits = lambda gap, room=room: gap.before.count("New Fact") <= room + 1
         scorer.queries.clear()
@@ -299,3 +301,35 @@ def test_the_batch_size_changes_neither_demonstrations_nor_values(edits):
     )
     assert list(map(shown, small.outcomes)) == list(map(shown, large.outcomes))
     assert values(small) == pytest.approx(values(large), abs=1e-4)
+
+
+def test_only_what_changes_scores_is_signed(edits, encoded, monkeypatch):
+    load = retrieval.load_encoder
+    monkeypatch.setattr(retrieval, "load_encoder", lambda name: load(Path(name).name))
+
+    def signature(**options):
+        return load_task("kprobe_counterfact_ike", **options, **edits()).plan().signature()
+
+    assert signature(encoder="here/a") == signature(encoder="there/a") != signature(encoder="b")
+    stored = signature(encoder="a").model_dump()
+    stored["options"]["encoder"] = "as/an/old/run/has/it/a"
+    assert Signature(**stored) == signature(encoder="a")
+
+
+def test_drawing_from_a_large_pool_looks_at_few_of_its_records():
+    class Pool(Sequence):
+        looks = 0
+
+        def __len__(self):
+            return 10**6
+
+        def __getitem__(self, place):
+            self.looks += 1
+            return SimpleNamespace(subject=place % 10, relation="", place=place)
+
+    pool, tested = Pool(), SimpleNamespace(subject=0, relation="")
+    chosen = [other for case in range(100) for other in drawn(tested, pool, 32, str(case))]
+    assert pool.looks <= 100 * 64
+    assert len(chosen) == 3200
+    assert all(other.subject for other in chosen)
+    assert np.mean([other.place for other in chosen]) == pytest.approx(500_000, rel=0.05)

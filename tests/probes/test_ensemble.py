@@ -3,7 +3,7 @@ from itertools import combinations
 
 import numpy as np
 import pytest
-from probing import ScriptedScorer, fit_part, load_task, noise, relation, run_probe, run_task
+from probing import ScriptedModel, fit_part, load_task, noise, relation, run_probe, run_task
 from scipy.special import log_softmax
 
 from lm_eval_kprobe.models.transcript import Transcript
@@ -28,7 +28,7 @@ def knows_a_little(before, answer):
 
 def run(fact_probe, rule, *, test=TEST, train=TRAIN, prompts=PROMPTS, kind="causal", **options):
     probe = fact_probe(LamaEnsemble, relation(test, prompts=prompts, train=train), **options)
-    outcomes, fits = run_probe(probe, ScriptedScorer(rule, kind))
+    outcomes, fits = run_probe(probe, ScriptedModel(rule, kind))
     return outcomes, fits["R"]
 
 
@@ -50,7 +50,7 @@ def test_every_metric_equals_a_calculation_from_the_scores(fact_probe):
     right = [table(knows_a_little, s, PROMPTS).argmax(1) == OBJECTS.index(o) for s, o in TRAIN]
     accuracy = dict(zip(PROMPTS, np.mean(right, axis=0), strict=True))
     ranked = sorted(PROMPTS, key=lambda prompt: -accuracy[prompt])
-    stored = fit.chosen["prompts"]
+    stored = fit.chosen()["prompts"]
     assert [(p["prompt"], p["train_acc"]) for p in stored] == [(p, accuracy[p]) for p in ranked]
 
     weights = np.array([entry["weight"] for entry in stored])
@@ -70,7 +70,7 @@ def test_every_metric_equals_a_calculation_from_the_scores(fact_probe):
 
 def test_the_optimiser_finds_the_one_good_prompt(fact_probe):
     outcomes, fit = run(fact_probe, knows_only_under_p4)
-    best = fit.chosen["prompts"][0]
+    best = fit.chosen()["prompts"][0]
     assert (best["prompt"], best["train_acc"]) == ("[X] p4 [Y].", 1)
     assert best["weight"] > 0.85
     assert all(outcome.values["acc"] for outcome in outcomes.values())
@@ -78,7 +78,7 @@ def test_the_optimiser_finds_the_one_good_prompt(fact_probe):
 
 
 def test_no_other_weights_have_a_lower_loss(fact_probe):
-    stored = run(fact_probe, knows_a_little)[1].chosen["prompts"]
+    stored = run(fact_probe, knows_a_little)[1].chosen()["prompts"]
     tables = [table(knows_a_little, s, [entry["prompt"] for entry in stored]) for s, _ in TRAIN]
 
     def loss(weights):
@@ -101,7 +101,7 @@ def test_training_skips_test_pairs_and_objects_that_are_no_candidates(fact_probe
 def test_a_causal_model_skips_and_merges_prompts(fact_probe, kind, scoring, kept, skipped, merged):
     prompts = ["[X] in [Y].", "[X] in [Y] town.", "[Y] has [X]."]
     outcomes, fit = run(fact_probe, noise, prompts=prompts, kind=kind, scoring=scoring)
-    assert len(fit.chosen["prompts"]) == kept
+    assert len(fit.chosen()["prompts"]) == kept
     assert (fit.counts["prompts_skipped"], fit.counts["prompts_merged"]) == (skipped, merged)
     assert fit.counts["relations_with_one_prompt"] == (kept == 1)
     assert all(("consistency" in o.values) == (kept > 1) for o in outcomes.values())
@@ -109,7 +109,7 @@ def test_a_causal_model_skips_and_merges_prompts(fact_probe, kind, scoring, kept
 
 def test_without_training_facts_prompts_keep_their_order_and_weigh_alike(fact_probe):
     outcomes, fit = run(fact_probe, knows_a_little, train=())
-    assert fit.chosen["prompts"] == [
+    assert fit.chosen()["prompts"] == [
         {"prompt": prompt, "train_acc": None, "weight": 1 / 7} for prompt in PROMPTS
     ]
     assert fit.counts["relations_without_train_facts"] == 1
@@ -123,7 +123,7 @@ def test_without_a_usable_prompt_facts_are_counted_and_not_scored(fact_probe):
 
 
 def test_a_limited_run_fits_on_no_more_than_it_tests_in_each_relation():
-    fits = run_task("kprobex_mini_lama", ScriptedScorer(noise), limit=9).record.fits
+    fits = run_task("kprobex_mini_lama", ScriptedModel(noise), limit=9).record.fits
     assert [fit["train_facts"] for fit in fits.values()] == [2, 1, 1, 1, 1, 1, 1, 1]
 
 
@@ -156,6 +156,6 @@ def test_each_published_prompt_set_runs_and_reports_the_manual_prompt(published,
     probe, scorer = plan.task.probe, Transcript("masked")
     fit = fit_part(probe, scorer, "P19", plan.training["P19"])
     (outcome,) = probe.score(scorer, plan.items, fit)
-    assert len(fit.chosen["prompts"]) > 5
-    assert fit.chosen["train_facts"] == 1
+    assert len(fit.chosen()["prompts"]) > 5
+    assert fit.chosen()["train_facts"] == 1
     assert "acc_manual" in outcome.values

@@ -1,9 +1,9 @@
 import naive
 import pytest
 import tiny
-from probing import ScriptedScorer, load_task, relation, run_probe
+from probing import ScriptedModel, load_task, relation, run_probe
 
-from lm_eval_kprobe.harness.adapters import choose_scorer
+from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.probes.facts.single import Lama
 
 PREFERENCE = {"Asia": -1, "Europe": -2, "Africa": -3}
@@ -11,7 +11,7 @@ PREFERENCE = {"Asia": -1, "Europe": -2, "Africa": -3}
 
 def test_another_true_object_is_an_error_unless_filtered(fact_probe):
     facts = [("Turkey", "Europe"), ("Turkey", "Asia"), ("Chad", "Africa"), ("Mali", "Africa")]
-    scorer = ScriptedScorer(lambda _, answer: PREFERENCE[answer])
+    scorer = ScriptedModel(lambda _, answer: PREFERENCE[answer])
     outcomes, _ = run_probe(fact_probe(Lama, relation(facts)), scorer)
     turkey, chad = outcomes["R/Turkey/Europe"], outcomes["R/Chad/Africa"]
     assert turkey.prediction == "Asia"
@@ -21,7 +21,7 @@ def test_another_true_object_is_an_error_unless_filtered(fact_probe):
 
 def test_a_model_that_scores_everything_alike_gets_nothing_right(fact_probe):
     probe = fact_probe(Lama, relation((f"s{i}", f"o{i}") for i in range(11)))
-    outcomes, _ = run_probe(probe, ScriptedScorer(lambda *_: -1))
+    outcomes, _ = run_probe(probe, ScriptedModel(lambda *_: -1))
     for outcome in outcomes.values():
         assert (outcome.values["acc"], outcome.values["p10"], outcome.prediction) == (0, 0, None)
         assert outcome.counts == {"tied": 1}
@@ -33,7 +33,7 @@ def test_colliding_and_unreadable_answers_never_win_and_are_counted(fact_probe):
     assert [outcome.values["acc"] for outcome in outcomes.values()] == [0, 0, 0]
     assert outcomes["R/a/Turkey"].counts == {"gold_collides": 1, "tied": 1}
     assert outcomes["R/c/\N{SNOWMAN}"].counts["gold_unreadable"] == 1
-    assert fits["R"].chosen["candidates_dropped"] == 1
+    assert fits["R"].chosen()["candidates_dropped"] == 1
 
 
 def test_the_vocabulary_drops_what_is_not_one_token_and_reports_it(fact_probe):
@@ -43,7 +43,7 @@ def test_the_vocabulary_drops_what_is_not_one_token_and_reports_it(fact_probe):
     dropped = outcomes["R/b/Ouagadougou"]
     assert (dropped.values, dropped.counts) == ({}, {"gold_not_in_vocabulary": 1})
     assert {word for word, _ in outcomes["R/a/Paris"].details["top"]} == {"Paris", "turkey"}
-    assert (fits["R"].chosen["candidates"], fits["R"].chosen["candidates_dropped"]) == (2, 1)
+    assert (fits["R"].chosen()["candidates"], fits["R"].chosen()["candidates_dropped"]) == (2, 1)
 
 
 @pytest.mark.parametrize(
@@ -58,13 +58,13 @@ def test_the_vocabulary_drops_what_is_not_one_token_and_reports_it(fact_probe):
 def test_an_answer_s_score_follows_the_protocol(fact_probe, family, scoring, expected):
     lm, answers = tiny.lm(family), ["South America", "Ouagadougou"]
     probe = fact_probe(Lama, relation(zip(["Peru", "x"], answers, strict=True)), scoring=scoring)
-    outcomes, _ = run_probe(probe, choose_scorer(lm))
+    outcomes, _ = run_probe(probe, open_model(lm))
     logged = dict(outcomes["R/Peru/South America"].details["top"])
     assert logged == pytest.approx({y: expected(lm, y) for y in answers}, abs=1e-3)
 
 
 def test_candidates_come_from_the_whole_test_set(fact_probe):
-    scorer = ScriptedScorer(lambda _, answer: PREFERENCE[answer])
+    scorer = ScriptedModel(lambda _, answer: PREFERENCE[answer])
     run_probe(fact_probe(Lama, relation(zip("abc", PREFERENCE, strict=True)), test_facts=1), scorer)
     assert [gap.answers for gap in scorer.queries] == [("Africa", "Asia", "Europe")]
 
@@ -78,6 +78,6 @@ def test_t_rex_is_whole_with_its_repeats_and_a_limit_mixes_relations(published):
 
 def test_bear_scores_capitalised_statements_from_its_own_answer_list(published):
     probe = load_task("kprobe_bear", relations=["P105"], test_facts=30).probe
-    run_probe(probe, scorer := ScriptedScorer(lambda *_: -1))
+    run_probe(probe, scorer := ScriptedModel(lambda *_: -1))
     assert all(sentence.text[0].isupper() for sentence in scorer.queries)
     assert len(scorer.queries) == 30 * 5

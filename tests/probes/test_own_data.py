@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from probing import ScriptedScorer, load_task, noise, run_task, values
+from probing import ScriptedModel, load_task, noise, run_task, values
 
 from lm_eval_kprobe import KprobeError
 
@@ -25,9 +25,9 @@ def files(tmp_path):
 
 def test_one_prompt_tests_every_fact_and_an_ensemble_a_recorded_half(files, logged):
     options = files(facts=FACTS, prompts="[X] a [Y].\n[X] b [Y].")
-    single = run_task("kprobe_lama_manual", ScriptedScorer(noise), **options).record
+    single = run_task("kprobe_lama_manual", ScriptedModel(noise), **options).record
     assert (single.tested, single.counts) == (12, {"prompts_unused": 1})
-    ensemble = run_task("kprobe_lama_mined", ScriptedScorer(noise), seed=5, **options).record
+    ensemble = run_task("kprobe_lama_mined", ScriptedModel(noise), seed=5, **options).record
     assert (ensemble.tested, ensemble.fits["facts"]["train_facts"]) == (6, 6)
     assert ensemble.signature.options["seed"] == 5
     assert set(ensemble.signature.inputs) == set(ensemble.own_files) == {"facts", "prompts"}
@@ -73,7 +73,7 @@ def saved_fit(*prompts):
 
 def test_another_model_s_fit_is_used_as_it_is_and_named(files):
     fit = saved_fit(("[X] likes [Y].", 0.1), ("[X] hates [Y].", 0.9))
-    scorer = ScriptedScorer(
+    scorer = ScriptedModel(
         lambda before, y: -1 - ((y == "o0") != ("likes" in before)) - (y == "o2")
     )
     result = run_task(
@@ -97,7 +97,7 @@ def test_another_model_s_fit_is_used_as_it_is_and_named(files):
 def test_a_fit_that_cannot_be_used_as_it_is_is_refused(files, fit, message):
     options = files(facts=FACTS, prompts="[X] a [Y].", fit=fit)
     with pytest.raises(KprobeError, match=message):
-        run_task("kprobe_lama_mined", ScriptedScorer(noise), **options)
+        run_task("kprobe_lama_mined", ScriptedModel(noise), **options)
 
 
 def flat(number, **fields):
@@ -106,14 +106,14 @@ def flat(number, **fields):
 
 def test_a_neighbour_is_judged_and_demonstrated_by_its_own_answer(files, published):
     edits = [flat(n, locality_prompt=f"N{n} is", locality_ground_truth=f"own{n}") for n in (0, 1)]
-    scorer = ScriptedScorer(lambda _, answer: -1 if answer.startswith("own") else -2)
+    scorer = ScriptedModel(lambda _, answer: -1 if answer.startswith("own") else -2)
     result = run_task("kprobe_counterfact_ike", scorer, **files(edits=edits), **NO_ENCODER)
     assert (result.record.tested, values(result)["ns"]) == (2, 1)
     assert any("Prompt: N1 is own1\n" in gap.before for gap in scorer.queries)
 
 
 def test_a_metric_without_prompts_is_left_out_and_said_to_be(files, published, logged):
-    result = run_task("kprobe_counterfact_prompt", ScriptedScorer(noise), **files(edits=[flat(0)]))
+    result = run_task("kprobe_counterfact_prompt", ScriptedModel(noise), **files(edits=[flat(0)]))
     assert list(result.metrics) == ["es", "em", "prob_drop", "forgotten"]
     assert [metric.name for metric in result.record.metrics if metric.headline] == ["es"]
     assert "no paraphrases, so ps, pm, score are left out" in logged.text
@@ -146,7 +146,7 @@ TRIPLES = "relation,head,tail,label,split\n" + "".join(
 
 
 def test_own_triples_are_tested_and_set_the_threshold(files):
-    scorer = ScriptedScorer(lambda _, text: -1 if "pet" in text else -3)
+    scorer = ScriptedModel(lambda _, text: -1 if "pet" in text else -3)
     result = run_task(
         "kprobe_commonsense_lm", scorer, sentences="template", **files(triples=TRIPLES)
     )
@@ -167,6 +167,6 @@ def test_own_choices_and_pairs(files):
     options = files(
         choices="right,wrong\nyes,no", pairs="right,wrong,dual_right,dual_wrong\nyes,no,no,yes"
     )
-    scorer = ScriptedScorer(lambda _, text: -1 - (text == "no"))
+    scorer = ScriptedModel(lambda _, text: -1 - (text == "no"))
     assert values(run_task("kprobe_cats_ca", scorer, **options)) == {"acc": 1}
     assert values(run_task("kprobe_dual_add", scorer, **options))["acc_dual"] == 0

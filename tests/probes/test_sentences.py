@@ -1,11 +1,11 @@
 import naive
 import pytest
 import tiny
-from probing import ScriptedScorer, run_task, values
+from probing import ScriptedModel, run_task, values
 
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.parsing import InputFile
-from lm_eval_kprobe.harness.adapters import choose_scorer
+from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.probes.sentences.choice import shared_ending
 
 
@@ -25,7 +25,7 @@ def test_the_sentence_with_the_best_mean_wins(cats, family, score):
     texts = ["Fish can swim.", "Fish can fly very well indeed.", "Eagles can swim."]
     cats("|".join(["1", *texts]))
     lm = tiny.lm(family)
-    (outcome,) = run_task("kprobe_cats_smr", choose_scorer(lm)).outcomes
+    (outcome,) = run_task("kprobe_cats_smr", open_model(lm)).outcomes
     means = [score(lm, text).mean() for text in texts]
     assert outcome.details["scores"] == pytest.approx(means, abs=2e-4)
     assert outcome.prediction == texts[means.index(max(means))]
@@ -39,7 +39,7 @@ def test_equal_sentences_tie_and_lose(cats):
 
 def test_partial_scoring_reads_only_what_follows_the_difference(cats):
     cats("0|It fell, as the cat was big.|It fell, as the bat was big.", "0|It is hot|It is not")
-    result = run_task("kprobex_wsc_partial", scorer := ScriptedScorer(lambda *_: -1))
+    result = run_task("kprobex_wsc_partial", scorer := ScriptedModel(lambda *_: -1))
     assert [(s.given, *s.pieces) for s in scorer.queries] == [
         ("It fell, as the cat", " was big."),
         ("It fell, as the bat", " was big."),
@@ -52,7 +52,7 @@ def test_partial_scoring_reads_only_what_follows_the_difference(cats):
 
 def test_dual_metrics(cats):
     cats("0|good|bad|1|bad|good", "0|good|bad|0|bad|good", "1|good|bad|0|bad|good", "0|x|y|0|x|y")
-    result = run_task("kprobe_dual_add", ScriptedScorer(lambda _, word: -1 - (word == "bad")))
+    result = run_task("kprobe_dual_add", ScriptedModel(lambda _, word: -1 - (word == "bad")))
     assert values(result) == {"acc": 0.5, "acc_dual": 0.25, "acc_both": 0.25, "consistency": 0.5}
 
 
@@ -62,7 +62,7 @@ def test_contributions_align_the_words_and_q_sums_the_shared_ones(cats):
     def rule(before, word):
         return -5 if (word, before) == (" ran", "a very tall cat") else -1
 
-    (outcome,) = run_task("kprobe_dual_sub", ScriptedScorer(rule)).outcomes
+    (outcome,) = run_task("kprobe_dual_sub", ScriptedModel(rule)).outcomes
     original = outcome.details["original"]
     assert original["words"] == [("a", "a", 0), ("dog", "very tall cat", 2), ("ran", "ran", 4)]
     assert original["Q"] == 4

@@ -1,16 +1,16 @@
-"""The scorer for any backend that answers (context, continuation) requests."""
+"""A model behind any backend that answers (context, continuation) requests."""
 
 from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
 from lm_eval_kprobe.data.ordering import batched
-from lm_eval_kprobe.models.base import (
+from lm_eval_kprobe.models.base import Model, Origin
+from lm_eval_kprobe.models.queries import (
     Floats,
     Gap,
     Ints,
     Pll,
-    Scorer,
     Scores,
     Sentence,
     UnscorableTextError,
@@ -26,23 +26,27 @@ Loglikelihood = Callable[[Sequence[Pair]], Sequence[float]]
 _REQUESTS_PER_CALL = 4096
 
 
-class BackendScorer(Scorer):
+class PlainRequestModel(Model):
     """Sends one request per answer, and checks first that the backend will not alter the text."""
 
     kind = "causal"
+    asks_piece_by_piece = True
 
     def __init__(
         self,
         loglikelihood: Loglikelihood,
         encoder: TextEncoder | None,
+        origin: Origin,
         *,
         special_tokens: Collection[str],
         window: int | None,
+        hash_weights: Callable[[], str | None] = lambda: None,
     ) -> None:
-        self.encoder = encoder
+        super().__init__(encoder, origin)
         self._loglikelihood = loglikelihood
         self._special_tokens = special_tokens
         self._window = window
+        self._hash_weights = hash_weights
 
     def score_answers(self, gaps: Sequence[Gap]) -> list[Scores]:
         planned = [self._plan(gap) for gap in gaps]
@@ -67,7 +71,10 @@ class BackendScorer(Scorer):
         return self._window is None or self._plan(gap)[2] <= self._window
 
     def settings(self) -> dict[str, str]:
-        return {"scorer": "harness", "window": str(self._window)}
+        return {"scorer": "harness", "window": str(self._window), **super().settings()}
+
+    def weights_hash(self) -> str | None:
+        return self._hash_weights()
 
     def _plan(self, gap: Gap) -> tuple[list[Pair], list[int] | None, int]:
         """Return the gap's requests, its answers' token counts and its longest input."""

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from lm_eval_kprobe.models.local.kernels import PackedWeights, cpu_kernels
+from lm_eval_kprobe.models.local.half_precision import widened_products
 from lm_eval_kprobe.models.local.narrowing import Selection, narrowed_head, narrowed_layers
 from lm_eval_kprobe.models.local.rows import Row
 
@@ -19,7 +19,6 @@ def forward(
     causal: bool,
     autocast: torch.dtype | None,
     final_layers: Sequence[torch.nn.Module] = (),
-    packed: PackedWeights | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return float32 logits for the distinct columns that are read, and each read's place there.
 
@@ -33,7 +32,7 @@ def forward(
     inputs = _inputs(model, rows, width) | ({"use_cache": False} if causal else {})
     with (
         torch.autocast(model.device.type, autocast, enabled=bool(autocast)),
-        cpu_kernels(model, looks_left_only=rows[0].depths is not None, packed=packed),
+        widened_products(model),
         narrowed_layers(final_layers if mostly_unread else (), selection),
         narrowed_head(model, selection, autocast or model.dtype) as selected,
     ):

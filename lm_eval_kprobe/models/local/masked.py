@@ -1,4 +1,4 @@
-"""The scorer for local masked language models."""
+"""A masked language model in this process."""
 
 from collections.abc import Collection, Sequence
 
@@ -7,12 +7,15 @@ from transformers import PretrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from lm_eval_kprobe.common import KprobeError
-from lm_eval_kprobe.models.answers import AnswerTokens, answer_tokeniser
-from lm_eval_kprobe.models.base import (
+from lm_eval_kprobe.models.answers import AnswerTokens, Readout, answer_tokeniser
+from lm_eval_kprobe.models.base import Model, Origin
+from lm_eval_kprobe.models.local.checksum import checksum
+from lm_eval_kprobe.models.local.network import Network
+from lm_eval_kprobe.models.local.rows import Row
+from lm_eval_kprobe.models.queries import (
     Floats,
     Gap,
     HiddenSpan,
-    MaskedScoring,
     Pll,
     Scores,
     Sentence,
@@ -22,8 +25,6 @@ from lm_eval_kprobe.models.base import (
     require_tokens,
     too_long,
 )
-from lm_eval_kprobe.models.local.network import Network
-from lm_eval_kprobe.models.local.rows import Readout, Row
 from lm_eval_kprobe.models.tokens import ANCHOR, Tokens, TransformersEncoder, split_trailing_space
 
 # The tokens left of a gap, its answers, and the tokens right of it.
@@ -40,10 +41,14 @@ def is_masked(config: PretrainedConfig) -> bool:
     return is_encoder and not reads_leftwards
 
 
-class MaskedScorer(MaskedScoring):
+class MaskedModel(Model):
+    kind = "masked"
     encoder: TransformersEncoder
 
-    def __init__(self, network: Network, encoder: TransformersEncoder, *, window: int) -> None:
+    def __init__(
+        self, network: Network, encoder: TransformersEncoder, origin: Origin, *, window: int
+    ) -> None:
+        super().__init__(encoder, origin)
         tokenizer = encoder.tokenizer
         if tokenizer.mask_token_id is None or not tokenizer.is_fast:
             raise KprobeError(
@@ -51,7 +56,6 @@ class MaskedScorer(MaskedScoring):
                 "Name one with tokenizer=NAME in --model_args."
             )
         self.network = network
-        self.encoder = encoder
         self._mask: int = tokenizer.mask_token_id
         self._window: int = min(window, tokenizer.model_max_length)
         self._shared_answers = answer_tokeniser(encoder)
@@ -125,7 +129,14 @@ class MaskedScorer(MaskedScoring):
         return len(around) + int(answers.lengths.max()) <= self._window
 
     def settings(self) -> dict[str, str]:
-        return {"scorer": "masked", "window": str(self._window), **self.network.settings()}
+        own = {"scorer": "masked", "window": str(self._window)}
+        return own | super().settings() | self.network.settings()
+
+    def weights_hash(self) -> str:
+        return checksum(self.network.module)
+
+    def parameters(self) -> int:
+        return self.network.parameters()
 
     def _frames(self, gaps: Sequence[Gap]) -> list[_Frame]:
         starts = [split_trailing_space(gap.before) for gap in gaps]

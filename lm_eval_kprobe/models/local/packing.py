@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from lm_eval_kprobe.models.answers import AnswerTokens
+from lm_eval_kprobe.models.answers import AnswerTokens, Readout
 from lm_eval_kprobe.models.local.network import Network
-from lm_eval_kprobe.models.local.rows import Readout
 from lm_eval_kprobe.models.local.tree import PrefixTree
 from lm_eval_kprobe.models.tokens import TextEncoder
 
@@ -35,7 +34,7 @@ class Packing:
 
 
 def assess_packing(network: Network, encoder: TextEncoder) -> Packing:
-    model = network.model
+    model = network.module
     if hasattr(model, "get_base_model"):  # a PEFT wrapper hides the signature of forward
         model = model.get_base_model()
     window = _attention_window(model)

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from lm_eval_kprobe.models.answers import AnswerTokens
-from lm_eval_kprobe.models.base import Ints
+from lm_eval_kprobe.models.answers import AnswerTokens, Readout
 from lm_eval_kprobe.models.local.network import Network
-from lm_eval_kprobe.models.local.rows import Readout, Row
+from lm_eval_kprobe.models.local.rows import Row
+from lm_eval_kprobe.models.queries import Ints
 from lm_eval_kprobe.models.tokens import Tokens
 
 _ROOT = -1

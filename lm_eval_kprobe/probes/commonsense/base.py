@@ -13,7 +13,8 @@ from lm_eval_kprobe.data.triples import (
     read_own_triples,
 )
 from lm_eval_kprobe.models.auxiliary import DEFAULT_COHERENCY_MODEL
-from lm_eval_kprobe.probes.base import Item, Options, Probe, Setup
+from lm_eval_kprobe.options import Options
+from lm_eval_kprobe.probes.base import Item, Probe, Setup
 from lm_eval_kprobe.stats.metrics import Metric
 from lm_eval_kprobe.wording.sentences import Method, SentenceMaker, known_relations
 

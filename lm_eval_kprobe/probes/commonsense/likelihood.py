@@ -7,7 +7,8 @@ import numpy as np
 from lm_eval_kprobe.common import log
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.triples import Triple, read_labelled_triples
-from lm_eval_kprobe.models.base import Bools, Floats, ModelKind, Pll, Scorer, Sentence
+from lm_eval_kprobe.models.base import Model
+from lm_eval_kprobe.models.queries import Bools, Floats, Pll, Sentence
 from lm_eval_kprobe.probes.base import Fit, Item, Measured, Measurement
 from lm_eval_kprobe.probes.commonsense.base import (
     AUC,
@@ -26,8 +27,15 @@ class LikelihoodOptions(SentenceOptions):
     pll: Pll = "original"
 
 
+class Threshold(Fit):
+    threshold: float
+    dev_triples: int
+
+
 class Likelihood(TripleProbe):
     options_type = LikelihoodOptions
+    fit_type = Threshold
+    needs = ("scores", "tokenizer")
     metrics = (AUC, F1, Metric("acc", unit="triple"))
 
     def __init__(self, setup: TripleSetup, options: LikelihoodOptions, inputs: Inputs) -> None:
@@ -39,26 +47,23 @@ class Likelihood(TripleProbe):
             self._untested or read_labelled_triples(inputs, "dev1", mini=setup.data == "mini")
         )
 
-    def cost(self, item: Item[Triple], kind: ModelKind) -> int:
-        return 1
-
     def training_items(self, part: str) -> Sequence[Item[Triple]]:
         return self._dev
 
-    def measure(self, scorer: Scorer, training: Sequence[Item[Triple]]) -> list[Measurement]:
-        return [np.array([score]) for _, score in self._scored_sentences(scorer, training)]
+    def measure(self, model: Model, training: Sequence[Item[Triple]]) -> list[Measurement]:
+        return [np.array([score]) for _, score in self._scored_sentences(model, training)]
 
-    def fit(self, scorer: Scorer, part: str, measured: Measured[Triple]) -> Fit:
+    def fit(self, model: Model, part: str, measured: Measured[Triple]) -> Threshold:
         items, scores = zip(*measured, strict=True)
         labels = np.array([item.record.is_true for item in items])
         threshold = best_threshold(np.concatenate(scores), labels)
-        return Fit({"threshold": threshold, "dev_triples": len(items)})
+        return Threshold(threshold=threshold, dev_triples=len(items))
 
-    def score(self, scorer: Scorer, items: Sequence[Item[Triple]], fit: Fit) -> list[Outcome]:
+    def score(self, model: Model, items: Sequence[Item[Triple]], fit: Threshold) -> list[Outcome]:
         outcomes = []
-        for item, (text, score) in zip(items, self._scored_sentences(scorer, items), strict=True):
-            label, predicted = bool(item.record.is_true), score > fit.chosen["threshold"]
-            tied = score == fit.chosen["threshold"]
+        for item, (text, score) in zip(items, self._scored_sentences(model, items), strict=True):
+            label, predicted = bool(item.record.is_true), score > fit.threshold
+            tied = score == fit.threshold
             values = {"score": score, "label": label, "predicted": predicted}
             values["acc"] = predicted == label and not tied
             prediction = None if tied else verdict(predicted)
@@ -66,10 +71,10 @@ class Likelihood(TripleProbe):
         return outcomes
 
     def _scored_sentences(
-        self, scorer: Scorer, items: Sequence[Item[Triple]]
+        self, model: Model, items: Sequence[Item[Triple]]
     ) -> list[tuple[str, float]]:
         texts = [wording.text for wording in self._maker.word([item.record for item in items])]
-        scored = scorer.score_sentences([Sentence((text,)) for text in texts], self._pll)
+        scored = model.score_sentences([Sentence((text,)) for text in texts], self._pll)
         return [(text, scores.overall_mean) for text, scores in zip(texts, scored, strict=True)]
 
 
@@ -77,4 +82,6 @@ def best_threshold(scores: Floats, labels: Bools) -> float:
     """Return the lowest of the cuts, halfway between two scores, that get the most right."""
     distinct = np.unique(scores)
     cuts = (distinct[:-1] + distinct[1:]) / 2 if len(distinct) > 1 else distinct
-    return float(cuts[((scores > cuts[:, None]) == labels).sum(axis=1).argmax()])
+    true, false = (np.searchsorted(np.sort(scores[s]), cuts, "right") for s in (labels, ~labels))
+    # Each counts the scores up to a cut: the false ones are right there, and the true ones wrong.
+    return float(cuts[(false - true).argmax()])

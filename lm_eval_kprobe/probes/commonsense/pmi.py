@@ -9,15 +9,10 @@ from pydantic import Field
 
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.triples import Triple
-from lm_eval_kprobe.models.base import (
-    Floats,
-    HiddenSpan,
-    MaskedScoring,
-    ModelKind,
-    Scorer,
-    Sentence,
-)
-from lm_eval_kprobe.probes.base import Fit, Item, expecting
+from lm_eval_kprobe.models.base import Model
+from lm_eval_kprobe.models.queries import Floats, HiddenSpan, Sentence
+from lm_eval_kprobe.options import Size, expecting
+from lm_eval_kprobe.probes.base import Fit, Item
 from lm_eval_kprobe.probes.commonsense.base import (
     AUC,
     F1,
@@ -37,16 +32,16 @@ _HIDDEN = Form("something")
 _DIRECTIONS: tuple[tuple[Role, Role], ...] = (("tail", "head"), ("head", "tail"))
 
 
-def pmi_terms(scorer: Scorer, wordings: Sequence[Wording]) -> tuple[Floats, Floats]:
+def pmi_terms(model: Model, wordings: Sequence[Wording]) -> tuple[Floats, Floats]:
     """Return log p(one entity | the other, r) and log p(one entity | r), as means of both ways."""
-    if scorer.kind == "masked" and isinstance(scorer, MaskedScoring):
+    if model.kind == "masked":
         queries = [
             HiddenSpan(wording.text, wording.span(asked), also_hidden)
             for wording in wordings
             for asked, other in _DIRECTIONS
             for also_hidden in (None, wording.span(other))
         ]
-        conditional, marginal = scorer.unmask(queries).reshape(-1, 2, 2).mean(axis=1).T
+        conditional, marginal = model.unmask(queries).reshape(-1, 2, 2).mean(axis=1).T
         return conditional, marginal
     sentences = [
         Sentence((replace(wording, head=head, tail=tail).text,))
@@ -54,7 +49,7 @@ def pmi_terms(scorer: Scorer, wordings: Sequence[Wording]) -> tuple[Floats, Floa
         for head in (wording.head, _HIDDEN)
         for tail in (wording.tail, _HIDDEN)
     ]
-    totals = np.concatenate([scores.totals for scores in scorer.score_sentences(sentences)])
+    totals = np.concatenate([scores.totals for scores in model.score_sentences(sentences)])
     both, head_only, tail_only, neither = totals.reshape(-1, 4).T
     one_only = (head_only + tail_only) / 2
     return both - one_only, one_only - neither
@@ -62,9 +57,13 @@ def pmi_terms(scorer: Scorer, wordings: Sequence[Wording]) -> tuple[Floats, Floa
 
 class PmiOptions(SentenceOptions):
     lambda_: Annotated[
-        Annotated[float, Field(gt=0)] | Literal["aic"], expecting('a positive number or "aic"')
+        Size | Literal["aic"], expecting('a positive number up to a million, or "aic"')
     ] = Field(DEFAULT_LAMBDA, alias="lambda")
     seed: int = 0
+
+
+class Weighting(Fit):
+    lambda_: float = Field(serialization_alias="lambda")
 
 
 class Pmi(TripleProbe):
@@ -75,10 +74,10 @@ class Pmi(TripleProbe):
         super().__init__(setup, options, inputs)
         self._lambda, self._seed = options.lambda_, options.seed
 
-    def cost(self, item: Item[Triple], kind: ModelKind) -> int:
+    def cost(self, item: Item[Triple], model: Model) -> int:
         return 4
 
-    def score(self, scorer: Scorer, items: Sequence[Item[Triple]], fit: Fit) -> list[Outcome]:
+    def score(self, model: Model, items: Sequence[Item[Triple]], fit: Fit) -> list[Outcome]:
         wordings = self._maker.word([item.record for item in items])
         return [
             item.outcome(
@@ -91,7 +90,7 @@ class Pmi(TripleProbe):
                 details={"sentence": wording.text},
             )
             for item, wording, conditional, marginal in zip(
-                items, wordings, *pmi_terms(scorer, wordings), strict=True
+                items, wordings, *pmi_terms(model, wordings), strict=True
             )
         ]
 
@@ -110,7 +109,7 @@ class Pmi(TripleProbe):
                 outcomes, weight * conditional - marginal, predictions, strict=True
             )
         ]
-        return finished, Fit({"lambda": weight}, {"unclassified": predictions.count(None)})
+        return finished, Weighting(lambda_=weight, counts={"unclassified": predictions.count(None)})
 
 
 def _two_gaussians(scores: Floats, seed: int) -> tuple[float, list[Any]]:

@@ -14,8 +14,10 @@ from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.lama import read_common_vocabulary
 from lm_eval_kprobe.data.ordering import hash_order, round_robin
 from lm_eval_kprobe.data.triples import read_known_triples, read_own_triples
-from lm_eval_kprobe.models.base import Floats, Gap, ModelKind, Scorer
-from lm_eval_kprobe.probes.base import Fit, HowMany, Item, Options, Probe, Setup, first
+from lm_eval_kprobe.models.base import Model
+from lm_eval_kprobe.models.queries import Floats, Gap
+from lm_eval_kprobe.options import HowMany, Options, first
+from lm_eval_kprobe.probes.base import Fit, Item, Probe, Setup
 from lm_eval_kprobe.probes.candidates import Answers, Candidates, answer_scores, leaders, ranks
 from lm_eval_kprobe.stats.metrics import Metric
 from lm_eval_kprobe.stats.outcome import Outcome
@@ -55,6 +57,8 @@ class TailProbe(Probe[Queries]):
 
     def __init__(self, setup: Setup, options: TailOptions, inputs: Inputs) -> None:
         self._options = options
+        if options.answers == "vocab":
+            self.needs = ("scores", "tokenizer")
         self._patterns = read_patterns(inputs)
         # ConceptNet is in lower case, and in an uncased model "Port" would tie with "port".
         words = read_common_vocabulary(inputs) if options.answers == "vocab" else ()
@@ -91,14 +95,14 @@ class TailProbe(Probe[Queries]):
     def part(self, item: Item[Queries]) -> str:
         return item.group
 
-    def cost(self, item: Item[Queries], kind: ModelKind) -> int:
+    def cost(self, item: Item[Queries], model: Model) -> int:
         return sum(len(query.gap.answers) for query in item.record)
 
-    def score(self, scorer: Scorer, items: Sequence[Item[Queries]], fit: Fit) -> list[Outcome]:
+    def score(self, model: Model, items: Sequence[Item[Queries]], fit: Fit) -> list[Outcome]:
         words = items[0].record[0].gap.answers
-        candidates = self._candidates_among(scorer, words, self._options.answers)
+        candidates = self._candidates_among(model, words, self._options.answers)
         gaps = [replace(q.gap, answers=candidates.words) for item in items for q in item.record]
-        scores = (answer_scores(row, scorer.kind) for row in scorer.score_answers(gaps))
+        scores = (answer_scores(row, model.kind) for row in model.score_answers(gaps))
         outcomes = []
         for item in items:
             rows = [next(scores) for _ in item.record]

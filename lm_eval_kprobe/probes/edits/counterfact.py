@@ -1,7 +1,6 @@
 """CounterFact (Meng et al. 2022): efficacy, generalisation and specificity."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -9,14 +8,23 @@ from typing import Any
 import numpy as np
 
 from lm_eval_kprobe.common import log
-from lm_eval_kprobe.data.edits import EditRecord
+from lm_eval_kprobe.data.edits import EditRecord, fill, read_wrong_relations
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.editors.base import Edit, Editor, NoEditor
+from lm_eval_kprobe.editors.base import Edit, NoEdit
+from lm_eval_kprobe.editors.cases import CaseOptions, load_cases
 from lm_eval_kprobe.editors.demonstrations import NewFact
-from lm_eval_kprobe.models.base import Floats, Gap, ModelKind, Scorer
-from lm_eval_kprobe.probes.base import Fit, Item, Probe, Setup
+from lm_eval_kprobe.models.base import Model
+from lm_eval_kprobe.models.queries import Floats, Gap
+from lm_eval_kprobe.options import Options
+from lm_eval_kprobe.probes.base import Fit, Item, Setup
 from lm_eval_kprobe.probes.candidates import readable, winner
-from lm_eval_kprobe.probes.edits.cases import CaseOptions, Cases, load_cases
+from lm_eval_kprobe.probes.edits.base import EditingProbe, joined, question
+from lm_eval_kprobe.probes.edits.side_effects import (
+    SIDE_EFFECTS,
+    SideEffectOptions,
+    forgetting,
+    over_editing,
+)
 from lm_eval_kprobe.stats.metrics import Metric
 from lm_eval_kprobe.stats.outcome import Outcome
 
@@ -27,77 +35,78 @@ BELIEFS = (
 )
 
 
-def question(prompt: str, *answers: str) -> Gap:
-    # Without a full stop behind the gap, a masked model would spend it on one.
-    return Gap(f"{prompt} ", answers, ".")
-
-
-def with_headline(name: str, metrics: Sequence[Metric]) -> list[Metric]:
-    return [replace(metric, headline=metric.name == name) for metric in metrics]
-
-
-class Unedited(Probe[EditRecord]):
-    """What the model believes before any edit."""
+class CounterFact(EditingProbe[EditRecord]):
+    """Under the editor `none`, it measures what the model believes before any edit."""
 
     options_type = CaseOptions
-    metrics = with_headline("ns", BELIEFS)
     batch_size = 8
 
+    @classmethod
+    def options_for(cls, given: Mapping[str, Any]) -> type[Options]:
+        options = super().options_for(given)
+        return options if cls.editor_type(given) is NoEdit else joined(options, SideEffectOptions)
+
     def __init__(self, setup: Setup, options: Any, inputs: Inputs) -> None:
-        cases = load_cases(setup, options, inputs)
+        cases = load_cases(options, inputs, mini=setup.data == "mini")
+        super().__init__(options, cases, inputs)
         self.counts = cases.counts
+        self._options, self._edits = options, type(self.editor) is not NoEdit
         # No group: cases are sampled from all relations alike.
         self.items = [
-            Item(record.id, "", f"{record.prompt} ___", self._gold(record), record)
-            for record in cases.tested
+            Item(r.id, "", f"{r.prompt} ___", r.new if self._edits else r.old, r)
+            for r in cases.tested
         ]
-        self._editor = self._build_editor(options, cases, inputs)
-        if not any(record.paraphrases for record in cases.tested):
-            self._leave_out("paraphrases", "ps", "pm", "score")
-        if not any(record.neighbours for record in cases.tested):
-            self._leave_out("neighbours", "ns", "nm", "score")
+        self._wrong_relations: dict[str, list[str]] = {}
+        if self._edits:
+            self._wrong_relations = read_wrong_relations(
+                inputs.mini("wrong_relations.jsonl")
+                if setup.data == "mini"
+                else inputs.published("ike/relations.jsonl")
+            )
+        self.metrics = self._metrics(cases.tested)
 
-    def _leave_out(self, prompts: str, *names: str) -> None:
-        log.warning("The edits have no %s, so %s are left out.", prompts, ", ".join(names))
-        self.metrics = [metric for metric in self.metrics if metric.name not in names]
-
-    def check(self, scorer: Scorer) -> None:
-        self._editor.check(scorer)
-
-    def cost(self, item: Item[EditRecord], kind: ModelKind) -> int:
+    def cost(self, item: Item[EditRecord], model: Model) -> int:
         return sum(len(gap.answers) for gap in self._questions(item.record))
 
-    def score(self, scorer: Scorer, items: Sequence[Item[EditRecord]], fit: Fit) -> list[Outcome]:
-        befores = self._beliefs_before(scorer, [item.record for item in items])
-        return [self._score_case(scorer, *case) for case in zip(items, befores, strict=True)]
+    def score(self, model: Model, items: Sequence[Item[EditRecord]], fit: Fit) -> list[Outcome]:
+        if not self._edits:
+            return [self._score_case(model, item, None) for item in items]
+        before = model.score_answers([question(i.record.prompt, i.record.old) for i in items])
+        return [
+            self._score_case(model, item, scores.means[0])
+            for item, scores in zip(items, before, strict=True)
+        ]
 
-    def _gold(self, record: EditRecord) -> str:
-        return record.old
-
-    def _build_editor(self, options: Any, cases: Cases, inputs: Inputs) -> Editor:
-        return NoEditor()
+    def _metrics(self, tested: Sequence[EditRecord]) -> list[Metric]:
+        """Leave out, with a warning, what the file has no prompts for."""
+        lacking: dict[str, tuple[str, ...]] = {}
+        if not any(record.paraphrases for record in tested):
+            lacking["paraphrases"] = ("ps", "pm", "score")
+        if not any(record.neighbours for record in tested):
+            lacking["neighbours"] = ("ns", "nm", "score")
+        if self._edits and not any(record.relation in self._wrong_relations for record in tested):
+            lacking["known wrong relations"] = ("cka", "cka_false")
+        for prompts, names in lacking.items():
+            log.warning("The edits have no %s, so %s are left out.", prompts, ", ".join(names))
+        left_out = {name for names in lacking.values() for name in names}
+        offered = (*BELIEFS, *SIDE_EFFECTS) if self._edits else BELIEFS
+        headline = "ns" if not self._edits else "es" if "score" in left_out else "score"
+        return [replace(m, headline=m.name == headline) for m in offered if m.name not in left_out]
 
     def _questions(self, record: EditRecord) -> list[Gap]:
-        own = [
-            question(text, record.old, record.new) for text in (record.prompt, *record.paraphrases)
+        own_prompts = (record.prompt, *record.paraphrases)
+        patterns = self._wrong_relations.get(record.relation, [])
+        return [
+            *(question(text, record.old, record.new) for text in own_prompts),
+            *(question(other.prompt, other.answer, record.new) for other in record.neighbours),
+            *(question(fill(pattern, record.subject), record.new) for pattern in patterns),
         ]
-        return own + [
-            question(other.prompt, other.answer, record.new) for other in record.neighbours
-        ]
 
-    def _beliefs_before(self, scorer: Scorer, records: Sequence[EditRecord]) -> list[float]:
-        """Return each P(old) without the edit, if the side effects need it."""
-        return [math.nan] * len(records)
-
-    def _side_effects(
-        self, p_before: float, after: Floats, others: Sequence[Floats]
-    ) -> dict[str, float]:
-        return {}
-
-    def _score_case(self, scorer: Scorer, item: Item[EditRecord], p_before: float) -> Outcome:
+    def _score_case(
+        self, model: Model, item: Item[EditRecord], old_before: float | None
+    ) -> Outcome:
         record, questions = item.record, self._questions(item.record)
-        edit = Edit(record, [NewFact(record.prompt, record.new, record.subject_span)], questions)
-        with self._editor.apply(scorer, edit) as edited:
+        with self.editor.applied(model, Edit(record, [NewFact.of(record)], questions)) as edited:
             logprobs = [scores.means for scores in edited.score_answers(questions)]
         asked = iter(zip(questions, logprobs, strict=True))
         first, paraphrases, neighbours, others = (
@@ -107,19 +116,22 @@ class Unedited(Probe[EditRecord]):
         own, compared = logprobs[0], first + paraphrases + neighbours
 
         answers = list({answer for gap in questions for answer in gap.answers})
-        can_read = dict(zip(answers, readable(scorer, answers), strict=True))
+        can_read = dict(zip(answers, readable(model, answers), strict=True))
         values = {
             **_preference("e", first, NEW, can_read),
             **_preference("p", paraphrases, NEW, can_read),
             **_preference("n", neighbours, OLD, can_read),
-            **self._side_effects(p_before, own, [scores for _, scores in others]),
         }
+        if old_before is not None:
+            under_wrong = [scores for _, scores in others]
+            values |= forgetting(old_before, own[OLD])
+            values |= over_editing(own[NEW], under_wrong, self._options.cka_threshold)
         counts = {
             "answer_unreadable": not all(can_read.values()),
             "new_equals_old": record.new == record.old,
             "no_paraphrases": not paraphrases,
             "no_neighbours": not neighbours,
-            "no_wrong_relations": "prob_drop" in values and "log_cka" not in values,
+            "no_wrong_relations": self._edits and not others,
             "tied": sum(winner(pair) is None for _, pair in compared),
         }
         best = winner(own)

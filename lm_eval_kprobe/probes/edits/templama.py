@@ -2,88 +2,45 @@
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, Literal
 
-from pydantic import model_validator
-
-from lm_eval_kprobe.common import warn_once
 from lm_eval_kprobe.data.edits import Chain, read_chains
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.ordering import dealt
-from lm_eval_kprobe.editors.base import Edit, Editor, NoEditor
+from lm_eval_kprobe.editors.base import Edit
+from lm_eval_kprobe.editors.cases import Cases
 from lm_eval_kprobe.editors.demonstrations import NewFact
-from lm_eval_kprobe.models.base import ModelKind, Scorer
-from lm_eval_kprobe.probes.base import Fit, Item, Options, Positive, Probe, Setup
+from lm_eval_kprobe.models.base import Model
+from lm_eval_kprobe.options import Options
+from lm_eval_kprobe.probes.base import Fit, Item, Setup
 from lm_eval_kprobe.probes.candidates import readable, winner
-from lm_eval_kprobe.probes.edits.counterfact import question
-from lm_eval_kprobe.probes.edits.options import IkeOptions, context_editor, ike_editor
-from lm_eval_kprobe.probes.edits.weight_options import (
-    WEIGHT_OPTIONS,
-    Layer,
-    Size,
-    WeightMethod,
-    weight_editor,
-)
+from lm_eval_kprobe.probes.edits.base import EditingProbe, question
 from lm_eval_kprobe.stats.metrics import Metric
 from lm_eval_kprobe.stats.outcome import Outcome
 
 
-class TempLamaOptions(IkeOptions):
-    editor: Literal["none", "prompt", "ike", WeightMethod] = "ike"
-    # Each is set under the editors that have it, and else stays out of the signature.
-    layer: Layer | None = None
-    steps: Positive | None = None
-    learning_rate: Size | None = None
-    radius: Size | None = None
-    corpus: Path | None = None
-    corpus_tokens: Positive | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _follow_the_editor(cls, given: dict[str, Any]) -> dict[str, Any]:
-        editor = str(given.get("editor", "ike"))
-        own = WEIGHT_OPTIONS.get(editor, Options).model_fields
-        unused = cls.model_fields.keys() - {"editor", *own, *IkeOptions.model_fields}
-        if ignored := sorted(unused & given.keys()):
-            warn_once(f"TempLAMA's editor is {editor!r}, which ignores: {', '.join(ignored)}.")
-        defaults = {name: field.default for name, field in own.items()}
-        return defaults | {k: v for k, v in given.items() if k not in unused and v is not None}
-
-
-class TempLama(Probe[Chain]):
-    options_type = TempLamaOptions
+class TempLama(EditingProbe[Chain]):
     metrics = (
         Metric("acc", unit="chain", headline=True),
         Metric("memorization", "ratio", ("p_oldest_after_all", "p_oldest_after_first"), "chain"),
     )
     batch_size = 1
 
-    def __init__(self, setup: Setup, options: TempLamaOptions, inputs: Inputs) -> None:
+    def __init__(self, setup: Setup, options: Options, inputs: Inputs) -> None:
         chains = read_chains(inputs)
         self.items = dealt(
             Item(chain.id, chain.relation, f"{chain.question} ___", _by_year(chain.answers), chain)
             for chain in chains
         )
-        self._editor: Editor = NoEditor()
-        if options.editor == "prompt":
-            self._editor = context_editor(options, inputs)
-        elif options.editor == "ike":
-            records = [chain.as_record() for chain in chains]
-            self._editor = ike_editor(options, inputs, records, pool=records)
-        elif options.editor != "none":
-            self._editor = weight_editor(options.editor, options, inputs)
+        records = [chain.as_record() for chain in chains]
+        super().__init__(options, Cases(records, tested=records, pool=records), inputs)
 
-    def check(self, scorer: Scorer) -> None:
-        self._editor.check(scorer)
-
-    def cost(self, item: Item[Chain], kind: ModelKind) -> int:
+    def cost(self, item: Item[Chain], model: Model) -> int:
         return len(item.record.answers) ** 2 + 1
 
-    def score(self, scorer: Scorer, items: Sequence[Item[Chain]], fit: Fit) -> list[Outcome]:
-        return [self._score_chain(scorer, item) for item in items]
+    def score(self, model: Model, items: Sequence[Item[Chain]], fit: Fit) -> list[Outcome]:
+        return [self._score_chain(model, item) for item in items]
 
-    def _score_chain(self, scorer: Scorer, item: Item[Chain]) -> Outcome:
+    def _score_chain(self, model: Model, item: Item[Chain]) -> Outcome:
         chain, record = item.record, item.record.as_record()
         years, golds = zip(*chain.answers, strict=True)
         answers = tuple(dict.fromkeys(golds))
@@ -94,12 +51,12 @@ class TempLama(Probe[Chain]):
         questions = [question(fact.prompt, *answers) for fact in facts]
 
         first_edit = Edit(record, facts[:1], questions, later_facts=facts[1:])
-        with self._editor.apply(scorer, first_edit) as after_first:
+        with self.editor.applied(model, first_edit) as after_first:
             (first,) = after_first.score_answers([question(facts[0].prompt, golds[0])])
-        with self._editor.apply(scorer, Edit(record, facts, questions)) as after_all:
+        with self.editor.applied(model, Edit(record, facts, questions)) as after_all:
             final = [scores.means for scores in after_all.score_answers(questions)]
 
-        can_read = readable(scorer, answers)
+        can_read = readable(model, answers)
         winners = [winner(logprobs) for logprobs in final]
         predicted = [answers[w] if w is not None and can_read[w] else "?" for w in winners]
         values = {

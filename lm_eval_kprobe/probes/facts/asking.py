@@ -7,7 +7,8 @@ from typing import Literal
 import numpy as np
 
 from lm_eval_kprobe.data.facts import Prompt
-from lm_eval_kprobe.models.base import Floats, Gap, ModelKind, Pll, Scorer, Sentence
+from lm_eval_kprobe.models.base import Model
+from lm_eval_kprobe.models.queries import Floats, Gap, ModelKind, Pll, Sentence
 from lm_eval_kprobe.probes.candidates import answer_scores
 
 Scoring = Literal["cloze", "statement"]
@@ -47,7 +48,7 @@ class Asker:
 
     def table(
         self,
-        scorer: Scorer,
+        model: Model,
         subjects: Sequence[str],
         prompts: Sequence[Prompt],
         answers: tuple[str, ...],
@@ -56,11 +57,11 @@ class Asker:
         sides = [prompt.around_object(subject) for subject in subjects for prompt in prompts]
         if self.scoring == "cloze":
             gaps = [Gap(before, answers, after) for before, after in sides]
-            rows = [answer_scores(scores, scorer.kind) for scores in scorer.score_answers(gaps)]
+            rows = [answer_scores(scores, model.kind) for scores in model.score_answers(gaps)]
         else:
             texts = (before + answer + after for before, after in sides for answer in answers)
             sentences = [Sentence((self._cased(text),)) for text in texts]
-            rows = [scores.totals for scores in scorer.score_sentences(sentences, self.pll)]
+            rows = [scores.totals for scores in model.score_sentences(sentences, self.pll)]
         return np.concatenate(rows).reshape(len(subjects), len(prompts), len(answers))
 
     def _sees_left_only(self, kind: ModelKind) -> bool:

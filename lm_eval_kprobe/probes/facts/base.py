@@ -10,8 +10,10 @@ from pydantic import AfterValidator, Field
 
 from lm_eval_kprobe.data.facts import Fact, Prompt, Relation
 from lm_eval_kprobe.data.ordering import batched, hash_order, round_robin, unique_ids
-from lm_eval_kprobe.models.base import Floats, Pll, Scorer
-from lm_eval_kprobe.probes.base import HowMany, Item, Options, Probe, expecting, first
+from lm_eval_kprobe.models.base import Model
+from lm_eval_kprobe.models.queries import Floats, Pll
+from lm_eval_kprobe.options import HowMany, Options, expecting, first
+from lm_eval_kprobe.probes.base import Fit, Item, Probe
 from lm_eval_kprobe.probes.candidates import Answers, Candidates
 from lm_eval_kprobe.probes.facts.asking import Asker, Scoring
 from lm_eval_kprobe.stats.metrics import Metric
@@ -42,6 +44,13 @@ class LamaOptions(RelationOptions):
     scoring: Scoring = "cloze"
 
 
+class Coverage(Fit):
+    """How many of a relation's answers the model can read."""
+
+    candidates: int = 0
+    candidates_dropped: int = 0
+
+
 class FactProbe(Probe[Fact]):
     """Each relation is a part of its own."""
 
@@ -57,6 +66,8 @@ class FactProbe(Probe[Fact]):
         self._relations = {relation.name: relation for relation in relations}
         self._asker = asker
         self._vocabulary = vocabulary
+        if vocabulary:
+            self.needs = ("scores", "tokenizer")
         # Relations are scored one after the other, and with `vocab` all have the same words.
         self._candidates_among = lru_cache(maxsize=1)(Candidates)
         self.items = round_robin(
@@ -70,29 +81,29 @@ class FactProbe(Probe[Fact]):
     def _words(self, relation: str) -> tuple[str, ...]:
         return self._vocabulary or self._relations[relation].objects
 
-    def _candidates(self, scorer: Scorer, relation: str) -> Candidates:
+    def _candidates(self, model: Model, relation: str) -> Candidates:
         answers: Answers = "vocab" if self._vocabulary else "typed"
-        return self._candidates_among(scorer, self._words(relation), answers)
+        return self._candidates_among(model, self._words(relation), answers)
 
-    def _coverage(self, scorer: Scorer, relation: str) -> dict[str, int]:
-        candidates = self._candidates(scorer, relation)
+    def _coverage(self, model: Model, relation: str) -> dict[str, int]:
+        candidates = self._candidates(model, relation)
         return {"candidates": len(candidates.words), "candidates_dropped": candidates.dropped}
 
     def _tables(
-        self, scorer: Scorer, items: Sequence[Item[Fact]], prompts: Sequence[Prompt]
+        self, model: Model, items: Sequence[Item[Fact]], prompts: Sequence[Prompt]
     ) -> Iterator[tuple[Item[Fact], Floats]]:
         """Yield the (prompt x candidate) scores of one relation's items, a few at a time."""
         if not items:
             return
-        words = self._candidates(scorer, items[0].group).words
+        words = self._candidates(model, items[0].group).words
         step = self._asker.scores_per_call // (len(prompts) * len(words))
         for batch in batched(items, min(max(1, step), self.batch_size)):
             subjects = [item.record.subject for item in batch]
-            yield from zip(batch, self._asker.table(scorer, subjects, prompts, words), strict=True)
+            yield from zip(batch, self._asker.table(model, subjects, prompts, words), strict=True)
 
     def _outcomes(
         self,
-        scorer: Scorer,
+        model: Model,
         items: Sequence[Item[Fact]],
         prompts: Sequence[Prompt],
         judge: Callable[[Item[Fact], Candidates, Floats], Outcome],
@@ -100,11 +111,11 @@ class FactProbe(Probe[Fact]):
         """Judge the items that can be asked, and give the others the reason why not."""
         if not prompts:
             return [item.outcome(counts={"no_usable_prompt": 1}) for item in items]
-        candidates = self._candidates(scorer, items[0].group)
+        candidates = self._candidates(model, items[0].group)
         asked = [item for item in items if not candidates.excuses(item.gold)]
         judged = {
             item.id: judge(item, candidates, table)
-            for item, table in self._tables(scorer, asked, prompts)
+            for item, table in self._tables(model, asked, prompts)
         }
         return [
             judged.get(item.id) or item.outcome(counts=candidates.counts([item.gold]))

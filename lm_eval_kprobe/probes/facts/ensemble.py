@@ -17,13 +17,16 @@ from lm_eval_kprobe.data.lama import (
     read_mini_facts,
     read_trex,
 )
-from lm_eval_kprobe.models.base import Floats, ModelKind, Scorer
-from lm_eval_kprobe.probes.base import Fit, HowMany, Item, Measured, Measurement, Setup, first
+from lm_eval_kprobe.models.base import Model
+from lm_eval_kprobe.models.queries import Floats
+from lm_eval_kprobe.options import HowMany, first
+from lm_eval_kprobe.probes.base import Item, Measured, Measurement, Setup
 from lm_eval_kprobe.probes.candidates import Candidates, leaders
 from lm_eval_kprobe.probes.facts.asking import Asker
 from lm_eval_kprobe.probes.facts.base import (
     ACC,
     ACC_MACRO,
+    Coverage,
     FactProbe,
     LamaOptions,
     as_items,
@@ -36,7 +39,7 @@ from lm_eval_kprobe.probes.facts.fitting import (
     weighted_sum,
 )
 from lm_eval_kprobe.probes.facts.loading import load_relations
-from lm_eval_kprobe.probes.facts.saved_fit import SavedFit, read_fit
+from lm_eval_kprobe.probes.facts.saved_fit import RankedPrompt, SavedFit, read_fit
 from lm_eval_kprobe.stats.outcome import Outcome
 
 _TOP_K = (1, 3, 5)
@@ -54,9 +57,18 @@ class EnsembleOptions(LamaOptions):
     fit: Path | None = None
 
 
+class Ensemble(Coverage):
+    prompts: list[RankedPrompt]
+    """The best first."""
+    train_facts: int = 0
+    fitted_with: str | None = None
+    """The model of a saved fit."""
+
+
 class LamaEnsemble(FactProbe):
     setup_type = EnsembleSetup
     options_type = EnsembleOptions
+    fit_type = Ensemble
     metrics = (
         ACC,
         ACC_MACRO,
@@ -80,8 +92,8 @@ class LamaEnsemble(FactProbe):
         tested = [item.record for item in self.items]
         self.saved_fit = read_fit(options.fit, inputs, tested) if options.fit else None
 
-    def cost(self, item: Item[Fact], kind: ModelKind) -> int:
-        prompts = self._asker.usable(self._relations[item.group].prompts, kind).prompts
+    def cost(self, item: Item[Fact], model: Model) -> int:
+        prompts = self._asker.usable(self._relations[item.group].prompts, model.kind).prompts
         return len(prompts) * len(self._words(item.group))
 
     def training_items(self, part: str) -> Sequence[Item[Fact]]:
@@ -92,22 +104,22 @@ class LamaEnsemble(FactProbe):
         usable = [fact for fact in relation.train if fact.object in words and fact not in tested]
         return as_items(relation, first(usable, self._train_facts))
 
-    def measure(self, scorer: Scorer, training: Sequence[Item[Fact]]) -> list[Measurement]:
+    def measure(self, model: Model, training: Sequence[Item[Fact]]) -> list[Measurement]:
         """Return each fact's (prompt x candidate) table, which is empty if it cannot be asked."""
         part = training[0].group
-        prompts = self._asker.usable(self._relations[part].prompts, scorer.kind).prompts
-        answerable = self._candidates(scorer, part).index if prompts else {}
+        prompts = self._asker.usable(self._relations[part].prompts, model.kind).prompts
+        answerable = self._candidates(model, part).index if prompts else {}
         asked = [item for item in training if item.gold in answerable]
         tables = {
-            i.id: table.astype(np.float32) for i, table in self._tables(scorer, asked, prompts)
+            i.id: table.astype(np.float32) for i, table in self._tables(model, asked, prompts)
         }
         return [tables.get(item.id, np.empty(0)) for item in training]
 
-    def fit(self, scorer: Scorer, part: str, measured: Measured[Fact]) -> Fit:
+    def fit(self, model: Model, part: str, measured: Measured[Fact]) -> Ensemble:
         """Rank and weight the prompts. With no training fact, they keep their order and tie."""
         if self.saved_fit:
-            return self._reuse(self.saved_fit, scorer, part)
-        usable = self._asker.usable(self._relations[part].prompts, scorer.kind)
+            return self._reuse(self.saved_fit, model, part)
+        usable = self._asker.usable(self._relations[part].prompts, model.kind)
         prompts = usable.prompts
         counts = {
             "prompts_skipped": usable.skipped,
@@ -116,9 +128,9 @@ class LamaEnsemble(FactProbe):
             "relations_with_one_prompt": int(len(prompts) == 1),
         }
         if not prompts:
-            return Fit({"prompts": []}, counts)
+            return Ensemble(prompts=[], counts=counts)
 
-        candidates = self._candidates(scorer, part)
+        candidates = self._candidates(model, part)
         counts["train_facts_dropped"] = 0
         train_acc: Sequence[float | None] = [None] * len(prompts)
         weights = np.full(len(prompts), 1 / len(prompts))
@@ -132,35 +144,36 @@ class LamaEnsemble(FactProbe):
                 train_acc, weights = accuracies(scores).tolist(), optimal_weights(scores)
         counts["relations_without_train_facts"] = int(not scores)
         ranked = [
-            {"prompt": prompts[i].text, "train_acc": train_acc[i], "weight": float(weights[i])}
+            RankedPrompt(prompt=prompts[i].text, train_acc=train_acc[i], weight=float(weights[i]))
             for i in sorted(range(len(prompts)), key=lambda i: -(train_acc[i] or 0))
         ]
-        coverage = self._coverage(scorer, part)
-        return Fit({"prompts": ranked, "train_facts": len(scores), **coverage}, counts)
+        coverage = self._coverage(model, part)
+        return Ensemble(prompts=ranked, train_facts=len(scores), counts=counts, **coverage)
 
-    def _reuse(self, saved: SavedFit, scorer: Scorer, part: str) -> Fit:
+    def _reuse(self, saved: SavedFit, model: Model, part: str) -> Ensemble:
         entries = saved.relations[part]
-        if self._asker.usable([Prompt(entry.prompt) for entry in entries], scorer.kind).skipped:
+        if self._asker.usable([Prompt(entry.prompt) for entry in entries], model.kind).skipped:
             raise KprobeError(
                 f"The fit of {saved.model} has prompts for {part} with [Y] before [X], which a "
                 'causal model cannot continue. Fit a causal model, or set scoring: "statement".'
             )
-        prompts = [entry.model_dump() for entry in entries]
-        return Fit({"prompts": prompts, "fitted_with": saved.model, **self._coverage(scorer, part)})
+        return Ensemble(
+            prompts=list(entries), fitted_with=saved.model, **self._coverage(model, part)
+        )
 
-    def score(self, scorer: Scorer, items: Sequence[Item[Fact]], fit: Fit) -> list[Outcome]:
+    def score(self, model: Model, items: Sequence[Item[Fact]], fit: Ensemble) -> list[Outcome]:
         relation = self._relations[items[0].group]
-        ranked = [Prompt(entry["prompt"]) for entry in fit.chosen["prompts"]]
-        weights = np.array([entry["weight"] for entry in fit.chosen["prompts"]])
+        ranked = [Prompt(entry.prompt) for entry in fit.prompts]
+        weights = np.array([entry.weight for entry in fit.prompts])
         # The manual prompt is asked too, as the last row unless the ensemble has it already.
         prompts, manual_row = list(ranked), None
-        if self._asker.usable([relation.manual], scorer.kind).prompts:
-            seen = [self._asker.as_seen(p, scorer.kind) for p in (*ranked, relation.manual)]
+        if self._asker.usable([relation.manual], model.kind).prompts:
+            seen = [self._asker.as_seen(p, model.kind) for p in (*ranked, relation.manual)]
             manual_row = seen.index(seen[-1])
             if manual_row == len(ranked):
                 prompts.append(relation.manual)
         return self._outcomes(
-            scorer,
+            model,
             items,
             prompts if ranked else (),
             lambda item, candidates, table: _judge(item, candidates, table, weights, manual_row),

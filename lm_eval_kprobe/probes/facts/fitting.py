@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from lm_eval_kprobe.models.base import Floats
+from lm_eval_kprobe.models.queries import Floats
 from lm_eval_kprobe.probes.base import Measurement
 from lm_eval_kprobe.probes.candidates import winner
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator, BaseModel, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from lm_eval_kprobe.common import KprobeError, digest
 from lm_eval_kprobe.data.facts import Fact
@@ -16,10 +16,18 @@ from lm_eval_kprobe.data.prompt_sets import PromptText
 FORMAT_VERSION = 1
 
 
-class WeightedPrompt(BaseModel):
-    prompt: PromptText
+class RankedPrompt(BaseModel):
+    prompt: str
     train_acc: float | None
     weight: Annotated[float, Field(ge=0, le=1)]
+
+
+class WeightedPrompt(RankedPrompt):
+    """The same in a file, which users may have edited."""
+
+    model_config = ConfigDict(from_attributes=True)
+
+    prompt: PromptText
 
 
 def _summing_to_one(prompts: list[WeightedPrompt]) -> list[WeightedPrompt]:

@@ -7,13 +7,15 @@ from functools import partial
 from lm_eval_kprobe.data.facts import Fact
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.lama import read_bear, read_common_vocabulary, read_mini_facts, read_trex
-from lm_eval_kprobe.models.base import Floats, ModelKind, Scorer
+from lm_eval_kprobe.models.base import Model
+from lm_eval_kprobe.models.queries import Floats
 from lm_eval_kprobe.probes.base import Fit, Item, Measured, Setup
 from lm_eval_kprobe.probes.candidates import Candidates, leaders
 from lm_eval_kprobe.probes.facts.asking import Asker
 from lm_eval_kprobe.probes.facts.base import (
     ACC,
     ACC_MACRO,
+    Coverage,
     FactProbe,
     LamaOptions,
     RelationOptions,
@@ -24,19 +26,25 @@ from lm_eval_kprobe.stats.metrics import Metric
 from lm_eval_kprobe.stats.outcome import Outcome
 
 
+class OnePrompt(Coverage):
+    prompt: str
+
+
 class SinglePromptProbe(FactProbe):
-    def cost(self, item: Item[Fact], kind: ModelKind) -> int:
+    fit_type = OnePrompt
+
+    def cost(self, item: Item[Fact], model: Model) -> int:
         return len(self._words(item.group))
 
-    def fit(self, scorer: Scorer, part: str, measured: Measured[Fact]) -> Fit:
+    def fit(self, model: Model, part: str, measured: Measured[Fact]) -> Fit:
         relation = self._relations[part]
         counts = {"prompts_unused": max(0, len(relation.prompts) - 1)}
-        return Fit({"prompt": relation.manual.text, **self._coverage(scorer, part)}, counts)
+        return OnePrompt(prompt=relation.manual.text, counts=counts, **self._coverage(model, part))
 
-    def score(self, scorer: Scorer, items: Sequence[Item[Fact]], fit: Fit) -> list[Outcome]:
+    def score(self, model: Model, items: Sequence[Item[Fact]], fit: Fit) -> list[Outcome]:
         relation = self._relations[items[0].group]
-        prompts = self._asker.usable([relation.manual], scorer.kind).prompts
-        return self._outcomes(scorer, items, prompts, self._judge)
+        prompts = self._asker.usable([relation.manual], model.kind).prompts
+        return self._outcomes(model, items, prompts, self._judge)
 
     def _judge(self, item: Item[Fact], candidates: Candidates, table: Floats) -> Outcome:
         (scores,) = table
@@ -89,7 +97,7 @@ class Bear(SinglePromptProbe):
     batch_size = 16
 
     def __init__(self, setup: Setup, options: RelationOptions, inputs: Inputs) -> None:
-        # BEAR's own scorer capitalises each statement.
+        # BEAR's own model capitalises each statement.
         asker = Asker("statement", options.pll, capitalise=True)
         relations = load_relations(partial(read_bear, inputs), inputs, options)
         super().__init__(relations, options.test_facts, asker)

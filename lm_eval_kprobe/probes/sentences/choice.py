@@ -10,8 +10,10 @@ import numpy as np
 
 from lm_eval_kprobe.data.choices import Choice, read_choices
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.models.base import ModelKind, Pll, Scorer, Scores, Sentence
-from lm_eval_kprobe.probes.base import Fit, Item, Options, Probe, Setup
+from lm_eval_kprobe.models.base import Model
+from lm_eval_kprobe.models.queries import Pll, Scores, Sentence
+from lm_eval_kprobe.options import Options
+from lm_eval_kprobe.probes.base import Fit, Item, Probe, Setup
 from lm_eval_kprobe.probes.candidates import winner
 from lm_eval_kprobe.stats.metrics import Metric
 from lm_eval_kprobe.stats.outcome import Outcome
@@ -35,6 +37,7 @@ class ChoiceOptions(PllOptions):
 class SentenceChoice(Probe[Choice]):
     setup_type = ChoiceSetup
     options_type = ChoiceOptions
+    needs = ("scores", "tokenizer")
     metrics = (Metric("acc", unit="question", headline=True),)
     batch_size = 32
 
@@ -49,10 +52,10 @@ class SentenceChoice(Probe[Choice]):
             for line, choice in enumerate(read_choices(file), start=1)
         ]
 
-    def cost(self, item: Item[Choice], kind: ModelKind) -> int:
+    def cost(self, item: Item[Choice], model: Model) -> int:
         return len(item.record.sentences)
 
-    def score(self, scorer: Scorer, items: Sequence[Item[Choice]], fit: Fit) -> list[Outcome]:
+    def score(self, model: Model, items: Sequence[Item[Choice]], fit: Fit) -> list[Outcome]:
         partial = self._options.span == "after"
         endings = [shared_ending(item.record.sentences) if partial else "" for item in items]
         sentences = [
@@ -60,7 +63,7 @@ class SentenceChoice(Probe[Choice]):
             for item, ending in zip(items, endings, strict=True)
             for text in item.record.sentences
         ]
-        scored = iter(scorer.score_sentences(sentences, self._options.pll))
+        scored = iter(model.score_sentences(sentences, self._options.pll))
         outcomes = []
         for item, ending in zip(items, endings, strict=True):
             best, means = choose(list(islice(scored, len(item.record.sentences))))

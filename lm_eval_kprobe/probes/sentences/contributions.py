@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
-from lm_eval_kprobe.models.base import Scores, Sentence
+from lm_eval_kprobe.models.queries import Scores, Sentence
 
 
 @dataclass(frozen=True)

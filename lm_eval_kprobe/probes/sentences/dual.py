@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from lm_eval_kprobe.data.choices import Choice, read_pairs
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.models.base import ModelKind, Scorer, Scores, Sentence
+from lm_eval_kprobe.models.base import Model
+from lm_eval_kprobe.models.queries import Scores, Sentence
 from lm_eval_kprobe.probes.base import Fit, Item, Probe, Setup
 from lm_eval_kprobe.probes.sentences.choice import PllOptions, choose
 from lm_eval_kprobe.probes.sentences.contributions import by_word, contributions, shared_total
@@ -27,6 +28,7 @@ class DualOptions(PllOptions):
 class Dual(Probe[Pair]):
     setup_type = DualSetup
     options_type = DualOptions
+    needs = ("scores", "tokenizer")
     metrics = tuple(
         Metric(name, unit="pair", headline=name == "acc_both")
         for name in ("acc", "acc_dual", "acc_both", "consistency")
@@ -52,13 +54,14 @@ class Dual(Probe[Pair]):
             for line, pair in enumerate(read_pairs(file), start=1)
         ]
 
-    def cost(self, item: Item[Pair], kind: ModelKind) -> int:
-        return 4
+    def cost(self, item: Item[Pair], model: Model) -> int:
+        sentences = [by_word(text) for half in item.record for text in half.sentences]
+        return sum(len(s.pieces) if model.asks_piece_by_piece else 1 for s in sentences)
 
-    def score(self, scorer: Scorer, items: Sequence[Item[Pair]], fit: Fit) -> list[Outcome]:
+    def score(self, model: Model, items: Sequence[Item[Pair]], fit: Fit) -> list[Outcome]:
         texts = dict.fromkeys(t for item in items for half in item.record for t in half.sentences)
         sentences = {text: by_word(text) for text in texts}
-        scored = scorer.score_sentences(list(sentences.values()), self._pll)
+        scored = model.score_sentences(list(sentences.values()), self._pll)
         scores = dict(zip(texts, scored, strict=True))
         outcomes = []
         for item in items:

@@ -1,6 +1,7 @@
 """Loads edit records, and divides them into tested cases and the pool of demonstrations."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import compress
 from operator import not_
 from pathlib import Path
@@ -10,7 +11,7 @@ from lm_eval_kprobe.data.edit_files import read_edits
 from lm_eval_kprobe.data.edits import EditRecord, without_lead_ins
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.editors.demonstrations import Ratio
-from lm_eval_kprobe.probes.base import Options, Positive, Setup
+from lm_eval_kprobe.options import Options, Positive
 
 _PUBLISHED_TEST_CASES = 2000
 
@@ -26,7 +27,9 @@ class Cases:
     records: list[EditRecord]
     tested: list[EditRecord]
     pool: list[EditRecord]
-    counts: dict[str, int]
+    counts: dict[str, int] = field(default_factory=dict)
+    without_subject: Sequence[str] = ()
+    """The ids of the tested cases whose prompt does not spell their subject."""
 
     def demonstrable(self, ratio: Ratio) -> tuple[list[EditRecord], Ratio]:
         """Return the pool records that can show every kind of demonstration that the file has.
@@ -56,8 +59,8 @@ class Cases:
         return pool, possible
 
 
-def load_cases(setup: Setup, options: CaseOptions, inputs: Inputs) -> Cases:
-    if setup.data == "mini":
+def load_cases(options: CaseOptions, inputs: Inputs, *, mini: bool = False) -> Cases:
+    if mini:
         file = inputs.mini("edits.jsonl")
     elif options.edits:
         file = inputs.open("edits", options.edits)
@@ -84,4 +87,4 @@ def load_cases(setup: Setup, options: CaseOptions, inputs: Inputs) -> Cases:
         "%s has %d records: %s (%d tested, %d in the pool).",
         *(Path(file.name).name, len(records), rule, len(tested), len(others)),
     )
-    return Cases(records, tested, others, counts)
+    return Cases(records, tested, others, counts, [r.id for r in tested if not r.subject_span])

@@ -1,0 +1,53 @@
+"""Edits a model for the length of a `with` block."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, cast
+
+from lm_eval_kprobe.api.evaluation import as_lm
+from lm_eval_kprobe.api.records import RunOptions, records_as_files
+from lm_eval_kprobe.common import log
+from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.editors.base import Edit, Editor
+from lm_eval_kprobe.editors.cases import CaseOptions, load_cases
+from lm_eval_kprobe.editors.demonstrations import NewFact
+from lm_eval_kprobe.editors.registry import EDITORS
+from lm_eval_kprobe.harness.adapters import model_for
+from lm_eval_kprobe.models.base import Model
+from lm_eval_kprobe.models.edited import EditedModel
+from lm_eval_kprobe.models.queries import Gap
+from lm_eval_kprobe.probes.edits.base import editor_name, joined
+from lm_eval_kprobe.running.definition import validated
+
+# In-context editors leave room for a question as long as this one.
+_A_LONG_QUESTION = Gap("word " * 100, ("word",))
+
+
+@contextmanager
+def edit(
+    model: Any, edits: Any, *, editor: str | type[Editor] = "prompt", options: RunOptions = None
+) -> Iterator[EditedModel]:
+    """Apply edits, and yield a model that can be asked or given to `evaluate`.
+
+    `edits` are a file, a list of dicts or a DataFrame, as the option of that name takes them.
+    `options` are those of the editor. When the block ends, the model is as it was, bit for bit.
+    """
+    editor_type = EDITORS[editor_name(editor)]
+    inputs = Inputs()
+    with records_as_files({**(options or {}), "edits": edits}) as (given, _):
+        options_type = joined(CaseOptions, editor_type.options_type)
+        chosen = cast(CaseOptions, validated(options_type, given, "edit: option"))
+        cases = load_cases(chosen, inputs)
+        method = editor_type(chosen, cases, inputs)
+    original = model if isinstance(model, Model) else model_for(as_lm(model), chosen)
+    original.require(method.needs, f"The editor {editor_name(editor)}")
+    method.check(original)
+    change = Edit(cases.tested[0], list(map(NewFact.of, cases.tested)), [_A_LONG_QUESTION])
+    with method.applied(original, change) as edited:
+        if counts := ", ".join(f"{reason} {n}" for reason, n in edited.counts.items() if n):
+            log.warning("The edit counted: %s.", counts)
+        count = f"{len(change.facts)} edit{'s' * (len(change.facts) > 1)}"
+        name = f"{original.name} after {count} by {editor_name(editor)}"
+        edited.origin = replace(edited.origin, name=name)
+        yield edited

@@ -1,0 +1,73 @@
+"""Compares and reports runs, saved or not. Nothing here imports torch."""
+
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.data.cache import write_atomically
+from lm_eval_kprobe.results.compare.comparison import Comparison, compare_runs
+from lm_eval_kprobe.results.compare.comparison_text import as_markdown
+from lm_eval_kprobe.results.compare.policy import Policy, read_policy
+from lm_eval_kprobe.results.in_memory import Result, Results
+from lm_eval_kprobe.results.report.page import report_page
+from lm_eval_kprobe.results.runs import Run, read_run
+
+AnyRun = Result | Results | str | os.PathLike[str]
+_EXAMPLES = 3
+
+
+class ReadableComparison(Comparison):
+    """Prints as `kprobe compare --format markdown` does."""
+
+    def __repr__(self) -> str:
+        return as_markdown(self)
+
+    def _repr_markdown_(self) -> str:
+        return as_markdown(self)
+
+
+def compare(
+    baseline: AnyRun,
+    candidate: AnyRun,
+    *,
+    tolerance: float | None = None,
+    policy: str | os.PathLike[str] | None = None,
+    tasks: str | Sequence[str] = "*",
+) -> Comparison:
+    """Do what `kprobe compare` does. The result has the fields of its JSON, such as `verdict`."""
+    rules = read_policy(Path(policy)) if policy else Policy()
+    if tolerance is not None:
+        if not 0 <= tolerance < math.inf:
+            raise KprobeError(f"The tolerance is {tolerance}. For two points, write 0.02.")
+        rules = rules.model_copy(update={"tolerance": tolerance})
+    runs = _as_run(baseline, "baseline"), _as_run(candidate, "candidate")
+    return ReadableComparison(**vars(compare_runs(*runs, rules, _patterns(tasks), _EXAMPLES)))
+
+
+def report(
+    runs: AnyRun | Sequence[AnyRun],
+    output: str | os.PathLike[str] = "report.html",
+    *,
+    tasks: str | Sequence[str] = "*",
+) -> Path:
+    """Write the page of `kprobe report`, and return its path."""
+    listed = [runs] if isinstance(runs, Result | Results | str | os.PathLike) else runs
+    found = [_as_run(run, f"run {number}") for number, run in enumerate(listed, start=1)]
+    write_atomically(path := Path(output), report_page(found, _patterns(tasks)).encode())
+    return path
+
+
+def _as_run(run: AnyRun, label: str) -> Run:
+    if isinstance(run, Result):
+        run = Results([run])
+    if isinstance(run, Results):
+        return run.as_run(label)
+    if not isinstance(run, str | os.PathLike):
+        raise KprobeError(f"{run!r:.80} is no run. Give what `evaluate` returned, or a folder.")
+    return read_run(Path(run).expanduser())
+
+
+def _patterns(tasks: str | Sequence[str]) -> list[str]:
+    return [name.strip() for name in (tasks.split(",") if isinstance(tasks, str) else tasks)]

@@ -1,0 +1,89 @@
+"""PROMPT: states the new facts before each question. IKE builds on it."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import ClassVar, get_args
+
+from lm_eval_kprobe.common import KprobeError, shipped_folder
+from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.data.templates import Template
+from lm_eval_kprobe.editors.base import Edit, Editor
+from lm_eval_kprobe.editors.cases import Cases
+from lm_eval_kprobe.editors.demonstrations import Demonstration, Demonstrator, Kind, NewFact
+from lm_eval_kprobe.models.base import Model
+from lm_eval_kprobe.models.edited import EditedModel
+from lm_eval_kprobe.options import Options
+
+
+class PromptOptions(Options):
+    template: Path | None = None
+
+
+class PromptEditor(Editor):
+    options_type: ClassVar[type[Options]] = PromptOptions
+    _demonstrator: Demonstrator | None = None
+
+    def __init__(self, options: PromptOptions, cases: Cases, inputs: Inputs) -> None:
+        super().__init__(options, cases, inputs)
+        shipped = shipped_folder("templates") / "editing.jinja"
+        file = inputs.open("template", options.template or shipped)
+        self._template = Template(file.text, file.name)
+        self._check_template()
+
+    @contextmanager
+    def apply(self, model: Model, edit: Edit) -> Iterator[EditedModel]:
+        if self._demonstrator is None:
+            yield EditedModel(model, context=self._context(edit.facts, []))
+            return
+        offered = self._demonstrator.demonstrations(edit.record)
+        kept = self._that_fit(model, edit, offered)
+        yield EditedModel(
+            model,
+            context=self._context(edit.facts, kept),
+            counts={
+                "demonstrations_dropped": len(offered) - len(kept),
+                "prompts_shortened": int(len(kept) < len(offered)),
+                "demonstrations_missing": self._demonstrator.k - sum(d.rank >= 0 for d in offered),
+            },
+            details={"demonstrations": [f"{d.kind} {d.record_id}" for d in kept]},
+        )
+
+    def _that_fit(
+        self, model: Model, edit: Edit, offered: Sequence[Demonstration]
+    ) -> list[Demonstration]:
+        """Drop whole demonstrations, least similar first, until every question fits."""
+        least_similar_first = sorted(offered, key=lambda demonstration: -demonstration.rank)
+
+        def without(count: int) -> list[Demonstration]:
+            dropped = set(least_similar_first[:count])
+            return [demonstration for demonstration in offered if demonstration not in dropped]
+
+        def fits_without(count: int) -> bool:
+            context = self._context([*edit.facts, *edit.later_facts], without(count))
+            return all(map(EditedModel(model, context=context).fits, edit.questions))
+
+        if not offered or fits_without(0):
+            return list(offered)
+        return without(bisect_left(range(len(offered)), True, key=fits_without))
+
+    def _context(
+        self, facts: Sequence[NewFact], demonstrations: Sequence[Demonstration]
+    ) -> Callable[[str], str]:
+        return lambda question: self._template.render(
+            demonstrations=demonstrations, new_facts=facts, question=question
+        )
+
+    def _check_template(self) -> None:
+        """Fail before any scoring, and refuse a template that would ignore part of the task."""
+        # The marks are digits, which survive filters such as upper and escape.
+        marks = {"question": "90001", "new_facts": "90002"}
+        if self._demonstrator:
+            marks["demonstrations"] = "90003"
+        fact, shown = NewFact("90002", "90002"), NewFact("90003", "90003")
+        examples = [Demonstration(kind, shown, "90003", "90003", "0", 0) for kind in get_args(Kind)]
+        text = self._context([fact], examples)("90001")
+        for variable, mark in marks.items():
+            if mark not in text:
+                raise KprobeError(f"{self._template.origin} must print {variable}, and does not.")

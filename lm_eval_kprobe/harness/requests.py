@@ -1,0 +1,44 @@
+"""Sends the harness's own kinds of request to one of its models."""
+
+import inspect
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import LM, CacheHook
+from lm_eval.models.huggingface import HFLM
+
+from lm_eval_kprobe.models.engines.plain import Pair
+from lm_eval_kprobe.models.local.network import evaluating
+from lm_eval_kprobe.models.queries import too_long
+
+
+def loglikelihood(lm: LM, pairs: Sequence[Pair]) -> list[float]:
+    return [logprob for logprob, _ in _send(lm, "loglikelihood", pairs)]
+
+
+def generate(lm: LM, prompts: Sequence[str], max_tokens: int, stop: Sequence[str]) -> list[str]:
+    if has_module(lm):
+        for prompt in prompts:  # the harness would cut it
+            if (length := len(lm.tok_encode(prompt)) + max_tokens) > lm.max_length:
+                raise too_long(prompt, length, lm.max_length)
+    settings = {"until": list(stop), "max_gen_toks": max_tokens, "do_sample": False}
+    return _send(lm, "generate_until", [(prompt, dict(settings)) for prompt in prompts])
+
+
+def has_module(lm: LM) -> bool:
+    return isinstance(lm, HFLM) and isinstance(lm.model, torch.nn.Module)
+
+
+def _send(lm: LM, kind: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+    method = getattr(lm, kind)
+    quiet = {"disable_tqdm": True} if "disable_tqdm" in inspect.signature(method).parameters else {}
+    # The harness would cache every answer, under keys that ignore which model gave it.
+    hook, lm.cache_hook = getattr(lm, "cache_hook", CacheHook(None)), CacheHook(None)
+    try:
+        with evaluating(lm.model) if has_module(lm) else nullcontext():
+            return list(method([Instance(kind, {}, own, 0) for own in arguments], **quiet))
+    finally:
+        lm.cache_hook = hook

@@ -1,0 +1,35 @@
+"""Gives a model of the harness a runner, with the harness's cache and ranks."""
+
+import os
+from itertools import chain
+from typing import Any
+
+from lm_eval.api.model import LM
+from lm_eval.models.huggingface import HFLM
+from torch import distributed
+
+from lm_eval_kprobe.common import warn_once
+from lm_eval_kprobe.harness.adapters import open_model
+from lm_eval_kprobe.running.cache import Store
+from lm_eval_kprobe.running.ranks import Ranks
+from lm_eval_kprobe.running.runner import Runner
+
+
+def runner_for(lm: LM, store: Store | None = None) -> Runner:
+    """Without a `store`, the cache is that of `--use_cache`, if there is one."""
+    on_cpu = isinstance(lm, HFLM) and lm.device.type == "cpu"
+    if on_cpu and lm.world_size < int(os.environ.get("WORLD_SIZE", "1")):
+        warn_once("--model hf repeats all the work in each CPU process. --model kprobe shares it.")
+    if store is None:
+        store = getattr(getattr(lm, "cache_hook", None), "dbdict", None)
+    return Runner(
+        lambda plain, chat: open_model(lm, force_harness=plain, chat=chat),
+        store,
+        Ranks(lm.rank, lm.world_size, _gather_everywhere if lm.world_size > 1 else list),
+    )
+
+
+def _gather_everywhere(mine: list[Any]) -> list[Any]:
+    gathered: list[Any] = [None] * distributed.get_world_size()
+    distributed.all_gather_object(gathered, mine)
+    return list(chain.from_iterable(gathered))

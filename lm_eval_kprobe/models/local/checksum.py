@@ -1,0 +1,52 @@
+"""Tells one set of weights from another, at the speed at which their device reads memory."""
+
+import hashlib
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import torch
+from accelerate.utils import align_module_device
+from torch import Tensor, nn
+
+_NUMBERS_AT_ONCE = 2**22
+
+
+def checksum(module: nn.Module) -> str:
+    """Hash the sums of each tensor's rows and columns, with its bits read as whole numbers.
+
+    Whole numbers sum exactly, so every device agrees. Only the sums leave the device.
+    """
+    content = hashlib.sha256()
+    for part in module.modules():
+        with align_module_device(part):  # loads weights that are offloaded
+            for weight in chain(part.parameters(recurse=False), _saved_buffers(part)):
+                for tensor in _plain_tensors(weight.detach()):
+                    content.update(_sums(tensor).cpu().numpy().tobytes())
+    return content.hexdigest()[:16]
+
+
+def _saved_buffers(module: nn.Module) -> Iterator[Tensor]:
+    # They hold some quantised weights. Those that are not saved are caches, and change with use.
+    unsaved = module._non_persistent_buffers_set
+    return (buffer for name, buffer in module.named_buffers(recurse=False) if name not in unsaved)
+
+
+def _plain_tensors(tensor: Any) -> Iterator[Tensor]:
+    """Unwrap a sharded or quantised tensor."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        for name in tensor.__tensor_flatten__()[0]:
+            yield from _plain_tensors(getattr(tensor, name))
+    elif isinstance(tensor, Tensor) and tensor.numel():
+        yield tensor.as_subclass(Tensor)
+
+
+def _sums(tensor: Tensor) -> Tensor:
+    rows = tensor.reshape(-1, tensor.shape[-1] if tensor.dim() else 1).contiguous()
+    numbers = rows.view(torch.uint8 if rows.element_size() == 1 else torch.int16)
+    by_row, by_column = [], numbers.new_zeros(numbers.shape[1], dtype=torch.int32)
+    for block in torch.split(numbers, max(1, _NUMBERS_AT_ONCE // numbers.shape[1])):
+        wide = block.int()
+        by_row.append(wide.sum(dim=1, dtype=torch.int32))
+        by_column += wide.sum(dim=0, dtype=torch.int32)
+    return torch.cat([*by_row, by_column])

@@ -1,0 +1,54 @@
+"""Half precision on a CPU that lacks it, where torch's own products are twelve times slower."""
+
+import os
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter, functional
+from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
+
+_PRODUCTS = (torch.addmm, functional.linear, functional.scaled_dot_product_attention)
+
+
+def widened_products(module: PreTrainedModel) -> AbstractContextManager[Any]:
+    """Sum products in float32 and round them, as a GPU does. KPROBE_WIDEN=0 turns it off."""
+    is_wanted = os.environ.get("KPROBE_WIDEN") != "0" and not torch.is_autocast_enabled("cpu")
+    if is_wanted and module.device.type == "cpu" and _is_emulated(module.dtype):
+        return _Widening(module.dtype)
+    return nullcontext()
+
+
+class _Widening(TorchFunctionMode):
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+
+    def __torch_function__(
+        self, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _PRODUCTS and all(map(self._is_plain, (*args, *kwargs.values()))):
+            wide = {name: _widened(value) for name, value in kwargs.items()}
+            return func(*map(_widened, args), **wide).to(self._dtype)
+        return func(*args, **kwargs)
+
+    def _is_plain(self, value: object) -> bool:
+        """A quantised tensor, or one in another precision, keeps its own code."""
+        if not isinstance(value, Tensor):
+            return True
+        return type(value) in (Tensor, Parameter) and value.dtype in (self._dtype, torch.bool)
+
+
+def _widened(value: object) -> object:
+    return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
+
+
+@cache
+def _is_emulated(dtype: torch.dtype) -> bool:
+    name = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)
+    is_native = getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported", None)
+    return is_native is not None and not is_native()

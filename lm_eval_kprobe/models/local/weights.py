@@ -1,0 +1,69 @@
+"""A local causal model's weights, as editors and training use them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from lm_eval_kprobe.models.causal import CausalModel
+from lm_eval_kprobe.models.local.network import Network
+from lm_eval_kprobe.models.local.rows import Row
+from lm_eval_kprobe.models.queries import Gap, Sentence
+from lm_eval_kprobe.models.tokens import TransformersEncoder, shared_length
+
+_PLAIN_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+class Weights:
+    """Gives gradients for the very tokens that the model is scored with."""
+
+    def __init__(self, model: CausalModel, network: Network, encoder: TransformersEncoder) -> None:
+        self.module: PreTrainedModel = network.module
+        """The transformers model. Whoever changes it puts it back."""
+        self.encoder = encoder
+        self.prefix, self.window = model.prefix, model.window
+        self._model, self._network = model, network
+
+    def answer_row(self, prompt: str, answer: str) -> Row:
+        ((context, answers),) = self._model.tokenise(Gap(f"{prompt} ", (answer,)))
+        return Row.continuing(context, answers.answers[0])
+
+    def sentence_rows(self, texts: Sequence[str]) -> list[Row]:
+        requests = self._model.tokenise_sentences([Sentence((text,)) for text in texts])
+        return [Row.continuing(context, answers.answers[0]) for context, answers in requests]
+
+    def logits(self, rows: Sequence[Row]) -> Tensor:
+        """Return a line of logits for each target of the rows."""
+        return self._network.logits(rows)
+
+    def losses(self, rows: Sequence[Row]) -> Tensor:
+        """Return each row's mean loss per target."""
+        return cross_entropies(self.logits(rows), rows)
+
+    def column_of(self, context: str, character: int) -> int:
+        """Return the place, among a context's tokens, of the one in which a character ends."""
+        head, whole = self.encoder.encode([context[: character + 1], context])
+        shared = shared_length(head, whole)
+        return len(self.encoder.opening) + shared - (shared == len(head))
+
+
+def cross_entropies(logits: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
+    """Return each row's mean loss per target, from what `Weights.logits` gave for the rows."""
+    targets = torch.from_numpy(np.concatenate([row.targets for row in rows])).to(logits.device)
+    losses = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
+    sizes = [len(row.targets) for row in rows]
+    return torch.stack([own.mean() for own in torch.split(losses, sizes)])
+
+
+def why_unchangeable(module: PreTrainedModel) -> str | None:
+    if getattr(module.config, "quantization_config", None) or any(
+        weight.dtype not in _PLAIN_TYPES for weight in module.parameters()
+    ):
+        return "this one is quantised. Load it in bfloat16 or float32."
+    if any(type(w) is not torch.nn.Parameter or w.is_meta for w in module.parameters()):
+        return "this one's are offloaded or sharded. Load each layer whole, on one device."
+    if getattr(getattr(module, "active_peft_config", None), "is_prompt_learning", False):
+        return "this one's adapter adds virtual tokens. Load it without peft=."
+    return None

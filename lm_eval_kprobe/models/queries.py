@@ -1,0 +1,129 @@
+"""The questions that a model is asked, and the scores that it gives."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lm_eval_kprobe.common import KprobeError
+
+ModelKind = Literal["causal", "masked"]
+Pll = Literal["original", "word_l2r"]
+Floats = NDArray[np.float64]
+Ints = NDArray[np.intp]
+Bools = NDArray[np.bool_]
+Span = tuple[int, int]
+
+NO_TOKENIZER = (
+    "the backend has no tokenizer. Give it one, for example with "
+    "--model_args tokenizer_backend=huggingface,tokenizer=NAME."
+)
+
+
+class UnscorableTextError(KprobeError):
+    """A text has no honest score. The runner adds the item that it belongs to."""
+
+    def __init__(self, text: str, problem: str) -> None:
+        shown = text if len(text) <= 120 else f"...{text[-117:]}"
+        super().__init__(f"Cannot score {shown!r}: {problem}")
+
+
+@dataclass(frozen=True)
+class Gap:
+    """A text with a gap, and the answers to try in it. A causal model does not see `after`."""
+
+    before: str
+    answers: tuple[str, ...]
+    after: str = ""
+
+
+@dataclass(frozen=True)
+class Sentence:
+    """A text whose consecutive `pieces` each get a score. `given` comes first and gets none."""
+
+    pieces: tuple[str, ...]
+    given: str = ""
+
+    @property
+    def text(self) -> str:
+        return self.given + "".join(self.pieces)
+
+    def prefixes(self) -> list[str]:
+        """Return the text before the first piece, and up to the end of each."""
+        return list(accumulate(self.pieces, initial=self.given))
+
+
+@dataclass(frozen=True)
+class HiddenSpan:
+    """Characters of a text for a masked model to restore, while others may stay hidden."""
+
+    text: str
+    span: Span
+    also_hidden: Span | None = None
+
+    def behind(self, start: str) -> "HiddenSpan":
+        def moved(span: Span) -> Span:
+            return span[0] + len(start), span[1] + len(start)
+
+        also_hidden = self.also_hidden and moved(self.also_hidden)
+        return HiddenSpan(start + self.text, moved(self.span), also_hidden)
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One entry per answer of a gap, or per piece of a sentence."""
+
+    totals: Floats
+    """Log-probabilities, summed over tokens."""
+    token_counts: Ints | None
+    """None if the backend has no tokenizer."""
+
+    @property
+    def means(self) -> Floats:
+        """Each entry's mean token log-probability."""
+        return self.totals / self.lengths
+
+    @property
+    def overall_mean(self) -> float:
+        """The mean token log-probability of all entries together."""
+        return float(self.totals.sum() / self.lengths.sum())
+
+    @property
+    def lengths(self) -> Ints:
+        if self.token_counts is None:
+            raise KprobeError(f"This task counts tokens, but {NO_TOKENIZER}")
+        return self.token_counts
+
+
+def checked(text: str, totals: Floats, token_counts: Ints | None) -> Scores:
+    """Build `Scores`, unless one of them is not finite."""
+    if not np.isfinite(totals).all():
+        raise UnscorableTextError(
+            text,
+            "the model returned a score that is not finite. Check the checkpoint; "
+            "if it runs in float16, try dtype=bfloat16 or float32.",
+        )
+    return Scores(totals, token_counts)
+
+
+def by_piece(sentence: Sentence, logprobs: Floats, bounds: Sequence[int]) -> Scores:
+    """Sum token scores into pieces. `bounds` and `logprobs` both start at the first piece."""
+    sums = np.concatenate([[0.0], logprobs.cumsum()])
+    edges = np.array(bounds, dtype=np.intp) - bounds[0]
+    return checked(sentence.text, np.diff(sums[edges]), np.diff(edges))
+
+
+def require_tokens(text: str, count: int) -> None:
+    if not count:
+        raise UnscorableTextError(text, "the part to score has no tokens. Correct or remove it.")
+
+
+def too_long(text: str, length: int, window: int) -> UnscorableTextError:
+    return UnscorableTextError(
+        text,
+        f"it needs {length} tokens and the model's window holds {window}. "
+        "Shorten it, or raise max_length in --model_args.",
+    )

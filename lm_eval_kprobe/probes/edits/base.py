@@ -1,0 +1,77 @@
+"""What the probes of editing share: the choice of an editor, and the form of a question."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BeforeValidator, create_model
+
+from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.editors.base import Editor
+from lm_eval_kprobe.editors.cases import Cases
+from lm_eval_kprobe.editors.registry import EDITORS
+from lm_eval_kprobe.models.base import Model
+from lm_eval_kprobe.models.queries import Gap
+from lm_eval_kprobe.models.transcript import Transcript
+from lm_eval_kprobe.options import Options
+from lm_eval_kprobe.probes.base import Probe, RecordT
+
+DEFAULT_EDITOR = "ike"
+
+
+def editor_name(editor: object) -> str:
+    """From Python, the option may be the class itself."""
+    if isinstance(editor, type):
+        return EDITORS.add(editor)
+    if not isinstance(editor, str):
+        raise KprobeError(f"The option editor is {editor!r}. Name an editor, such as 'rome'.")
+    return editor
+
+
+class EditorChoice(Options):
+    editor: Annotated[str, BeforeValidator(editor_name)] = DEFAULT_EDITOR
+
+
+@cache
+def joined(*parts: type[Options]) -> type[Options]:
+    """Return one class with the options of all."""
+    # A class may not stand before its own subclass.
+    bases = [p for p in parts if not any(p is not q and issubclass(q, p) for q in parts)]
+    return create_model("Options", __base__=tuple(dict.fromkeys(bases)))
+
+
+class EditingProbe(Probe[RecordT]):
+    """Has the option `editor`, and besides its own options those of that editor."""
+
+    fixed_editor: ClassVar[str | None] = None
+    """Set where the probe's name says which editor it has."""
+
+    @classmethod
+    def under(cls, editor: str) -> type[Self]:
+        return type(cls.__name__, (cls,), {"fixed_editor": editor, "__module__": cls.__module__})
+
+    @classmethod
+    def editor_type(cls, given: Mapping[str, Any]) -> type[Editor]:
+        return EDITORS[cls.fixed_editor or editor_name(given.get("editor", DEFAULT_EDITOR))]
+
+    @classmethod
+    def options_for(cls, given: Mapping[str, Any]) -> type[Options]:
+        choice = Options if cls.fixed_editor else EditorChoice
+        return joined(choice, cls.options_type, cls.editor_type(given).options_type)
+
+    def __init__(self, options: Options, cases: Cases, inputs: Inputs) -> None:
+        self.editor = self.editor_type(dict(options))(options, cases, inputs)
+        self.needs = ("scores", "tokenizer", *self.editor.needs)
+
+    def check(self, model: Model) -> None:
+        if not isinstance(model, Transcript):
+            self.editor.check(model)
+
+    def plugins(self) -> list[type]:
+        return [type(self), type(self.editor)]
+
+
+def question(prompt: str, *answers: str) -> Gap:
+    # Without a full stop behind the gap, a masked model would spend it on one.
+    return Gap(f"{prompt} ", answers, ".")

@@ -1,0 +1,149 @@
+"""One task under one model: fits and scores in batches, but nothing that the cache has."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from tqdm.auto import tqdm
+
+from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.data.ordering import batched, grouped
+from lm_eval_kprobe.models.base import Model
+from lm_eval_kprobe.models.queries import UnscorableTextError
+from lm_eval_kprobe.probes.base import Fit, Item, Measurement
+from lm_eval_kprobe.results.format import ModelRecord
+from lm_eval_kprobe.results.in_memory import Result
+from lm_eval_kprobe.running.cache import CacheSection, Store, TaskCache
+from lm_eval_kprobe.running.plan import Plan
+from lm_eval_kprobe.running.ranks import Ranks
+from lm_eval_kprobe.running.result import summarise
+from lm_eval_kprobe.stats.outcome import Outcome
+
+T = TypeVar("T")
+Items = Sequence[Item[Any]]
+StoredFits = Mapping[str, Mapping[str, Any]]
+"""By part, as a task's record holds them."""
+
+# A kill loses the batch in hand, so with a cache a step has at least this many.
+_FEWEST_CACHED_BATCHES = 25
+
+
+class TaskRun:
+    """Scores any of a plan's items, in any number of steps. All ranks get the same outcomes."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        model: Model,
+        record: ModelRecord,
+        store: Store | None,
+        ranks: Ranks,
+        fits: StoredFits,
+    ) -> None:
+        self.plan, self.model_record = plan, record
+        self._probe, self._model, self._ranks = plan.task.probe, model, ranks
+        self._cache, self._is_cached = TaskCache(store, plan, record), store is not None
+        self._given_fits = fits
+        self._fits: dict[str, Fit] = {}
+        self._outcomes: dict[str, Outcome] = {}
+        self._notes: dict[str, str] = {}
+        self._seconds = 0.0
+
+    def fit(self) -> dict[str, Fit]:
+        """Fit every part, and score nothing."""
+        self._step(list(self.plan.training), ())
+        return self._fits
+
+    def score(self, items: Items) -> list[Outcome]:
+        """Score items of the plan, after fitting their parts if that is still to do."""
+        new = [item for item in items if item.id not in self._outcomes]
+        self._step(list(grouped(new, self._probe.part)), new)
+        return [self._outcomes[item.id] for item in items]
+
+    def result(self) -> Result:
+        """Sum up the items that were scored so far."""
+        scored = [item for item in self.plan.items if item.id in self._outcomes]
+        settings = self.model_record.settings | self._notes
+        model = self.model_record.model_copy(update={"settings": settings})
+        outcomes = [self._outcomes[item.id] for item in scored]
+        return summarise(self.plan, scored, outcomes, self._fits, model, self._seconds)
+
+    def _step(self, parts: Sequence[str], items: Items) -> None:
+        started, share = time.perf_counter(), self._ranks.share
+        self._model.take_notes()  # those belong to whoever asked before
+        training = {part: self.plan.training[part] for part in parts if part not in self._fits}
+        for part in [part for part in training if training[part] and part in self._given_fits]:
+            self._fits[part] = self._probe.fit_type.model_validate(self._given_fits[part])
+            del training[part]
+        total = sum(len(share(own)) for own in (items, *training.values()))
+        self._batch_size = self._probe.batch_size
+        if self._is_cached:
+            self._batch_size = max(1, min(self._batch_size, total // _FEWEST_CACHED_BATCHES))
+        hidden = self._ranks.rank > 0 or not total
+        with tqdm(total=total, desc=self.plan.name, unit="item", disable=hidden) as self._progress:
+            self._fits |= {part: self._fit(part, own) for part, own in training.items()}
+            mine = []
+            for part, own in grouped(share(items), self._probe.part).items():
+                score = partial(self._score, self._fits[part])
+                mine += self._recall_or_do(score, own, self._cache.outcomes(self._fits[part]))
+        self._outcomes |= {outcome.id: outcome for outcome in self._ranks.gather(mine)}
+        self._notes |= dict(self._ranks.gather(list(self._model.take_notes().items())))
+        self._seconds += time.perf_counter() - started
+
+    def _score(self, fit: Fit, items: Items) -> list[Outcome]:
+        outcomes = self._probe.score(self._model, items, fit)
+        if [outcome.id for outcome in outcomes] != [item.id for item in items]:
+            name = type(self._probe).__name__
+            raise KprobeError(f"{name}.score must return each item's outcome, in their order.")
+        return outcomes
+
+    def _fit(self, part: str, training: Items) -> Fit:
+        fits, measurements = self._cache.fits(part), self._cache.measurements(part)
+        done = self._progress.n + len(self._ranks.share(training))
+        # Each rank has its own cache. After a kill, only some of them may hold the fit.
+        cached: list[Fit | None] = self._ranks.gather([fits.get(len(training))])
+        if (fit := next((fit for fit in cached if fit is not None), None)) is None:
+            fit = self._probe.fit(self._model, part, self._measured(training, measurements))
+            fits.put(len(training), fit)
+            for item in self._ranks.share(training):
+                measurements.discard(item.id)  # they can be far larger than all else in the cache
+        self._progress.update(done - self._progress.n)
+        return fit
+
+    def _measured(
+        self, training: Items, section: CacheSection[Measurement]
+    ) -> Iterator[tuple[Item[Any], Measurement]]:
+        """Measure a batch on each rank at a time, so that a part never has to fit in memory."""
+        measure = partial(self._probe.measure, self._model)
+        for step in batched(training, self._batch_size * self._ranks.count):
+            items = self._ranks.share(step)
+            found = self._recall_or_do(measure, items, section)
+            mine = [(item.id, measurement) for item, measurement in zip(items, found, strict=True)]
+            by_id = dict(self._ranks.gather(mine))
+            yield from ((item, by_id[item.id]) for item in step)
+
+    def _recall_or_do(
+        self, work: Callable[[Items], Sequence[T]], items: Items, section: CacheSection[T]
+    ) -> list[T]:
+        found = {item.id: value for item in items if (value := section.get(item.id)) is not None}
+        self._progress.update(len(found))
+        for batch in batched([item for item in items if item.id not in found], self._batch_size):
+            for item, value in zip(batch, _naming_the_item(work, batch), strict=True):
+                found[item.id] = value
+                section.put(item.id, value)
+            self._progress.update(len(batch))
+        return [found[item.id] for item in items]
+
+
+def _naming_the_item(work: Callable[[Items], T], items: Items) -> T:
+    try:
+        return work(items)
+    except UnscorableTextError as batch_error:
+        # One NaN spreads over its whole packed row, so only a lone item shows the true culprit.
+        for item in items:
+            try:
+                work([item])
+            except UnscorableTextError as error:
+                raise KprobeError(f"Item {item.id!r}: {error}") from batch_error
+        raise
