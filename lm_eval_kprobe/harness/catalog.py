@@ -24,6 +24,10 @@ def _shipped() -> TaskManager:
     return TaskManager(include_defaults=False, include_path=shipped_folder("tasks"))
 
 
+def shipped_tasks() -> list[str]:
+    return list(_shipped().all_subtasks)
+
+
 def tags_of(config: Mapping[str, Any]) -> list[str]:
     """Return a task's tags. The harness removes them from the configuration that it passes on."""
     source = Path((config.get("metadata") or {}).get("config_source", ""))

@@ -1,8 +1,10 @@
 """Candidate answers as one model can tell them apart, and their ranking. A tie is never a win."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
-from typing import Literal
+from collections.abc import Callable, Collection, Sequence
+from functools import lru_cache
+from typing import Literal, Self, cast
+from weakref import ref
 
 import numpy as np
 
@@ -34,6 +36,16 @@ class Candidates:
         spellings = model.encoder.spell(self.words) if model.encoder else self.words
         uses = Counter(spellings)
         self._colliding = {w for w, s in zip(self.words, spellings, strict=True) if uses[s] > 1}
+
+    @classmethod
+    def remembering_last(cls) -> Callable[[Model, tuple[str, ...], Answers], Self]:
+        """Return a constructor that reuses its last result, and keeps no model in memory."""
+
+        @lru_cache(maxsize=1)
+        def build(weak: ref[Model], words: tuple[str, ...], answers: Answers) -> Self:
+            return cls(cast(Model, weak()), words, answers)
+
+        return lambda model, words, answers: build(ref(model), words, answers)
 
     def prediction(self, scores: Floats) -> str | None:
         best = winner(scores)

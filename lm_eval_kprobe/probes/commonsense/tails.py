@@ -4,7 +4,6 @@ from abc import abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from pathlib import Path
 from statistics import fmean
 
@@ -63,7 +62,7 @@ class TailProbe(Probe[Queries]):
         # ConceptNet is in lower case, and in an uncased model "Port" would tie with "port".
         words = read_common_vocabulary(inputs) if options.answers == "vocab" else ()
         self._vocabulary = tuple(dict.fromkeys(word.lower() for word in words))
-        self._candidates_among = lru_cache(maxsize=1)(Candidates)
+        self._candidates_among = Candidates.remembering_last()
         self._tails: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
         self._uses: dict[str, Counter[str]] = defaultdict(Counter)
         self.counts: Counter[str] = Counter()

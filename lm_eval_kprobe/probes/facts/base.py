@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from pathlib import Path
 from typing import Annotated
 
@@ -69,7 +68,7 @@ class FactProbe(Probe[Fact]):
         if vocabulary:
             self.needs = ("scores", "tokenizer")
         # Relations are scored one after the other, and with `vocab` all have the same words.
-        self._candidates_among = lru_cache(maxsize=1)(Candidates)
+        self._candidates_among = Candidates.remembering_last()
         self.items = round_robin(
             first(hash_order(as_items(relation, relation.test), lambda i: i.id), test_facts)
             for relation in relations
