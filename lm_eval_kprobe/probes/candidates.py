@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache
-from typing import Literal, Self, cast
+from typing import Literal, cast
 from weakref import ref
 
 import numpy as np
@@ -38,11 +38,11 @@ class Candidates:
         self._colliding = {w for w, s in zip(self.words, spellings, strict=True) if uses[s] > 1}
 
     @classmethod
-    def remembering_last(cls) -> Callable[[Model, tuple[str, ...], Answers], Self]:
+    def remembering_last(cls) -> Callable[[Model, tuple[str, ...], Answers], "Candidates"]:
         """Return a constructor that reuses its last result, and keeps no model in memory."""
 
         @lru_cache(maxsize=1)
-        def build(weak: ref[Model], words: tuple[str, ...], answers: Answers) -> Self:
+        def build(weak: ref[Model], words: tuple[str, ...], answers: Answers) -> Candidates:
             return cls(cast(Model, weak()), words, answers)
 
         return lambda model, words, answers: build(ref(model), words, answers)
