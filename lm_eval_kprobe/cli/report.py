@@ -11,7 +11,7 @@ from lm_eval_kprobe.data.cache import write_atomically
 from lm_eval_kprobe.results.report.entrants import read_field
 from lm_eval_kprobe.results.report.leaderboard import rank_models
 from lm_eval_kprobe.results.report.leaderboard_text import leaderboard_csv, leaderboard_markdown
-from lm_eval_kprobe.results.report.page import report_page
+from lm_eval_kprobe.results.report.page import DEFAULT_TITLE, report_page
 from lm_eval_kprobe.results.runs import read_run
 from lm_eval_kprobe.results.text import printable, versioned_json
 
@@ -43,6 +43,14 @@ def report(
         typer.Option("--format", help="By default what the file's suffix says."),
     ] = None,
     tasks: Tasks = "*",
+    title: Annotated[str, typer.Option(help="The page's heading.")] = DEFAULT_TITLE,
+    label: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="RUN=LABEL",
+            help="What to call a run, given by its model's name or its folder. Repeatable.",
+        ),
+    ] = None,
 ) -> None:
     """Write an HTML report that needs no network, or its leaderboard as CSV, JSON or Markdown."""
     chosen = output_format or _FORMAT_OF_SUFFIX.get((output or _DEFAULT_PAGE).suffix.lower())
@@ -50,11 +58,12 @@ def report(
         raise KprobeError(
             f"End {output} in one of {', '.join(_FORMAT_OF_SUFFIX)}, or give --format."
         )
+    labels = dict(map(_run_and_label, label or []))
     found = [read_run(path) for path in runs]
     if chosen == "html":
-        text, output = report_page(found, patterns(tasks)), output or _DEFAULT_PAGE
+        text, output = report_page(found, patterns(tasks), title, labels), output or _DEFAULT_PAGE
     else:
-        leaderboard = rank_models(read_field(found, patterns(tasks), observe=None))
+        leaderboard = rank_models(read_field(found, patterns(tasks), labels=labels))
         text = _WRITERS[chosen](leaderboard)
         if chosen == "csv":  # It has no place for the notes.
             for note in leaderboard.notes:
@@ -64,3 +73,11 @@ def report(
         log.info("Wrote %s.", output)
     else:
         write_out(text)
+
+
+def _run_and_label(argument: str) -> tuple[str, str]:
+    # The last sign divides them, since folders have names such as lr=0.1.
+    run, _, label = argument.rpartition("=")
+    if not run or not label.strip():
+        raise KprobeError(f"Write --label RUN=LABEL, such as runs/old=Baseline, not {argument!r}.")
+    return run, label.strip()

@@ -20,15 +20,19 @@ def matching_tasks(patterns: Sequence[str], tasks: Collection[str], source: str)
     return [task for task in tasks if any(fnmatchcase(task, pattern) for pattern in patterns)]
 
 
-def require_equal_signatures(runs: Sequence[Run], tasks: Sequence[str]) -> None:
-    """Check each run against the first that has the same task."""
+def require_equal_signatures(
+    runs: Sequence[Run], tasks: Sequence[str], free_options: Collection[str] = ()
+) -> None:
+    """Check each run against the first that has the same task. They may differ in free options."""
     for number, run in enumerate(runs):
         for earlier in runs[:number]:
             lines = [
                 f"\n  {task}: {difference}"
                 for task in tasks
                 if task in earlier.tasks and task in run.tasks
-                for difference in _differences(_asked(earlier, task), _asked(run, task))
+                for difference in _differences(
+                    _asked(earlier, task, free_options), _asked(run, task, free_options)
+                )
             ]
             if lines:
                 raise KprobeError(
@@ -38,11 +42,11 @@ def require_equal_signatures(runs: Sequence[Run], tasks: Sequence[str]) -> None:
                 )
 
 
-def _asked(run: Run, task: str) -> dict[str, Any]:
+def _asked(run: Run, task: str, free_options: Collection[str]) -> dict[str, Any]:
     record = run.tasks[task]
     # A hash alone would not tell the user that one of the runs had a --limit.
     items = f"{record.tested:,} with hash {record.signature.items}"
-    return record.signature.model_dump() | {"items": items}
+    return record.signature.model_dump(exclude={"options": set(free_options)}) | {"items": items}
 
 
 def _differences(one: dict[str, Any], other: dict[str, Any], prefix: str = "") -> Iterator[str]:

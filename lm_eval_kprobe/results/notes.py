@@ -64,7 +64,8 @@ def _alike(groups: Sequence[Sequence[Outcome]]) -> str | None:
             total, same = total + len(group), same + count
             rightly += sum(outcome.gold == answer for outcome in group)
     least = max(_NEARLY_ALL * total, rightly + _MORE_THAN_RIGHT * total)
-    return f"{same:,} of {total:,}" if total >= _FEWEST_ANSWERS and same >= least else None
+    is_telling = total >= max(_FEWEST_ANSWERS, sum(map(len, groups)) / 2)
+    return f"{same:,} of {total:,}" if is_telling and same >= least else None
 
 
 def _doubts_of_skill(metric: Metric, basis: Metric, outcomes: Sequence[Outcome]) -> Iterator[str]:

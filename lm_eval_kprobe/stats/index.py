@@ -10,11 +10,14 @@ from lm_eval_kprobe.stats.intervals import value_interval
 from lm_eval_kprobe.stats.metrics import Estimate, Metric, tabulate
 from lm_eval_kprobe.stats.outcome import Outcome
 from lm_eval_kprobe.stats.reducers import Floats, Labels
-from lm_eval_kprobe.stats.significance import sign_flip_p
+from lm_eval_kprobe.stats.significance import ALPHA, sign_flip_p
 from lm_eval_kprobe.stats.skill import linearise
 
 Weights = Mapping[str, float]
 """By task. They sum to 1."""
+
+# An untrained model can have this much skill, by copying tokens from its prompt.
+_NEGLIGIBLE = 0.05
 
 
 def evenly(tasks: Sequence[str]) -> Weights:
@@ -82,6 +85,16 @@ def mean_interval(mean: Estimate) -> tuple[float, float]:
     """Return a mean skill's interval. Its error shrinks towards 1, but not towards the floor."""
     low, high = value_interval(replace(mean, range=(-1.0, 1.0)))
     return max(0.0, low), high
+
+
+def shows_skill(weights: Weights, skills: Mapping[str, Skill]) -> bool:
+    """Tell whether one of the tasks, or their mean, is clearly above chance."""
+    lows = [value_interval(skills[task].estimate, ALPHA / len(weights))[0] for task in weights]
+    mean = mean_skill(weights, skills)
+    # The floor keeps good luck and drops bad luck, which lifts a task at chance by 0.4 errors.
+    luck = sum(w * 0.4 * float(np.linalg.norm(skills[t].errors)) for t, w in weights.items())
+    is_mean_above = mean.value > _NEGLIGIBLE and mean_interval(mean)[0] > luck
+    return is_mean_above or max(lows) > _NEGLIGIBLE
 
 
 def summary(skills: Mapping[str, Skill]) -> dict[str, Estimate]:

@@ -38,15 +38,14 @@ function element(tag, ...children) {
   return node;
 }
 
-function errorRow({ task, relation, question, gold, answers }, models) {
+function errorRow({ place, question, gold, answers }, models) {
   const wrong = answers.map(([answer, givers]) => {
     const names = givers.map((giver) => models[giver]).join(", ");
     return element("div", answer ?? "(tie)", " ", element("small", names));
   });
-  const place = element("small", relation ? `${task}, ${relation}` : task);
   return element(
     "tr",
-    element("td", element("div", question), place),
+    element("td", element("div", question), element("small", place)),
     element("td", gold),
     element("td", ...wrong),
   );
@@ -54,9 +53,11 @@ function errorRow({ task, relation, question, gold, answers }, models) {
 
 function enableErrors() {
   const part = (name) => document.getElementById(`error-${name}`);
-  const { models, tasks } = JSON.parse(part("data").textContent);
+  const { models, tasks, relations } = JSON.parse(part("data").textContent);
+  const titles = new Map([...part("task").options].map(({ value, text }) => [value, text]));
   const asItem = (task, [relation, question, gold, answers], turn) => ({
     task, relation, question, gold, answers, turn,
+    place: [titles.get(task), relations[relation]].filter(Boolean).join(": "),
   });
   // Tasks take turns, so that the first page shows some of each.
   const items = Object.entries(tasks)
@@ -80,7 +81,7 @@ function enableErrors() {
       .filter((item) => !task || item.task === task)
       .map((item) => (model ? { ...item, answers: item.answers.flatMap(byModel) } : item))
       .filter(({ relation, question, gold, answers }) => {
-        const text = [relation, question, gold, ...answers.map(([answer]) => answer)];
+        const text = [relation, relations[relation], question, gold, ...answers.map(([answer]) => answer)];
         const lowered = text.join(" ").toLowerCase();
         return answers.length > 0 && words.every((word) => lowered.includes(word));
       });
@@ -97,4 +98,7 @@ for (const heading of document.querySelectorAll(".sortable thead th")) {
   heading.addEventListener("click", () => sortBy(heading));
 }
 document.querySelectorAll(".switch").forEach(enableSwitch);
+for (const link of document.querySelectorAll(".leaders a")) {
+  link.addEventListener("click", () => (document.querySelector(link.hash).open = true));
+}
 enableErrors();

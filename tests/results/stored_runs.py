@@ -5,7 +5,7 @@ import json
 import logging
 import sys
 from contextlib import redirect_stderr, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -14,13 +14,15 @@ from lm_eval_kprobe.common import digest
 from lm_eval_kprobe.data.ordering import grouped
 from lm_eval_kprobe.results.format import ModelRecord, TaskRecord, sample_doc
 from lm_eval_kprobe.results.signature import Signature
-from lm_eval_kprobe.stats.metrics import Metric, estimate
+from lm_eval_kprobe.stats.index import INDEX
+from lm_eval_kprobe.stats.metrics import Metric, estimate, with_skill
 from lm_eval_kprobe.stats.outcome import Outcome
 
 REAL_RUN = Path(__file__).parent / "run_v1"
 TIME = "2026-01-01T00-00-00.000000"
 ACC = Metric("acc", "group_mean", unit="fact", headline=True, range=(0, 1))
 FORGOTTEN = Metric("forgotten", higher_is_better=False, range=(0, 1))
+COIN = with_skill([replace(ACC, chance=0.5, description="How often it is right."), Metric("logp")])
 HOSTILE = (
     "<script>window.hacked=1</script>",
     '</script><img src=x onerror="window.hacked=1">',
@@ -44,9 +46,10 @@ def facts(right, total, *, wrong=(), unscored=(), forgotten=0):
 
 
 def write_run(folder, tasks, *, model=None, kind="causal", metrics=(ACC, FORGOTTEN), **changes):
-    """Write the outcomes of each task. `changes` replace fields of the signature or the record."""
+    """Write the outcomes of each task. `changes` replace fields of the record or its parts."""
     folder.mkdir(parents=True, exist_ok=True)
-    who = ModelRecord(name=model or folder.name, kind=kind, fingerprint="", settings={})
+    named = {"name": model or folder.name, "kind": kind, "fingerprint": "", "settings": {}}
+    who = ModelRecord(**named | changes)
     configs = {}
     for task, outcomes in tasks.items():
         lines = [json.dumps({"doc": sample_doc(outcome)}) + "\n" for outcome in outcomes]
@@ -70,6 +73,19 @@ def write_run(folder, tasks, *, model=None, kind="causal", metrics=(ACC, FORGOTT
         configs[task] = {"output_type": "kprobe", "metadata": {"kprobe": record.model_dump()}}
     (folder / f"results_{TIME}.json").write_text(json.dumps({"configs": configs}))
     return folder
+
+
+def suite_run(folder, right, *, without=(), **more_right):
+    """Write a run of the index's tasks, each with 40 tosses. `more_right` is by part of a name."""
+    tasks = {
+        task: [
+            replace(outcome, question=f"{task} {outcome.question}")
+            for outcome in facts(next((n for k, n in more_right.items() if k in task), right), 40)
+        ]
+        for task in INDEX
+        if task not in without
+    }
+    return write_run(folder, tasks, metrics=COIN, parameters=10**6 * right**2)
 
 
 @dataclass

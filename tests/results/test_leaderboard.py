@@ -36,7 +36,7 @@ def places(board):
     return [(row["rank"], row["model"]) for row in board["rows"]]
 
 
-def test_models_are_ordered_by_mean_rank_and_not_by_mean_value(runs):
+def test_without_a_chance_level_models_are_ordered_by_mean_rank(runs):
     found = leaderboard(runs({"spiky": (200, 40, 40), "even": (60, 60, 60), "weak": (0, 0, 40)}))
     (board,) = found["boards"]
     assert found["format_version"] == 1
@@ -100,8 +100,15 @@ def test_the_suffix_chooses_the_format_and_all_formats_agree(runs, tmp_path):
     assert low < value == pytest.approx(0.25)
     _, b = csv.DictReader(io.StringIO((tmp_path / "board.csv").read_text()))
     assert (b["model"], b["rank"], float(b["t0.acc.high"])) == ("b", "2", round(high, 6))
-    line = f"| 2 | b | 2.00 | 0.250 ({low:.3f} to {high:.3f}) |"
-    assert line in (tmp_path / "board.md").read_text()
+    assert list(b)[:7] == [
+        "kind",
+        "rank",
+        "model",
+        "mean_rank",
+        *(f"t0.acc.{p}" for p in ("value", "low", "high")),
+    ]
+    for line in ("| 2 | b | 2.00 |", f"| 0.250 ({low:.3f} to {high:.3f}) |"):
+        assert line in (tmp_path / "board.md").read_text()
 
 
 @pytest.mark.parametrize("name", ["=cmd()", "+1", "-1", "@SUM(A1)"])
@@ -116,8 +123,35 @@ def test_errors_that_do_not_fit_are_dropped_evenly(tmp_path):
         tmp_path / "m", {"large": facts(0, 900), "small": facts(7, 10)}, metrics=[ACC]
     )
     mistakes = Mistakes()
-    field = read_field([read_run(folder)], ["*"], mistakes.add)
-    kept = mistakes.rows(field.entrants, room=5000)
+    read_field([read_run(folder)], ["*"], mistakes.add)
+    kept = mistakes.rows(["m"], room=5000)
     assert (len(mistakes), len(kept["small"])) == (903, 3)
     assert 4500 < len(json.dumps(kept, separators=(",", ":"))) < 5050
     assert [row[0] for row in kept["large"][:4]] == ["P0", "P1", "P0", "P1"]
+
+
+def test_labels_rename_runs_by_model_or_by_folder(runs):
+    folders = runs({"lr=1/a": [100], "b": [50]})
+    labels = ["--label", f"{folders[0].parent}=Fast", "--label", "b=Slow one"]
+    assert places(leaderboard([*folders, *labels])["boards"][0]) == [(1, "Fast"), (2, "Slow one")]
+    for label, message in {
+        "c=X": "of 0 runs",
+        f"{folders[1].parent}=X": "of 2 runs",
+        "b=a": "Two runs would be called 'a'",
+        "X": "RUN=LABEL",
+    }.items():
+        assert message in kprobe("report", *folders, "--format", "csv", "--label", label).err
+
+
+def test_raw_chat_and_generated_runs_have_boards_of_their_own(runs, tmp_path):
+    words = write_run(tmp_path / "words", {"g": facts(9, 20)}, kind="generative")
+    chat = runs({"chat/m": [150]}, options={"chat": True})
+    found = leaderboard([words, *chat, *runs({"raw/m": [50]})])
+    assert [(b["kind"], b["chat"], places(b)) for b in found["boards"]] == [
+        ("causal", False, [(1, "m (raw)")]),
+        ("causal", True, [(1, "m (chat)")]),
+        ("generative", False, [(1, "words")]),
+    ]
+    assert found["notes"] == []
+    other = runs({"k": [50]}, options={"k": 4})
+    assert "options.k is" in kprobe("report", *chat, *other, "--format", "csv").err

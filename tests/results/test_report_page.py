@@ -5,10 +5,12 @@ from dataclasses import replace
 
 import pytest
 from playwright.sync_api import sync_playwright
-from stored_runs import HOSTILE, REAL_RUN, facts, kprobe, write_run
+from stored_runs import HOSTILE, REAL_RUN, facts, kprobe, suite_run, write_run
 from support import missing
 
+from lm_eval_kprobe.results.report.page import report_page
 from lm_eval_kprobe.results.runs import read_run
+from lm_eval_kprobe.stats.standard import EDITED, UNEDITED
 
 OFFLINE = [
     "--disable-background-networking",
@@ -87,14 +89,14 @@ def test_the_errors_can_be_searched_filtered_and_paged(open_report, three_runs):
 
 def test_the_heat_map_shows_the_chosen_task(open_report, three_runs):
     page = open_report(*three_runs)
-    assert texts(page, ".cell:visible") == ["90.0", "50.0", "20.0"] * 2
+    assert texts(page, ".cell:visible") == ["0.900", "0.500", "0.200"] * 2
     page.select_option("#relations select", "u")
-    assert texts(page, ".cell:visible") == ["10.0", "100.0", "8.0", "100.0"]
+    assert texts(page, ".cell:visible") == ["0.100", "1.000", "0.080", "1.000"]
 
 
 def test_a_real_run_fills_every_section_and_fits_a_phone(open_report):
     page, tasks = open_report(REAL_RUN), read_run(REAL_RUN).tasks
-    assert len(texts(page, "h2")) == 6
+    assert len(texts(page, "h2")) == 8
     steps = ["manual", "top 1", "top 3", "top 5", "optimised", "oracle"]
     assert texts(page, ".step > :first-child") == steps
     fits = tasks["kprobex_mini_lama"].fits
@@ -106,10 +108,74 @@ def test_a_real_run_fills_every_section_and_fits_a_phone(open_report):
     )
     across = (point["x"] + point["width"] / 2 - grid["x"]) / grid["width"]
     down = (point["y"] + point["height"] / 2 - grid["y"]) / grid["height"]
-    assert (100 * across, 100 * (1 - down)) == pytest.approx((es, ns), abs=1)
+    assert (across, 1 - down) == pytest.approx((es, ns), abs=0.01)
 
     page.set_viewport_size({"width": 360, "height": 700})
+    page.evaluate("document.querySelectorAll('details').forEach((part) => (part.open = true))")
     assert page.evaluate("document.documentElement.scrollWidth") == 360
+    assert page.evaluate("document.querySelector('.board').scrollWidth") < 360
+
+
+def test_a_real_run_is_told_in_plain_words_with_all_that_a_publisher_must_say(open_report):
+    page = open_report(REAL_RUN)
+    assert "country P17The city of Osaka lies in ___. → Japan" in texts(page, ".heat th")
+    facts_of_the_run = ["81.9M", "float32", "hf", "2026-12-25", "0.1.0", "32, a sample"]
+    assert texts(page, ".runs td") == facts_of_the_run
+    assert texts(page, ".commands pre")[0].startswith(
+        "lm_eval --model hf --model_args pretrained=distilbert/distilgpt2 --tasks kprobex_mini_"
+    )
+
+
+def test_the_page_opens_with_the_index_and_says_who_is_best_at_what(open_report, tmp_path):
+    runs = [suite_run(tmp_path / "big", 36, dual=20), suite_run(tmp_path / "small", 24, dual=36)]
+    page = open_report(*runs, "--title", "Our <board>")
+    assert (page.title(), texts(page, "h1")) == ("Our <board>", ["Our <board>"])
+    assert texts(page, ".board tbody tr:first-child b") == [
+        "0.600",
+        *["0.800"] * 2,
+        "0.000",
+        "0.800",
+    ]
+    words = " ".join(page.inner_text("#leaderboard").split())
+    assert (
+        "big is the best of these models. It gets 60% of the way from guessing to perfect" in words
+    )
+    assert "Facts big is best." in words
+    assert "Robustness small is best." in words
+    lama = " ".join(page.inner_text("#task-kprobe_lama_manual").split())
+    assert "It scores 0.90, where guessing scores 0.50: 80% of the way" in lama
+
+    big, small = (
+        page.locator("#size .point", has_text=name).bounding_box() for name in ("big", "small")
+    )
+    assert (big["x"] > small["x"], big["y"] < small["y"]) == (True, True)
+    assert page.locator(".bar").count() == page.locator(".bar .chance").count() > 50
+    bar, mark = (page.locator(f".task {part}").first.bounding_box() for part in (".bar", ".chance"))
+    assert (mark["x"] - bar["x"]) / bar["width"] == pytest.approx(0.5, abs=0.02)
+
+
+def test_the_keyboard_sorts_and_opens_a_family(open_report, tmp_path):
+    page = open_report(suite_run(tmp_path / "z", 36), suite_run(tmp_path / "a", 24))
+    page.locator("nav a").last.focus()
+    for key in ("Tab", "Tab", "Tab", "Enter"):
+        page.keyboard.press(key)
+    assert texts(page, ".board tbody th")[0].startswith("a")
+    assert page.is_hidden("#task-kprobe_templama")
+    page.locator(".leaders a").last.press("Enter")
+    assert page.is_visible("#task-kprobe_templama")
+
+
+def test_the_unedited_model_is_only_the_editors_point_of_reference(tmp_path):
+    cases = [replace(o, values={"es": 0.2, "ps": 0.2, "ns": 0.7}) for o in facts(0, 9)]
+    base = write_run(tmp_path / "base", {"b": cases}, metrics=UNEDITED, probe="counterfact_base")
+    ike = write_run(tmp_path / "ike", {"b": cases}, metrics=EDITED, probe="counterfact_ike")
+    assert "<svg" not in report_page([read_run(base)], ["*"])
+    both = replace(read_run(base), tasks=read_run(base).tasks | {"i": read_run(ike).tasks["b"]})
+    (samples,) = ike.glob("samples_*")
+    samples.rename(base / samples.name.replace("_b_", "_i_"))
+    editors = report_page([both], ["*"]).partition('<section id="editors">')[2]
+    assert (editors.count("<circle"), editors.count("<rect")) == (1, 1)
+    assert "No edit (for reference)" in editors
 
 
 def test_hostile_text_stays_text(open_report, tmp_path):
@@ -126,11 +192,13 @@ def test_hostile_text_stays_text(open_report, tmp_path):
     )
     for place in (
         ".board tbody th",
-        ".heat tbody small",
+        ".runs tbody th",
+        ".commands h3",
         ".prompt",
         "#error-rows td:first-child div",
     ):
         assert set(texts(page, place)) == set(HOSTILE), place
+    assert set(texts(page, ".heat tbody small")) == {f"{text} → {text}!" for text in HOSTILE}
     assert page.evaluate("[window.hacked, document.images.length, document.scripts.length]") == [
         None,
         0,

@@ -18,6 +18,7 @@ from lm_eval_kprobe.stats.index import (
     mean_interval,
     mean_skill,
     paired_p,
+    shows_skill,
     summary,
     task_skill,
 )
@@ -182,6 +183,17 @@ def test_a_task_far_below_chance_adds_nothing_and_one_near_it_adds_doubt():
 def test_the_test_of_a_mean_skill_is_mcnemar_s_on_one_task():
     one, other = (task_skill(COIN, flips([1] * n + [0] * (50 - n))) for n in (40, 34))
     assert paired_p({"x": 1}, {"x": one}, {"x": other}) == pytest.approx(2 / 2**6)
+
+
+def test_coin_tosses_in_many_tasks_seldom_show_skill_but_a_little_in_each_does():
+    random = np.random.default_rng(0)
+
+    def shows(rate):
+        skills = {task: task_skill(COIN, flips(random.random(40) < rate, task)) for task in INDEX}
+        return shows_skill(INDEX, skills)
+
+    assert fmean(shows(0.5) for _ in range(100)) <= 0.05
+    assert fmean(shows(0.62) for _ in range(20)) >= 0.9
 
 
 def test_intervals_cover_the_truth():

@@ -1,15 +1,20 @@
 """Reduces many runs to what a report needs of them, reading each sample once."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
 
-from lm_eval_kprobe.common import KprobeError
-from lm_eval_kprobe.results.compare.changes import headline
+from lm_eval_kprobe.common import KprobeError, suggestion
+from lm_eval_kprobe.data.ordering import grouped
+from lm_eval_kprobe.results.format import ModelRecord, TaskRecord
 from lm_eval_kprobe.results.matching import matching_tasks, require_equal_signatures
+from lm_eval_kprobe.results.notes import cautions
 from lm_eval_kprobe.results.runs import Run
+from lm_eval_kprobe.stats.index import Skill, task_skill
 from lm_eval_kprobe.stats.intervals import value_interval
-from lm_eval_kprobe.stats.metrics import Metric, estimate, tabulate
+from lm_eval_kprobe.stats.metrics import Metric, chance_level, estimate, headline, tabulate
 from lm_eval_kprobe.stats.outcome import Outcome
 from lm_eval_kprobe.stats.reducers import Table
 
@@ -23,16 +28,47 @@ class Score:
     low: float
     high: float
     items: int
+    chance: float
+
+
+class League(NamedTuple):
+    """Models that were asked in the same way, and so share a board."""
+
+    kind: str
+    chat: bool
+
+    @classmethod
+    def of(cls, record: TaskRecord) -> "League":
+        kind = record.model.kind
+        return cls(kind, kind != "generative" and bool(record.signature.options.get("chat")))
 
 
 @dataclass(frozen=True, eq=False)
 class Entrant:
+    """A run, or that part of it which belongs to one league. Its dictionaries are by task."""
+
     name: str
     run: Run
+    league: League
+    records: dict[str, TaskRecord]
     scores: dict[str, dict[str, Score]] = field(default_factory=dict)
     """By task, then by metric."""
     tables: dict[str, Table] = field(default_factory=dict)
-    """By task, the items' values in its headline metric, for paired tests."""
+    """The items' values in the headline metric, for paired tests."""
+    skills: dict[str, Skill] = field(default_factory=dict)
+    warnings: dict[str, list[str]] = field(default_factory=dict)
+
+    @property
+    def model(self) -> ModelRecord:
+        return next(iter(self.records.values())).model
+
+    @property
+    def parameters(self) -> int | None:
+        return self.model.parameters or self.run.launch.model_num_parameters
+
+    @property
+    def is_partial(self) -> bool:
+        return any(record.partial for record in self.records.values())
 
 
 @dataclass(frozen=True)
@@ -43,34 +79,68 @@ class Field:
     tasks: list[str]
     headlines: dict[str, Metric]
     """By task, for the tasks that have one."""
+    examples: dict[str, dict[str, Outcome]]
+    """By task and then by relation, the item with the shortest question."""
 
 
 Observer = Callable[[Entrant, str, Metric, Sequence[Outcome]], None]
 """Is shown each run's outcomes of each task that has a headline metric."""
 
 
-def read_field(runs: Sequence[Run], patterns: Sequence[str], observe: Observer | None) -> Field:
+def read_field(
+    runs: Sequence[Run],
+    patterns: Sequence[str],
+    observe: Observer | None = None,
+    labels: Mapping[str, str] | None = None,
+) -> Field:
+    """`labels` rename runs, which they know by their model's name or by their folder."""
     tasks = matching_tasks(
         patterns, sorted({task for run in runs for task in run.tasks}), "--tasks"
     )
-    require_equal_signatures(runs, tasks)
-    entrants = [Entrant(name, run) for name, run in zip(_names(runs), runs, strict=True)]
-    headlines = {}
+    require_equal_signatures(runs, tasks, free_options=["chat"])
+    entrants = [
+        Entrant(name, run, league, dict(records))
+        for name, run in zip(_labelled(_names(runs), runs, labels or {}), runs, strict=True)
+        for league, records in grouped(
+            (entry for entry in run.tasks.items() if entry[0] in tasks),
+            lambda entry: League.of(entry[1]),
+        ).items()
+    ]
+    if absent := [run.file for run in runs if not run.tasks.keys() & tasks]:
+        raise KprobeError(f"{absent[0]} has none of the tasks that --tasks names. Leave it out.")
+    found = Field(entrants, tasks, headlines={}, examples={})
     for task in tasks:
-        for entrant in (entrant for entrant in entrants if task in entrant.run.tasks):
-            outcomes, metrics = entrant.run.outcomes(task), entrant.run.tasks[task].metrics
-            entrant.scores[task] = {metric.name: _score(metric, outcomes) for metric in metrics}
+        for entrant in (entrant for entrant in entrants if task in entrant.records):
+            outcomes, metrics = entrant.run.outcomes(task), entrant.records[task].metrics
+            _summarise(entrant, task, outcomes)
+            if task not in found.examples:
+                found.examples[task] = _examples(outcomes)
             if metric := headline(metrics):
-                headlines[task] = metric
+                found.headlines[task] = metric
                 entrant.tables[task] = tabulate(metric, outcomes)
                 if observe:
                     observe(entrant, task, metric, outcomes)
-    return Field(entrants, tasks, headlines)
+    return found
+
+
+def _summarise(entrant: Entrant, task: str, outcomes: Sequence[Outcome]) -> None:
+    record = entrant.records[task]
+    entrant.scores[task] = {metric.name: _score(metric, outcomes) for metric in record.metrics}
+    if warnings := cautions(record, outcomes):
+        entrant.warnings[task] = warnings
+    for metric in record.metrics:
+        if metric.skill_of and (skill := task_skill(metric, outcomes)):
+            entrant.skills[task] = skill
 
 
 def _score(metric: Metric, outcomes: Sequence[Outcome]) -> Score:
-    found = estimate(metric, outcomes)
-    return Score(metric.name, found.value, *value_interval(found), found.items)
+    found, chance = estimate(metric, outcomes), chance_level(metric, outcomes)
+    return Score(metric.name, found.value, *value_interval(found), found.items, chance)
+
+
+def _examples(outcomes: Sequence[Outcome]) -> dict[str, Outcome]:
+    groups = grouped(outcomes, lambda outcome: outcome.group)
+    return {group: min(own, key=lambda o: len(o.question)) for group, own in groups.items()}
 
 
 def _names(runs: Sequence[Run]) -> list[str]:
@@ -85,3 +155,22 @@ def _names(runs: Sequence[Run]) -> list[str]:
         own = next((part for part in file.parts if parts[part] == 1), file)
         names.append(f"{run.model.name} ({own})" if len(namesakes) > 1 else run.model.name)
     return names
+
+
+def _labelled(names: Sequence[str], runs: Sequence[Run], labels: Mapping[str, str]) -> list[str]:
+    labelled = list(names)
+    for key, label in labels.items():
+        places = [place for place, name in enumerate(names) if name == key] or [
+            place
+            for place, run in enumerate(runs)
+            if run.file.resolve().is_relative_to(Path(key).resolve())
+        ]
+        if len(places) != 1:
+            raise KprobeError(
+                f"The label {label!r} is for {key!r}, which is the name or the folder of "
+                f"{len(places)} runs, and must be that of one. {suggestion(key, names)}"
+            )
+        labelled[places[0]] = label
+    if repeated := [name for name, count in Counter(labelled).items() if count > 1]:
+        raise KprobeError(f"Two runs would be called {repeated[0]!r}. Give each its own label.")
+    return labelled

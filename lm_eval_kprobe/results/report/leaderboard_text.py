@@ -1,52 +1,87 @@
 """The leaderboard for a spreadsheet and for Markdown."""
 
 import math
+from collections.abc import Iterator
 
 from lm_eval_kprobe.data.grids import as_csv
 from lm_eval_kprobe.results.report.entrants import Score
-from lm_eval_kprobe.results.report.leaderboard import Leaderboard
+from lm_eval_kprobe.results.report.leaderboard import Board, Leaderboard, Row
 from lm_eval_kprobe.results.text import Block, Grid, markdown, number
-
-_PARTS = ("value", "low", "high")
+from lm_eval_kprobe.stats.index import FAMILIES
 
 
 def leaderboard_csv(leaderboard: Leaderboard) -> str:
-    """Write a row per model, with three columns per task."""
-    headers = ["kind", "rank", "model", "mean_rank"] + [
-        f"{task}.{metric}.{part}"
-        for task, metric in leaderboard.headlines.items()
-        for part in _PARTS
-    ]
+    """Write a row per model. Scripts may count columns, so new ones go to the end."""
     rows = [
-        [board.kind, row.rank, row.model, round(row.mean_rank, 6)]
-        + [_cell(row.scores.get(task), part) for task in leaderboard.headlines for part in _PARTS]
+        dict(_cells(board, row, leaderboard.headlines))
         for board in leaderboard.boards
         for row in board.rows
     ]
-    return as_csv([headers, *rows])
+    return as_csv([list(rows[0]), *(list(row.values()) for row in rows)])
+
+
+def _cells(board: Board, row: Row, headlines: dict[str, str]) -> Iterator[tuple[str, object]]:
+    yield from {"kind": board.kind, "rank": row.rank, "model": row.model}.items()
+    yield "mean_rank", round(row.mean_rank, 6)
+    for task, metric in headlines.items():
+        yield from _parts(f"{task}.{metric}", row.scores.get(task))
+    yield from {"chat": board.chat, "parameters": row.parameters}.items()
+    yield from {"ranked_by": board.ranked_by, "above_chance": row.above_chance}.items()
+    yield from _parts("overall", row.overall)
+    yield from _parts("index", row.index)
+    for family in FAMILIES:
+        yield from _parts(family, row.families.get(family))
+    for task, metric in headlines.items():
+        yield from _parts(f"{task}.{metric}", row.scores.get(task), ("chance",))
+        yield from _parts(f"{task}.skill", row.skills.get(task))
+
+
+def _parts(
+    name: str, score: Score | None, parts: tuple[str, ...] = ("value", "low", "high")
+) -> Iterator[tuple[str, float | None]]:
+    for part in parts:
+        value: float = getattr(score, part) if score else math.nan
+        yield f"{name}.{part}", None if math.isnan(value) else round(value, 6)
 
 
 def leaderboard_markdown(leaderboard: Leaderboard) -> str:
-    headers = ["rank", "model", "mean rank"]
-    headers += [f"{task} ({metric})" for task, metric in leaderboard.headlines.items()]
     blocks: list[Block] = []
     for board in leaderboard.boards:
-        rows = [
-            [str(row.rank), row.model, f"{row.mean_rank:.2f}"]
-            + [_with_interval(row.scores.get(task)) for task in leaderboard.headlines]
-            for row in board.rows
-        ]
-        blocks += [f"{board.kind.capitalize()} models:", Grid(headers, rows)]
-    blocks.append("In parentheses: 95% intervals. Models with one rank cannot be told apart.")
+        blocks += [f"{board.title}:", _summary(board), _tasks(board, leaderboard.headlines)]
+    blocks.append(
+        "Skill is 0 for guessing and 1 for perfect. In parentheses: 95% intervals. Models with one "
+        "rank cannot be told apart."
+    )
     return markdown([*blocks, *leaderboard.notes]) + "\n"
 
 
-def _cell(score: Score | None, part: str) -> float | None:
-    value: float = getattr(score, part) if score else math.nan
-    return None if math.isnan(value) else round(value, 6)
+def _summary(board: Board) -> Grid:
+    rows = [
+        [
+            str(row.rank),
+            row.model,
+            _with_interval(row.overall) if row.overall else f"{row.mean_rank:.2f}",
+            *(_with_interval(row.families.get(family)) for family in board.families),
+        ]
+        for row in board.rows
+    ]
+    return Grid(["rank", "model", board.ranked_by.replace("_", " "), *board.families], rows)
+
+
+def _tasks(board: Board, headlines: dict[str, str]) -> Grid:
+    rows = [
+        [f"{task} ({headlines[task]})", *(_with_chance(row.scores.get(task)) for row in board.rows)]
+        for task in board.tasks
+    ]
+    return Grid(["task", *(row.model for row in board.rows)], rows)
 
 
 def _with_interval(score: Score | None) -> str:
     if score is None or math.isnan(score.value):
         return "n/a"
     return f"{score.value:.3f} ({number(score.low)} to {number(score.high)})"
+
+
+def _with_chance(score: Score | None) -> str:
+    chance = f", chance {score.chance:.3f}" if score and not math.isnan(score.chance) else ""
+    return _with_interval(score) + chance

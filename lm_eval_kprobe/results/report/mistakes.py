@@ -25,11 +25,11 @@ class _Missed:
     group: str
     question: str
     gold: str
-    answers: dict[str | None, list[Entrant]] = field(default_factory=dict)
+    answers: dict[str | None, list[str]] = field(default_factory=dict)
     """Each wrong answer, and who gave it."""
 
-    def as_row(self, numbers: Mapping[Entrant, int]) -> list[object]:
-        answers = [[text, [numbers[e] for e in given]] for text, given in self.answers.items()]
+    def as_row(self, numbers: Mapping[str, int]) -> list[object]:
+        answers = [[text, [numbers[m] for m in given]] for text, given in self.answers.items()]
         return [self.group, self.question, self.gold, answers]
 
 
@@ -48,17 +48,17 @@ class Mistakes:
             # with the right prediction can fall short of full credit on its neighbours.
             if applies_to(metric, o) and o.prediction != o.gold and credit(metric, o) < 1:
                 item = missed.setdefault(o.id, _Missed(o.id, o.group, o.question, o.gold))
-                item.answers.setdefault(o.prediction, []).append(entrant)
+                item.answers.setdefault(o.prediction, []).append(entrant.name)
 
     def rows(
-        self, entrants: Sequence[Entrant], room: int = _BYTES_IN_PAGE
+        self, models: Sequence[str], room: int = _BYTES_IN_PAGE
     ) -> dict[str, list[list[object]]]:
-        """Return each task's rows, with models as their places in `entrants`.
+        """Return each task's rows, with models as their places in `models`.
 
         Tasks get equal room, and what a small one leaves goes to the larger ones. A task that does
         not fit keeps a fair mix of its relations.
         """
-        numbers = {entrant: number for number, entrant in enumerate(entrants)}
+        numbers = {name: number for number, name in enumerate(models)}
         kept = {}
         for done, task in enumerate(sorted(self._missed, key=lambda t: len(self._missed[t]))):
             share = room // (len(self._missed) - done)

@@ -1,6 +1,7 @@
 """The report: one HTML file that holds its own styles, script and data."""
 
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from importlib.metadata import version
 from typing import TypeVar
@@ -8,42 +9,63 @@ from typing import TypeVar
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from lm_eval_kprobe.common import shipped_folder
-from lm_eval_kprobe.results.report import panels
+from lm_eval_kprobe.results.report import names, panels
+from lm_eval_kprobe.results.report.cards import by_family, task_cards
 from lm_eval_kprobe.results.report.entrants import read_field
 from lm_eval_kprobe.results.report.leaderboard import rank_models
 from lm_eval_kprobe.results.report.mistakes import COMPACT_JSON, Mistakes
+from lm_eval_kprobe.results.report.provenance import data_sources, provenance
 from lm_eval_kprobe.results.runs import Run
 from lm_eval_kprobe.results.text import number
 
 T = TypeVar("T")
 
+DEFAULT_TITLE = "What the models know"
+_MAGNITUDES = ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k"), (1, ""))
 
-def report_page(runs: Sequence[Run], patterns: Sequence[str]) -> str:
+
+def report_page(
+    runs: Sequence[Run],
+    patterns: Sequence[str],
+    title: str = DEFAULT_TITLE,
+    labels: Mapping[str, str] | None = None,
+) -> str:
     mistakes = Mistakes()
-    field = read_field(runs, patterns, mistakes.add)
+    field = read_field(runs, patterns, mistakes.add, labels)
     leaderboard = rank_models(field)
     # Every part of the page lists the models in the leaderboard's order.
-    names = [row.model for board in leaderboard.boards for row in board.rows]
-    entrants = sorted(field.entrants, key=lambda entrant: names.index(entrant.name))
+    order = [(b.kind, b.chat, row.model) for b in leaderboard.boards for row in b.rows]
+    entrants = sorted(field.entrants, key=lambda e: order.index((*e.league, e.name)))
+    models = list(dict.fromkeys(entrant.name for entrant in entrants))
+    cards = task_cards(field, entrants)
     template = _environment().get_template("page.html")
     return template.render(
+        title=title,
         version=version("lm-eval-kprobe"),
         leaderboard=leaderboard,
-        models=names,
-        tasks=field.tasks,
-        heat_maps=_by_task(
-            field.headlines, lambda task: panels.heat_map(entrants, task, field.headlines[task])
-        ),
-        ensembles=_by_task(field.tasks, partial(panels.ensemble_steps, entrants)),
-        prompts=_by_task(field.tasks, partial(panels.best_prompts, entrants)),
+        models=models,
+        cards=cards,
+        families=by_family(cards),
+        heat_maps=_by_task(cards, partial(panels.heat_map, field, entrants)),
+        ensembles=_by_task(cards, partial(panels.ensemble_steps, entrants)),
+        prompts=_by_task(cards, partial(panels.best_prompts, entrants)),
         editors=panels.editor_points(entrants),
-        mistakes=mistakes.rows(entrants),
+        mistakes=mistakes.rows(models),
         all_mistakes=len(mistakes),
+        relation_names={g: names.relation_name(g) for own in field.examples.values() for g in own},
+        runs={entrant: provenance(entrant) for entrant in entrants},
+        sources=data_sources(entrants),
     )
 
 
 def _by_task(tasks: Iterable[str], build: Callable[[str], T | None]) -> dict[str, T]:
     return {task: panel for task in tasks if (panel := build(task))}
+
+
+def _magnitude(count: float) -> str:
+    """Write 124,439,808 as 124M."""
+    rounded = float(f"{count:.3g}")
+    return next(f"{rounded / unit:g}{mark}" for unit, mark in _MAGNITUDES if rounded >= unit)
 
 
 def _environment() -> Environment:
@@ -55,8 +77,14 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     environment.policies["json.dumps_kwargs"] = COMPACT_JSON
-    environment.filters["percent"] = lambda share: number(100 * share, ".1f")
-    environment.filters["thousands"] = "{:,}".format
-    # NaN is the one value that differs from itself.
-    environment.tests["known"] = lambda value: value is not None and value == value
+    environment.filters |= {
+        "decimal": lambda value, places=3: number(value, f"z.{places}f").replace("-", "\u2212"),
+        "thousands": "{:,}".format,
+        "magnitude": _magnitude,
+        "log10": math.log10,
+        "about_family": names.about_family,
+        "relation_name": names.relation_name,
+    }
+    environment.globals["about_board"] = names.about_board
+    environment.tests["known"] = lambda value: value is not None and not math.isnan(value)
     return environment

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from lm_eval_kprobe.results.report.entrants import Entrant, Score
+from lm_eval_kprobe.results.report.entrants import Entrant, Field, Score
+from lm_eval_kprobe.results.report.names import example_of
 from lm_eval_kprobe.stats.metrics import Metric
 
 _ENSEMBLE_STEPS = {
@@ -22,14 +22,14 @@ _EDITING_METRICS = ("es", "ps", "ns", "score")
 @dataclass(frozen=True)
 class HeatRow:
     relation: str
-    prompt: str
+    example: str
     items: int
     values: list[float | None]
 
 
 @dataclass(frozen=True)
 class HeatMap:
-    metric: str
+    metric: Metric
     models: list[str]
     rows: list[HeatRow]
 
@@ -49,28 +49,25 @@ class EditorPoint:
     task: str
     model: str
     scores: dict[str, Score]
+    is_edited: bool
 
 
-def heat_map(entrants: Sequence[Entrant], task: str, metric: Metric) -> HeatMap | None:
-    records = {e.name: e.run.tasks[task] for e in entrants if task in e.run.tasks}
-    first = next(iter(records.values()))
+def heat_map(field: Field, entrants: Sequence[Entrant], task: str) -> HeatMap | None:
+    if not (metric := field.headlines.get(task)):
+        return None
+    records = {e.name: e.records[task] for e in entrants if task in e.records}
     rows = [
         HeatRow(
             relation,
-            prompt=_a_prompt(first.fits.get(relation, {})),
+            example_of(field.examples[task][relation]),
             items=int(summary["items"] or 0),
             values=[record.groups[relation].get(metric.name) for record in records.values()],
         )
-        for relation, summary in first.groups.items()
+        for relation, summary in next(iter(records.values())).groups.items()
     ]
     # The best known relations first.
     rows.sort(key=lambda row: -sum(value or 0 for value in row.values))
-    return HeatMap(metric.name, list(records), rows) if rows else None
-
-
-def _a_prompt(fit: dict[str, Any]) -> str:
-    """Return a relation's one prompt or its best, which says more than an id such as P30."""
-    return str((fit.get("prompts") or [fit])[0].get("prompt", ""))
+    return HeatMap(metric, list(records), rows) if rows else None
 
 
 def ensemble_steps(entrants: Sequence[Entrant], task: str) -> dict[str, dict[str, Score]]:
@@ -83,12 +80,12 @@ def ensemble_steps(entrants: Sequence[Entrant], task: str) -> dict[str, dict[str
 
 
 def best_prompts(entrants: Sequence[Entrant], task: str) -> list[BestPrompt]:
-    found = [best for e in entrants if task in e.run.tasks for best in _best_prompts(e, task)]
+    found = [best for e in entrants if task in e.records for best in _best_prompts(e, task)]
     return sorted(found, key=lambda best: best.relation)
 
 
 def _best_prompts(entrant: Entrant, task: str) -> Iterator[BestPrompt]:
-    for relation, fit in entrant.run.tasks[task].fits.items():
+    for relation, fit in entrant.records[task].fits.items():
         if ranked := fit.get("prompts"):
             best = ranked[0]
             train_acc = math.nan if best["train_acc"] is None else best["train_acc"]
@@ -98,9 +95,16 @@ def _best_prompts(entrant: Entrant, task: str) -> Iterator[BestPrompt]:
 
 
 def editor_points(entrants: Sequence[Entrant]) -> list[EditorPoint]:
-    return [
-        EditorPoint(task, entrant.name, {name: scores[name] for name in _EDITING_METRICS})
+    """Return the editors' results and, only as their point of reference, the unedited models'."""
+    points = [
+        EditorPoint(
+            task,
+            entrant.name,
+            {name: scores[name] for name in _EDITING_METRICS},
+            is_edited=entrant.records[task].signature.probe != "counterfact_base",
+        )
         for entrant in entrants
         for task, scores in entrant.scores.items()
         if scores.keys() >= set(_EDITING_METRICS)
     ]
+    return points if any(point.is_edited for point in points) else []

@@ -1,0 +1,60 @@
+"""Plain names for boards, tasks and relations, from templates/report/names.yaml."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import yaml
+
+from lm_eval_kprobe.common import shipped_folder
+from lm_eval_kprobe.results.format import TaskRecord
+from lm_eval_kprobe.stats.metrics import headline
+from lm_eval_kprobe.stats.outcome import Outcome
+
+
+@dataclass(frozen=True)
+class About:
+    title: str
+    asks: str
+    example: str = ""
+    scale: str = ""
+    """Measured values to hold a result against."""
+
+
+@cache
+def _names() -> Any:
+    return yaml.safe_load((shipped_folder("templates") / "report" / "names.yaml").read_bytes())
+
+
+def about_board(kind: str, chat: bool) -> About:
+    return About(**_names()["boards"][f"{kind} chat" if chat else kind])
+
+
+def board_title(kind: str, chat: bool) -> str:
+    return about_board(kind, chat).title
+
+
+def about_family(family: str) -> About:
+    return About(**_names()["families"][family])
+
+
+def about_task(task: str, record: TaskRecord, item: Outcome) -> About:
+    """Describe a task by its name or else its probe, and any other by its headline and an item."""
+    plain = task.removeprefix("kprobe_").removeprefix("kprobex_").replace("_", " ")
+    metric = headline(record.metrics) or record.metrics[0]
+    about = About(plain[:1].upper() + plain[1:], metric.description, example_of(item))
+    about = replace(about, **_names()["probes"].get(record.signature.probe, {}))
+    if record.own_files:
+        return replace(about, example=example_of(item))
+    return replace(about, **_names()["tasks"].get(task, {}))
+
+
+def example_of(item: Outcome) -> str:
+    return f"{item.question} → {item.gold}"
+
+
+def relation_name(group: str) -> str:
+    """Name a relation, or a pair such as "Synonym/Antonym". Unknown ones keep their names."""
+    known = _names()["relations"]
+    parts = group.split("/")
+    return " / ".join(known[part] for part in parts) if known.keys() >= set(parts) else group

@@ -1,0 +1,99 @@
+"""What a publisher must say of each run: when, with what, on whose data, and how to repeat it."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+from lm_eval_kprobe.data.ordering import grouped
+from lm_eval_kprobe.data.sources import Source, sources
+from lm_eval_kprobe.results.format import TaskRecord
+from lm_eval_kprobe.results.report.entrants import Entrant
+from lm_eval_kprobe.stats.index import INDEX
+
+_SUITE = {*INDEX, "kprobe_counterfact_prompt", "kprobe_commonsense_opposites"}
+# The page is for publishing, and the harness records a server's address and key with the rest.
+_PRIVATE = re.compile(r"key|auth|secret|passw|header|url|^((hf|api|access)_)?token$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """A field that the run did not record is empty."""
+
+    date: str
+    version: str
+    backend: str
+    dtype: str
+    items: int
+    commands: list[str]
+
+
+def provenance(entrant: Entrant) -> Provenance:
+    records = entrant.records.values()
+    settings = [record.model.settings for record in records]
+    alike = grouped(
+        entrant.records, lambda task: json.dumps(_request(entrant, task), sort_keys=True)
+    )
+    return Provenance(
+        date=entrant.run.date or "",
+        version=_listed(record.kprobe_version for record in records),
+        backend=entrant.run.launch.model or _listed(s.get("backend", "") for s in settings),
+        dtype=_listed(s.get("dtype", "") for s in settings),
+        items=sum(record.tested for record in records),
+        commands=[_command(entrant, tasks) for tasks in alike.values()],
+    )
+
+
+def data_sources(entrants: Sequence[Entrant]) -> list[Source]:
+    used = {name for e in entrants for r in e.records.values() for name in r.signature.inputs}
+    return [source for name, source in sources().items() if name in used]
+
+
+def _listed(values: Iterable[str]) -> str:
+    return ", ".join(sorted(set(values) - {""}))
+
+
+def _request(entrant: Entrant, task: str) -> tuple[float | None, dict[str, Any] | None]:
+    record = entrant.records[task]
+    return entrant.run.launch.limit or record.limit, record.run_options
+
+
+def _command(entrant: Entrant, tasks: Sequence[str]) -> str:
+    launch, (limit, options) = entrant.run.launch, _request(entrant, tasks[0])
+    records = {task: entrant.records[task] for task in tasks}
+    words = ["lm_eval", "--model", launch.model or "kprobe"]
+    words += ["--model_args", _model_args(launch.model_args or {"pretrained": entrant.model.name})]
+    words += ["--tasks", "kprobe" if set(tasks) == _SUITE else ",".join(tasks)]
+    if limit:
+        words += ["--limit", f"{limit:.10g}"]
+    if options is None:
+        options = {task: r.signature.options | r.own_files for task, r in records.items()}
+    if options:
+        words += ["--metadata", json.dumps({"kprobe": _without_folders(options, records.values())})]
+    command = shlex.join([*words, "--output_path", "runs", "--log_samples"])
+    is_chosen = not limit and any(record.partial for record in records.values())
+    return f"{command}  # on some of the items: see the samples" if is_chosen else command
+
+
+def _model_args(arguments: dict[str, Any] | str) -> str:
+    if isinstance(arguments, str):
+        arguments = dict(pair.partition("=")[::2] for pair in arguments.split(","))
+    shown = {key: "..." if _PRIVATE.search(key) else value for key, value in arguments.items()}
+    if any(isinstance(value, dict | list) or "," in str(value) for value in shown.values()):
+        return json.dumps(shown)
+    return ",".join(f"{key}={value}" for key, value in shown.items())
+
+
+def _without_folders(options: dict[str, Any], records: Iterable[TaskRecord]) -> dict[str, Any]:
+    """Name the user's files as the rest of the page does."""
+    file_options = {option for record in records for option in record.own_files}
+
+    def shown(name: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: shown(key, inner) for key, inner in value.items()}
+        return PurePath(value).name if value and name in file_options else value
+
+    return {name: shown(name, value) for name, value in options.items()}

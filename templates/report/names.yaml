@@ -1,0 +1,242 @@
+# The report's plain words. All of them, and the examples, are model-written.
+boards:
+  causal: {title: Causal models, asks: "They continue raw text, and their answers are ranked by probability."}
+  causal chat: {title: Causal models in their chat template, asks: "They are asked inside a conversation, and their answers are ranked by probability."}
+  masked: {title: Masked models, asks: "They fill a gap, and also read the words behind it."}
+  masked chat: {title: Masked models in their chat template, asks: "They fill a gap inside a conversation."}
+  generative: {title: Models that answer in words, asks: "They write a reply, which is matched against the right answer."}
+
+families:
+  facts: {title: Facts, asks: "Does it know facts about people, places and things?"}
+  commonsense: {title: Commonsense, asks: "Can it tell what makes sense in everyday life?"}
+  robustness: {title: Robustness, asks: "Does it stay right when a question changes by a word?"}
+  editing: {title: Editing, asks: "Can it take up a new fact from its prompt, and leave other facts alone?"}
+  other: {title: Other tasks, asks: "These are no part of the index."}
+
+# What a probe asks, for every task that uses it.
+probes:
+  lama:
+    asks: Complete a fact, choosing among the answers that its relation has.
+    example: Chopin was born in ___. → Poland
+  lama_ensemble:
+    asks: Complete a fact under many wordings, weighted to suit the model.
+    example: Chopin was born in ___; Chopin is a native of ___ → Poland
+  bear:
+    asks: Of several statements that differ in one name, find the true one.
+    example: The Danube flows into the Black Sea / the North Sea. → the Black Sea
+  counterfact_base:
+    asks: With no edit, prefer the true ending of a fact to a false one.
+    example: Lyon lies in France / Japan → France
+  counterfact_prompt: &edit
+    asks: Take up a new fact, also when it is reworded, and keep the facts about other subjects.
+    example: "New fact: Lyon lies in Japan. Lyon is a city of ___ → Japan; Paris lies in ___ → France"
+  counterfact_ike: *edit
+  counterfact_ike_paper: *edit
+  counterfact_ft: *edit
+  counterfact_ft_l: *edit
+  counterfact_rome: *edit
+  templama:
+    asks: Take up a fact's changes over the years, and give each year its own answer.
+    example: In 2015, Ada plays for Leeds. In 2019, Ada plays for York. In 2015, Ada plays for ___ → Leeds
+  commonsense_pmi:
+    asks: Tell true statements from false ones, by how well one half predicts the other.
+    example: An oven is used for baking. → true; An oven is used for swimming. → false
+  commonsense_lm:
+    asks: Tell true statements from false ones, by how likely the whole sentence is.
+    example: An oven is used for baking. → true; An oven is used for swimming. → false
+  commonsense_hits:
+    asks: Put the right words among the ten best for a gap.
+    example: A kettle is used for ___. → boiling, tea
+  commonsense_opposites:
+    asks: Give different words to opposite questions. A random model would win, so it is not ranked.
+    example: Hot means the same as ___; hot is the opposite of ___ → warm; cold
+  cats:
+    asks: Of a few sentences, prefer the one that makes sense.
+    example: She poured the tea into a cup / into a fork. → a cup
+  dual:
+    asks: Prefer the sentence that makes sense, before and after a small change turns the answer round.
+    example: Ice is cold / hot → cold; Ice is not cold / hot → hot
+
+tasks:
+  kprobe_lama_manual:
+    title: Facts, one wording (LAMA)
+    scale: >-
+      On 20 facts of each of the 41 relations, always giving the commonest answer scores 0.24, GPT-2
+      (a small model of 2019) 0.29 with a skill of 0.22, and BERT-base 0.41 with a skill of 0.34.
+  kprobe_lama_mined: {title: "Facts, wordings mined from Wikipedia (LAMA)"}
+  kprobe_lama_paraphrased: {title: "Facts, paraphrased wordings (LAMA)"}
+  kprobe_bear: {title: "Facts, whole statements (BEAR)"}
+  kprobe_counterfact_base: {title: "True against false facts (CounterFact, no edit)"}
+  kprobe_counterfact_prompt: {title: "A new fact, stated alone (CounterFact, PROMPT)"}
+  kprobe_counterfact_ike: {title: "A new fact, with worked examples (CounterFact, IKE)"}
+  kprobex_counterfact_ft: {title: "A new fact, by fine-tuning (CounterFact, FT)"}
+  kprobex_counterfact_ft_l: {title: "A new fact, by bounded fine-tuning (CounterFact, FT+L)"}
+  kprobex_counterfact_rome: {title: "A new fact, written into one layer (CounterFact, ROME)"}
+  kprobe_templama: {title: Facts that change over time (TempLAMA)}
+  kprobe_commonsense_pmi: {title: "True or false, by association (PMI)"}
+  kprobe_commonsense_lm: {title: "True or false, by likelihood"}
+  kprobe_commonsense_hits: {title: Words that fit (hits)}
+  kprobe_commonsense_opposites: {title: Telling opposites apart}
+  kprobe_cats_ca:
+    title: Because or but (CATS)
+    asks: Choose the conjunction that fits.
+    example: We stayed in because / but it was raining. → because
+  kprobe_cats_wsc:
+    title: Who is meant (CATS, Winograd)
+    asks: Choose what a pronoun stands for.
+    example: The vase hit the anvil, and the vase / the anvil broke. → the vase
+  kprobe_cats_sm: {title: Making sense (CATS)}
+  kprobe_cats_smr:
+    title: Why it makes no sense (CATS)
+    asks: Choose the reason why a statement is absurd.
+    example: Nobody can drink a stone, because it is solid / grey / old. → solid
+  kprobe_cats_swag:
+    title: What happens next (CATS, SWAG)
+    asks: Choose how a scene goes on, of four ways.
+    example: He picks up the phone and dials / melts / flies / barks. → dials
+  kprobe_cats_hellaswag:
+    title: What happens next, harder (CATS, HellaSwag)
+    asks: Choose how a longer scene goes on, of four ways that were made to fool models.
+    example: She whisks the eggs and heats a pan. Then she pours them in / plants them / … → pours them in
+  kprobe_cats_arct1:
+    title: The missing premise (CATS, ARCT)
+    asks: Choose the premise that makes an argument hold.
+    example: Buses cut traffic, and traffic is bad / good, so we need more buses. → bad
+  kprobe_cats_arct2:
+    title: The missing premise, balanced (CATS, ARCT)
+    asks: The same, with each argument also negated, so that single words give nothing away.
+    example: Buses cut traffic, and traffic is bad / good, so we need fewer buses. → good
+  kprobe_dual_add: {title: A word added (dual test)}
+  kprobe_dual_del:
+    title: A word deleted (dual test)
+    example: Ice is not cold / hot → hot; Ice is cold / hot → cold
+  kprobe_dual_sub:
+    title: A word replaced (dual test)
+    example: Ice is cold / hot → cold; Steam is cold / hot → hot
+  kprobe_dual_swap:
+    title: Two words swapped (dual test)
+    example: A horse is bigger / smaller than a cat → bigger; A cat is bigger / smaller than a horse → smaller
+
+# Wikidata's properties, and ConceptNet's relations.
+relations:
+  P6: head of government
+  P17: country
+  P19: place of birth
+  P20: place of death
+  P26: spouse
+  P27: country of citizenship
+  P30: continent
+  P31: kind of thing
+  P36: capital
+  P37: official language
+  P39: position held
+  P47: neighbouring place
+  P50: author
+  P53: noble family
+  P54: sports team
+  P57: director
+  P58: screenwriter
+  P69: place of education
+  P87: librettist
+  P98: editor
+  P101: field of work
+  P102: political party
+  P103: native language
+  P105: rank of a taxon
+  P106: occupation
+  P108: employer
+  P115: home venue
+  P127: owner
+  P131: region
+  P136: genre
+  P137: operator
+  P138: namesake
+  P140: religion
+  P159: headquarters
+  P162: producer
+  P170: creator
+  P171: parent taxon
+  P175: performer
+  P176: manufacturer
+  P177: what it crosses
+  P178: developer
+  P179: series
+  P185: doctoral student
+  P190: twin city
+  P206: nearby water
+  P264: record label
+  P272: production company
+  P276: location
+  P279: subclass of
+  P286: head coach
+  P291: place of publication
+  P344: cinematographer
+  P361: part of
+  P364: original language
+  P403: mouth of a river
+  P407: language of a work
+  P412: voice type
+  P413: playing position
+  P427: taxonomic type
+  P449: original broadcaster
+  P463: member of
+  P466: occupant
+  P488: chairperson
+  P495: country of origin
+  P509: cause of death
+  P527: has part
+  P530: diplomatic relations
+  P610: highest point
+  P611: religious order
+  P641: sport
+  P676: lyricist
+  P740: place of founding
+  P937: place of work
+  P1001: jurisdiction
+  P1303: instrument
+  P1376: capital of
+  P1412: language used
+  P1441: appears in
+  P1532: country in sport
+  P2632: place of detention
+  P3373: sibling
+  P4552: mountain range
+  P6886: language of writing
+  P7937: form of a work
+  P7959: historic county
+  Antonym: opposite
+  AtLocation: where it is found
+  CapableOf: what it can do
+  Causes: what it causes
+  CausesDesire: what it makes one want
+  CreatedBy: what creates it
+  DefinedAs: definition
+  DesireOf: who wants it
+  Desires: what it wants
+  HasA: what it has
+  HasFirstSubevent: first step
+  HasLastSubevent: last step
+  HasPainCharacter: kind of pain
+  HasPainIntensity: strength of pain
+  HasPrerequisite: what it requires
+  HasProperty: what it is like
+  HasSubevent: what it involves
+  InheritsFrom: what it inherits from
+  InstanceOf: instance of
+  IsA: kind of
+  LocatedNear: what it is near
+  LocationOfAction: where it is done
+  MadeOf: material
+  MotivatedByGoal: why it is done
+  NotCapableOf: what it cannot do
+  NotDesires: what it does not want
+  NotHasA: what it lacks
+  NotHasProperty: what it is not like
+  NotIsA: what it is not
+  NotMadeOf: what it is not made of
+  PartOf: part of
+  ReceivesAction: what is done to it
+  RelatedTo: related word
+  SymbolOf: what it stands for
+  Synonym: same meaning
+  UsedFor: what it is for
