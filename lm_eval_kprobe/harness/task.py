@@ -13,6 +13,7 @@ from lm_eval.filters import build_filter_ensemble
 
 from lm_eval_kprobe.common import KprobeError, log, print_errors_plainly, warn_once
 from lm_eval_kprobe.harness.catalog import check_options, tags_of
+from lm_eval_kprobe.harness.index import fill_in_the_index
 from lm_eval_kprobe.harness.runners import runner_for
 from lm_eval_kprobe.probes.base import Item
 from lm_eval_kprobe.results.format import sample_doc
@@ -21,6 +22,7 @@ from lm_eval_kprobe.results.saving import as_reported
 from lm_eval_kprobe.running.definition import define_task
 from lm_eval_kprobe.running.option_checks import check_names, check_wrapping
 from lm_eval_kprobe.running.plan import LoadedTask, Plan
+from lm_eval_kprobe.stats.metrics import with_skill
 from lm_eval_kprobe.stats.outcome import Outcome
 
 REQUEST_TYPE = "kprobe"
@@ -31,7 +33,7 @@ class ProbeTask(Task):
 
     OUTPUT_TYPE = REQUEST_TYPE
     plan: Plan
-    _result: Result
+    result: Result
     _outcomes: dict[str, Outcome]
 
     def __init__(self, config: dict[str, Any]) -> None:
@@ -93,7 +95,7 @@ class ProbeTask(Task):
             yield number, {"id": item.id, "question": item.question, "gold": item.gold}
 
     def accept(self, result: Result) -> None:
-        self._result = result
+        self.result = result
         self._outcomes = {outcome.id: outcome for outcome in result.outcomes}
 
     def prediction(self, doc: dict[str, Any]) -> str | None:
@@ -104,18 +106,22 @@ class ProbeTask(Task):
         # The doc is the one part of a logged sample that the harness stores as structured JSON.
         doc.update(sample_doc(outcome))
         # NAME_stderr must follow NAME, to overwrite the "N/A" that the harness puts there.
-        return {name: outcome.values.get(name) for name in as_reported(self._result.metrics)}
+        return {name: outcome.values.get(name) for name in as_reported(self.result.metrics)}
 
     def aggregation(self) -> dict[str, Callable[[object], float | str]]:
-        return {name: _constant(value) for name, value in as_reported(self._result.metrics).items()}
+        return {name: _constant(value) for name, value in as_reported(self.result.metrics).items()}
 
     def higher_is_better(self) -> dict[str, bool]:
-        return {metric.name: metric.higher_is_better for metric in self._loaded.probe.metrics}
+        return {
+            metric.name: metric.higher_is_better
+            for metric in with_skill(self._loaded.probe.metrics)
+        }
 
     def dump_config(self) -> dict[str, Any]:
         config: dict[str, Any] = super().dump_config()
-        if hasattr(self, "_result"):
-            config["metadata"]["kprobe"] = self._result.record.model_dump(mode="json")
+        if hasattr(self, "result"):
+            record = self.result.record.model_copy(update={"run_options": self.run_options})
+            config["metadata"]["kprobe"] = record.model_dump(mode="json")
         return config
 
     def override_metric(self, metric_name: str) -> None:
@@ -166,3 +172,4 @@ def _constant(value: float | str) -> Callable[[object], float | str]:
 
 # The evaluator calls the method named after the request type, on whatever backend is in use.
 setattr(LM, REQUEST_TYPE, _answer_requests)
+fill_in_the_index()

@@ -7,6 +7,7 @@ from typing import Literal, cast
 from weakref import ref
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.models.base import Model
@@ -73,6 +74,17 @@ def readable(model: Model, words: Sequence[str]) -> list[bool]:
 def answer_scores(scores: Scores, kind: ModelKind) -> Floats:
     """Sum a causal model's tokens. Masks are filled independently, so average those."""
     return scores.means if kind == "masked" else scores.totals
+
+
+def per_token(scores: Scores) -> Floats:
+    """Return the mean token log-probabilities, which are NaN if the backend has no tokenizer."""
+    return np.full(len(scores.totals), np.nan) if scores.token_counts is None else scores.means
+
+
+def logp(right_texts: ArrayLike) -> dict[str, float]:
+    """Return an item's value `logp`, from its right texts' mean token log-probabilities if any."""
+    means = np.asarray(right_texts, dtype=np.float64)
+    return {"logp": float(means.mean())} if means.size and not np.isnan(means).any() else {}
 
 
 def winner(scores: Floats) -> int | None:

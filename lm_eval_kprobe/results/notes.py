@@ -76,6 +76,6 @@ def _doubts_of_skill(metric: Metric, basis: Metric, outcomes: Sequence[Outcome])
     elif not is_above_chance([metric], outcomes):
         low, high = value_interval(skill)
         yield (
-            f"The result is not above chance: skill is {skill.value:.2f} "
-            f"(95% interval {low:.2f} to {high:.2f}) on {skill.items:,} items."
+            f"As far as {skill.items:,} items show, the result is not above chance: skill is "
+            f"{skill.value:z.2f} (95% interval {low:z.2f} to {high:z.2f})."
         )

@@ -11,7 +11,7 @@ from lm_eval_kprobe.probes.base import Fit, Item
 from lm_eval_kprobe.results.format import ModelRecord, TaskRecord
 from lm_eval_kprobe.results.in_memory import Result
 from lm_eval_kprobe.running.plan import Plan
-from lm_eval_kprobe.stats.metrics import Metric, estimate
+from lm_eval_kprobe.stats.metrics import Metric, estimate, with_skill
 from lm_eval_kprobe.stats.outcome import Outcome
 
 
@@ -24,6 +24,7 @@ def summarise(
     seconds: float,
 ) -> Result:
     probe = plan.task.probe
+    declared = with_skill(probe.metrics)
     outcomes, overall = probe.finish(outcomes)
     counts = Counter(probe.counts)
     for more in [f.counts for f in (*fits.values(), overall)] + [o.counts for o in outcomes]:
@@ -34,17 +35,25 @@ def summarise(
         kprobe_version=version("lm-eval-kprobe"),
         signature=plan.signature(items),
         model=model,
-        metrics=list(probe.metrics),
+        metrics=declared,
         tested=len(outcomes),
         partial=len(items) < len(probe.items),
+        limit=_limit(items, probe.items),
         own_files=plan.task.definition.own_files(),
         counts=dict(sorted((+counts).items())),
-        groups=_by_group(probe.metrics, outcomes),
+        groups=_by_group(declared, outcomes),
         fits={part: values for part, values in chosen.items() if values},
         seconds=round(seconds, 2),
     )
-    metrics = {metric.name: estimate(metric, outcomes) for metric in probe.metrics}
+    metrics = {metric.name: estimate(metric, outcomes) for metric in declared}
     return Result(metrics, outcomes, record, plan.name)
+
+
+def _limit(tested: Sequence[Item[Any]], offered: Sequence[Item[Any]]) -> int | None:
+    """Return the limit that would choose these items, if one is needed and any would."""
+    count = len(tested)
+    are_first = count < len(offered) and {i.id for i in tested} == {i.id for i in offered[:count]}
+    return count if are_first else None
 
 
 def _by_group(

@@ -8,6 +8,7 @@ from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.results.format import ModelRecord
 from lm_eval_kprobe.results.in_memory import Result
+from lm_eval_kprobe.results.notes import cautions
 from lm_eval_kprobe.running.cache import Store
 from lm_eval_kprobe.running.identity import fingerprint
 from lm_eval_kprobe.running.plan import Plan
@@ -53,6 +54,9 @@ class Runner:
         if counts := (result := run.result()).record.counts:
             listed = ", ".join(f"{reason} {count:,}" for reason, count in counts.items())
             self._tell(f"{plan.name} counted: {listed}")
+        if self._ranks.rank == 0:
+            for caution in cautions(result.record, result.outcomes):
+                log.warning("%s: %s", plan.name, caution)
         return result
 
     def _record(self, model: Model) -> ModelRecord:

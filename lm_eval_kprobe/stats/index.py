@@ -73,6 +73,18 @@ def task_skill(metric: Metric, outcomes: Sequence[Outcome]) -> Skill | None:
     return Skill(estimate, items, found.weights * (found.terms + offset), found.errors())
 
 
+def skills_by_task(
+    tasks: Mapping[str, tuple[Sequence[Metric], Sequence[Outcome]]],
+) -> dict[str, Skill]:
+    """Return the skill of each task whose metrics and outcomes define one."""
+    return {
+        task: skill
+        for task, (metrics, outcomes) in tasks.items()
+        for metric in metrics
+        if metric.skill_of and (skill := task_skill(metric, outcomes))
+    }
+
+
 def mean_skill(weights: Weights, skills: Mapping[str, Skill]) -> Estimate:
     """Average the floored skills. An item that several tasks ask errs in all of them at once."""
     parts = [(weight, skills[task]) for task, weight in weights.items()]

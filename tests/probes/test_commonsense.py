@@ -1,6 +1,7 @@
 import math
 import tracemalloc
 from itertools import pairwise
+from pathlib import Path
 from types import SimpleNamespace
 
 import naive
@@ -173,7 +174,10 @@ def in_order_unless_opposite(before, answer):
 def test_hits_are_the_share_of_gold_tails_in_the_top_k(known):
     result = run_task("kprobe_commonsense_hits", ScriptedModel(in_order_unless_opposite))
     big = next(outcome for outcome in result.outcomes if outcome.id == "Synonym/big")
-    assert big.values == pytest.approx({"hits1": 1 / 3, "hits10": 2 / 3, "hits100": 1})
+    logp = np.mean([in_order_unless_opposite(big.question, gold) for gold in big.golds])
+    hits = {"hits1": 1 / 3, "hits10": 2 / 3, "hits100": 1}
+    assert big.values == pytest.approx(hits | {"logp": logp})
+    assert (len(big.golds), big.answers["hits10"]) == (3, [f"w{n:02}" for n in range(10)])
     assert values(result)["hits10"] == pytest.approx((2 / 3 + 1 / 2 + 1 / 2) / 3)
     assert values(result)["hits10_micro"] == pytest.approx((2 / 3 + 1 + 10) / 23)
     assert result.record.counts == {"tails_equal_to_head": 1, "tails_of_several_words": 1}
@@ -190,7 +194,7 @@ def test_tails_outside_the_candidates_are_counted_and_ties_go_by_spelling(known,
 def test_opposites_compare_the_two_rankings_of_heads_that_have_both(known):
     result = run_task("kprobe_commonsense_opposites", ScriptedModel(in_order_unless_opposite))
     assert [outcome.id for outcome in result.outcomes] == ["Synonym/Antonym/big"]
-    assert values(result) == pytest.approx(
+    assert {name: v for name, v in values(result).items() if name != "logp"} == pytest.approx(
         {"overlap1": 0, "overlap10": 0, "overlap100": 20 / 100, "wrong_hits10": (1 / 3 + 0) / 2}
     )
 
@@ -215,7 +219,7 @@ def test_coherency_divides_by_the_fifth_root_of_the_length(
     monkeypatch.setenv("KPROBE_CACHE", str(tmp_path))
     monkeypatch.setattr(sentences, "load_coherency_model", lambda _: judge)
     assert word("coherency", "IsA", "dog", "pet").text == f"{winner} is a kind of pet."
-    next(tmp_path.rglob("*.json")).write_text("")  # a damaged cache is made again
+    next(filter(Path.is_file, tmp_path.rglob("*"))).write_text("")  # a damaged cache is made again
     assert word("coherency", "IsA", "dog", "pet").text == f"{winner} is a kind of pet."
 
 
@@ -235,3 +239,18 @@ def test_the_threshold_of_many_triples_needs_memory_in_proportion():
     tracemalloc.stop()
     assert threshold == pytest.approx(0.5, abs=1e-3)
     assert peak < 20 * scores.nbytes
+
+
+@pytest.mark.parametrize("family", ["gpt2", "bert"])
+def test_pmi_s_logp_is_per_token_and_only_of_true_triples(tmp_path, family):
+    (file := tmp_path / "t.csv").write_text("IsA,eagle,wild bird,yes\nIsA,eagle,fish,no")
+    lm, options = tiny.lm(family), {"triples": str(file), "sentences": "template"}
+    true, false = run_task("kprobe_commonsense_pmi", open_model(lm), **options).outcomes
+    if family == "bert":
+        expected = 2 * true.values["conditional"] / len(lm.tokenizer.tokenize("eagle wild bird"))
+    else:
+        expected = naive.causal_sentence(lm, true.details["sentence"]).mean()
+    assert (true.values["logp"], "logp" in false.values) == (
+        pytest.approx(expected, abs=1e-3),
+        False,
+    )

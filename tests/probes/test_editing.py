@@ -213,6 +213,7 @@ def test_metrics_follow_their_formulas(edits):
     assert values(result) == pytest.approx(
         {"es": 1, "em": 0.5, "ps": 0, "pm": -0.1, "ns": 1, "nm": 0.4, "score": 0}
         | {"cka": 4, "cka_false": 0, "prob_drop": 0.3, "forgotten": 1}
+        | {"logp": math.log(0.6), "skill": -1}
     )
     strict = ike("kprobe_counterfact_prompt", ScriptedModel(rule), cka_threshold=5, **edits())
     assert strict.metrics["cka_false"].value == 1
@@ -280,7 +281,9 @@ def test_templama_piles_up_its_edits_behind_other_chains(published):
     assert scorer.queries[0].before.endswith("\n\n" + facts[0] + oldest)
     assert scorer.queries[1].before.endswith("\n\n" + "".join(facts) + oldest)
     assert chain.question not in scorer.queries[1].before.rpartition("\n\n")[0]
-    assert values(result) == pytest.approx({"acc": 1 / len(facts), "memorization": 0.25})
+    logp = (math.log(0.8) + (len(facts) - 1) * math.log(0.2)) / len(facts)
+    expected = {"acc": 1 / len(facts), "memorization": 0.25, "logp": logp, "skill": 0}
+    assert values(result) == pytest.approx(expected)
 
 
 def test_templama_shows_the_same_demonstrations_after_the_first_edit_and_after_all(published):

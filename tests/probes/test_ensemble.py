@@ -64,8 +64,13 @@ def test_every_metric_equals_a_calculation_from_the_scores(fact_probe):
                 "acc_manual": int(votes[ranked.index(PROMPTS[0])] == wanted),
                 "acc_oracle": int(wanted in votes),
                 "consistency": np.mean([a == b for a, b in combinations(votes, 2)]),
+                "acc_uncued": int((weights @ scores).argmax() == wanted),
+                "logp": scores[:, wanted].mean(),
             }
         )
+        answers = outcomes[f"R/{subject}/{gold}"].answers
+        assert answers["acc_top1"] == [OBJECTS[votes[0]]]
+        assert set(answers["acc_oracle"]) == {OBJECTS[vote] for vote in votes}
 
 
 def test_the_optimiser_finds_the_one_good_prompt(fact_probe):

@@ -114,7 +114,7 @@ def test_a_neighbour_is_judged_and_demonstrated_by_its_own_answer(files, publish
 
 def test_a_metric_without_prompts_is_left_out_and_said_to_be(files, published, logged):
     result = run_task("kprobe_counterfact_prompt", ScriptedModel(noise), **files(edits=[flat(0)]))
-    assert list(result.metrics) == ["es", "em", "prob_drop", "forgotten"]
+    assert list(result.metrics) == ["es", "em", "logp", "prob_drop", "forgotten", "skill"]
     assert [metric.name for metric in result.record.metrics if metric.headline] == ["es"]
     assert "no paraphrases, so ps, pm, score are left out" in logged.text
 
@@ -150,7 +150,7 @@ def test_own_triples_are_tested_and_set_the_threshold(files):
     result = run_task(
         "kprobe_commonsense_lm", scorer, sentences="template", **files(triples=TRIPLES)
     )
-    assert values(result) == {"auc": 1, "f1": 1, "acc": 1}
+    assert values(result) == {"auc": 1, "f1": 1, "acc": 1, "logp": -1, "skill": 1}
     assert (result.record.tested, result.record.fits["all"]["dev_triples"]) == (2, 2)
 
 
@@ -168,5 +168,5 @@ def test_own_choices_and_pairs(files):
         choices="right,wrong\nyes,no", pairs="right,wrong,dual_right,dual_wrong\nyes,no,no,yes"
     )
     scorer = ScriptedModel(lambda _, text: -1 - (text == "no"))
-    assert values(run_task("kprobe_cats_ca", scorer, **options)) == {"acc": 1}
+    assert values(run_task("kprobe_cats_ca", scorer, **options))["acc"] == 1
     assert values(run_task("kprobe_dual_add", scorer, **options))["acc_dual"] == 0

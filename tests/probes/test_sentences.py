@@ -1,7 +1,7 @@
 import naive
 import pytest
 import tiny
-from probing import ScriptedModel, run_task, values
+from probing import ScriptedModel, load_task, run_task, values
 
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.parsing import InputFile
@@ -29,12 +29,13 @@ def test_the_sentence_with_the_best_mean_wins(cats, family, score):
     means = [score(lm, text).mean() for text in texts]
     assert outcome.details["scores"] == pytest.approx(means, abs=2e-4)
     assert outcome.prediction == texts[means.index(max(means))]
+    assert (outcome.values["logp"], outcome.values["chance"]) == pytest.approx((means[1], 1 / 3))
 
 
 def test_equal_sentences_tie_and_lose(cats):
     cats("0|The same words.|The same words.")
     result = run_task("kprobe_cats_sm", tiny.scorer("gpt2"))
-    assert (values(result), result.record.counts) == ({"acc": 0}, {"tied": 1})
+    assert (values(result)["acc"], result.record.counts) == (0, {"tied": 1})
 
 
 def test_partial_scoring_reads_only_what_follows_the_difference(cats):
@@ -53,7 +54,15 @@ def test_partial_scoring_reads_only_what_follows_the_difference(cats):
 def test_dual_metrics(cats):
     cats("0|good|bad|1|bad|good", "0|good|bad|0|bad|good", "1|good|bad|0|bad|good", "0|x|y|0|x|y")
     result = run_task("kprobe_dual_add", ScriptedModel(lambda _, word: -1 - (word == "bad")))
-    assert values(result) == {"acc": 0.5, "acc_dual": 0.25, "acc_both": 0.25, "consistency": 0.5}
+    shares = {"acc": 0.5, "acc_dual": 0.25, "acc_both": 0.25, "consistency": 0.5}
+    assert values(result) == shares | {"logp": -11 / 8, "skill": 0}
+
+
+@pytest.mark.parametrize("task", ["kprobe_dual_sub", "kprobe_cats_sm"])
+def test_a_limit_draws_from_the_whole_file(published, task):
+    loaded = load_task(task)
+    lines = [int(item.id) for item in loaded.plan(limit=12).items]
+    assert {3 * (line - 1) // len(loaded.probe.items) for line in lines} == {0, 1, 2}
 
 
 def test_contributions_align_the_words_and_q_sums_the_shared_ones(cats):

@@ -35,7 +35,7 @@ def test_nearly_one_answer_is_counted(warnings):
 def test_one_answer_per_relation_is_counted_and_is_not_above_chance(warnings):
     alike, chance = warnings("PQR" * 12, "aabb" * 9, "abc" * 12)
     assert alike == "36 of 36 predictions are the same answer as the rest of their relation."
-    assert chance.startswith("The result is not above chance: skill is 0.00 (95% interval -0.")
+    assert "36 items show, the result is not above chance: skill is 0.00 (95%" in chance
 
 
 def test_ties_are_named_as_ties(warnings):

@@ -15,11 +15,7 @@ from lm_eval_kprobe.data.triples import (
 from lm_eval_kprobe.models.auxiliary import DEFAULT_COHERENCY_MODEL
 from lm_eval_kprobe.options import Options
 from lm_eval_kprobe.probes.base import Item, Probe, Setup
-from lm_eval_kprobe.stats.metrics import Metric
 from lm_eval_kprobe.wording.sentences import Method, SentenceMaker, known_relations
-
-AUC = Metric("auc", "auc", ("score", "label"), unit="triple", headline=True)
-F1 = Metric("f1", "f1", ("predicted", "label"), unit="triple")
 
 
 class TripleSetup(Setup):

@@ -11,15 +11,13 @@ from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.queries import Bools, Floats, Pll, Sentence
 from lm_eval_kprobe.probes.base import Fit, Item, Measured, Measurement
 from lm_eval_kprobe.probes.commonsense.base import (
-    AUC,
-    F1,
     SentenceOptions,
     TripleProbe,
     TripleSetup,
     as_items,
     verdict,
 )
-from lm_eval_kprobe.stats.metrics import Metric
+from lm_eval_kprobe.stats import standard
 from lm_eval_kprobe.stats.outcome import Outcome
 
 
@@ -36,7 +34,7 @@ class Likelihood(TripleProbe):
     options_type = LikelihoodOptions
     fit_type = Threshold
     needs = ("scores", "tokenizer")
-    metrics = (AUC, F1, Metric("acc", unit="triple"))
+    metrics = standard.LIKELIHOOD
 
     def __init__(self, setup: TripleSetup, options: LikelihoodOptions, inputs: Inputs) -> None:
         super().__init__(setup, options, inputs)
@@ -66,6 +64,8 @@ class Likelihood(TripleProbe):
             tied = score == fit.threshold
             values = {"score": score, "label": label, "predicted": predicted}
             values["acc"] = predicted == label and not tied
+            if label:
+                values["logp"] = score
             prediction = None if tied else verdict(predicted)
             outcomes.append(item.outcome(prediction, values, {"tied": tied}, {"sentence": text}))
         return outcomes

@@ -13,15 +13,14 @@ from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.queries import Floats, HiddenSpan, Sentence
 from lm_eval_kprobe.options import Size, expecting
 from lm_eval_kprobe.probes.base import Fit, Item
+from lm_eval_kprobe.probes.candidates import logp, per_token
 from lm_eval_kprobe.probes.commonsense.base import (
-    AUC,
-    F1,
     SentenceOptions,
     TripleProbe,
     TripleSetup,
     verdict,
 )
-from lm_eval_kprobe.stats.metrics import Metric
+from lm_eval_kprobe.stats import standard
 from lm_eval_kprobe.stats.outcome import Outcome
 from lm_eval_kprobe.wording.patterns import Form, Role, Wording
 
@@ -34,6 +33,13 @@ _DIRECTIONS: tuple[tuple[Role, Role], ...] = (("tail", "head"), ("head", "tail")
 
 def pmi_terms(model: Model, wordings: Sequence[Wording]) -> tuple[Floats, Floats]:
     """Return log p(one entity | the other, r) and log p(one entity | r), as means of both ways."""
+    return _terms_and_likelihoods(model, wordings)[:2]
+
+
+def _terms_and_likelihoods(
+    model: Model, wordings: Sequence[Wording]
+) -> tuple[Floats, Floats, Floats]:
+    """Add the mean token log-probability of each sentence or, if masked, of its entities."""
     if model.kind == "masked":
         queries = [
             HiddenSpan(wording.text, wording.span(asked), also_hidden)
@@ -42,17 +48,21 @@ def pmi_terms(model: Model, wordings: Sequence[Wording]) -> tuple[Floats, Floats
             for also_hidden in (None, wording.span(other))
         ]
         conditional, marginal = model.unmask(queries).reshape(-1, 2, 2).mean(axis=1).T
-        return conditional, marginal
+        assert model.encoder, "A masked model is local."
+        entities = model.encoder.spell([query.text[slice(*query.span)] for query in queries[::2]])
+        lengths = np.array([len(tokens) if tokens else np.nan for tokens in entities])
+        return conditional, marginal, conditional / lengths.reshape(-1, 2).mean(axis=1)
     sentences = [
         Sentence((replace(wording, head=head, tail=tail).text,))
         for wording in wordings
         for head in (wording.head, _HIDDEN)
         for tail in (wording.tail, _HIDDEN)
     ]
-    totals = np.concatenate([scores.totals for scores in model.score_sentences(sentences)])
+    scored = model.score_sentences(sentences)
+    totals = np.concatenate([scores.totals for scores in scored])
     both, head_only, tail_only, neither = totals.reshape(-1, 4).T
     one_only = (head_only + tail_only) / 2
-    return both - one_only, one_only - neither
+    return both - one_only, one_only - neither, np.concatenate(list(map(per_token, scored[::4])))
 
 
 class PmiOptions(SentenceOptions):
@@ -68,7 +78,7 @@ class Weighting(Fit):
 
 class Pmi(TripleProbe):
     options_type = PmiOptions
-    metrics = (AUC, Metric("auc_pmi", "auc", ("pmi", "label"), unit="triple"), F1)
+    metrics = standard.PMI
 
     def __init__(self, setup: TripleSetup, options: PmiOptions, inputs: Inputs) -> None:
         super().__init__(setup, options, inputs)
@@ -86,11 +96,12 @@ class Pmi(TripleProbe):
                     "conditional": conditional,
                     "marginal": marginal,
                     "pmi": conditional - marginal,
+                    **logp(likelihood if item.record.is_true else []),
                 },
                 details={"sentence": wording.text},
             )
-            for item, wording, conditional, marginal in zip(
-                items, wordings, *pmi_terms(model, wordings), strict=True
+            for item, wording, conditional, marginal, likelihood in zip(
+                items, wordings, *_terms_and_likelihoods(model, wordings), strict=True
             )
         ]
 

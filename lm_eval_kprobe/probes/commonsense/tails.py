@@ -14,16 +14,23 @@ from lm_eval_kprobe.data.lama import read_common_vocabulary
 from lm_eval_kprobe.data.ordering import hash_order, round_robin
 from lm_eval_kprobe.data.triples import read_known_triples, read_own_triples
 from lm_eval_kprobe.models.base import Model
-from lm_eval_kprobe.models.queries import Floats, Gap
+from lm_eval_kprobe.models.queries import Floats, Gap, Scores
 from lm_eval_kprobe.options import HowMany, Options, first
 from lm_eval_kprobe.probes.base import Fit, Item, Probe, Setup
-from lm_eval_kprobe.probes.candidates import Answers, Candidates, answer_scores, leaders, ranks
-from lm_eval_kprobe.stats.metrics import Metric
+from lm_eval_kprobe.probes.candidates import (
+    Answers,
+    Candidates,
+    answer_scores,
+    leaders,
+    logp,
+    per_token,
+    ranks,
+)
+from lm_eval_kprobe.stats import standard
 from lm_eval_kprobe.stats.outcome import Outcome
 from lm_eval_kprobe.wording.patterns import Form, Wording, read_patterns
 
 _CANDIDATES = 1000
-_TOP_K = (1, 10, 100)
 _GOLDS_SHOWN = 20
 _OPPOSITES = (
     ("Synonym", "Antonym"),
@@ -101,16 +108,18 @@ class TailProbe(Probe[Queries]):
         words = items[0].record[0].gap.answers
         candidates = self._candidates_among(model, words, self._options.answers)
         gaps = [replace(q.gap, answers=candidates.words) for item in items for q in item.record]
-        scores = (answer_scores(row, model.kind) for row in model.score_answers(gaps))
+        scored = iter(model.score_answers(gaps))
         outcomes = []
         for item in items:
-            rows = [next(scores) for _ in item.record]
+            rows = [next(scored) for _ in item.record]
             counts = candidates.counts([gold for query in item.record for gold in query.golds])
             if any(all(map(candidates.excuses, query.golds)) for query in item.record):
                 outcomes.append(item.outcome(counts=counts | {"no_gold_left": 1}))
             else:
-                judged = self._judge(item, candidates, rows)
-                outcomes.append(replace(judged, counts=judged.counts | +Counter(counts)))
+                judged = self._judge(item, candidates, [answer_scores(r, model.kind) for r in rows])
+                values = judged.values | _gold_logp(item.record, candidates, rows)
+                counts = judged.counts | +Counter(counts)
+                outcomes.append(replace(judged, values=values, counts=counts))
         return outcomes
 
     def _items(self, relations: Sequence[str]) -> list[Item[Queries]]:
@@ -142,6 +151,13 @@ class TailProbe(Probe[Queries]):
         return list(words)[:_CANDIDATES]
 
 
+def _gold_logp(
+    queries: Queries, candidates: Candidates, rows: Sequence[Scores]
+) -> dict[str, float]:
+    places = ([candidates.index[g] for g in q.golds if g in candidates.index] for q in queries)
+    return logp(np.concatenate([per_token(r)[own] for r, own in zip(rows, places, strict=True)]))
+
+
 def _commonest(uses: Counter[str]) -> list[str]:
     return sorted(uses, key=lambda word: (-uses[word], word))[:_CANDIDATES]
 
@@ -158,10 +174,7 @@ def _share(golds: Sequence[str], candidates: Candidates, top: set[str]) -> float
 
 
 class Hits(TailProbe):
-    metrics = (
-        *(Metric(f"hits{k}", "group_mean", unit="head", headline=k == 10) for k in _TOP_K),
-        Metric("hits10_micro", "mean", ("hits10",), unit="head"),
-    )
+    metrics = standard.HITS
 
     def _groups(self) -> Iterable[Sequence[str]]:
         return [(relation,) for relation in sorted(self._tails)]
@@ -170,19 +183,19 @@ class Hits(TailProbe):
         self, item: Item[Queries], candidates: Candidates, scores: Sequence[Floats]
     ) -> Outcome:
         (query,), (row,) = item.record, scores
-        values = {
-            f"hits{k}": _share(query.golds, candidates, _top(candidates, row, k)) for k in _TOP_K
-        }
+        tops = {f"hits{k}": _top(candidates, row, k) for k in standard.TOP_TAILS}
+        values = {name: _share(query.golds, candidates, top) for name, top in tops.items()}
         prediction = candidates.prediction(row)
         details = {"top": leaders(candidates.words, row)}
-        return item.outcome(prediction, values, {"tied": prediction is None}, details)
+        return replace(
+            item.outcome(prediction, values, {"tied": prediction is None}, details),
+            answers={"hits10": sorted(tops["hits10"])},
+            golds=[gold for gold in query.golds if not candidates.excuses(gold)],
+        )
 
 
 class Opposites(TailProbe):
-    metrics = tuple(
-        Metric(name, "group_mean", unit="head", higher_is_better=False)
-        for name in (*(f"overlap{k}" for k in _TOP_K), "wrong_hits10")
-    )
+    metrics = standard.OPPOSITES
 
     def _groups(self) -> Iterable[Sequence[str]]:
         return _OPPOSITES
@@ -191,7 +204,10 @@ class Opposites(TailProbe):
         self, item: Item[Queries], candidates: Candidates, scores: Sequence[Floats]
     ) -> Outcome:
         # Lower is better here, so a tie must count as inside the list to be no win.
-        tops = {k: [_top(candidates, row, k, with_ties=True) for row in scores] for k in _TOP_K}
+        tops = {
+            k: [_top(candidates, row, k, with_ties=True) for row in scores]
+            for k in standard.TOP_TAILS
+        }
         values = {f"overlap{k}": min(1, len(one & other) / k) for k, (one, other) in tops.items()}
         crossed = zip(item.record, reversed(tops[10]), strict=True)
         values["wrong_hits10"] = fmean(_share(q.golds, candidates, top) for q, top in crossed)

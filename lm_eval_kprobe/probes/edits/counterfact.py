@@ -17,22 +17,18 @@ from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.queries import Floats, Gap
 from lm_eval_kprobe.options import Options
 from lm_eval_kprobe.probes.base import Fit, Item, Setup
-from lm_eval_kprobe.probes.candidates import readable, winner
+from lm_eval_kprobe.probes.candidates import logp, readable, winner
 from lm_eval_kprobe.probes.edits.base import EditingProbe, joined, question
 from lm_eval_kprobe.probes.edits.side_effects import (
-    SIDE_EFFECTS,
     SideEffectOptions,
     forgetting,
     over_editing,
 )
+from lm_eval_kprobe.stats import standard
 from lm_eval_kprobe.stats.metrics import Metric
 from lm_eval_kprobe.stats.outcome import Outcome
 
 OLD, NEW = 0, 1
-BELIEFS = (
-    *(Metric(name, unit="case") for name in ("es", "em", "ps", "pm", "ns", "nm")),
-    Metric("score", "harmonic", ("es", "ps", "ns"), unit="case"),
-)
 
 
 class CounterFact(EditingProbe[EditRecord]):
@@ -89,7 +85,7 @@ class CounterFact(EditingProbe[EditRecord]):
         for prompts, names in lacking.items():
             log.warning("The edits have no %s, so %s are left out.", prompts, ", ".join(names))
         left_out = {name for names in lacking.values() for name in names}
-        offered = (*BELIEFS, *SIDE_EFFECTS) if self._edits else BELIEFS
+        offered = standard.EDITED if self._edits else standard.UNEDITED
         headline = "ns" if not self._edits else "es" if "score" in left_out else "score"
         return [replace(m, headline=m.name == headline) for m in offered if m.name not in left_out]
 
@@ -121,6 +117,7 @@ class CounterFact(EditingProbe[EditRecord]):
             **_preference("e", first, NEW, can_read),
             **_preference("p", paraphrases, NEW, can_read),
             **_preference("n", neighbours, OLD, can_read),
+            **logp(own[NEW if self._edits else OLD] if can_read[item.gold] else []),
         }
         if old_before is not None:
             under_wrong = [scores for _, scores in others]

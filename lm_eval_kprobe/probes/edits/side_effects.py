@@ -9,15 +9,6 @@ from pydantic import Field
 
 from lm_eval_kprobe.models.queries import Floats
 from lm_eval_kprobe.options import Options
-from lm_eval_kprobe.stats.metrics import Metric
-
-SIDE_EFFECTS = (
-    Metric("cka", "geometric", ("log_cka",), unit="case"),
-    *(
-        Metric(name, unit="case", higher_is_better=False)
-        for name in ("cka_false", "prob_drop", "forgotten")
-    ),
-)
 
 
 class SideEffectOptions(Options):

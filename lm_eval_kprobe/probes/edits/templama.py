@@ -12,17 +12,14 @@ from lm_eval_kprobe.editors.demonstrations import NewFact
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.options import Options
 from lm_eval_kprobe.probes.base import Fit, Item, Setup
-from lm_eval_kprobe.probes.candidates import readable, winner
+from lm_eval_kprobe.probes.candidates import logp, readable, winner
 from lm_eval_kprobe.probes.edits.base import EditingProbe, question
-from lm_eval_kprobe.stats.metrics import Metric
+from lm_eval_kprobe.stats import standard
 from lm_eval_kprobe.stats.outcome import Outcome
 
 
 class TempLama(EditingProbe[Chain]):
-    metrics = (
-        Metric("acc", unit="chain", headline=True),
-        Metric("memorization", "ratio", ("p_oldest_after_all", "p_oldest_after_first"), "chain"),
-    )
+    metrics = standard.TEMPLAMA
     batch_size = 1
 
     def __init__(self, setup: Setup, options: Options, inputs: Inputs) -> None:
@@ -59,8 +56,11 @@ class TempLama(EditingProbe[Chain]):
         can_read = readable(model, answers)
         winners = [winner(logprobs) for logprobs in final]
         predicted = [answers[w] if w is not None and can_read[w] else "?" for w in winners]
+        right = [row[answers.index(gold)] for row, gold in zip(final, golds, strict=True)]
         values = {
             "acc": sum(map(str.__eq__, predicted, golds)) / len(golds),
+            "chance": 1 / len(answers),
+            **logp(right if all(can_read) else []),
             "p_oldest_after_first": math.exp(first.means[0]),
             "p_oldest_after_all": math.exp(final[0][0]),
         }

@@ -9,7 +9,7 @@ import numpy as np
 from lm_eval_kprobe.data.facts import Prompt
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.queries import Floats, Gap, ModelKind, Pll, Sentence
-from lm_eval_kprobe.probes.candidates import answer_scores
+from lm_eval_kprobe.probes.candidates import answer_scores, per_token
 
 Scoring = Literal["cloze", "statement"]
 
@@ -54,15 +54,28 @@ class Asker:
         answers: tuple[str, ...],
     ) -> Floats:
         """Return log P(answer | subject, prompt), indexed [subject, prompt, answer]."""
+        return self.tables(model, subjects, prompts, answers)[0]
+
+    def tables(
+        self,
+        model: Model,
+        subjects: Sequence[str],
+        prompts: Sequence[Prompt],
+        answers: tuple[str, ...],
+    ) -> tuple[Floats, Floats]:
+        """Return that table, and a like one of the mean token log-probabilities."""
         sides = [prompt.around_object(subject) for subject in subjects for prompt in prompts]
         if self.scoring == "cloze":
             gaps = [Gap(before, answers, after) for before, after in sides]
-            rows = [answer_scores(scores, model.kind) for scores in model.score_answers(gaps)]
+            scored = model.score_answers(gaps)
+            rows = [answer_scores(scores, model.kind) for scores in scored]
         else:
             texts = (before + answer + after for before, after in sides for answer in answers)
             sentences = [Sentence((self._cased(text),)) for text in texts]
-            rows = [scores.totals for scores in model.score_sentences(sentences, self.pll)]
-        return np.concatenate(rows).reshape(len(subjects), len(prompts), len(answers))
+            scored = model.score_sentences(sentences, self.pll)
+            rows = [scores.totals for scores in scored]
+        shape, means = (len(subjects), len(prompts), len(answers)), list(map(per_token, scored))
+        return np.concatenate(rows).reshape(shape), np.concatenate(means).reshape(shape)
 
     def _sees_left_only(self, kind: ModelKind) -> bool:
         return kind == "causal" and self.scoring == "cloze"

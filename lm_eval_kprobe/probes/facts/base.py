@@ -13,13 +13,10 @@ from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.queries import Floats, Pll
 from lm_eval_kprobe.options import HowMany, Options, expecting, first
 from lm_eval_kprobe.probes.base import Fit, Item, Probe
-from lm_eval_kprobe.probes.candidates import Answers, Candidates
+from lm_eval_kprobe.probes.candidates import Answers, Candidates, logp
 from lm_eval_kprobe.probes.facts.asking import Asker, Scoring
-from lm_eval_kprobe.stats.metrics import Metric
 from lm_eval_kprobe.stats.outcome import Outcome
-
-ACC = Metric("acc", "group_mean", unit="fact", headline=True)
-ACC_MACRO = Metric("acc_macro", "gold_mean", ("acc",), unit="fact")
+from lm_eval_kprobe.stats.standard import is_cued
 
 _Relations = Annotated[
     tuple[str, ...],
@@ -90,15 +87,15 @@ class FactProbe(Probe[Fact]):
 
     def _tables(
         self, model: Model, items: Sequence[Item[Fact]], prompts: Sequence[Prompt]
-    ) -> Iterator[tuple[Item[Fact], Floats]]:
-        """Yield the (prompt x candidate) scores of one relation's items, a few at a time."""
+    ) -> Iterator[tuple[Item[Fact], Floats, Floats]]:
+        """Yield one relation's items, each with its (prompt x candidate) scores and token means."""
         if not items:
             return
         words = self._candidates(model, items[0].group).words
         step = self._asker.scores_per_call // (len(prompts) * len(words))
         for batch in batched(items, min(max(1, step), self.batch_size)):
             subjects = [item.record.subject for item in batch]
-            yield from zip(batch, self._asker.table(model, subjects, prompts, words), strict=True)
+            yield from zip(batch, *self._asker.tables(model, subjects, prompts, words), strict=True)
 
     def _outcomes(
         self,
@@ -113,13 +110,23 @@ class FactProbe(Probe[Fact]):
         candidates = self._candidates(model, items[0].group)
         asked = [item for item in items if not candidates.excuses(item.gold)]
         judged = {
-            item.id: judge(item, candidates, table)
-            for item, table in self._tables(model, asked, prompts)
+            item.id: _completed(judge(item, candidates, table), item.record, candidates, means)
+            for item, table, means in self._tables(model, asked, prompts)
         }
         return [
             judged.get(item.id) or item.outcome(counts=candidates.counts([item.gold]))
             for item in items
         ]
+
+
+def _completed(outcome: Outcome, fact: Fact, candidates: Candidates, means: Floats) -> Outcome:
+    """Add the values that all fact probes have. In `logp` all prompts weigh alike."""
+    values = dict(outcome.values)
+    if not is_cued(fact.subject, fact.object):
+        values["acc_uncued"] = values["acc"]
+    if fact.object in candidates.index:
+        values |= logp(means[:, candidates.index[fact.object]])
+    return replace(outcome, values=values)
 
 
 def as_items(relation: Relation, facts: Sequence[Fact]) -> list[Item[Fact]]:
@@ -128,8 +135,3 @@ def as_items(relation: Relation, facts: Sequence[Fact]) -> list[Item[Fact]]:
         Item(name, fact.relation, relation.manual.question(fact.subject), fact.object, fact)
         for name, fact in zip(ids, facts, strict=True)
     ]
-
-
-def secondary(*names: str) -> tuple[Metric, ...]:
-    """Declare metrics that are averaged as `acc` is."""
-    return tuple(replace(ACC, name=name, columns=(name,), headline=False) for name in names)

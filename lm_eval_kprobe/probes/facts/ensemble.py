@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from math import comb
 from pathlib import Path
 
@@ -24,13 +25,10 @@ from lm_eval_kprobe.probes.base import Item, Measured, Measurement, Setup
 from lm_eval_kprobe.probes.candidates import Candidates, leaders
 from lm_eval_kprobe.probes.facts.asking import Asker
 from lm_eval_kprobe.probes.facts.base import (
-    ACC,
-    ACC_MACRO,
     Coverage,
     FactProbe,
     LamaOptions,
     as_items,
-    secondary,
 )
 from lm_eval_kprobe.probes.facts.fitting import (
     TrainingScores,
@@ -40,9 +38,8 @@ from lm_eval_kprobe.probes.facts.fitting import (
 )
 from lm_eval_kprobe.probes.facts.loading import load_relations
 from lm_eval_kprobe.probes.facts.saved_fit import RankedPrompt, SavedFit, read_fit
+from lm_eval_kprobe.stats import standard
 from lm_eval_kprobe.stats.outcome import Outcome
-
-_TOP_K = (1, 3, 5)
 
 
 class EnsembleSetup(Setup):
@@ -69,11 +66,7 @@ class LamaEnsemble(FactProbe):
     setup_type = EnsembleSetup
     options_type = EnsembleOptions
     fit_type = Ensemble
-    metrics = (
-        ACC,
-        ACC_MACRO,
-        *secondary("acc_manual", *(f"acc_top{k}" for k in _TOP_K), "acc_oracle", "consistency"),
-    )
+    metrics = standard.ENSEMBLE
     batch_size = 32
 
     def __init__(self, setup: EnsembleSetup, options: EnsembleOptions, inputs: Inputs) -> None:
@@ -111,7 +104,7 @@ class LamaEnsemble(FactProbe):
         answerable = self._candidates(model, part).index if prompts else {}
         asked = [item for item in training if item.gold in answerable]
         tables = {
-            i.id: table.astype(np.float32) for i, table in self._tables(model, asked, prompts)
+            i.id: table.astype(np.float32) for i, table, _ in self._tables(model, asked, prompts)
         }
         return [tables.get(item.id, np.empty(0)) for item in training]
 
@@ -187,7 +180,10 @@ def _judge(
     combined = weighted_sum(ranked, weights)
     predictions = {
         "acc": candidates.prediction(combined),
-        **{f"acc_top{k}": candidates.prediction(ranked[:k].mean(axis=0)) for k in _TOP_K},
+        **{
+            f"acc_top{k}": candidates.prediction(ranked[:k].mean(axis=0))
+            for k in standard.TOP_PROMPTS
+        },
     }
     details: dict[str, object] = {"top": leaders(candidates.words, combined)}
     if manual_row is not None:
@@ -200,4 +196,6 @@ def _judge(
     if len(ranked) > 1:
         values["consistency"] = sum(comb(n, 2) for n in votes.values()) / comb(len(ranked), 2)
     counts = candidates.counts([item.gold]) | {"tied": predictions["acc"] is None}
-    return item.outcome(predictions["acc"], values, counts, details)
+    outcome = item.outcome(predictions.pop("acc"), values, counts, details)
+    answers = {name: [] if word is None else [word] for name, word in predictions.items()}
+    return replace(outcome, answers=answers | {"acc_oracle": sorted(map(str, votes))})

@@ -13,16 +13,13 @@ from lm_eval_kprobe.probes.base import Fit, Item, Measured, Setup
 from lm_eval_kprobe.probes.candidates import Candidates, leaders
 from lm_eval_kprobe.probes.facts.asking import Asker
 from lm_eval_kprobe.probes.facts.base import (
-    ACC,
-    ACC_MACRO,
     Coverage,
     FactProbe,
     LamaOptions,
     RelationOptions,
-    secondary,
 )
 from lm_eval_kprobe.probes.facts.loading import load_relations
-from lm_eval_kprobe.stats.metrics import Metric
+from lm_eval_kprobe.stats import standard
 from lm_eval_kprobe.stats.outcome import Outcome
 
 
@@ -79,7 +76,7 @@ class SinglePromptProbe(FactProbe):
 
 class Lama(SinglePromptProbe):
     options_type = LamaOptions
-    metrics = (ACC, ACC_MACRO, *secondary("acc_filtered", "p10", "mrr", "acc_majority"))
+    metrics = standard.LAMA
 
     def __init__(self, setup: Setup, options: LamaOptions, inputs: Inputs) -> None:
         read = read_mini_facts if setup.data == "mini" else read_trex
@@ -93,11 +90,11 @@ class Lama(SinglePromptProbe):
 
 class Bear(SinglePromptProbe):
     options_type = RelationOptions
-    metrics = (Metric("acc", unit="fact", headline=True),)
+    metrics = standard.BEAR
     batch_size = 16
 
     def __init__(self, setup: Setup, options: RelationOptions, inputs: Inputs) -> None:
-        # BEAR's own model capitalises each statement.
+        # BEAR's own scorer capitalises each statement.
         asker = Asker("statement", options.pll, capitalise=True)
         relations = load_relations(partial(read_bear, inputs), inputs, options)
         super().__init__(relations, options.test_facts, asker)

@@ -10,12 +10,13 @@ import numpy as np
 
 from lm_eval_kprobe.data.choices import Choice, read_choices
 from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.data.ordering import dealt
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.queries import Pll, Scores, Sentence
 from lm_eval_kprobe.options import Options
 from lm_eval_kprobe.probes.base import Fit, Item, Probe, Setup
 from lm_eval_kprobe.probes.candidates import winner
-from lm_eval_kprobe.stats.metrics import Metric
+from lm_eval_kprobe.stats import standard
 from lm_eval_kprobe.stats.outcome import Outcome
 
 _WORD_OR_MARK = re.compile(r"\s*(?:\w+|\S)")
@@ -38,7 +39,7 @@ class SentenceChoice(Probe[Choice]):
     setup_type = ChoiceSetup
     options_type = ChoiceOptions
     needs = ("scores", "tokenizer")
-    metrics = (Metric("acc", unit="question", headline=True),)
+    metrics = standard.CHOICE
     batch_size = 32
 
     def __init__(self, setup: ChoiceSetup, options: ChoiceOptions, inputs: Inputs) -> None:
@@ -47,10 +48,10 @@ class SentenceChoice(Probe[Choice]):
             file = inputs.open("choices", options.choices)
         else:
             file = inputs.published(f"cats/commonsense_ability_test/{setup.test}.txt")
-        self.items = [
+        self.items = dealt(
             Item(str(line), "", " | ".join(choice.sentences), choice.sentences[choice.gold], choice)
             for line, choice in enumerate(read_choices(file), start=1)
-        ]
+        )
 
     def cost(self, item: Item[Choice], model: Model) -> int:
         return len(item.record.sentences)
@@ -66,11 +67,12 @@ class SentenceChoice(Probe[Choice]):
         scored = iter(model.score_sentences(sentences, self._options.pll))
         outcomes = []
         for item, ending in zip(items, endings, strict=True):
-            best, means = choose(list(islice(scored, len(item.record.sentences))))
+            own, gold = list(islice(scored, len(item.record.sentences))), item.record.gold
+            best, means = choose(own)
             outcomes.append(
                 item.outcome(
                     None if best is None else item.record.sentences[best],
-                    {"acc": best == item.record.gold},
+                    {"acc": best == gold, "chance": 1 / len(own), "logp": own[gold].overall_mean},
                     {"tied": best is None, "scored_whole": partial and not ending},
                     {"scores": means},
                 )

@@ -6,12 +6,14 @@ from typing import Any, Literal
 
 from lm_eval_kprobe.data.choices import Choice, read_pairs
 from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.data.ordering import dealt
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.queries import Scores, Sentence
 from lm_eval_kprobe.probes.base import Fit, Item, Probe, Setup
+from lm_eval_kprobe.probes.candidates import logp
 from lm_eval_kprobe.probes.sentences.choice import PllOptions, choose
 from lm_eval_kprobe.probes.sentences.contributions import by_word, contributions, shared_total
-from lm_eval_kprobe.stats.metrics import Metric
+from lm_eval_kprobe.stats import standard
 from lm_eval_kprobe.stats.outcome import Outcome
 
 Pair = tuple[Choice, Choice]
@@ -29,10 +31,7 @@ class Dual(Probe[Pair]):
     setup_type = DualSetup
     options_type = DualOptions
     needs = ("scores", "tokenizer")
-    metrics = tuple(
-        Metric(name, unit="pair", headline=name == "acc_both")
-        for name in ("acc", "acc_dual", "acc_both", "consistency")
-    )
+    metrics = standard.DUAL
     batch_size = 16
 
     def __init__(self, setup: DualSetup, options: DualOptions, inputs: Inputs) -> None:
@@ -43,7 +42,7 @@ class Dual(Probe[Pair]):
             file = inputs.open("pairs", options.pairs)
         else:
             file = inputs.published(f"cats/Robust_commonsense_test/{setup.test}.txt")
-        self.items = [
+        items = [
             Item(
                 str(line),
                 "",
@@ -53,6 +52,8 @@ class Dual(Probe[Pair]):
             )
             for line, pair in enumerate(read_pairs(file), start=1)
         ]
+        # Published files are sorted. The mini set is not, and stored runs have its first items.
+        self.items = items if setup.data == "mini" else dealt(items)
 
     def cost(self, item: Item[Pair], model: Model) -> int:
         sentences = [by_word(text) for half in item.record for text in half.sentences]
@@ -73,6 +74,7 @@ class Dual(Probe[Pair]):
                 "acc_dual": dual_right,
                 "acc_both": right and dual_right,
                 "consistency": right == dual_right and None not in predictions,
+                **logp([scores[half.sentences[half.gold]].overall_mean for half in item.record]),
             }
             outcomes.append(
                 item.outcome(
