@@ -1,6 +1,5 @@
 """The metrics of the built-in probes. Runs of the first release are described by them too."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,10 +18,6 @@ def _metric(name: str, label: str, description: str, **more: Any) -> Metric:
 def _logp(unit: str, text: str = "answer") -> Metric:
     description = f"The right {text}'s log-probability per token. It depends on the tokenizer."
     return _metric("logp", "log-probability", description, unit=unit, range=(None, 0.0))
-
-
-def with_headline(name: str, metrics: Sequence[Metric]) -> tuple[Metric, ...]:
-    return tuple(replace(metric, headline=metric.name == name) for metric in metrics)
 
 
 def fact_accuracy(acc: Metric) -> tuple[Metric, ...]:
@@ -171,9 +166,12 @@ _BELIEFS = (
     ),
     _logp("case"),
 )
-UNEDITED = with_headline("ns", _BELIEFS)
+UNEDITED = tuple(
+    replace(metric, headline=True, label="true answer wins") if metric.name == "ns" else metric
+    for metric in _BELIEFS
+)
 EDITED = (
-    *with_headline("score", _BELIEFS),
+    *(replace(metric, headline=metric.name == "score") for metric in _BELIEFS),
     _case(
         *("cka", "contrast", "How much likelier the new answer is than under wrong relations."),
         reducer="geometric",

@@ -11,7 +11,7 @@ families:
   commonsense: {title: Commonsense, asks: "Can it tell what makes sense in everyday life?"}
   robustness: {title: Robustness, asks: "Does it stay right when a question changes by a word?"}
   editing: {title: Editing, asks: "Can it take up a new fact from its prompt, and leave other facts alone?"}
-  other: {title: Other tasks, asks: "These are no part of the index."}
+  other: {title: Other tasks, asks: "These are not part of the index."}
 
 # What a probe asks, for every task that uses it.
 probes:
@@ -61,8 +61,9 @@ tasks:
   kprobe_lama_manual:
     title: Facts, one wording (LAMA)
     scale: >-
-      On 20 facts of each of the 41 relations, always giving the commonest answer scores 0.24, GPT-2
-      (a small model of 2019) 0.29 with a skill of 0.22, and BERT-base 0.41 with a skill of 0.34.
+      over all 41 relations, 0.29 is weak. It is what GPT-2, a small model of 2019, scores (skill
+      0.22), and little more than always giving the commonest answer, 0.24. BERT-base scores 0.41
+      (skill 0.34). A few relations alone can be much easier or harder.
   kprobe_lama_mined: {title: "Facts, wordings mined from Wikipedia (LAMA)"}
   kprobe_lama_paraphrased: {title: "Facts, paraphrased wordings (LAMA)"}
   kprobe_bear: {title: "Facts, whole statements (BEAR)"}

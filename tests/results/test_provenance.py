@@ -36,7 +36,7 @@ def test_the_command_has_the_run_s_backend_limit_and_options(run):
 
 def test_a_page_to_publish_holds_no_key_address_or_folder(run):
     private = dict.fromkeys(["api_key", "auth_token", "token", "base_url", "header"], "PRIVATE")
-    launch = Launch(model_args={"tokenizer": "t", "add_bos_token": True, **private})
+    launch = Launch(model="x", model_args={"tokenizer": "t", "add_bos_token": True, **private})
     page = report_page([replace(run, launch=launch)], ["*"])
     assert "tokenizer=t,add_bos_token=True,api_key=..." in page
     assert [text for text in ("PRIVATE", "/home/me") if text in page] == []

@@ -12,7 +12,7 @@ from lm_eval_kprobe.results.format import ModelRecord, TaskRecord
 from lm_eval_kprobe.results.matching import matching_tasks, require_equal_signatures
 from lm_eval_kprobe.results.notes import cautions
 from lm_eval_kprobe.results.runs import Run
-from lm_eval_kprobe.stats.index import Skill, task_skill
+from lm_eval_kprobe.stats.index import Skill, skills_by_task
 from lm_eval_kprobe.stats.intervals import value_interval
 from lm_eval_kprobe.stats.metrics import Metric, chance_level, estimate, headline, tabulate
 from lm_eval_kprobe.stats.outcome import Outcome
@@ -64,7 +64,8 @@ class Entrant:
 
     @property
     def parameters(self) -> int | None:
-        return self.model.parameters or self.run.launch.model_num_parameters
+        count = self.model.parameters or self.run.launch.model_num_parameters
+        return count if count and count > 0 else None  # The harness has -1 for unknown.
 
     @property
     def is_partial(self) -> bool:
@@ -128,9 +129,7 @@ def _summarise(entrant: Entrant, task: str, outcomes: Sequence[Outcome]) -> None
     entrant.scores[task] = {metric.name: _score(metric, outcomes) for metric in record.metrics}
     if warnings := cautions(record, outcomes):
         entrant.warnings[task] = warnings
-    for metric in record.metrics:
-        if metric.skill_of and (skill := task_skill(metric, outcomes)):
-            entrant.skills[task] = skill
+    entrant.skills.update(skills_by_task({task: (record.metrics, outcomes)}))
 
 
 def _score(metric: Metric, outcomes: Sequence[Outcome]) -> Score:

@@ -66,7 +66,7 @@ class Mistakes:
             sizes = list(takewhile(share.__ge__, accumulate(map(_size, rows))))
             kept[task] = rows[: len(sizes)]
             room -= max(sizes, default=0)
-        return dict(sorted(kept.items()))
+        return kept
 
 
 def _size(row: object) -> int:

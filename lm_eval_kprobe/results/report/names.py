@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import PurePath
 from typing import Any
 
 import yaml
@@ -44,9 +45,10 @@ def about_task(task: str, record: TaskRecord, item: Outcome) -> About:
     metric = headline(record.metrics) or record.metrics[0]
     about = About(plain[:1].upper() + plain[1:], metric.description, example_of(item))
     about = replace(about, **_names()["probes"].get(record.signature.probe, {}))
-    if record.own_files:
-        return replace(about, example=example_of(item))
-    return replace(about, **_names()["tasks"].get(task, {}))
+    named = replace(about, **_names()["tasks"].get(task, {}))
+    if files := [PurePath(path).name for path in record.own_files.values()]:
+        return About(f"{named.title}, on {', '.join(files)}", about.asks, example_of(item))
+    return named
 
 
 def example_of(item: Outcome) -> str:

@@ -37,7 +37,7 @@ def report_page(
     order = [(b.kind, b.chat, row.model) for b in leaderboard.boards for row in b.rows]
     entrants = sorted(field.entrants, key=lambda e: order.index((*e.league, e.name)))
     models = list(dict.fromkeys(entrant.name for entrant in entrants))
-    cards = task_cards(field, entrants)
+    cards, wrong = task_cards(field, entrants), mistakes.rows(models)
     template = _environment().get_template("page.html")
     return template.render(
         title=title,
@@ -50,7 +50,7 @@ def report_page(
         ensembles=_by_task(cards, partial(panels.ensemble_steps, entrants)),
         prompts=_by_task(cards, partial(panels.best_prompts, entrants)),
         editors=panels.editor_points(entrants),
-        mistakes=mistakes.rows(models),
+        mistakes={task: wrong[task] for task in cards if task in wrong},
         all_mistakes=len(mistakes),
         relation_names={g: names.relation_name(g) for own in field.examples.values() for g in own},
         runs={entrant: provenance(entrant) for entrant in entrants},

@@ -64,8 +64,11 @@ def _request(entrant: Entrant, task: str) -> tuple[float | None, dict[str, Any] 
 def _command(entrant: Entrant, tasks: Sequence[str]) -> str:
     launch, (limit, options) = entrant.run.launch, _request(entrant, tasks[0])
     records = {task: entrant.records[task] for task in tasks}
-    words = ["lm_eval", "--model", launch.model or "kprobe"]
-    words += ["--model_args", _model_args(launch.model_args or {"pretrained": entrant.model.name})]
+    backend, arguments = launch.model, launch.model_args
+    if not backend or not arguments:  # The model was an object in Python.
+        dtype = entrant.model.settings.get("dtype", "auto")
+        backend, arguments = "kprobe", {"pretrained": entrant.model.name, "dtype": dtype}
+    words = ["lm_eval", "--model", backend, "--model_args", _model_args(arguments)]
     words += ["--tasks", "kprobe" if set(tasks) == _SUITE else ",".join(tasks)]
     if limit:
         words += ["--limit", f"{limit:.10g}"]
