@@ -121,6 +121,10 @@ class Probe(ABC, Generic[RecordT]):
     def part(self, item: Item[RecordT]) -> str:
         return "all"
 
+    def in_scoring_order(self, items: Sequence[Item[RecordT]]) -> Sequence[Item[RecordT]]:
+        """Put items that share text next to each other: a batch reads a shared beginning once."""
+        return items
+
     def training_items(self, part: str) -> Sequence[Item[RecordT]]:
         return ()
 

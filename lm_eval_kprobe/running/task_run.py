@@ -83,8 +83,8 @@ class TaskRun:
         hidden = self._ranks.rank > 0 or not total
         with tqdm(total=total, desc=self.plan.name, unit="item", disable=hidden) as self._progress:
             self._fits |= {part: self._fit(part, own) for part, own in training.items()}
-            mine = []
-            for part, own in grouped(share(items), self._probe.part).items():
+            mine, in_order = [], self._probe.in_scoring_order(items)
+            for part, own in grouped(share(in_order), self._probe.part).items():
                 score = partial(self._score, self._fits[part])
                 mine += self._recall_or_do(score, own, self._cache.outcomes(self._fits[part]))
         self._outcomes |= {outcome.id: outcome for outcome in self._ranks.gather(mine)}
