@@ -16,6 +16,8 @@ from pydantic import (
 )
 from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 
+from lm_eval_kprobe.data.tables import Layout
+
 T = TypeVar("T")
 
 # Far above any useful weight or step, and far below where arithmetic overflows.
@@ -64,3 +66,17 @@ class Options(BaseModel):
     def names(cls) -> set[str]:
         """Return the options as users write them."""
         return {field.alias or name for name, field in cls.model_fields.items()}
+
+
+class FileOptions(Options):
+    """How the user's file of facts, edits, triples, choices or pairs is laid out."""
+
+    columns: Annotated[
+        dict[str, str | list[str] | None] | None,
+        expecting('a mapping such as {"subject": "Drug"}'),
+    ] = None
+    separator: str | None = None
+    max_bad_records: Annotated[int, Field(ge=0, strict=True)] | None = None
+
+    def layout(self) -> Layout:
+        return Layout(self.columns or {}, self.separator, self.max_bad_records or 0)

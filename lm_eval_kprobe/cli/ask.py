@@ -7,8 +7,10 @@ import typer
 from lm_eval_kprobe.cli.loading import ModelArgs, ModelName, open_named_model
 from lm_eval_kprobe.cli.output import console, table
 from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.data.facts import Prompt, with_both_slots
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.lama import read_common_vocabulary, read_trex
+from lm_eval_kprobe.data.text import tidy
 from lm_eval_kprobe.probes.candidates import Answers, Candidates, leaders
 from lm_eval_kprobe.probes.facts.asking import Asker
 
@@ -16,31 +18,67 @@ from lm_eval_kprobe.probes.facts.asking import Asker
 def ask(
     subject: str,
     model: ModelName,
-    relation: Annotated[str, typer.Option(help="A T-REx relation, such as P19 (born in).")],
+    relation: Annotated[
+        str | None, typer.Option(help="A T-REx relation, such as P19 (born in).")
+    ] = None,
+    prompt: Annotated[
+        str | None, typer.Option(help='Your own, such as "[X] was born in [Y].".')
+    ] = None,
+    candidate: Annotated[
+        list[str] | None, typer.Option(help="An answer to rank; may be repeated.")
+    ] = None,
     answers: Annotated[
-        Answers, typer.Option(help="The relation's objects, or LAMA's common vocabulary.")
-    ] = "typed",
+        Answers | None,
+        typer.Option(help="The relation's objects, or else LAMA's common vocabulary."),
+    ] = None,
     top: Annotated[int, typer.Option(min=1, help="How many answers to print.")] = 5,
     model_args: ModelArgs = "",
 ) -> None:
-    """Print the top answers under the manual prompt, and under all prompts averaged."""
+    """Print the top answers under your prompt, or under a relation's prompts."""
     from scipy.special import softmax
 
-    if not subject.strip():
+    if not (subject := tidy(subject.strip())):
         raise KprobeError('The subject is empty. Name one, such as "Marie Curie".')
     inputs, asker = Inputs(), Asker()
-    (data,) = read_trex(inputs, [relation], prompt_sets=["manual", "mine"])
-    words = read_common_vocabulary(inputs) if answers == "vocab" else data.objects
-    asked = open_named_model(model, model_args)
-    candidates = Candidates(asked, words, answers).words
-    prompts = asker.usable(data.prompts, asked.kind).prompts
-    (scores,) = asker.table(asked, [subject.strip()], prompts, candidates)
+    data = read_trex(inputs, [relation], ["manual", "mine"])[0] if relation else None
+    if prompt is not None:
+        offered: tuple[Prompt, ...] = (_checked(prompt),)
+    elif data:
+        offered = data.prompts
+    else:
+        raise KprobeError('Give a --relation, or a --prompt such as "[X] was born in [Y].".')
+    kind: Answers = "typed"
+    if candidate:
+        words = tuple(dict.fromkeys(tidy(word.strip()) for word in candidate))
+    elif data and answers != "vocab":
+        words = data.objects
+    elif answers == "typed":
+        raise KprobeError("Typed answers are a relation's. Give a --relation, or each --candidate.")
+    else:
+        words, kind = read_common_vocabulary(inputs), "vocab"
 
-    columns = [leaders(candidates, softmax(row), top) for row in (scores[0], scores.mean(axis=0))]
+    asked = open_named_model(model, model_args)
+    if not (prompts := asker.usable(offered, asked.kind).prompts):
+        raise KprobeError("A causal model reads only what stands before [Y]. Put [X] there.")
+    candidates = Candidates(asked, words, kind)
+    (scores,) = asker.table(asked, [subject], prompts, candidates.words)
+
+    columns = {"Manual prompt" if prompt is None else "Answer": scores[0]}
+    if prompt is None:
+        columns[f"Mean of {len(prompts)} prompts"] = scores.mean(axis=0)
+    best = [leaders(candidates.words, softmax(row), top) for row in columns.values()]
     rows = [
-        (manual, f"{p:.3f}", averaged, f"{q:.3f}")
-        for (manual, p), (averaged, q) in zip(*columns, strict=True)
+        [cell for word, p in row for cell in (word, f"{p:.3f}")] for row in zip(*best, strict=True)
     ]
-    console.print(data.manual.question(subject.strip()), end="\n\n")
-    console.print(table(["Manual prompt", "P", f"Mean of {len(prompts)} prompts", "P"], rows))
-    console.print(f"\nP is the share among {len(candidates):,} candidates.")
+    console.print(offered[0].question(subject), end="\n\n")
+    console.print(table([cell for name in columns for cell in (name, "P")], rows))
+    console.print(f"\nP is the share among {len(candidates.words):,} candidates.")
+    if candidates.dropped and kind == "typed":
+        console.print(f"The model's tokenizer cannot read {candidates.dropped} more.")
+
+
+def _checked(prompt: str) -> Prompt:
+    try:
+        return Prompt(with_both_slots(tidy(prompt.strip())))
+    except ValueError as error:
+        raise KprobeError(f"The prompt {error}.") from error

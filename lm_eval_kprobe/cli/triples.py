@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 import typer
 from tqdm import tqdm
 
+from lm_eval_kprobe.cli.layout import Columns, MaxBadRecords, file_options
 from lm_eval_kprobe.cli.loading import ModelArgs, ModelName, open_named_model
 from lm_eval_kprobe.cli.output import console, table
 from lm_eval_kprobe.data.grids import as_csv
@@ -34,11 +35,13 @@ def triples(
     ] = DEFAULT_LAMBDA,
     output_format: Annotated[Literal["table", "csv", "json"], typer.Option("--format")] = "table",
     model_args: ModelArgs = "",
+    columns: Columns = None,
+    max_bad_records: MaxBadRecords = None,
 ) -> None:
     """Rank triples by PMI, the most plausible first, each with the sentence chosen for it."""
-    inputs = Inputs()
+    inputs, layout = Inputs(), file_options(columns, None, max_bad_records).layout()
     relations = known_relations(sentences, inputs)
-    found = read_own_triples(inputs.open("triples", file), relations)
+    found = read_own_triples(inputs.open("triples", file), relations, layout=layout)
     maker = SentenceMaker(sentences, coherency_model, inputs)
     asked = open_named_model(model, model_args)
 

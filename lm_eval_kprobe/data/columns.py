@@ -117,7 +117,7 @@ class Columns(Generic[ModelT]):
             guess[field] = spare.pop(next(alike, next(iter(spare), "")), "COLUMN")
         return (
             f"found no {' and no '.join(map(repr, match.missing))} among the columns "
-            f"{listing(columns)}. Say which is which with the option `columns`, such as "
+            f"{listing(columns)}. Map them with the option `columns` (--columns), such as "
             f"{json.dumps(guess, ensure_ascii=False)}. Its keys may be: {', '.join(self._fields)}."
         )
 

@@ -141,8 +141,6 @@ def read_edits(file: InputFile, layout: Layout | None = None) -> EditFile:
     places: dict[int, str] = {}
     first_of_split: dict[SplitName | None, str] = {}
     for place, row in Table(file, *models, layout=layout, each="requested_rewrite"):
-        if not row.old and layout is None:
-            raise file.error(place, "field 'ground_truth' is empty; expected the old answer.")
         case_id = len(records) if row.case_id is None else row.case_id
         if (other := places.setdefault(case_id, place)) != place:
             raise file.error(place, f"{other} has the case_id {case_id} too. Give each its own.")

@@ -40,6 +40,9 @@ class EditRecord:
     pattern: str = ""
     """In CounterFact's schema, the prompt with {} for the subject."""
 
+    def prompts(self) -> list[str]:
+        return [self.prompt, *self.paraphrases, *(other.prompt for other in self.neighbours)]
+
     @property
     def subject_span(self) -> tuple[int, int] | None:
         """Where the prompt names the subject, if the file says which words those are."""

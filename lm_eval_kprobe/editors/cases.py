@@ -10,13 +10,14 @@ from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.data.edit_files import read_edits
 from lm_eval_kprobe.data.edits import EditRecord, without_lead_ins
 from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.data.scripts import space_after
 from lm_eval_kprobe.editors.demonstrations import Ratio
-from lm_eval_kprobe.options import Options, Positive
+from lm_eval_kprobe.options import FileOptions, Positive
 
 _PUBLISHED_TEST_CASES = 2000
 
 
-class CaseOptions(Options):
+class CaseOptions(FileOptions):
     edits: Path | None = None
     test_cases: Positive | None = None
     clean_paraphrases: bool = True
@@ -66,8 +67,10 @@ def load_cases(options: CaseOptions, inputs: Inputs, *, mini: bool = False) -> C
         file = inputs.open("edits", options.edits)
     else:
         file = inputs.published("counterfact/counterfact.json")
-    read = read_edits(file)
-    records, counts = read.records, {}
+    read = read_edits(file, options.layout())
+    records, counts = read.records, inputs.counts()
+    if options.edits and not all(space_after(text) for r in records for text in r.prompts()):
+        file.sign_as_reread()  # it put a space before every answer
     if options.clean_paraphrases and read.is_counterfact:
         records, counts["paraphrases_not_cleaned"] = without_lead_ins(records)
 

@@ -3,11 +3,13 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar, get_args
+from typing import ClassVar, TypeVar, get_args
 
 from lm_eval_kprobe.common import KprobeError, shipped_folder
 from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.data.scripts import space_after
 from lm_eval_kprobe.data.templates import Template
 from lm_eval_kprobe.editors.base import Edit, Editor
 from lm_eval_kprobe.editors.cases import Cases
@@ -15,6 +17,16 @@ from lm_eval_kprobe.editors.demonstrations import Demonstration, Demonstrator, K
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.edited import EditedModel
 from lm_eval_kprobe.options import Options
+
+# A template puts a space between prompt and answer. This mark, which is no character, removes it.
+_NO_SPACE = "\ufdd0"
+_Stated = TypeVar("_Stated", NewFact, Demonstration)
+
+
+def _joined(stated: _Stated) -> _Stated:
+    if space_after(stated.prompt):
+        return stated
+    return replace(stated, prompt=stated.prompt + _NO_SPACE)
 
 
 class PromptOptions(Options):
@@ -71,9 +83,16 @@ class PromptEditor(Editor):
     def _context(
         self, facts: Sequence[NewFact], demonstrations: Sequence[Demonstration]
     ) -> Callable[[str], str]:
-        return lambda question: self._template.render(
-            demonstrations=demonstrations, new_facts=facts, question=question
-        )
+        new_facts = [_joined(fact) for fact in facts]
+        shown = [replace(_joined(d), fact=_joined(d.fact)) for d in demonstrations]
+
+        def context(question: str) -> str:
+            text = self._template.render(
+                demonstrations=shown, new_facts=new_facts, question=question
+            )
+            return text.replace(f"{_NO_SPACE} ", "").replace(_NO_SPACE, "")
+
+        return context
 
     def _check_template(self) -> None:
         """Fail before any scoring, and refuse a template that would ignore part of the task."""

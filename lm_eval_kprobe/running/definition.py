@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from lm_eval_kprobe.common import KprobeError, log, suggestion, warn_once
 from lm_eval_kprobe.data.parsing import explain
 from lm_eval_kprobe.editors.registry import EDITORS
-from lm_eval_kprobe.options import Options
+from lm_eval_kprobe.options import FileOptions, Options
 from lm_eval_kprobe.plugins import importable
 from lm_eval_kprobe.probes.base import Probe, Setup
 from lm_eval_kprobe.probes.registry import PROBES
@@ -18,6 +18,7 @@ from lm_eval_kprobe.probes.registry import PROBES
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
 DATA_OPTIONS = ("facts", "prompts", "triples", "choices", "pairs", "edits")
+_LAYOUT_OPTIONS = FileOptions.names() - Options.names()
 
 
 class _TaskYaml(BaseModel):
@@ -57,8 +58,9 @@ class TaskDefinition:
 
         Unset ones are left out, so a new option that defaults to None keeps old runs comparable.
         """
+        unsigned = {"scorer", "max_bad_records", *self.own_files()}
         return self.options.model_dump(
-            mode="json", by_alias=True, exclude_none=True, exclude={"scorer", *self.own_files()}
+            mode="json", by_alias=True, exclude_none=True, exclude=unsigned
         )
 
 
@@ -80,6 +82,10 @@ def define_task(
         used = accepted = used - set(DATA_OPTIONS)
         if plain.pop("test_cases", None):  # it is meant for another file's ids
             return define_task(config, tags, plain | scoped)
+    if not given.keys() & used & set(DATA_OPTIONS):  # they describe another task's file, or none
+        if (idle := given.keys() & _LAYOUT_OPTIONS) and not given.keys() & set(DATA_OPTIONS):
+            warn_once(f"No file of yours is named, so this is ignored: {', '.join(sorted(idle))}.")
+        given = {option: value for option, value in given.items() if option not in idle}
     if "editor" in used and given.keys() - used:
         accepted = used | {n for editor in EDITORS.known() for n in editor.options_type.names()}
     for option in [*declared.options, *scoped.get(name, {})]:
@@ -108,7 +114,7 @@ def split_scopes(run_options: object) -> tuple[dict[str, Any], dict[str, dict[st
             f"Options must be a JSON object, not {run_options!r}. "
             """For example: --metadata '{"kprobe": {"relations": ["P19"]}}'."""
         )
-    scoped = {key: value for key, value in run_options.items() if isinstance(value, dict)}
+    scoped = {k: v for k, v in run_options.items() if isinstance(v, dict) and k != "columns"}
     plain = {key: value for key, value in run_options.items() if key not in scoped}
     if "kprobe" in scoped:
         raise KprobeError('The options are wrapped in {"kprobe": ...} once too often. Remove it.')

@@ -13,7 +13,7 @@ from lm_eval_kprobe.data.triples import (
     read_own_triples,
 )
 from lm_eval_kprobe.models.auxiliary import DEFAULT_COHERENCY_MODEL
-from lm_eval_kprobe.options import Options
+from lm_eval_kprobe.options import FileOptions
 from lm_eval_kprobe.probes.base import Item, Probe, Setup
 from lm_eval_kprobe.wording.sentences import Method, SentenceMaker, known_relations
 
@@ -22,7 +22,7 @@ class TripleSetup(Setup):
     split: PublishedSplit = "test"
 
 
-class SentenceOptions(Options):
+class SentenceOptions(FileOptions):
     triples: Path | None = None
     sentences: Method = "coherency"
     coherency_model: str = DEFAULT_COHERENCY_MODEL
@@ -36,7 +36,8 @@ class TripleProbe(Probe[Triple]):
         if options.triples:
             file = inputs.open("triples", options.triples)
             relations = known_relations(options.sentences, inputs)
-            triples = read_own_triples(file, relations, labelled=True)
+            triples = read_own_triples(file, relations, labelled=True, layout=options.layout())
+            self.counts = inputs.counts()
             rule = "the field split decides" if triples[0].split else "all are tested"
             log.info("%s has %d triples: %s.", options.triples.name, len(triples), rule)
         else:

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, create_model
 
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.data.scripts import space_after
 from lm_eval_kprobe.editors.base import Editor
 from lm_eval_kprobe.editors.cases import Cases
 from lm_eval_kprobe.editors.registry import EDITORS
@@ -74,4 +75,5 @@ class EditingProbe(Probe[RecordT]):
 
 def question(prompt: str, *answers: str) -> Gap:
     # Without a full stop behind the gap, a masked model would spend it on one.
-    return Gap(f"{prompt} ", answers, ".")
+    space = space_after(prompt)
+    return Gap(prompt + space, answers, "." if space else "\N{IDEOGRAPHIC FULL STOP}")

@@ -28,7 +28,15 @@ from lm_eval_kprobe.stats import standard
 from lm_eval_kprobe.stats.metrics import Metric
 from lm_eval_kprobe.stats.outcome import Outcome
 
-OLD, NEW = 0, 1
+OLD, NEW = 0, -1
+_NEEDING_OLD = ("es", "em", "ps", "pm", "score", "prob_drop", "forgotten")
+_WITHOUT_OLD = tuple(
+    Metric(name, unit="case", range=(0.0, 1.0), label=label, description=description)
+    for name, label, description in [
+        ("p_new", "new answer", "The new answer's probability per token."),
+        ("p_new_reworded", "new answer, reworded", "The same when the question is reworded."),
+    ]
+)
 
 
 class CounterFact(EditingProbe[EditRecord]):
@@ -49,7 +57,7 @@ class CounterFact(EditingProbe[EditRecord]):
         self._options, self._edits = options, type(self.editor) is not NoEdit
         # No group: cases are sampled from all relations alike.
         self.items = [
-            Item(r.id, "", f"{r.prompt} ___", r.new if self._edits else r.old, r)
+            Item(r.id, "", f"{question(r.prompt).before}___", r.new if self._edits else r.old, r)
             for r in cases.tested
         ]
         self._wrong_relations: dict[str, list[str]] = {}
@@ -59,6 +67,7 @@ class CounterFact(EditingProbe[EditRecord]):
                 if setup.data == "mini"
                 else inputs.published("ike/relations.jsonl")
             )
+        self._lacks_old = not all(record.old for record in cases.tested)
         self.metrics = self._metrics(cases.tested)
 
     def cost(self, item: Item[EditRecord], model: Model) -> int:
@@ -67,33 +76,38 @@ class CounterFact(EditingProbe[EditRecord]):
     def score(self, model: Model, items: Sequence[Item[EditRecord]], fit: Fit) -> list[Outcome]:
         if not self._edits:
             return [self._score_case(model, item, None) for item in items]
-        before = model.score_answers([question(i.record.prompt, i.record.old) for i in items])
-        return [
-            self._score_case(model, item, scores.means[0])
-            for item, scores in zip(items, before, strict=True)
-        ]
+        asked = {i.id: question(i.record.prompt, i.record.old) for i in items if i.record.old}
+        scored = model.score_answers(list(asked.values())) if asked else []
+        before = {name: scores.means[0] for name, scores in zip(asked, scored, strict=True)}
+        return [self._score_case(model, item, before.get(item.id)) for item in items]
 
     def _metrics(self, tested: Sequence[EditRecord]) -> list[Metric]:
         """Leave out, with a warning, what the file has no prompts for."""
         lacking: dict[str, tuple[str, ...]] = {}
+        if not any(record.old for record in tested):
+            lacking["old answers"] = _NEEDING_OLD if self._edits else (*_NEEDING_OLD, "logp")
         if not any(record.paraphrases for record in tested):
-            lacking["paraphrases"] = ("ps", "pm", "score")
+            lacking["paraphrases"] = ("ps", "pm", "score", "p_new_reworded")
         if not any(record.neighbours for record in tested):
             lacking["neighbours"] = ("ns", "nm", "score")
         if self._edits and not any(record.relation in self._wrong_relations for record in tested):
             lacking["known wrong relations"] = ("cka", "cka_false")
-        for prompts, names in lacking.items():
-            log.warning("The edits have no %s, so %s are left out.", prompts, ", ".join(names))
-        left_out = {name for names in lacking.values() for name in names}
         offered = standard.EDITED if self._edits else standard.UNEDITED
-        headline = "ns" if not self._edits else "es" if "score" in left_out else "score"
-        return [replace(m, headline=m.name == headline) for m in offered if m.name not in left_out]
+        if self._lacks_old:
+            offered = (*offered, *_WITHOUT_OLD)
+        kept = {metric.name: metric for metric in offered}
+        for what, names in lacking.items():
+            if gone := [name for name in names if kept.pop(name, None)]:
+                log.warning("The edits have no %s, so %s are left out.", what, ", ".join(gone))
+        choices = ("score", "es", "p_new") if self._edits else ("ns",)
+        headline = next((name for name in choices if name in kept), None)
+        return [replace(metric, headline=name == headline) for name, metric in kept.items()]
 
     def _questions(self, record: EditRecord) -> list[Gap]:
         own_prompts = (record.prompt, *record.paraphrases)
         patterns = self._wrong_relations.get(record.relation, [])
         return [
-            *(question(text, record.old, record.new) for text in own_prompts),
+            *(question(text, *filter(None, (record.old, record.new))) for text in own_prompts),
             *(question(other.prompt, other.answer, record.new) for other in record.neighbours),
             *(question(fill(pattern, record.subject), record.new) for pattern in patterns),
         ]
@@ -109,30 +123,37 @@ class CounterFact(EditingProbe[EditRecord]):
             list(islice(asked, n))
             for n in (1, len(record.paraphrases), len(record.neighbours), None)
         )
-        own, compared = logprobs[0], first + paraphrases + neighbours
+        own, compared = logprobs[0], (first + paraphrases if record.old else []) + neighbours
 
         answers = list({answer for gap in questions for answer in gap.answers})
         can_read = dict(zip(answers, readable(model, answers), strict=True))
         values = {
-            **_preference("e", first, NEW, can_read),
-            **_preference("p", paraphrases, NEW, can_read),
             **_preference("n", neighbours, OLD, can_read),
-            **logp(own[NEW if self._edits else OLD] if can_read[item.gold] else []),
+            **logp(own[NEW if self._edits else OLD] if can_read.get(item.gold) else []),
         }
+        if record.old:
+            values |= _preference("e", first, NEW, can_read)
+            values |= _preference("p", paraphrases, NEW, can_read)
+        for name, group in [("p_new", first), ("p_new_reworded", paraphrases)]:
+            if self._lacks_old and group:
+                mean = np.mean([np.exp(scores[NEW]) for _, scores in group])
+                values[name] = float(mean) * can_read[record.new]
         if old_before is not None:
-            under_wrong = [scores for _, scores in others]
             values |= forgetting(old_before, own[OLD])
+        if self._edits:
+            under_wrong = [scores for _, scores in others]
             values |= over_editing(own[NEW], under_wrong, self._options.cka_threshold)
         counts = {
             "answer_unreadable": not all(can_read.values()),
             "new_equals_old": record.new == record.old,
+            "no_old_answer": not record.old,
             "no_paraphrases": not paraphrases,
             "no_neighbours": not neighbours,
             "no_wrong_relations": self._edits and not others,
             "tied": sum(winner(pair) is None for _, pair in compared),
         }
-        best = winner(own)
-        p_old, p_new = np.exp(own).round(6).tolist()
+        best, probabilities = winner(own) if record.old else None, np.exp(own).round(6).tolist()
+        p_old, p_new = probabilities[OLD] if record.old else None, probabilities[NEW]
         details = {"relation": record.relation, "old": record.old, "new": record.new}
         return item.outcome(
             None if best is None else (record.old, record.new)[best],
@@ -148,7 +169,8 @@ def _preference(
     """Return how often, and by how much probability, the wanted one of two answers is ahead."""
     if not asked:
         return {}
-    wins = [can_read[gap.answers[wanted]] and winner(pair) == wanted for gap, pair in asked]
+    other = OLD if wanted == NEW else NEW
+    wins = [can_read[gap.answers[wanted]] and pair[wanted] > pair[other] for gap, pair in asked]
     probabilities = np.exp([pair for _, pair in asked])
-    margins = probabilities[:, wanted] - probabilities[:, 1 - wanted]
+    margins = probabilities[:, wanted] - probabilities[:, other]
     return {f"{prefix}s": float(np.mean(wins)), f"{prefix}m": float(margins.mean())}

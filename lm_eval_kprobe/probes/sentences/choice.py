@@ -11,22 +11,23 @@ import numpy as np
 from lm_eval_kprobe.data.choices import Choice, read_choices
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.ordering import dealt
+from lm_eval_kprobe.data.scripts import UNSPACED, has_unspaced_text
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.queries import Pll, Scores, Sentence
-from lm_eval_kprobe.options import Options
+from lm_eval_kprobe.options import FileOptions
 from lm_eval_kprobe.probes.base import Fit, Item, Probe, Setup
 from lm_eval_kprobe.probes.candidates import winner
 from lm_eval_kprobe.stats import standard
 from lm_eval_kprobe.stats.outcome import Outcome
 
-_WORD_OR_MARK = re.compile(r"\s*(?:\w+|\S)")
+_WORD_OR_MARK = re.compile(rf"\s*(?:[^\W{UNSPACED}]+|\S)")
 
 
 class ChoiceSetup(Setup):
     test: Literal["ca", "wsc", "sm", "smr", "swag", "hella_swag", "arct_1", "arct_2"] = "ca"
 
 
-class PllOptions(Options):
+class PllOptions(FileOptions):
     pll: Pll = "original"
 
 
@@ -50,8 +51,11 @@ class SentenceChoice(Probe[Choice]):
             file = inputs.published(f"cats/commonsense_ability_test/{setup.test}.txt")
         self.items = dealt(
             Item(str(line), "", " | ".join(choice.sentences), choice.sentences[choice.gold], choice)
-            for line, choice in enumerate(read_choices(file), start=1)
+            for line, choice in enumerate(read_choices(file, options.layout()), start=1)
         )
+        self.counts = inputs.counts()
+        if options.span == "after" and any(has_unspaced_text(i.question) for i in self.items):
+            file.sign_as_reread()  # it took a run of such characters for one word
 
     def cost(self, item: Item[Choice], model: Model) -> int:
         return len(item.record.sentences)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
+from lm_eval_kprobe.data.scripts import UNSPACED
 from lm_eval_kprobe.models.queries import Scores, Sentence
 
 
@@ -19,7 +20,8 @@ class Contribution:
 
 
 def by_word(text: str) -> Sentence:
-    return Sentence(tuple(re.findall(r"\s*\S+", text)))
+    """Divide a text at its spaces, and a script that has none into its characters."""
+    return Sentence(tuple(re.findall(rf"\s*(?:[^\s{UNSPACED}]+|\S)", text)))
 
 
 def contributions(sentences: Sequence[Sentence], scores: Sequence[Scores]) -> list[Contribution]:
@@ -35,12 +37,16 @@ def contributions(sentences: Sequence[Sentence], scores: Sequence[Scores]) -> li
             blocks.append((slice(i, i_end), slice(j, j_end)))
     return [
         Contribution(
-            " ".join(right[a]),
-            " ".join(wrong[b]),
+            _text(sentences[0].pieces[a]),
+            _text(sentences[1].pieces[b]),
             float(scores[0].totals[a].sum() - scores[1].totals[b].sum()),
         )
         for a, b in blocks
     ]
+
+
+def _text(pieces: Sequence[str]) -> str:
+    return " ".join("".join(pieces).split())
 
 
 def shared_total(parts: Sequence[Contribution]) -> float:

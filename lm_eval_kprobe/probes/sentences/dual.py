@@ -50,10 +50,11 @@ class Dual(Probe[Pair]):
                 gold=" / ".join(half.sentences[half.gold] for half in pair),
                 record=pair,
             )
-            for line, pair in enumerate(read_pairs(file), start=1)
+            for line, pair in enumerate(read_pairs(file, options.layout()), start=1)
         ]
         # Published files are sorted. The mini set is not, and stored runs have its first items.
         self.items = items if setup.data == "mini" else dealt(items)
+        self.counts = inputs.counts()
 
     def cost(self, item: Item[Pair], model: Model) -> int:
         sentences = [by_word(text) for half in item.record for text in half.sentences]
