@@ -2,7 +2,11 @@
 
 import hashlib
 import os
+from functools import partial
 from pathlib import Path
+
+from filelock import FileLock
+from tqdm.auto import tqdm
 
 from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.data.cache import cache_folder, unwritable
@@ -11,6 +15,11 @@ from lm_eval_kprobe.data.sources import PinnedFile
 _CONNECT_SECONDS = 5
 _READ_SECONDS = 30
 _PROGRESS_BAR_BYTES = 2_000_000
+_CHUNK_BYTES = 65_536
+_BUSY = (429, 500, 502, 503, 504)
+# The waits double, to half a minute in all, unless the server says how long to wait.
+_RETRIES = 5
+_BACKOFF_SECONDS = 1
 
 
 def download_folder() -> Path:
@@ -32,7 +41,7 @@ def fetch(file: PinnedFile) -> Path:
     """Return the path of a copy with the right checksum, downloading one if need be."""
     path = locate(file)
     if path is None:
-        return _download(file)
+        return _download_once(file)
     if is_intact(file, path):
         return path
     if path != download_folder() / file.path:
@@ -41,7 +50,7 @@ def fetch(file: PinnedFile) -> Path:
             f"Replace it with {file.urls[0]}, or remove it from KPROBE_DATA."
         )
     log.warning("%s fails its checksum; downloading it again.", path)
-    return _download(file)
+    return _download_once(file)
 
 
 def _data_folder() -> Path | None:
@@ -52,18 +61,26 @@ def _data_folder() -> Path | None:
     return folder
 
 
+def _download_once(file: PinnedFile) -> Path:
+    """Of several processes that need a file, one downloads it while the others wait."""
+    target = download_folder() / file.path
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(target.with_name(f"{target.name}.lock")):
+            return target if target.is_file() and is_intact(file, target) else _download(file)
+    except OSError as error:
+        raise unwritable(target, error) from error
+
+
 def _download(file: PinnedFile) -> Path:
     import pooch
     import requests
 
     target = download_folder() / file.path
-    downloader = pooch.HTTPDownloader(
-        timeout=(_CONNECT_SECONDS, _READ_SECONDS), progressbar=file.size > _PROGRESS_BAR_BYTES
-    )
+    downloader = partial(_stream, file)
     failures = []
     for url in file.urls:
         try:
-            target.parent.mkdir(parents=True, exist_ok=True)
             # pooch downloads to a temporary file, and moves it only if the hash is right.
             pooch.retrieve(url, file.sha256, target.name, target.parent, downloader=downloader)
         except requests.HTTPError as error:
@@ -72,8 +89,6 @@ def _download(file: PinnedFile) -> Path:
             failures.append(f"{url} (no connection)")
         except (requests.RequestException, ValueError):
             failures.append(f"{url} (wrong checksum: the download was cut or altered)")
-        except OSError as error:
-            raise unwritable(target, error) from error
         else:
             return target
     raise KprobeError(
@@ -81,3 +96,29 @@ def _download(file: PinnedFile) -> Path:
         "or run `kprobe data fetch --to FOLDER` on a machine that has one and set KPROBE_DATA to "
         "that folder. The kprobex_mini tasks need no download."
     )
+
+
+def _stream(file: PinnedFile, url: str, draft: str, _: object) -> None:
+    """Download as pooch would, but wait for a busy server."""
+    import requests
+    from urllib3.util import Retry
+
+    # A server that cannot be reached is not waited for: most likely there is no network.
+    retry = Retry(
+        _RETRIES,
+        connect=0,
+        status_forcelist=_BUSY,
+        backoff_factor=_BACKOFF_SECONDS,
+        raise_on_status=False,
+    )
+    is_small = file.size <= _PROGRESS_BAR_BYTES
+    with requests.Session() as session:
+        session.mount(url, requests.adapters.HTTPAdapter(max_retries=retry))
+        reply = session.get(url, stream=True, timeout=(_CONNECT_SECONDS, _READ_SECONDS))
+        reply.raise_for_status()
+        with (
+            Path(draft).open("wb") as output,
+            tqdm.wrapattr(output, "write", file.size, desc=file.path, disable=is_small) as counted,
+        ):
+            for chunk in reply.iter_content(_CHUNK_BYTES):
+                counted.write(chunk)

@@ -2,6 +2,8 @@ import hashlib
 import json
 import socket
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -30,7 +32,14 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.requested.append(self.path)
         bodies = {"/good": CONTENT, "/cut": CONTENT[:100], "/altered": CONTENT[::-1]}
-        self.send_response(200 if self.path in bodies else 404)
+        refusals = {"/busy": [429, 500, 502, 503, 504], "/down": [503] * 99}.get(self.path, [])
+        if refusals and len(self.requested) > len(refusals):
+            bodies[self.path] = CONTENT
+        if self.path == "/slow":
+            time.sleep(0.3)
+            bodies[self.path] = CONTENT
+        status = 200 if self.path in bodies else (refusals or [404] * 99)[len(self.requested) - 1]
+        self.send_response(status)
         self.send_header("Content-Length", str(len(CONTENT) if self.path in bodies else 0))
         self.end_headers()
         self.wfile.write(bodies.get(self.path, b""))
@@ -63,7 +72,7 @@ def pinned(port, *routes):
 
 
 def files_in(folder):
-    return [path for path in folder.rglob("*") if path.is_file()]
+    return [path for path in folder.rglob("*") if path.is_file() and path.suffix != ".lock"]
 
 
 def test_addresses_are_tried_in_order_and_the_file_is_fetched_once(server):
@@ -77,6 +86,23 @@ def test_a_bad_download_is_a_checksum_error_and_leaves_nothing(server, cache, ro
     with pytest.raises(KprobeError, match="checksum"):
         store.fetch(pinned(server.server_port, route))
     assert files_in(cache) == []
+
+
+def test_a_busy_server_is_asked_again_but_not_for_ever(server, monkeypatch):
+    monkeypatch.setattr(store, "_BACKOFF_SECONDS", 0)
+    store.fetch(pinned(server.server_port, "busy")).unlink()
+    assert server.requested == ["/busy"] * 6
+    server.requested.clear()
+    with pytest.raises(KprobeError, match="503 Server Error"):
+        store.fetch(pinned(server.server_port, "down"))
+    assert server.requested == ["/down"] * 6
+
+
+def test_eight_ranks_with_an_empty_cache_download_once(server):
+    with ThreadPoolExecutor(8) as ranks:
+        paths = list(ranks.map(store.fetch, [pinned(server.server_port, "slow")] * 8))
+    assert [path.read_bytes() for path in paths] == [CONTENT] * 8
+    assert server.requested == ["/slow"]
 
 
 def test_no_network_names_the_file_the_address_and_the_ways_out():
@@ -158,7 +184,5 @@ def fetch_and_rewrite(file, shared):
 def test_runs_that_fill_the_same_folders_at_once_only_ever_see_whole_files(server, cache):
     call = (fetch_and_rewrite, pinned(server.server_port, "good"), cache / "derived")
     assert in_processes(call, call, call) == [0, 0, 0]
-    assert {path.name for path in cache.rglob("*") if path.is_file()} == {
-        "counterfact.json",
-        "derived",
-    }
+    assert {path.name for path in files_in(cache)} == {"counterfact.json", "derived"}
+    assert server.requested == ["/good"]
