@@ -3,6 +3,7 @@
 import functools
 import inspect
 import sqlite3
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,12 @@ def _explain_unusable_caches() -> None:
 
 
 def register_tasks() -> None:
+    _include_our_folder()
+    _index_our_folder_once()
+    _load_before_the_model()
+
+
+def _include_our_folder() -> None:
     """Index our folder after the built-in tasks, and before the user's `include_path`."""
     from lm_eval.tasks import TaskManager
 
@@ -60,10 +67,49 @@ def register_tasks() -> None:
         call = signature.bind(*args, **kwargs)
         given = call.arguments.get("include_path") or []
         paths = list(given) if isinstance(given, list | tuple) else [given]
-        is_given = any(Path(path).resolve() == folder for path in paths)
-        if call.arguments.get("include_defaults", True) and not is_given:
+        if call.arguments.get("include_defaults", True):
             call.arguments["include_path"] = [folder, *paths]
         original(*call.args, **call.kwargs)
 
     init.finds_kprobe = True  # type: ignore[attr-defined]
     TaskManager.__init__ = init
+
+
+def _index_our_folder_once() -> None:
+    """The user may name it too, or the harness by our entry point. Each task would warn."""
+    from lm_eval.tasks.manager import TaskIndex
+
+    original = TaskIndex.build
+    if getattr(original, "finds_kprobe", False):
+        return
+    folder = shipped_folder("tasks")
+
+    @functools.wraps(original)
+    def build(paths: Iterable[Path], **kwargs: Any) -> Any:
+        paths = list(paths)
+        ours = [place for place, path in enumerate(paths) if Path(path).resolve() == folder]
+        return original([p for place, p in enumerate(paths) if place not in ours[:-1]], **kwargs)
+
+    build.finds_kprobe = True  # type: ignore[attr-defined]
+    TaskIndex.build = staticmethod(build)
+
+
+def _load_before_the_model() -> None:
+    """The command loads the model first, so a failed download would show only minutes later."""
+    from lm_eval.config.evaluate_config import EvaluatorConfig
+
+    original = EvaluatorConfig.process_tasks
+    if getattr(original, "finds_kprobe", False):
+        return
+
+    @functools.wraps(original)
+    def process_tasks(self: Any, *args: Any, **kwargs: Any) -> Any:
+        manager = original(self, *args, **kwargs)
+        if ours := [t for t in self.tasks if isinstance(t, str) and t.startswith("kprobe")]:
+            from lm_eval_kprobe.harness.task import load_early
+
+            load_early(manager.load(ours)["tasks"].values())
+        return manager
+
+    process_tasks.finds_kprobe = True  # type: ignore[attr-defined]
+    EvaluatorConfig.process_tasks = process_tasks

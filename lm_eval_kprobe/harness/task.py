@@ -1,6 +1,7 @@
 """Presents a probe to the harness as a task with one request, of our own type, per item."""
 
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,8 @@ from lm_eval_kprobe.stats.metrics import with_skill
 from lm_eval_kprobe.stats.outcome import Outcome
 
 REQUEST_TYPE = "kprobe"
+
+_loaded_early: dict[str, LoadedTask] = {}
 
 
 class ProbeTask(Task):
@@ -57,7 +60,7 @@ class ProbeTask(Task):
     def _loaded(self) -> LoadedTask:
         check_wrapping(self.config.metadata)
         check_names(self.run_options)
-        return LoadedTask(self.definition)
+        return _loaded_early.pop(repr(self.definition), None) or LoadedTask(self.definition)
 
     def build_all_requests(
         self,
@@ -122,6 +125,8 @@ class ProbeTask(Task):
         if hasattr(self, "result"):
             record = self.result.record.model_copy(update={"run_options": self.run_options})
             config["metadata"]["kprobe"] = record.model_dump(mode="json")
+            # Without this list, the harness's logger for Weights & Biases drops the samples.
+            config["metric_list"] = [{"metric": metric.name} for metric in record.metrics]
         return config
 
     def override_metric(self, metric_name: str) -> None:
@@ -147,6 +152,15 @@ class ProbeTask(Task):
 
     def construct_requests(self, doc: dict[str, Any], ctx: str, **kwargs: Any) -> Instance:
         return _Request(self, doc, kwargs["metadata"][1])
+
+
+def load_early(tasks: Iterable[Task]) -> None:
+    """Read the data of tasks that the harness is going to build again, and keep it for those."""
+    # Helper models start threads, after which vLLM's default, a fork, can hang.
+    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+    for task in tasks:
+        if isinstance(task, ProbeTask):
+            _loaded_early[repr(task.definition)] = task._loaded
 
 
 class _Request(Instance):

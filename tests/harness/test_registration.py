@@ -4,11 +4,14 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
+from unittest.mock import Mock
 
 import pytest
+from lm_eval.config.evaluate_config import EvaluatorConfig
 from lm_eval.tasks import TaskManager
 
-from lm_eval_kprobe import register
+from lm_eval_kprobe import KprobeError, register
 from lm_eval_kprobe.common import shipped_folder
 
 
@@ -47,7 +50,8 @@ def test_a_broken_plugin_does_not_break_the_harness(tmp_path):
 def test_our_folder_is_indexed_once_and_below_the_user_s(monkeypatch, tmp_path):
     indexed = []
     monkeypatch.setattr(
-        "lm_eval.tasks.manager.TaskIndex.build", lambda _, paths: indexed.append(paths) or {}
+        "lm_eval.tasks.manager.TaskIndex.build",
+        staticmethod(lambda paths: indexed.append(paths) or {}),
     )
     register()
     register()
@@ -59,6 +63,41 @@ def test_our_folder_is_indexed_once_and_below_the_user_s(monkeypatch, tmp_path):
     assert indexed[2] == []
 
 
+def test_a_harness_that_reads_our_entry_point_gets_no_warnings(monkeypatch):
+    register()
+    monkeypatch.setattr("lm_eval.tasks._index.log", log := Mock())
+    # Such a harness puts our folder before the include_path, to which the hook adds it as well.
+    manager = TaskManager(include_defaults=False, include_path=[shipped_folder("tasks")] * 2)
+    assert "kprobe_bear" in manager.all_subtasks
+    assert log.debug.called
+    assert not log.warning.called
+
+
+@pytest.fixture
+def command(monkeypatch):
+    """Do what the command does before it loads the model, without the harness's own tasks."""
+    register()
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    only_ours = partial(TaskManager, include_defaults=False)
+    monkeypatch.setattr("lm_eval.tasks.TaskManager", only_ours)
+    return lambda task, **options: EvaluatorConfig(
+        tasks=task, include_path=shipped_folder("tasks"), metadata={"kprobe": options}
+    ).process_tasks()
+
+
+def test_missing_data_stops_the_command_before_it_loads_the_model(command):
+    with pytest.raises(KprobeError, match="Cannot read nowhere"):
+        command("kprobe_dual", pairs="nowhere.csv")
+
+
+def test_what_was_loaded_before_the_model_is_not_loaded_again(command, tmp_path):
+    (pairs := tmp_path / "pairs.csv").write_text("right,wrong,dual_right,dual_wrong\na,b,c,d\n")
+    manager = command("kprobe_dual_add", pairs=str(pairs))
+    pairs.unlink()
+    (task,) = manager.load(["kprobe_dual_add"])["tasks"].values()
+    assert [item.gold for item in task.test_docs()] == ["a / c"]
+
+
 @pytest.mark.slow
 def test_the_stock_command_runs_our_tasks_beside_others(tiny_checkpoints, tmp_path):
     (tmp_path / "other.json").write_text(json.dumps([{"q": "Fish can", "a": [" swim", " fly"]}]))
@@ -68,7 +107,7 @@ def test_the_stock_command_runs_our_tasks_beside_others(tiny_checkpoints, tmp_pa
         "doc_to_text: q\ndoc_to_choice: a\ndoc_to_target: 0\nmetric_list: [{metric: acc}]\n"
     )
     finished = python(
-        *("-m", "lm_eval", "--model", "kprobe", "--tasks", "kprobex_mini_*,other.yaml"),
+        *("-m", "lm_eval", "--model", "kprobe", "--tasks", "kprobex_mini,other.yaml"),
         *("--model_args", f"pretrained={tiny_checkpoints['masked']}", "--limit", "2"),
         *("--output_path", "out", "--log_samples"),
         cwd=tmp_path,
