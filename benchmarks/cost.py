@@ -12,7 +12,7 @@ from small_models import KINDS, small_model
 from lm_eval_kprobe.common import shipped_folder
 from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.harness.catalog import find_task
-from lm_eval_kprobe.models.answers import Readout
+from lm_eval_kprobe.models.local.rows import Readout
 from lm_eval_kprobe.running.plan import LoadedTask
 from lm_eval_kprobe.running.runner import Runner
 

@@ -50,9 +50,14 @@ class Options(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    scorer: Literal["auto", "harness"] = "auto"
+    scorer: Literal["auto", "unpruned", "harness"] = "auto"
     # False is stored as None, so that it leaves the signature as it is without the option.
     chat: Annotated[StrictBool | None, AfterValidator(lambda chat: chat or None)] = None
+
+    @property
+    def prunes(self) -> bool:
+        """Whether a model may leave out the scores that cannot change a result."""
+        return self.scorer == "auto"
 
     @field_validator("*", mode="before")
     @classmethod

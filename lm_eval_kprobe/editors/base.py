@@ -38,6 +38,8 @@ class Editor(ABC):
     options_type: ClassVar[type[Options]] = Options
     needs: ClassVar[tuple[Capability, ...]] = ()
     """What it uses of a model besides its scores. Other models are refused before any work."""
+    only_adds_context: ClassVar[bool] = False
+    """If so, the questions of many edits go to the model in one call."""
 
     def __init__(self, options: Any, cases: Cases, inputs: Inputs) -> None:
         """Read files through `inputs`, so that they enter the signature."""
@@ -57,7 +59,7 @@ class Editor(ABC):
         if isinstance(model, Transcript) and "weights" in self.needs:
             yield EditedModel(model)  # it only lists the questions, which such an edit leaves alone
             return
-        with self.apply(model, edit) as edited:
+        with model.remembering(None), self.apply(model, edit) as edited:
             if not isinstance(edited, EditedModel):
                 name = type(self).__name__
                 raise KprobeError(f"{name}.apply must yield EditedModel(model), not {edited!r}.")
@@ -66,6 +68,8 @@ class Editor(ABC):
 
 
 class NoEdit(Editor):
+    only_adds_context = True
+
     @contextmanager
     def apply(self, model: Model, edit: Edit) -> Iterator[EditedModel]:
         yield EditedModel(model)

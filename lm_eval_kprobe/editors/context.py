@@ -35,6 +35,7 @@ class PromptOptions(Options):
 
 class PromptEditor(Editor):
     options_type: ClassVar[type[Options]] = PromptOptions
+    only_adds_context = True
     _demonstrator: Demonstrator | None = None
 
     def __init__(self, options: PromptOptions, cases: Cases, inputs: Inputs) -> None:

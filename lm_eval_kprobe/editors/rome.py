@@ -88,7 +88,7 @@ class Rome(WeightEditor):
         generator = self.text.generator()
         drawn = sample_tokens(weights, len(_PREFIX_LENGTHS), max(_PREFIX_LENGTHS), generator)
         texts = (
-            weights.encoder.decode(tokens[:length])
+            weights.decode(tokens[:length])
             for tokens, length in zip(drawn, _PREFIX_LENGTHS, strict=True)
         )
         return ["", *(f"{text.strip()}. " for text in texts)]

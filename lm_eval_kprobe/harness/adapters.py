@@ -7,19 +7,18 @@ from lm_eval.api.model import LM
 from lm_eval.api.registry import model_registry
 from lm_eval.models.huggingface import HFLM
 from lm_eval.utils import simple_parse_args_string as parse_model_args
-from transformers import PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from lm_eval_kprobe.common import KprobeError
-from lm_eval_kprobe.harness.requests import generate, has_module, loglikelihood
+from lm_eval_kprobe.harness.engines import served_model
+from lm_eval_kprobe.harness.requests import generate
 from lm_eval_kprobe.models.base import Model, Origin
-from lm_eval_kprobe.models.chat import ChatOpening, ReplyEncoder, as_reply, chat_opening
-from lm_eval_kprobe.models.engines.plain import Loglikelihood, PlainRequestModel
+from lm_eval_kprobe.models.causal import CausalModel
+from lm_eval_kprobe.models.encoders import TransformersEncoder
 from lm_eval_kprobe.models.local.causal import LocalCausalModel
-from lm_eval_kprobe.models.local.checksum import checksum
 from lm_eval_kprobe.models.local.masked import MaskedModel, is_masked
 from lm_eval_kprobe.models.local.network import DEFAULT_TOKENS_PER_PASS, Network
-from lm_eval_kprobe.models.tokens import FunctionEncoder, TextEncoder, TransformersEncoder
+from lm_eval_kprobe.models.tokens import NO_CHAT_TEMPLATE
 from lm_eval_kprobe.options import Options
 
 __all__ = ["LM", "local_model", "model_for", "model_name", "open_model", "parse_model_args"]
@@ -41,27 +40,28 @@ def open_model(lm: LM, *, force_harness: bool = False, chat: bool = False) -> Mo
                 "Remove that option."
             )
         return local_model(lm)
-    opening = _chat_opening(lm) if chat else None
-    if force_harness or not _runs_directly(lm):
-        return _plain_model(lm, opening)
-    model = local_model(lm)
-    if opening is None:
-        return model
-    encoder = ReplyEncoder(lm.tokenizer, opening, lm.tok_encode)
-    return LocalCausalModel(
-        model.network, encoder, model.origin, prefix=encoder.opening, window=lm.max_length
+    model = (
+        local_model(lm) if _runs_directly(lm) and not force_harness else _served(lm, force_harness)
     )
+    if not chat:
+        return model
+    if not isinstance(model, CausalModel):
+        raise KprobeError(NO_CHAT_TEMPLATE)
+    return model.in_chat(getattr(lm, "chat_template_args", None) or {})
+
+
+def _served(lm: LM, force_harness: bool) -> Model:
+    """Return the model that sends requests. It is built, and checked, once."""
+    opened: dict[bool, Model] = vars(lm).setdefault("_kprobe_served", {})
+    if force_harness not in opened:
+        opened[force_harness] = served_model(lm, _origin(lm), force_harness=force_harness)
+    return opened[force_harness]
 
 
 def _runs_directly(lm: LM) -> bool:
     # A subclass that changes how the model is called must be called in its own way.
     is_stock = isinstance(lm, HFLM) and type(lm)._model_call is HFLM._model_call
     return is_stock and lm.backend == "causal"
-
-
-def _chat_opening(lm: LM) -> ChatOpening:
-    template_args = getattr(lm, "chat_template_args", None) or {}
-    return chat_opening(getattr(lm, "tokenizer", None), template_args)
 
 
 def local_model(lm: HFLM) -> LocalCausalModel | MaskedModel:
@@ -99,34 +99,6 @@ def _require_masked_head(lm: HFLM) -> None:
             f"{model_name(lm)} is a masked language model, but it was loaded as {head}, whose "
             "scores would mean nothing. Use --model kprobe, with the same --model_args."
         )
-
-
-def _plain_model(lm: LM, opening: ChatOpening | None) -> PlainRequestModel:
-    tokenizer = getattr(lm, "tokenizer", None)
-    encoder: TextEncoder | None = None
-    special_tokens = set(getattr(tokenizer, "special_tokens_set", ()))
-    if isinstance(tokenizer, PreTrainedTokenizerBase):
-        adds_special = getattr(lm, "add_bos_token", None) is not False
-        encoder = TransformersEncoder(tokenizer, add_special=adds_special)
-        if isinstance(added := tokenizer.added_tokens_decoder, dict):  # Mistral's is a stub
-            special_tokens |= {token.content for token in added.values() if token.special}
-        special_tokens |= set(tokenizer.all_special_tokens)
-    elif tokenizer is not None:
-        encoder = FunctionEncoder(partial(lm.tok_encode, add_special_tokens=False))
-    window = getattr(lm, "max_length", None)
-    if window and not isinstance(lm, HFLM):
-        window -= 2  # servers also count the answer's last token, and vLLM one that it generates
-    ask: Loglikelihood = partial(loglikelihood, lm)
-    if opening:
-        ask, encoder = as_reply(ask, opening), ReplyEncoder(tokenizer, opening, lm.tok_encode)
-    return PlainRequestModel(
-        ask,
-        encoder,
-        _origin(lm),
-        special_tokens=special_tokens,
-        window=window,
-        hash_weights=lambda: checksum(lm.model) if has_module(lm) else None,
-    )
 
 
 def _origin(lm: LM) -> Origin:

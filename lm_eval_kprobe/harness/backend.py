@@ -15,9 +15,10 @@ from transformers import AutoModelForMaskedLM, PretrainedConfig
 from lm_eval_kprobe.common import KprobeError, log, print_errors_plainly
 from lm_eval_kprobe.data.ordering import batched
 from lm_eval_kprobe.harness.adapters import local_model
-from lm_eval_kprobe.models.answers import AnswerTokens, Readout
-from lm_eval_kprobe.models.causal import CausalModel
+from lm_eval_kprobe.models.answers import AnswerTokens, Request
+from lm_eval_kprobe.models.local.causal import LocalCausalModel
 from lm_eval_kprobe.models.local.masked import MaskedModel, is_masked
+from lm_eval_kprobe.models.local.rows import Readout
 from lm_eval_kprobe.models.queries import Sentence
 
 T = TypeVar("T")
@@ -74,11 +75,13 @@ class KprobeLM(HFLM):
         self, requests: list[TokenisedRequest], disable_tqdm: bool = False, **kwargs: Any
     ) -> list[tuple[float, bool]]:
         model = local_model(self)
-        if self.backend != "causal" or not isinstance(model, CausalModel):
+        if self.backend != "causal" or not isinstance(model, LocalCausalModel):
             return list(super()._loglikelihood_tokens(requests, disable_tqdm, **kwargs))
 
         def read(pairs: Sequence[tuple[tuple[int, ...], tuple[int, ...]]]) -> list[Readout]:
-            return model.read([(context, AnswerTokens([answer])) for context, answer in pairs])
+            return model.read_out(
+                [Request(start, AnswerTokens([answer])) for start, answer in pairs]
+            )
 
         pairs = [self._within_window(context, answer) for _, context, answer in requests]
         return self._answer(pairs, [texts for texts, _, _ in requests], read, disable_tqdm)

@@ -10,7 +10,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM, CacheHook
 from lm_eval.models.huggingface import HFLM
 
-from lm_eval_kprobe.models.engines.plain import Pair
+from lm_eval_kprobe.models.engines.text import Pair
 from lm_eval_kprobe.models.local.network import evaluating
 from lm_eval_kprobe.models.queries import too_long
 

@@ -1,13 +1,14 @@
 """Tokenised answers, laid out once so that every gap that has them can reuse the work."""
 
+import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
-from lm_eval_kprobe.models.queries import Bools, Floats, Ints
+from lm_eval_kprobe.models.queries import Floats, Ints
 from lm_eval_kprobe.models.tokens import TextEncoder, Tokens
 
 
@@ -16,10 +17,11 @@ class AnswerTokens:
         self.answers = answers
         self.lengths = np.array([len(answer) for answer in answers], dtype=np.intp)
         self.flat = np.fromiter(chain.from_iterable(answers), dtype=np.intp)
+        self.starts = self.lengths.cumsum() - self.lengths
 
     def totals(self, logprobs: Floats) -> Floats:
         """Sum scores that are in the order of `flat` into one per answer."""
-        return np.add.reduceat(logprobs, self.lengths.cumsum() - self.lengths)
+        return np.add.reduceat(logprobs, self.starts)
 
     @cached_property
     def stems(self) -> tuple[list[tuple[int, int]], Ints]:
@@ -38,10 +40,46 @@ class AnswerTokens:
         return list(numbers), np.array(before, dtype=np.intp)
 
     @cached_property
+    def stem_tokens(self) -> list[Tokens]:
+        """The tokens of each stem."""
+        spelled: list[Tokens] = [()]
+        for earlier, token in self.stems[0]:
+            spelled.append((*spelled[earlier], token))
+        return spelled
+
+    @cached_property
+    def key(self) -> bytes:
+        """Equal for equal answers."""
+        return hashlib.blake2b(self.lengths.tobytes() + self.flat.tobytes()).digest()
+
+    @cached_property
     def by_length(self) -> dict[int, Ints]:
         """For each answer length, the places in `flat` of the answers that have it."""
         length_of_token = np.repeat(self.lengths, self.lengths)
         return {int(n): np.flatnonzero(length_of_token == n) for n in np.unique(self.lengths)}
+
+
+class Request(NamedTuple):
+    """Asks a causal model how likely the tokens of some answers are, behind a context."""
+
+    context: Tokens
+    answers: AnswerTokens
+    places: Ints | slice = slice(None)
+    """Which tokens of `answers.flat` are asked for."""
+
+    @property
+    def stems(self) -> Ints:
+        """For each token that is asked for, the stem before it."""
+        return self.answers.stems[1][self.places]
+
+    @property
+    def targets(self) -> Ints:
+        return self.answers.flat[self.places]
+
+    @property
+    def input_length(self) -> int:
+        # An answer's last token is only predicted, never read.
+        return len(self.context) + int(self.answers.lengths.max()) - 1
 
 
 def answer_tokeniser(encoder: TextEncoder) -> Callable[[str, str, tuple[str, ...]], AnswerTokens]:
@@ -52,25 +90,3 @@ def answer_tokeniser(encoder: TextEncoder) -> Callable[[str, str, tuple[str, ...
         return AnswerTokens(encoder.behind(anchor, [space + answer for answer in answers]))
 
     return tokenise
-
-
-@dataclass(frozen=True)
-class Readout:
-    """For each token that was asked for, its score and whether no other token has a higher."""
-
-    logprobs: Floats
-    is_greedy: Bools
-
-    @staticmethod
-    def join(parts: Sequence["Readout"]) -> "Readout":
-        return Readout(
-            np.concatenate([part.logprobs for part in parts]),
-            np.concatenate([part.is_greedy for part in parts]),
-        )
-
-    def take(self, order: Ints) -> "Readout":
-        return Readout(self.logprobs[order], self.is_greedy[order])
-
-    def split(self, sizes: Sequence[int]) -> list["Readout"]:
-        cuts = np.cumsum(sizes)[:-1]
-        return list(map(Readout, np.split(self.logprobs, cuts), np.split(self.is_greedy, cuts)))

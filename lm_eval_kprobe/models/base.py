@@ -1,11 +1,13 @@
 """What every model can be asked, whatever runs it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.models.memory import Memory, no_memory
 from lm_eval_kprobe.models.queries import (
     NO_TOKENIZER,
     Floats,
@@ -13,6 +15,7 @@ from lm_eval_kprobe.models.queries import (
     HiddenSpan,
     ModelKind,
     Pll,
+    Ranking,
     Scores,
     Sentence,
 )
@@ -41,10 +44,12 @@ class Model(ABC):
     kind: ModelKind
     asks_piece_by_piece = False
     """Whether each piece of a sentence costs a request of its own."""
+    requests_sent = 0
 
     def __init__(self, encoder: TextEncoder | None, origin: Origin) -> None:
         self.encoder = encoder
         self.origin = origin
+        self._memory = no_memory()
 
     def __repr__(self) -> str:
         return f"<{self.kind} model {self.name}>"
@@ -64,6 +69,10 @@ class Model(ABC):
     @abstractmethod
     def fits(self, gap: Gap) -> bool:
         """Tell whether the gap, with its longest answer, fits the model's window."""
+
+    def rank(self, rankings: Sequence[Ranking]) -> list[Scores]:
+        """Score the gaps of all rankings, in their order. A model may leave out what they allow."""
+        return self.score_answers([gap for ranking in rankings for gap in ranking.gaps])
 
     def unmask(self, queries: Sequence[HiddenSpan]) -> Floats:
         """Hide the span's tokens; reveal the likeliest until none is left; sum their scores."""
@@ -116,6 +125,15 @@ class Model(ABC):
     def take_notes(self) -> dict[str, str]:
         """Return, and forget, the detours that were taken since the last call."""
         return {}
+
+    @contextmanager
+    def remembering(self, memory: Memory | None) -> Iterator[None]:
+        """Answer from a memory, and fill it. With None, ask everything anew."""
+        usual, self._memory = self._memory, memory or no_memory()
+        try:
+            yield
+        finally:
+            self._memory = usual
 
     def weights_hash(self) -> str | None:
         """Hash the weights as they are now, if they can be seen."""

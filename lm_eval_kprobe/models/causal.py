@@ -1,15 +1,21 @@
 """Left-to-right models: turns questions into tokens, which an engine then scores."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from copy import copy
+from itertools import chain, pairwise
+from typing import Any, Self
 
 import numpy as np
 
-from lm_eval_kprobe.models.answers import AnswerTokens, Readout, answer_tokeniser
+from lm_eval_kprobe.models.answers import AnswerTokens, Request, answer_tokeniser
 from lm_eval_kprobe.models.base import Model, Origin
+from lm_eval_kprobe.models.chat import ReplyEncoder
 from lm_eval_kprobe.models.queries import (
+    Floats,
     Gap,
     Pll,
+    Ranking,
     Scores,
     Sentence,
     by_piece,
@@ -25,9 +31,7 @@ from lm_eval_kprobe.models.tokens import (
     shared_length,
     split_trailing_space,
 )
-
-Request = tuple[Tokens, AnswerTokens]
-"""A context, and answers that may follow it."""
+from lm_eval_kprobe.models.walk import AnswerTree, score_all, score_what_matters
 
 
 class CausalModel(Model):
@@ -35,6 +39,10 @@ class CausalModel(Model):
 
     kind = "causal"
     encoder: TextEncoder
+    can_prune = True
+    """Whether to ask for some of an answer's tokens costs less than to ask for all."""
+    keeps_context = False
+    """Whether a context that is asked again costs little."""
 
     def __init__(
         self, encoder: TextEncoder, origin: Origin, *, prefix: Tokens, window: int
@@ -47,76 +55,91 @@ class CausalModel(Model):
         self._context_tokens = context_tokeniser(encoder)
 
     @abstractmethod
-    def read(self, requests: Sequence[Request]) -> list[Readout]:
-        """Score every answer token of requests that are already tokenised."""
+    def read(self, requests: Sequence[Request]) -> list[Floats]:
+        """Give the log-probabilities of the tokens that each request asks for."""
+
+    def in_chat(self, template_args: Mapping[str, Any]) -> Self:
+        """Return the model that scores each text as the start of its reply to a user."""
+        chat, encoder = copy(self), ReplyEncoder(self.encoder, template_args)
+        CausalModel.__init__(chat, encoder, self.origin, prefix=encoder.opening, window=self.window)
+        return chat
 
     def score_answers(self, gaps: Sequence[Gap]) -> list[Scores]:
-        requests_by_gap = [self.tokenise(gap) for gap in gaps]
-        readouts = iter(self.read([request for group in requests_by_gap for request in group]))
-        return [
-            checked(
-                gap.before,
-                np.concatenate([answers.totals(next(readouts).logprobs) for _, answers in group]),
-                np.concatenate([answers.lengths for _, answers in group]),
-            )
-            for gap, group in zip(gaps, requests_by_gap, strict=True)
-        ]
+        trees = [self._tree(self.tokenise(gap)) for gap in gaps]
+        score_all(trees, self.read)
+        return list(map(_scores, gaps, trees))
+
+    def rank(self, rankings: Sequence[Ranking]) -> list[Scores]:
+        if not self.can_prune:
+            return super().rank(rankings)
+        walked = [(r, [self._tree(self.tokenise(gap)) for gap in r.gaps]) for r in rankings]
+        score_what_matters(walked, self.read, to_the_end=not self.keeps_context)
+        return [scores for ranking, trees in walked for scores in map(_scores, ranking.gaps, trees)]
 
     def score_sentences(self, sentences: Sequence[Sentence], pll: Pll = "original") -> list[Scores]:
         splits = [self._split(sentence) for sentence in sentences]
-        readouts = self.read([request for request, _ in splits])
+        trees = [list(map(self._tree, self._parts(*split))) for split in splits]
+        score_all(list(chain.from_iterable(trees)), self.read)
         return [
-            by_piece(sentence, readout.logprobs, bounds)
-            for sentence, readout, (_, bounds) in zip(sentences, readouts, splits, strict=True)
+            by_piece(sentence, np.concatenate([tree.logprobs() for tree in own]), bounds)
+            for sentence, own, (_, bounds) in zip(sentences, trees, splits, strict=True)
         ]
 
-    def tokenise(self, gap: Gap) -> list[Request]:
+    def tokenise(self, gap: Gap) -> Request:
         """Return the tokens that the model is given for a gap. They fit its window."""
-        requests = self._requests(gap)
-        self._require_window(gap.before, requests)
-        return requests
+        return self._within_window(gap.before, self._request(gap))
 
-    def tokenise_sentences(self, sentences: Sequence[Sentence]) -> list[Request]:
-        return [self._split(sentence)[0] for sentence in sentences]
+    def tokenise_sentence(self, sentence: Sentence) -> Request:
+        return self._split(sentence)[0]
 
     def fits(self, gap: Gap) -> bool:
-        return _input_length(self._requests(gap)) <= self.window
+        return self._request(gap).input_length <= self.window
 
     def settings(self) -> dict[str, str]:
         return super().settings() | {"window": str(self.window)}
+
+    def _tree(self, request: Request) -> AnswerTree:
+        return AnswerTree(request, self._memory.scores(request.answers, request.context))
 
     def _split(self, sentence: Sentence) -> tuple[Request, list[int]]:
         """Tokenise a sentence, and find the bounds of its pieces."""
         tokens, bounds = self.encoder.split(sentence.prefixes())
         require_tokens(sentence.text, len(tokens) - bounds[0])
-        request = (self.prefix + tokens[: bounds[0]], AnswerTokens([tokens[bounds[0] :]]))
-        self._require_window(sentence.text, [request])
-        return request, bounds
+        request = Request(self.prefix + tokens[: bounds[0]], AnswerTokens([tokens[bounds[0] :]]))
+        return self._within_window(sentence.text, request), bounds
 
-    def _require_window(self, text: str, requests: Sequence[Request]) -> None:
-        if (length := _input_length(requests)) > self.window:
-            raise too_long(text, length, self.window)
+    def _parts(self, sentence: Request, bounds: Sequence[int]) -> list[Request]:
+        if not self.asks_piece_by_piece:
+            return [sentence]
+        (tokens,), cuts = sentence.answers.answers, sorted({end - bounds[0] for end in bounds})
+        return [
+            Request(sentence.context + tokens[:start], AnswerTokens([tokens[start:end]]))
+            for start, end in pairwise(cuts)
+        ]
 
-    def _requests(self, gap: Gap) -> list[Request]:
-        """Tokenise a gap as the harness tokenises each (context, continuation) pair."""
+    def _within_window(self, text: str, request: Request) -> Request:
+        if request.input_length > self.window:
+            raise too_long(text, request.input_length, self.window)
+        return request
+
+    def _request(self, gap: Gap) -> Request:
+        """Give each answer the tokens that it has in the whole text."""
         text, space = split_trailing_space(gap.before)
         context = self._context_tokens(text)
         if not context:
-            requests = [(self.prefix, self._shared_answers("", space, gap.answers))]
+            request = Request(self.prefix, self._shared_answers("", space, gap.answers))
         elif space == " " and not self.encoder.may_merge_with_space(context[-1]):
             answers = self._shared_answers(ANCHOR, space, gap.answers)
-            requests = [(self.encoder.opening + context, answers)]
+            request = Request(self.encoder.opening + context, answers)
         else:
-            requests = []
-            for whole in self.encoder.encode([gap.before + answer for answer in gap.answers]):
-                # A token that spans the join is scored as part of the answer.
-                join = shared_length(context, whole)
-                start = self.encoder.opening + whole[:join] or self.prefix
-                requests.append((start, AnswerTokens([whole[join:]])))
-        require_tokens(f"{gap.before}[answer]", min(a.lengths.min() for _, a in requests))
-        return requests
+            wholes = self.encoder.encode([gap.before + answer for answer in gap.answers])
+            # If one answer shares a token with the context, all are scored from before that token.
+            join = min(shared_length(context, whole) for whole in wholes)
+            start = self.encoder.opening + context[:join] or self.prefix
+            request = Request(start, AnswerTokens([whole[join:] for whole in wholes]))
+        require_tokens(f"{gap.before}[answer]", request.answers.lengths.min())
+        return request
 
 
-def _input_length(requests: Sequence[Request]) -> int:
-    # An answer's last token is only predicted, never read.
-    return max(len(context) + int(answers.lengths.max()) - 1 for context, answers in requests)
+def _scores(gap: Gap, tree: AnswerTree) -> Scores:
+    return checked(gap.before, tree.bounds(), tree.request.answers.lengths)

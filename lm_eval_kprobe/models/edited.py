@@ -1,12 +1,14 @@
 """A model under an edit."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from lm_eval_kprobe.common import KprobeError, digest
 from lm_eval_kprobe.models.base import Capability, Model, as_list
-from lm_eval_kprobe.models.queries import Floats, Gap, HiddenSpan, Pll, Scores, Sentence
+from lm_eval_kprobe.models.memory import Memory
+from lm_eval_kprobe.models.queries import Floats, Gap, HiddenSpan, Pll, Ranking, Scores, Sentence
 from lm_eval_kprobe.models.tokens import split_trailing_space
 
 if TYPE_CHECKING:
@@ -39,7 +41,12 @@ class EditedModel(Model):
         self._model = None
 
     def score_answers(self, gaps: Sequence[Gap]) -> list[Scores]:
-        return self._open.score_answers([self._gap(gap) for gap in gaps])
+        return self._open.score_answers([self.in_context(gap) for gap in gaps])
+
+    def rank(self, rankings: Sequence[Ranking]) -> list[Scores]:
+        return self._open.rank(
+            [replace(r, gaps=list(map(self.in_context, r.gaps))) for r in rankings]
+        )
 
     def score_sentences(self, sentences: Sequence[Sentence], pll: Pll = "original") -> list[Scores]:
         return self._open.score_sentences([self._sentence(s) for s in sentences], pll)
@@ -54,7 +61,7 @@ class EditedModel(Model):
         return self._open.generate(in_context, max_tokens=max_tokens, stop=stop)
 
     def fits(self, gap: Gap) -> bool:
-        return self._open.fits(self._gap(gap))
+        return self._open.fits(self.in_context(gap))
 
     @property
     def weights(self) -> "Weights":
@@ -69,6 +76,11 @@ class EditedModel(Model):
 
     def take_notes(self) -> dict[str, str]:
         return self._open.take_notes()
+
+    @contextmanager
+    def remembering(self, memory: Memory | None) -> Iterator[None]:
+        with self._open.remembering(memory):
+            yield
 
     def weights_hash(self) -> str | None:
         return self._open.weights_hash()
@@ -89,7 +101,8 @@ class EditedModel(Model):
         words, space = split_trailing_space(text)
         return self._context(words).rstrip() + (space if words else " ")
 
-    def _gap(self, gap: Gap) -> Gap:
+    def in_context(self, gap: Gap) -> Gap:
+        """Return what the unedited model is asked in the place of a gap."""
         return replace(gap, before=self._start(gap.before))
 
     def _sentence(self, sentence: Sentence) -> Sentence:

@@ -1,6 +1,6 @@
 """The questions that a model is asked, and the scores that it gives."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal
@@ -38,6 +38,23 @@ class Gap:
     before: str
     answers: tuple[str, ...]
     after: str = ""
+
+
+Unsettled = Callable[[Floats, Bools], Bools]
+"""From bounds and which of them are exact, both [gap, answer], to those that must be exact."""
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """Gaps with the same answers, where only some of the answers need their exact scores.
+
+    The others may get an upper bound in its place.
+    """
+
+    gaps: Sequence[Gap]
+    always: Sequence[int]
+    """The answers whose scores are needed in any case."""
+    unsettled: Unsettled
 
 
 @dataclass(frozen=True)

@@ -1,31 +1,31 @@
 """Text to tokens. Text is always text here: a subject that spells a special token is not one."""
 
-from __future__ import annotations
-
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property, lru_cache
 from itertools import accumulate
-from typing import TYPE_CHECKING
+from typing import Any
 
-from lm_eval_kprobe.common import digest
-
-if TYPE_CHECKING:
-    from transformers import BatchEncoding, PreTrainedTokenizerBase
+from lm_eval_kprobe.common import KprobeError, digest
+from lm_eval_kprobe.models.queries import UnscorableTextError
 
 Tokens = tuple[int, ...]
 
 # Any word serves: it stands in for the text before an answer.
 ANCHOR = "a"
+_UNMERGING_ANCHORS = ("q", "7")
+_COMMONEST_PHRASES = ("one of the", "born in the", "went to be", "So it is", "yes, and", "No. The")
+NO_CHAT_TEMPLATE = (
+    "chat: true needs a Hugging Face tokenizer with a chat template, and this model has none. "
+    "Remove the option, or name one with tokenizer=NAME in --model_args."
+)
 # Every backend can tokenise a text, and few show their vocabulary.
 _TELLING_TEXTS = (
     "Ouagadougou's 1,984 beekeepers weren't photosynthesising in Reykjavík.",
     "東京 Москва القاهرة ירושלים दिल्ली",
     "def quux(x_1):\n    return x_1 ** 3.14159",
 )
-# In the notation of byte-level and SentencePiece vocabularies: a character, then a space.
-_BEFORE_INNER_SPACE = re.compile("(.)(?=[ \u0120\u2581])", re.DOTALL)
 _UP_TO_A_SPACE_BETWEEN_WORDS = re.compile(r".*\w(?= \w)", re.DOTALL)
 
 
@@ -44,17 +44,45 @@ class TextEncoder(ABC):
         opens = "yes" if self.opening else "no"
         return {"bos": opens, "tokenizer": digest(self.encode(_TELLING_TEXTS))}
 
+    def find_special_tokens(self, wrapped_anchor: Sequence[int]) -> None:
+        """Learn `opening` and `closing` from the anchor as the tokenizer wraps it."""
+        (bare,), wrapped = self.encode([ANCHOR]), tuple(wrapped_anchor)
+        start = wrapped.index(bare[0])
+        self.opening, self.closing = wrapped[:start], wrapped[start + len(bare) :]
+
+    def encode_special(self, text: str) -> Tokens:
+        """Tokenise what a chat template wrote, with its special tokens."""
+        raise KprobeError(NO_CHAT_TEMPLATE)
+
+    def render_chat(self, turns: list[dict[str, str]], template_args: Mapping[str, Any]) -> str:
+        raise KprobeError(NO_CHAT_TEMPLATE)
+
     def may_merge_with_space(self, token: int) -> bool:
         """Tell whether a following space might become part of this token."""
-        return True
+        return self._joins_words
+
+    @cached_property
+    def _joins_words(self) -> bool:
+        # A vocabulary with any token that reaches across a space has one for these.
+        starts = self.encode([phrase.rpartition(" ")[0] for phrase in _COMMONEST_PHRASES])
+        wholes = self.encode(_COMMONEST_PHRASES)
+        return any(
+            whole[: len(start)] != start for start, whole in zip(starts, wholes, strict=True)
+        )
 
     def behind(self, anchor: str, texts: Sequence[str]) -> list[Tokens]:
-        """Return the tokens that each text has when it follows `anchor`, or else on its own."""
-        start, *wholes = self.encode([anchor, *(anchor + text for text in texts)])
-        return [
-            whole[len(start) :] if whole[: len(start)] == start else self.encode([text])[0]
-            for text, whole in zip(texts, wholes, strict=True)
-        ]
+        """Return the tokens that each text has when it follows `anchor`.
+
+        A text that would merge with the anchor gets those that it has behind another word.
+        """
+        found: dict[str, Tokens] = {}
+        for word in (anchor, *_UNMERGING_ANCHORS, ""):
+            if waiting := [text for text in texts if text not in found]:
+                start, *wholes = self.encode([word, *(word + text for text in waiting)])
+                for text, whole in zip(waiting, wholes, strict=True):
+                    if whole[: len(start)] == start:
+                        found[text] = whole[len(start) :]
+        return [found[text] for text in texts]
 
     def spell(self, words: Sequence[str]) -> list[Tokens | None]:
         """Return each word's tokens behind a space, or None if the model cannot read it."""
@@ -73,63 +101,6 @@ class TextEncoder(ABC):
         return encoded[-1], list(accumulate(ends, max))
 
 
-class TransformersEncoder(TextEncoder):
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, *, add_special: bool = True) -> None:
-        self.tokenizer = tokenizer
-        self.unknown_id = tokenizer.unk_token_id
-        # Mistral's own backend never reads special tokens out of text, and rejects the argument.
-        is_mistral = type(tokenizer).__name__ == "MistralCommonBackend"
-        self._as_text = {} if is_mistral else {"split_special_tokens": True}
-        if add_special:
-            bare, wrapped = self.encode([ANCHOR])[0], tuple(tokenizer.encode(ANCHOR))
-            start = wrapped.index(bare[0])
-            self.opening, self.closing = wrapped[:start], wrapped[start + len(bare) :]
-
-    def encode(self, texts: Sequence[str]) -> list[Tokens]:
-        return [tuple(ids) for ids in self._tokenise(texts)["input_ids"]] if texts else []
-
-    def decode(self, tokens: Sequence[int]) -> str:
-        return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
-
-    def layout(self, text: str) -> list[tuple[int, int, int]]:
-        """Return each token's first and last character offset, and the number of its word."""
-        encoding = self._tokenise([text]).encodings[0]
-        return [
-            (*span, word) for span, word in zip(encoding.offsets, encoding.word_ids, strict=True)
-        ]
-
-    def may_merge_with_space(self, token: int) -> bool:
-        return self.tokenizer.convert_ids_to_tokens(token)[-1] in self._merging_characters
-
-    @cached_property
-    def _merging_characters(self) -> frozenset[str]:
-        vocabulary = self.tokenizer.get_vocab()
-        return frozenset(
-            character
-            for token in vocabulary
-            for character in _BEFORE_INNER_SPACE.findall(str(token))
-        )
-
-    def _tokenise(self, texts: Sequence[str]) -> BatchEncoding:
-        return self.tokenizer(
-            list(texts),
-            add_special_tokens=False,
-            **self._as_text,
-            return_attention_mask=False,
-            verbose=False,
-        )
-
-
-class FunctionEncoder(TextEncoder):
-    """For backends that offer only a function from text to tokens."""
-
-    def __init__(self, encode_one: Callable[[str], Sequence[int]]) -> None:
-        self._encode_one = encode_one
-
-    def encode(self, texts: Sequence[str]) -> list[Tokens]:
-        return [tuple(self._encode_one(text)) for text in texts]
-
-
 def context_tokeniser(encoder: TextEncoder) -> Callable[[str], Tokens]:
     """Return a function like `encode`, which tokenises the lines that texts share only once."""
 
@@ -145,6 +116,16 @@ def context_tokeniser(encoder: TextEncoder) -> Callable[[str], Tokens]:
         return encoder.encode([text])[0]
 
     return tokenise
+
+
+def require_plain_text(text: str, special_tokens: Collection[str]) -> None:
+    for token in special_tokens:
+        if token in text:
+            raise UnscorableTextError(
+                text,
+                f"this backend would read {token!r} as a special token, not as text. "
+                "Remove it, or name a Hugging Face tokenizer with tokenizer=NAME in --model_args.",
+            )
 
 
 def shared_length(first: Tokens, second: Tokens) -> int:

@@ -6,6 +6,7 @@ from types import MappingProxyType
 
 from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.models.base import Model
+from lm_eval_kprobe.models.memory import Memory
 from lm_eval_kprobe.results.format import ModelRecord
 from lm_eval_kprobe.results.in_memory import Result
 from lm_eval_kprobe.results.notes import cautions
@@ -47,10 +48,18 @@ class Runner:
         models = [self.check(plan) for plan in plans]
         for plan, model in zip(plans, models, strict=True):
             self._tell(plan.describe_cost(model))
-        return [self._run(plan) for plan in plans]
+        memories, results = {model: Memory() for model in models}, []
+        for place, (plan, model) in enumerate(zip(plans, models, strict=True)):
+            memories[model].takes_more &= model in models[place + 1 :]
+            results.append(self._run(plan, model, memories[model]))
+        return results
 
-    def _run(self, plan: Plan) -> Result:
-        (run := self.start(plan)).score(plan.items)
+    def _run(self, plan: Plan, model: Model, memory: Memory) -> Result:
+        run, sent_before = self.start(plan), model.requests_sent
+        with model.remembering(memory):
+            run.score(plan.items)
+        if sent := model.requests_sent - sent_before:
+            self._tell(f"{plan.name} sent {sent:,} requests.")
         if counts := (result := run.result()).record.counts:
             listed = ", ".join(f"{reason} {count:,}" for reason, count in counts.items())
             self._tell(f"{plan.name} counted: {listed}")

@@ -88,19 +88,25 @@ def test_a_backend_without_a_tokenizer_runs_what_needs_no_token_counts():
         harness(BareBackend(), ["kprobex_mini_dual"], limit=1)
 
 
-def test_a_text_that_a_server_would_cut_does_not_fit():
-    backend = BareBackend()
-    backend.tokenizer = tiny.tokenizer("bytes")
-    gap, tokens = (
-        Gap("Kenya is in ", ("Africa",)),
-        len(backend.tokenizer.encode("Kenya is in Africa")),
-    )
+def test_a_text_that_a_server_would_cut_or_misread_is_not_sent():
+    gap, tokenizer = Gap("Kenya is in ", ("Africa",)), tiny.tokenizer("bytes")
+    tokens = len(tokenizer.encode("Kenya is in Africa"))
     for max_length, fits in [(tokens, False), (tokens + 1, True)]:
-        backend.max_length = max_length
+        backend = BareBackend()
+        backend.tokenizer, backend.max_length = tokenizer, max_length
         assert open_model(backend).fits(gap) == fits
+    (backend := BareBackend()).tokenizer = tokenizer
+    with pytest.raises(KprobeError, match="special token"):
+        open_model(backend).score_answers([Gap("The <|endoftext|> is in ", ("Paris",))])
 
 
 @pytest.mark.parametrize("arguments", [{"dtype": "float33"}, {"dtyp": "float32"}])
 def test_a_bad_model_argument_is_our_error(tiny_checkpoints, arguments):
     with pytest.raises(KprobeError, match="the model's arguments"):
         load_model(tiny_checkpoints["causal"], **arguments)
+
+
+def test_a_backend_whose_scores_are_all_zero_is_refused():
+    (backend := BareBackend()).loglikelihood = lambda requests: [(0.0, True)] * len(requests)
+    with pytest.raises(KprobeError, match="every score is 0"):
+        harness(backend, ["kprobex_mini_lama"], limit=1)

@@ -160,10 +160,9 @@ def test_a_special_token_in_the_text_is_text():
     lm, gap = tiny.lm("gpt2"), Gap("The <|endoftext|> is in ", ("Paris",))
     context = lm.tokenizer.encode(gap.before.rstrip(), split_special_tokens=True)
     assert lm.eot_token_id not in context
-    (scores,) = open_model(lm).score_answers([gap])
-    naive.assert_matches(scores, [naive.causal_tokens(lm, context, lm.tok_encode(" Paris"))])
-    with pytest.raises(KprobeError, match="special token"):
-        open_model(lm, force_harness=True).score_answers([gap])
+    for force_harness in (False, True):
+        (scores,) = open_model(lm, force_harness=force_harness).score_answers([gap])
+        naive.assert_matches(scores, [naive.causal_tokens(lm, context, lm.tok_encode(" Paris"))])
 
 
 @pytest.mark.parametrize("force_harness", [False, True])

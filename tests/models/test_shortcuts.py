@@ -10,9 +10,10 @@ from transformers import AutoModelForCausalLM
 
 from lm_eval_kprobe import KprobeError, load_model
 from lm_eval_kprobe.harness.adapters import open_model
+from lm_eval_kprobe.models.encoders import TransformersEncoder
 from lm_eval_kprobe.models.local import half_precision
 from lm_eval_kprobe.models.queries import Gap, Sentence
-from lm_eval_kprobe.models.tokens import TransformersEncoder, context_tokeniser
+from lm_eval_kprobe.models.tokens import context_tokeniser
 
 TRUNK = "New Fact: The city of Lyon lies in France.\n" * 12
 LONG = [Gap(f"{TRUNK}{subject} is in ", ("Asia", "South Africa")) for subject in ("Peru", "Kenya")]

@@ -116,7 +116,11 @@ def test_a_full_cache_file_gets_one_message(tmp_path):
 
 def test_a_task_that_counts_tokens_is_refused_before_another_is_scored():
     class WithoutTokenizer(LM):
-        loglikelihood = loglikelihood_rolling = generate_until = None
+        loglikelihood_rolling = generate_until = None
+
+        def loglikelihood(self, requests):
+            assert not requests
+            return []
 
     with pytest.raises(
         KprobeError, match=f"{DUAL} counts tokens, but the backend has no tokenizer"

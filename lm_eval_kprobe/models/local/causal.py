@@ -5,23 +5,25 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from lm_eval_kprobe.common import log
-from lm_eval_kprobe.models.answers import Readout
+from lm_eval_kprobe.models.answers import Request
 from lm_eval_kprobe.models.base import Capability, Origin
-from lm_eval_kprobe.models.causal import CausalModel, Request
+from lm_eval_kprobe.models.causal import CausalModel
+from lm_eval_kprobe.models.encoders import TransformersEncoder
 from lm_eval_kprobe.models.local.checksum import checksum
 from lm_eval_kprobe.models.local.network import Network, RowTooLongError
 from lm_eval_kprobe.models.local.packing import Packing, assess_packing
+from lm_eval_kprobe.models.local.rows import Readout
 from lm_eval_kprobe.models.local.tree import PrefixTree
 from lm_eval_kprobe.models.local.weights import Weights, why_unchangeable
-from lm_eval_kprobe.models.tokens import Tokens, TransformersEncoder
+from lm_eval_kprobe.models.memory import no_memory
+from lm_eval_kprobe.models.queries import Floats
+from lm_eval_kprobe.models.tokens import Tokens
 
 _LONG_ROW_TOKENS = 2048
 
 
 class LocalCausalModel(CausalModel):
     """Computes each token that texts share once, or uses plain batches where that is unsafe."""
-
-    encoder: TransformersEncoder
 
     def __init__(
         self,
@@ -34,6 +36,7 @@ class LocalCausalModel(CausalModel):
     ) -> None:
         super().__init__(encoder, origin, prefix=prefix, window=window)
         self.network = network
+        self._plain_encoder = encoder
         self._notes: dict[str, str] = {}
         self._has_warned = False
         self._longest_row_in_memory = sys.maxsize
@@ -41,7 +44,8 @@ class LocalCausalModel(CausalModel):
     @property
     def weights(self) -> Weights:
         self.require(["weights"], "This call")
-        return Weights(self, self.network, self.encoder)
+        self._memory = no_memory()  # whoever has the weights may change them
+        return Weights(self, self.network, self._plain_encoder.decode)
 
     def lacks(self, capability: Capability) -> str | None:
         if capability == "weights":
@@ -61,7 +65,10 @@ class LocalCausalModel(CausalModel):
     def parameters(self) -> int:
         return self.network.parameters()
 
-    def read(self, requests: Sequence[Request]) -> list[Readout]:
+    def read(self, requests: Sequence[Request]) -> list[Floats]:
+        return [readout.logprobs for readout in self.read_out(requests)]
+
+    def read_out(self, requests: Sequence[Request]) -> list[Readout]:
         if not requests:
             return []
         tree = PrefixTree(requests)
@@ -77,7 +84,7 @@ class LocalCausalModel(CausalModel):
 
     @cached_property
     def _packing(self) -> Packing:
-        return assess_packing(self.network, self.encoder)
+        return assess_packing(self.network, self._plain_encoder)
 
     def _row_limit(self, longest_path: int) -> int | None:
         obstacle, window = self._packing.obstacle, self._packing.window

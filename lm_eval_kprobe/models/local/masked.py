@@ -7,11 +7,13 @@ from transformers import PretrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from lm_eval_kprobe.common import KprobeError
-from lm_eval_kprobe.models.answers import AnswerTokens, Readout, answer_tokeniser
+from lm_eval_kprobe.models.answers import AnswerTokens, answer_tokeniser
 from lm_eval_kprobe.models.base import Model, Origin
+from lm_eval_kprobe.models.encoders import TransformersEncoder
 from lm_eval_kprobe.models.local.checksum import checksum
 from lm_eval_kprobe.models.local.network import Network
-from lm_eval_kprobe.models.local.rows import Row
+from lm_eval_kprobe.models.local.rows import Readout, Row
+from lm_eval_kprobe.models.memory import UNKNOWN
 from lm_eval_kprobe.models.queries import (
     Floats,
     Gap,
@@ -25,7 +27,7 @@ from lm_eval_kprobe.models.queries import (
     require_tokens,
     too_long,
 )
-from lm_eval_kprobe.models.tokens import ANCHOR, Tokens, TransformersEncoder, split_trailing_space
+from lm_eval_kprobe.models.tokens import ANCHOR, Tokens, split_trailing_space
 
 # The tokens left of a gap, its answers, and the tokens right of it.
 _Frame = tuple[Tokens, AnswerTokens, Tokens]
@@ -65,21 +67,25 @@ class MaskedModel(Model):
         frames = self._frames(gaps)
         # Prompts that differ only in spacing or case often become the same tokens.
         distinct = dict(zip(frames, gaps, strict=True))
-        rows = []
-        for (left, answers, right), gap in distinct.items():
-            for length, places in answers.by_length.items():
-                tokens = self._wrap(gap.before + gap.after, left + (self._mask,) * length + right)
-                columns = len(self.encoder.opening + left) + np.arange(len(places)) % length
-                rows.append(Row(tokens, columns, answers.flat[places]))
-        readouts = iter(self.network.read(rows, causal=False))
-        scores = {}
+        known = {frame: self._memory.scores(frame[1], frame[0], frame[2]) for frame in distinct}
+        rows, filling = [], []
         for frame, gap in distinct.items():
-            answers = frame[1]
-            logprobs = np.empty(len(answers.flat))
-            for places in answers.by_length.values():
-                logprobs[places] = next(readouts).logprobs
-            scores[frame] = checked(gap.before, answers.totals(logprobs), answers.lengths)
-        return [scores[frame] for frame in frames]
+            left, answers, right = frame
+            for length, places in answers.by_length.items():
+                if known[frame][places[0]] == UNKNOWN:
+                    body = left + (self._mask,) * length + right
+                    columns = len(self.encoder.opening + left) + np.arange(len(places)) % length
+                    tokens = self._wrap(gap.before + gap.after, body)
+                    rows.append(Row(tokens, columns, answers.flat[places]))
+                    filling.append((known[frame], places))
+        for (own, places), found in zip(
+            filling, self.network.read(rows, causal=False), strict=True
+        ):
+            own[places] = found.logprobs
+        return [
+            checked(gap.before, frame[1].totals(known[frame].astype(np.float64)), frame[1].lengths)
+            for gap, frame in zip(gaps, frames, strict=True)
+        ]
 
     def score_sentences(self, sentences: Sequence[Sentence], pll: Pll = "original") -> list[Scores]:
         return [

@@ -10,10 +10,9 @@ from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 from transformers import PreTrainedModel
 
 from lm_eval_kprobe.common import KprobeError, log
-from lm_eval_kprobe.models.answers import Readout
 from lm_eval_kprobe.models.local.forward import forward
 from lm_eval_kprobe.models.local.narrowing import final_layers
-from lm_eval_kprobe.models.local.rows import Row
+from lm_eval_kprobe.models.local.rows import Readout, Row
 
 DEFAULT_TOKENS_PER_PASS = 1024
 # As a share of the largest logit.

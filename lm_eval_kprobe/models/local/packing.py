@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from lm_eval_kprobe.models.answers import AnswerTokens, Readout
+from lm_eval_kprobe.models.answers import AnswerTokens, Request
 from lm_eval_kprobe.models.local.network import Network
+from lm_eval_kprobe.models.local.rows import Readout
 from lm_eval_kprobe.models.local.tree import PrefixTree
 from lm_eval_kprobe.models.tokens import TextEncoder
 
@@ -68,7 +69,7 @@ def _failed_check(network: Network, encoder: TextEncoder, window: int | None) ->
     """Score a few branching sentences both ways."""
     length = min(16, max(2, window // 2)) if window else 16
     texts = [tokens[:length] for tokens in encoder.encode(_CHECK_TEXTS)]
-    tree = PrefixTree([(encoder.opening + text[:1], AnswerTokens([text[1:]])) for text in texts])
+    tree = PrefixTree([Request(encoder.opening + t[:1], AnswerTokens([t[1:]])) for t in texts])
     plain = Readout.join(tree.read(network, row_limit=None)).logprobs
     try:
         packed = tree.read(network, row_limit=window or len(plain) * 2)

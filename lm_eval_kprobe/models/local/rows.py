@@ -1,11 +1,11 @@
-"""What goes into a pass through a model."""
+"""What goes into a pass through a model, and what comes out."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from lm_eval_kprobe.models.queries import Ints
+from lm_eval_kprobe.models.queries import Bools, Floats, Ints
 from lm_eval_kprobe.models.tokens import Tokens
 
 
@@ -28,3 +28,25 @@ class Row:
     def first_read(self) -> "Row":
         """Keep only the first question of a plain row, and the tokens that it needs."""
         return Row(self.tokens[: self.columns[0] + 1], self.columns[:1], self.targets[:1])
+
+
+@dataclass(frozen=True)
+class Readout:
+    """For each token that was asked for, its score and whether no other token has a higher."""
+
+    logprobs: Floats
+    is_greedy: Bools
+
+    @staticmethod
+    def join(parts: Sequence["Readout"]) -> "Readout":
+        return Readout(
+            np.concatenate([part.logprobs for part in parts]),
+            np.concatenate([part.is_greedy for part in parts]),
+        )
+
+    def take(self, order: Ints) -> "Readout":
+        return Readout(self.logprobs[order], self.is_greedy[order])
+
+    def split(self, sizes: Sequence[int]) -> list["Readout"]:
+        cuts = np.cumsum(sizes)[:-1]
+        return list(map(Readout, np.split(self.logprobs, cuts), np.split(self.is_greedy, cuts)))

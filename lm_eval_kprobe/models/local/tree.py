@@ -4,11 +4,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from lm_eval_kprobe.models.answers import AnswerTokens, Readout
+from lm_eval_kprobe.models.answers import Request
 from lm_eval_kprobe.models.local.network import Network
-from lm_eval_kprobe.models.local.rows import Row
+from lm_eval_kprobe.models.local.rows import Readout, Row
 from lm_eval_kprobe.models.queries import Ints
-from lm_eval_kprobe.models.tokens import Tokens
 
 _ROOT = -1
 # Attention costs the square of a row's length, so short rows are best unless they repeat much.
@@ -19,20 +18,20 @@ _SHORTEST_LAST_ROW = 64
 
 
 class PrefixTree:
-    """Holds each distinct prefix of the (context, answers) requests once, as a node."""
+    """Holds each distinct prefix of the requests once, as a node."""
 
-    def __init__(self, requests: Sequence[tuple[Tokens, AnswerTokens]]) -> None:
+    def __init__(self, requests: Sequence[Request]) -> None:
         self._tokens: list[int] = []
         self._depths: list[int] = []
         self._children: dict[int, dict[int, int]] = {_ROOT: {}}
         # Each answer token is read off the node that precedes it.
-        self._read_nodes = np.concatenate([self._insert(*request) for request in requests])
-        self._targets = np.concatenate([answers.flat for _, answers in requests])
-        self._request_sizes = [len(answers.flat) for _, answers in requests]
+        self._read_nodes = np.concatenate([self._insert(request) for request in requests])
+        self._targets = np.concatenate([request.targets for request in requests])
+        self._request_sizes = [len(request.targets) for request in requests]
         self.longest_path = max(self._depths) + 1
 
     def read(self, network: Network, *, row_limit: int | None) -> list[Readout]:
-        """Score every answer token of every request.
+        """Score the tokens that the requests ask for.
 
         Rows are packed trees of up to `row_limit` tokens, or one path each if it is None.
         """
@@ -57,15 +56,22 @@ class PrefixTree:
         in_row_order = Readout.join(network.read(rows, causal=True))
         return in_row_order.take(np.argsort(order)).split(self._request_sizes)
 
-    def _insert(self, context: Tokens, answers: AnswerTokens) -> Ints:
-        node = _ROOT
-        for token in context:
-            node = self._child(node, token)
-        stems, stem_before_token = answers.stems
-        nodes = [node]
-        for stem, token in stems:
-            nodes.append(self._child(nodes[stem], token))
-        return np.array(nodes, dtype=np.intp)[stem_before_token]
+    def _insert(self, request: Request) -> Ints:
+        """Add the context and the stems that are asked. Return the node before each target."""
+        end = _ROOT
+        for token in request.context:
+            end = self._child(end, token)
+        stems, asked = request.answers.stems[0], request.stems
+        nodes = {0: end}
+
+        def node_of(stem: int) -> int:
+            if stem not in nodes:
+                earlier, token = stems[stem - 1]
+                nodes[stem] = self._child(node_of(earlier), token)
+            return nodes[stem]
+
+        distinct, places = np.unique(asked, return_inverse=True)
+        return np.array([node_of(stem) for stem in distinct.tolist()], dtype=np.intp)[places]
 
     def _child(self, parent: int, token: int) -> int:
         node = self._children[parent].setdefault(token, len(self._tokens))

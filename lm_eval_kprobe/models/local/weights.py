@@ -1,17 +1,18 @@
 """A local causal model's weights, as editors and training use them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from lm_eval_kprobe.models.answers import Request
 from lm_eval_kprobe.models.causal import CausalModel
 from lm_eval_kprobe.models.local.network import Network
 from lm_eval_kprobe.models.local.rows import Row
 from lm_eval_kprobe.models.queries import Gap, Sentence
-from lm_eval_kprobe.models.tokens import TransformersEncoder, shared_length
+from lm_eval_kprobe.models.tokens import shared_length
 
 _PLAIN_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -19,20 +20,20 @@ _PLAIN_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 class Weights:
     """Gives gradients for the very tokens that the model is scored with."""
 
-    def __init__(self, model: CausalModel, network: Network, encoder: TransformersEncoder) -> None:
+    def __init__(
+        self, model: CausalModel, network: Network, decode: Callable[[Sequence[int]], str]
+    ) -> None:
         self.module: PreTrainedModel = network.module
         """The transformers model. Whoever changes it puts it back."""
-        self.encoder = encoder
+        self.encoder, self.decode = model.encoder, decode
         self.prefix, self.window = model.prefix, model.window
         self._model, self._network = model, network
 
     def answer_row(self, prompt: str, answer: str) -> Row:
-        ((context, answers),) = self._model.tokenise(Gap(f"{prompt} ", (answer,)))
-        return Row.continuing(context, answers.answers[0])
+        return _row(self._model.tokenise(Gap(f"{prompt} ", (answer,))))
 
     def sentence_rows(self, texts: Sequence[str]) -> list[Row]:
-        requests = self._model.tokenise_sentences([Sentence((text,)) for text in texts])
-        return [Row.continuing(context, answers.answers[0]) for context, answers in requests]
+        return [_row(self._model.tokenise_sentence(Sentence((text,)))) for text in texts]
 
     def logits(self, rows: Sequence[Row]) -> Tensor:
         """Return a line of logits for each target of the rows."""
@@ -47,6 +48,10 @@ class Weights:
         head, whole = self.encoder.encode([context[: character + 1], context])
         shared = shared_length(head, whole)
         return len(self.encoder.opening) + shared - (shared == len(head))
+
+
+def _row(request: Request) -> Row:
+    return Row.continuing(request.context, request.answers.answers[0])
 
 
 def cross_entropies(logits: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""A model behind any backend that answers (context, continuation) requests."""
+"""A model behind a backend that takes only text, as (context, continuation) pairs."""
 
 from collections.abc import Callable, Collection, Sequence
 
@@ -6,6 +6,8 @@ import numpy as np
 
 from lm_eval_kprobe.data.ordering import batched
 from lm_eval_kprobe.models.base import Model, Origin
+from lm_eval_kprobe.models.engines.base import BadReplyError
+from lm_eval_kprobe.models.engines.self_check import require_log_probabilities, without_scores
 from lm_eval_kprobe.models.queries import (
     Floats,
     Gap,
@@ -13,12 +15,16 @@ from lm_eval_kprobe.models.queries import (
     Pll,
     Scores,
     Sentence,
-    UnscorableTextError,
     checked,
     require_tokens,
     too_long,
 )
-from lm_eval_kprobe.models.tokens import TextEncoder, shared_length, split_trailing_space
+from lm_eval_kprobe.models.tokens import (
+    TextEncoder,
+    require_plain_text,
+    shared_length,
+    split_trailing_space,
+)
 
 Pair = tuple[str, str]
 Loglikelihood = Callable[[Sequence[Pair]], Sequence[float]]
@@ -26,7 +32,7 @@ Loglikelihood = Callable[[Sequence[Pair]], Sequence[float]]
 _REQUESTS_PER_CALL = 4096
 
 
-class PlainRequestModel(Model):
+class TextRequestModel(Model):
     """Sends one request per answer, and checks first that the backend will not alter the text."""
 
     kind = "causal"
@@ -40,13 +46,11 @@ class PlainRequestModel(Model):
         *,
         special_tokens: Collection[str],
         window: int | None,
-        hash_weights: Callable[[], str | None] = lambda: None,
     ) -> None:
         super().__init__(encoder, origin)
         self._loglikelihood = loglikelihood
         self._special_tokens = special_tokens
         self._window = window
-        self._hash_weights = hash_weights
 
     def score_answers(self, gaps: Sequence[Gap]) -> list[Scores]:
         planned = [self._plan(gap) for gap in gaps]
@@ -73,28 +77,23 @@ class PlainRequestModel(Model):
     def settings(self) -> dict[str, str]:
         return {"scorer": "harness", "window": str(self._window), **super().settings()}
 
-    def weights_hash(self) -> str | None:
-        return self._hash_weights()
-
     def _plan(self, gap: Gap) -> tuple[list[Pair], list[int] | None, int]:
         """Return the gap's requests, its answers' token counts and its longest input."""
         text, space = split_trailing_space(gap.before)
-        pairs = [(text, space + answer) for answer in gap.answers]
         if self.encoder is None:
-            return pairs, None, 0
-        context, *wholes = self.encoder.encode([text, *map("".join, pairs)])
-        counts = []
-        for number, whole in enumerate(wholes):
-            # The harness misreads a token that spans the join, so move the join in front of it.
-            start, cut = context, len(text)
-            while shared_length(start, whole) < len(start):
-                cut = len(text[: cut - 1].rstrip())
-                (start,) = self.encoder.encode([text[:cut]])
-            pairs[number] = (text[:cut], text[cut:] + pairs[number][1])
-            counts.append(len(whole) - len(start))
+            # Without a space between them, any answer may share a token with the last word.
+            cut = len(text) if space else len(text[: text.rfind(" ") + 1].rstrip())
+            return _pairs(gap, cut), None, 0
+        start, *wholes = self.encoder.encode([text, *(gap.before + a for a in gap.answers)])
+        cut = len(text)
+        # The harness misreads a token that spans the join, so move the join in front of it.
+        while any(shared_length(start, whole) < len(start) for whole in wholes):
+            cut = len(text[: cut - 1].rstrip())
+            (start,) = self.encoder.encode([text[:cut]])
+        counts = [len(whole) - len(start) for whole in wholes]
         require_tokens(f"{gap.before}[answer]", min(counts))
         opening = max(len(self.encoder.opening), 0 if text else 1)
-        return pairs, counts, opening + max(map(len, wholes)) - 1
+        return _pairs(gap, cut), counts, opening + max(map(len, wholes)) - 1
 
     def _piece_lengths(self, sentence: Sentence) -> Ints | None:
         if self.encoder is None:
@@ -111,17 +110,22 @@ class PlainRequestModel(Model):
     def _ask(self, groups: Sequence[Sequence[Pair]]) -> list[Floats]:
         distinct = list(dict.fromkeys(pair for group in groups for pair in group))
         for pair in distinct:
-            self._require_plain_text("".join(pair))
+            require_plain_text("".join(pair), self._special_tokens)
         answers: dict[Pair, float] = {}
         for chunk in batched(distinct, _REQUESTS_PER_CALL):
             answers.update(zip(chunk, self._loglikelihood(chunk), strict=True))
+        if distinct and not self.requests_sent:
+            self._check(list(answers.values()))
+        self.requests_sent += len(distinct)
         return [np.array([answers[pair] for pair in group], dtype=np.float64) for group in groups]
 
-    def _require_plain_text(self, text: str) -> None:
-        for token in self._special_tokens:
-            if token in text:
-                raise UnscorableTextError(
-                    text,
-                    f"this backend would read {token!r} as a special token, not as text. "
-                    "Remove it, or use --model hf or --model kprobe with the default scorer.",
-                )
+    def _check(self, totals: Sequence[float]) -> None:
+        """A run's first texts, which identify the model, show whether its scores are real."""
+        try:
+            require_log_probabilities(totals)
+        except BadReplyError as error:
+            raise without_scores(self.name, error) from error
+
+
+def _pairs(gap: Gap, cut: int) -> list[Pair]:
+    return [(gap.before[:cut], gap.before[cut:] + answer) for answer in gap.answers]

@@ -1,0 +1,177 @@
+"""Finds the engine behind a model of the harness that does not run its weights for us."""
+
+import re
+import sys
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from lm_eval.api.model import LM, TemplateLM
+from lm_eval.models.api_models import TemplateAPI
+from lm_eval.models.gguf import GGUFLM
+from lm_eval.models.huggingface import HFLM
+from lm_eval.models.openai_completions import LocalCompletionsAPI
+from lm_eval.utils import RemoteTokenizer
+from transformers import PreTrainedTokenizerBase
+
+from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.harness.requests import has_module, loglikelihood
+from lm_eval_kprobe.models.base import Model, Origin
+from lm_eval_kprobe.models.encoders import FunctionEncoder, TransformersEncoder
+from lm_eval_kprobe.models.engines.base import BadReplyError, Engine, Question
+from lm_eval_kprobe.models.engines.client import Client
+from lm_eval_kprobe.models.engines.completions import CompletionsServer
+from lm_eval_kprobe.models.engines.llama_cpp import LlamaServer
+from lm_eval_kprobe.models.engines.model import EngineModel
+from lm_eval_kprobe.models.engines.text import TextRequestModel
+from lm_eval_kprobe.models.engines.totals import TotalsEngine
+from lm_eval_kprobe.models.engines.vllm import Vllm
+from lm_eval_kprobe.models.local.network import evaluating
+from lm_eval_kprobe.models.tokens import ANCHOR, TextEncoder, Tokens
+
+_FEWEST_IN_FLIGHT = 4
+
+
+def served_model(lm: LM, origin: Origin, *, force_harness: bool) -> Model:
+    # By name, since importing the harness's class imports vLLM.
+    is_vllm = any(kind.__name__ == "VLLM" for kind in type(lm).__mro__)
+    if is_vllm and lm.data_parallel_size > 1:
+        raise KprobeError(
+            "With data_parallel_size, the harness would load the model again for each of thousands "
+            "of calls. Start `vllm serve MODEL --data-parallel-size N`, and use --model "
+            "local-completions."
+        )
+    is_ours_to_ask = isinstance(lm, GGUFLM) or (_speaks_completions(lm) and not force_harness)
+    if is_ours_to_ask and (model := _on_a_server(lm, origin, force_harness)):
+        return model
+    encoder = _encoder(lm)
+    if encoder is None or not _takes_tokens(lm):
+        return _text_model(lm, encoder, origin)
+    engine: Engine = TotalsEngine(partial(_token_loglikelihood, lm))
+    if is_vllm and not force_harness:
+        engine = Vllm(lm.model, lm.lora_request)
+    # A local model generates no token, and does not read the answer's last.
+    length = lm.max_length + (2 if isinstance(lm, HFLM) else 0)
+    module = lm.model if has_module(lm) else None
+    return EngineModel(engine, encoder, origin, prefix=_prefix(lm), length=length, module=module)
+
+
+def _speaks_completions(lm: LM) -> bool:
+    return getattr(type(lm), "_create_payload", None) is LocalCompletionsAPI._create_payload
+
+
+def _takes_tokens(lm: LM) -> bool:
+    """A class from elsewhere that has its own `loglikelihood` must be asked through that."""
+    owner = type(lm).loglikelihood.__module__ if isinstance(lm, TemplateLM) else ""
+    return owner.startswith("lm_eval") and lm.backend == "causal"
+
+
+def _on_a_server(lm: LM, origin: Origin, force_harness: bool) -> Model | None:
+    """Return None for a server that is to get text, which only the harness's client sends."""
+    client = _client(lm)
+    card = _model_card(client, getattr(lm, "model", None))
+    if card.get("owned_by") == "llamacpp":
+        if force_harness:
+            raise KprobeError('llama-server ignores `echo`. Remove the option scorer: "harness".')
+        llama = LlamaServer(client, card["meta"]["n_vocab"])
+        named = replace(origin, name=getattr(lm, "model", None) or card["id"])
+        length = min(llama.length, _length(lm))
+        return EngineModel(llama, llama.encoder, named, prefix=llama.prefix, length=length)
+    if isinstance(lm, GGUFLM) or not lm.tokenized_requests or not (encoder := _encoder(lm)):
+        return None
+    engine = str(card.get("owned_by", "unknown"))
+    if engine == "vllm":
+        engine += f" {_optional(client, '/version').get('version', 'unknown')}"
+    server = CompletionsServer(client, lm.base_url, lm.model, engine=engine, batch=lm._batch_size)
+    length = min(_length(lm), card.get("max_model_len") or sys.maxsize)
+    return EngineModel(server, encoder, origin, prefix=_prefix(lm), length=length)
+
+
+def _client(lm: LM) -> Client:
+    if not lm.base_url:
+        raise KprobeError("Give the server's address as base_url in --model_args.")
+    root = re.sub(r"/v1(/completions)?$", "", lm.base_url.rstrip("/"))
+    if isinstance(lm, GGUFLM):
+        return Client(root)
+    verify = lm.verify_certificate and (lm.ca_cert_path or True)
+    in_flight = max(lm._concurrent, _FEWEST_IN_FLIGHT)
+    return Client(root, lm.header, verify, lm.timeout, lm.max_retries, in_flight)
+
+
+def _model_card(client: Client, name: str | None) -> dict[str, Any]:
+    cards = _optional(client, "/v1/models").get("data") or [{}]
+    return dict(next((card for card in cards if card.get("id") == name), cards[0]))
+
+
+def _optional(client: Client, path: str) -> dict[str, Any]:
+    """Ask for what only some servers tell. Its absence shows in the record, as "unknown"."""
+    try:
+        reply = client.get(path)
+    except BadReplyError:
+        return {}
+    return reply if isinstance(reply, dict) else {}
+
+
+def _length(lm: LM) -> int:
+    # The harness's API client has taken one off what the user gave.
+    return int(lm.max_length) + isinstance(lm, TemplateAPI)
+
+
+def _prefix(lm: LM) -> Tokens:
+    if lm.prefix_token_id is None:
+        raise KprobeError(
+            "The tokenizer has no token to start a text with. Name one with prefix_token_id, or "
+            "for a server custom_prefix_token_id, in --model_args."
+        )
+    return (lm.prefix_token_id,)
+
+
+def _encoder(lm: LM) -> TextEncoder | None:
+    tokenizer = getattr(lm, "tokenizer", None)
+    if isinstance(tokenizer, PreTrainedTokenizerBase):
+        # These two leave BOS out by default, where `hf` adds it if the tokenizer does.
+        omits_by_default = isinstance(lm, TemplateAPI) or type(lm).__name__ == "SGLangLM"
+        adds_special = omits_by_default or getattr(lm, "add_bos_token", None) is not False
+        return TransformersEncoder(tokenizer, add_special=adds_special)
+    if tokenizer is None:
+        return None
+    encode = partial(lm.tok_encode, add_special_tokens=False)
+    encoder = FunctionEncoder(encode, _special_tokens(tokenizer))
+    if isinstance(tokenizer, RemoteTokenizer):
+        body = {"prompt": ANCHOR, "add_special_tokens": True}
+        encoder.find_special_tokens(_client(lm).post("/tokenize", body)["tokens"])
+    return encoder
+
+
+def _special_tokens(tokenizer: Any) -> set[str]:
+    if isinstance(tokenizer, RemoteTokenizer):
+        return set(filter(None, (tokenizer.bos_token, tokenizer.eos_token)))
+    if not isinstance(tokenizer, PreTrainedTokenizerBase):
+        return set(getattr(tokenizer, "special_tokens_set", ()))
+    added = tokenizer.added_tokens_decoder  # Mistral's is a stub
+    special = [t.content for t in added.values() if t.special] if isinstance(added, dict) else []
+    return {*special, *tokenizer.all_special_tokens}
+
+
+def _text_model(lm: LM, encoder: TextEncoder | None, origin: Origin) -> TextRequestModel:
+    window = getattr(lm, "max_length", None)
+    if window and not isinstance(lm, HFLM):
+        window -= 2  # servers also count the answer's last token, and one that they generate
+    special_tokens = _special_tokens(getattr(lm, "tokenizer", None))
+    return TextRequestModel(
+        partial(loglikelihood, lm), encoder, origin, special_tokens=special_tokens, window=window
+    )
+
+
+def _token_loglikelihood(lm: TemplateLM, questions: Sequence[Question]) -> list[float]:
+    """Without a pair of texts as its key, the harness caches no answer."""
+    requests = [(None, list(context), list(answer)) for context, answer in questions]
+    try:
+        with evaluating(lm.model) if has_module(lm) else nullcontext():
+            return [score for score, _ in lm._loglikelihood_tokens(requests, disable_tqdm=True)]
+    except (KeyError, TypeError) as error:
+        if not isinstance(lm, TemplateAPI):
+            raise
+        raise BadReplyError(f"its reply to `echo` lacks the scores ({error!r:.60})") from error

@@ -1,0 +1,65 @@
+"""What an engine, a program that runs a causal model, can be asked."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
+from types import MappingProxyType
+
+import numpy as np
+
+from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.data.ordering import batched
+from lm_eval_kprobe.models.queries import Floats
+from lm_eval_kprobe.models.tokens import Tokens
+
+Question = tuple[Tokens, Tokens]
+"""A prefix and some tokens: those that may come next, or one answer's."""
+
+
+class BadReplyError(KprobeError):
+    """The engine was reached, and refused a call or gave something else than was asked for."""
+
+
+class Engine:
+    """A subclass has one of the two calls, or both. It is given many questions at once."""
+
+    settings: Mapping[str, str] = MappingProxyType({})
+    """For the run's record: at least `engine`, its name and version."""
+    gives_totals_only = False
+    """If so, an answer's whole score stands at its last token, and 0 at the others."""
+    requests_sent = 0
+
+    def next_logprobs(self, questions: Sequence[Question]) -> list[Floats]:
+        """Give each token's log-probability at the one position behind the prefix."""
+        raise BadReplyError("it has no call for chosen tokens")
+
+    def answer_logprobs(self, questions: Sequence[Question]) -> list[Floats]:
+        """Give each token's log-probability behind the prefix and the tokens before it."""
+        raise BadReplyError("it does not echo a prompt's log-probabilities")
+
+    def reference_logprobs(self, questions: Sequence[Question]) -> list[Floats]:
+        """Do that in the plainest way, for the other call to be checked against."""
+        return self.answer_logprobs(questions)
+
+    @property
+    def scores_answers(self) -> bool:
+        return type(self).answer_logprobs is not Engine.answer_logprobs
+
+
+def token_by_token(question: Question) -> list[Question]:
+    prefix, answer = question
+    return [(prefix + answer[:place], (token,)) for place, token in enumerate(answer)]
+
+
+def in_slices(questions: Sequence[Question], most_tokens: int) -> list[Question]:
+    """Split questions for an engine that takes only so many tokens in one."""
+    return [
+        (prefix, tuple(part))
+        for prefix, tokens in questions
+        for part in batched(tokens, most_tokens)
+    ]
+
+
+def regrouped(found: Iterable[Sequence[float]], questions: Sequence[Question]) -> list[Floats]:
+    """Join what `in_slices` split."""
+    scores = np.fromiter(chain.from_iterable(found), dtype=np.float64)
+    return np.split(scores, np.cumsum([len(tokens) for _, tokens in questions])[:-1])

@@ -1,0 +1,84 @@
+"""A server with OpenAI's completions API. If it is vLLM, it also scores chosen tokens."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from lm_eval_kprobe.data.ordering import batched
+from lm_eval_kprobe.models.engines.base import BadReplyError, Engine, Question, in_slices, regrouped
+from lm_eval_kprobe.models.engines.client import Client
+from lm_eval_kprobe.models.engines.vllm import MOST_CHOSEN_TOKENS
+from lm_eval_kprobe.models.queries import Floats
+from lm_eval_kprobe.models.tokens import Tokens
+
+_PROMPTS_PER_CALL = 64
+# One list of tokens serves all prompts of a call. Short lists are joined, up to this length.
+_JOINED_TOKENS = 16
+
+
+class CompletionsServer(Engine):
+    def __init__(self, client: Client, url: str, model: str, *, engine: str, batch: int) -> None:
+        """`batch` is the most prompts in a call, for a server that may not take many."""
+        self._client, self._url, self._model = client, url, model
+        self._batch = max(batch, _PROMPTS_PER_CALL) if engine.startswith("vllm") else batch
+        self.settings = {"engine": engine}
+
+    def next_logprobs(self, questions: Sequence[Question]) -> list[Floats]:
+        slices = in_slices(questions, MOST_CHOSEN_TOKENS)
+        calls = list(self._calls(slices))
+        self.requests_sent += len(slices)
+        replies = self._client.each(self._chosen, calls)
+        found = dict(zip(chain(*calls), chain(*replies), strict=True))
+        return regrouped((found[question] for question in slices), questions)
+
+    def answer_logprobs(self, questions: Sequence[Question]) -> list[Floats]:
+        self.requests_sent += len(questions)
+        return list(chain(*self._client.each(self._echoed, list(batched(questions, self._batch)))))
+
+    def _calls(self, questions: Sequence[Question]) -> Iterator[list[Question]]:
+        """Bring long lists together with their like, and leave the others in their order."""
+        call: list[Question] = []
+        tokens: set[int] = set()
+        for question in sorted(questions, key=lambda q: q[1] if len(q[1]) > _JOINED_TOKENS else ()):
+            joined = tokens.union(question[1])
+            if call and (
+                len(call) == self._batch or len(joined) > max(_JOINED_TOKENS, len(question[1]))
+            ):
+                yield call
+                call, joined = [], set(question[1])
+            call.append(question)
+            tokens = joined
+        yield call
+
+    def _chosen(self, call: Sequence[Question]) -> list[list[float]]:
+        tokens = sorted({token for _, own in call for token in own})
+        prompts = [prefix for prefix, _ in call]
+        try:
+            replies = self._post(prompts, logprob_token_ids=tokens, return_tokens_as_token_ids=True)
+            return [
+                [reply["top_logprobs"][0][f"token_id:{token}"] for token in own]
+                for reply, (_, own) in zip(replies, call, strict=True)
+            ]
+        except (LookupError, TypeError, ValueError) as error:
+            raise BadReplyError("it ignores logprob_token_ids, which vLLM has from 0.26") from error
+
+    def _echoed(self, call: Sequence[Question]) -> list[Floats]:
+        try:
+            replies = self._post([prefix + answer for prefix, answer in call], echo=True)
+            found = []
+            for reply, (prefix, answer) in zip(replies, call, strict=True):
+                # The prompt's tokens, and then the one that was generated, unless it ends the text.
+                scores, end = reply["token_logprobs"], len(prefix) + len(answer)
+                if len(scores) - end not in (0, 1):
+                    raise ValueError
+                found.append(np.array([float(score) for score in scores[len(prefix) : end]]))
+        except (LookupError, TypeError, ValueError) as error:
+            raise BadReplyError("it ignores `echo`, or leaves out some of its scores") from error
+        return found
+
+    def _post(self, prompts: Sequence[Tokens], **asked: object) -> list[Any]:
+        body = {"model": self._model, "prompt": prompts, "max_tokens": 1, "temperature": 0}
+        choices = self._client.post(self._url, body | {"logprobs": 1} | asked)["choices"]
+        return [choice["logprobs"] for choice in sorted(choices, key=lambda c: c["index"])]

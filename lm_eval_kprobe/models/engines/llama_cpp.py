@@ -1,0 +1,112 @@
+"""llama.cpp's server. It echoes no prompt, but reports the raw score of a token that is forced."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import chain, starmap, takewhile
+from typing import Any
+
+import numpy as np
+from scipy.special import logsumexp
+
+from lm_eval_kprobe.data.ordering import batched
+from lm_eval_kprobe.models.engines.base import BadReplyError, Engine, Question, token_by_token
+from lm_eval_kprobe.models.engines.client import Client
+from lm_eval_kprobe.models.queries import Floats
+from lm_eval_kprobe.models.tokens import ANCHOR, TextEncoder, Tokens
+
+# One reply with the whole vocabulary costs about as much as this many with one token.
+_MOST_FORCED_TOKENS = 6
+_FORCE = 1000
+# No token has this number, and the server passes numbers through its tokenizer unchanged.
+_SEPARATOR = -1
+
+
+class LlamaEncoder(TextEncoder):
+    """The tokenizer in the GGUF file."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self.find_special_tokens(self._tokenise(ANCHOR, add_special=True))
+
+    def encode(self, texts: Sequence[str]) -> list[Tokens]:
+        content = [part for text in texts for part in (text, _SEPARATOR)]
+        tokens = iter(self._tokenise(content, parse_special=False))
+        return [tuple(takewhile(_SEPARATOR.__ne__, tokens)) for _ in texts]
+
+    def encode_special(self, text: str) -> Tokens:
+        return tuple(self._tokenise(text, parse_special=True))
+
+    def render_chat(self, turns: list[dict[str, str]], template_args: Mapping[str, Any]) -> str:
+        return str(self._client.post("/apply-template", {"messages": turns})["prompt"])
+
+    def _tokenise(self, content: object, **flags: bool) -> list[int]:
+        return list(self._client.post("/tokenize", {"content": content, **flags})["tokens"])
+
+
+class LlamaServer(Engine):
+    def __init__(self, client: Client, vocabulary_size: int) -> None:
+        properties = client.get("/props")
+        self._client = replace(client, in_flight=properties["total_slots"])
+        self._vocabulary_size = vocabulary_size
+        self._is_text: dict[int, bool] = {}
+        self.settings = {"engine": f"llama.cpp {properties['build_info']}"}
+        self.length: int = properties["default_generation_settings"]["n_ctx"]
+        self.encoder = LlamaEncoder(client)
+        self.prefix = self.encoder.encode_special(
+            properties["bos_token"] or properties["eos_token"]
+        )
+        ((self._any_word,),) = self.encoder.encode([ANCHOR])
+
+    def next_logprobs(self, questions: Sequence[Question]) -> list[Floats]:
+        self._learn_pieces({token for _, tokens in questions for token in tokens})
+        self.requests_sent += sum(len(t) if self._can_force(t) else 1 for _, t in questions)
+        # Each slot remembers its last prompt, so each gets a run of neighbours.
+        runs = list(batched(questions, math.ceil(len(questions) / self._client.in_flight)))
+        return list(chain(*self._client.each(lambda run: list(starmap(self._next, run)), runs)))
+
+    def reference_logprobs(self, questions: Sequence[Question]) -> list[Floats]:
+        return [
+            np.concatenate([self._from_all(*step) for step in token_by_token(question)])
+            for question in questions
+        ]
+
+    def _next(self, prefix: Tokens, tokens: Tokens) -> Floats:
+        if not self._can_force(tokens):
+            return self._from_all(prefix, tokens)
+        return np.array([self._complete(prefix, token, 1)["logprob"] for token in tokens])
+
+    def _from_all(self, prefix: Tokens, tokens: Tokens) -> Floats:
+        entries = self._complete(prefix, self._any_word, self._vocabulary_size)["top_logprobs"]
+        scores = {entry["id"]: entry["logprob"] for entry in entries}
+        if not scores.keys() >= set(tokens) or None in scores.values():
+            raise BadReplyError("llama-server left out the scores of some tokens")
+        if abs(logsumexp(list(scores.values()))) > 0.01:
+            raise BadReplyError("llama-server's probabilities do not sum to 1")
+        return np.array([scores[token] for token in tokens])
+
+    def _complete(self, prefix: Tokens, forced: int, listed: int) -> dict[str, Any]:
+        body = {
+            "prompt": prefix,
+            "n_predict": 1,
+            "n_probs": listed,
+            "temperature": 0,
+            "logit_bias": [[forced, _FORCE]],
+            "cache_prompt": True,
+            "response_fields": ["completion_probabilities"],
+        }
+        entries = self._client.post("/completion", body).get("completion_probabilities") or [{}]
+        if entries[0].get("id") != forced or entries[0].get("logprob") is None:
+            raise BadReplyError(f"llama-server gave no score for the token {forced}")
+        return dict(entries[0])
+
+    def _can_force(self, tokens: Tokens) -> bool:
+        return len(tokens) <= _MOST_FORCED_TOKENS and all(self._is_text[t] for t in tokens)
+
+    def _learn_pieces(self, tokens: set[int]) -> None:
+        """A token that is only a part of a character cannot be forced."""
+        if new := sorted(tokens - self._is_text.keys()):
+            for entry in self._client.post("/tokenize", {"content": new, "with_pieces": True})[
+                "tokens"
+            ]:
+                self._is_text[entry["id"]] = isinstance(entry["piece"], str)

@@ -1,0 +1,114 @@
+"""A causal model behind an engine."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, compress
+from operator import not_
+
+import numpy as np
+from transformers import PreTrainedModel
+
+from lm_eval_kprobe.data.ordering import batched
+from lm_eval_kprobe.models.answers import Request
+from lm_eval_kprobe.models.base import Origin
+from lm_eval_kprobe.models.causal import CausalModel
+from lm_eval_kprobe.models.engines.base import Engine, Question
+from lm_eval_kprobe.models.engines.self_check import has_fast_call
+from lm_eval_kprobe.models.local.checksum import checksum
+from lm_eval_kprobe.models.queries import Floats
+from lm_eval_kprobe.models.tokens import TextEncoder, Tokens
+
+# In the time of one token: what a request costs by itself, and the most that a prefix cache, which
+# works in whole blocks, leaves to compute again.
+_REQUEST_COST = 10
+_UNCACHED_TOKENS = 16
+# Enough to fill any engine's batches, and few enough to hold in memory.
+_QUESTIONS_PER_CALL = 16_384
+
+
+class EngineModel(CausalModel):
+    """Asks node by node of the answers' tree, or answer by answer: whichever costs less."""
+
+    keeps_context = True
+
+    def __init__(
+        self,
+        engine: Engine,
+        encoder: TextEncoder,
+        origin: Origin,
+        *,
+        prefix: Tokens,
+        length: int,
+        module: PreTrainedModel | None = None,
+    ) -> None:
+        """`length` is the most tokens that the engine holds, with the one that it generates.
+
+        `module` is given where the weights are in this process after all.
+        """
+        self._engine, self._length, self._module = engine, length, module
+        self.can_prune = has_fast_call(engine, encoder, origin.name)
+        self.asks_piece_by_piece = engine.gives_totals_only
+        # To score a whole answer, the engine must read its last token too.
+        super().__init__(encoder, origin, prefix=prefix, window=length - 2 + self.can_prune)
+
+    def settings(self) -> dict[str, str]:
+        path = "harness" if self._engine.gives_totals_only else "echo"
+        own = {"scorer": "chosen_tokens" if self.can_prune else path, **self._engine.settings}
+        return own | super().settings()
+
+    def weights_hash(self) -> str | None:
+        return None if self._module is None else checksum(self._module)
+
+    def read(self, requests: Sequence[Request]) -> list[Floats]:
+        before = self._engine.requests_sent
+        by_node = [self._is_cheaper_by_node(request) for request in requests]
+        nodes = iter(self._by_node(list(compress(requests, by_node))))
+        answers = iter(self._by_answer(list(compress(requests, map(not_, by_node)))))
+        self.requests_sent += self._engine.requests_sent - before
+        return [next(nodes if is_by_node else answers) for is_by_node in by_node]
+
+    def _is_cheaper_by_node(self, request: Request) -> bool:
+        if not (self.can_prune and self._engine.scores_answers):
+            return self.can_prune
+        if request.input_length + 2 > self._length:
+            return True
+        answers, context = request.answers, len(request.context)
+        by_answer = len(answers.lengths) * (_REQUEST_COST + context) + len(answers.flat)
+        node = _REQUEST_COST + min(_UNCACHED_TOKENS, request.input_length)
+        return context + len(np.unique(request.stems)) * node < by_answer
+
+    def _by_node(self, requests: Sequence[Request]) -> list[Floats]:
+        wanted: defaultdict[Tokens, dict[int, float]] = defaultdict(dict)
+        cells = []
+        for request in requests:
+            stems, spelled = request.stems.tolist(), request.answers.stem_tokens
+            nodes = {stem: wanted[request.context + spelled[stem]] for stem in set(stems)}
+            cells.append(
+                own := list(
+                    zip(map(nodes.__getitem__, stems), request.targets.tolist(), strict=True)
+                )
+            )
+            for node, token in own:
+                node[token] = math.nan
+        # In order, so that an engine's prefix cache still holds what neighbours share.
+        questions = [(prefix, tuple(sorted(wanted[prefix]))) for prefix in sorted(wanted)]
+        for (prefix, tokens), found in _in_calls(self._engine.next_logprobs, questions):
+            wanted[prefix].update(zip(tokens, found.tolist(), strict=True))
+        return [np.array([node[token] for node, token in own]) for own in cells]
+
+    def _by_answer(self, requests: Sequence[Request]) -> list[Floats]:
+        pairs = [[(r.context, answer) for answer in r.answers.answers] for r in requests]
+        questions = sorted(set(chain.from_iterable(pairs)))
+        found = dict(_in_calls(self._engine.answer_logprobs, questions))
+        return [
+            np.concatenate([found[pair] for pair in own])[request.places]
+            for request, own in zip(requests, pairs, strict=True)
+        ]
+
+
+def _in_calls(
+    call: Callable[[Sequence[Question]], list[Floats]], questions: Sequence[Question]
+) -> Iterator[tuple[Question, Floats]]:
+    for part in batched(questions, _QUESTIONS_PER_CALL):
+        yield from zip(part, call(part), strict=True)

@@ -1,0 +1,111 @@
+"""The walk over the tree of a question's answers, the same for every causal engine.
+
+An answer's score is a sum of log-probabilities, so the sum over its first tokens bounds it from
+above. The walk asks, round by round, only for what could still change a reported result.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import chain, compress
+
+import numpy as np
+
+from lm_eval_kprobe.models.answers import Request
+from lm_eval_kprobe.models.memory import UNKNOWN, TokenScores
+from lm_eval_kprobe.models.queries import Bools, Floats, Ranking
+
+Read = Callable[[Sequence[Request]], list[Floats]]
+"""Gives the log-probabilities of the tokens that each request asks for."""
+
+
+@dataclass(frozen=True)
+class AnswerTree:
+    """One question, and what is known so far of its answers' tokens."""
+
+    request: Request
+    scores: TokenScores
+
+    def logprobs(self) -> Floats:
+        """Return each token's score, or its upper bound of 0."""
+        return np.where(self.scores == UNKNOWN, 0.0, self.scores).astype(np.float64)
+
+    def bounds(self) -> Floats:
+        return self.request.answers.totals(self.logprobs())
+
+    def exact(self) -> Bools:
+        return np.logical_and.reduceat(self.scores != UNKNOWN, self.request.answers.starts)
+
+    def rest(self) -> Request | None:
+        unknown = self.scores == UNKNOWN
+        return self.request if unknown.all() else self._asking(unknown)
+
+    def step(self, wanted: Bools, *, to_the_end: bool, root: bool = False) -> Request | None:
+        """Ask for the next unknown token of the wanted answers, or for all of them."""
+        answers, unknown = self.request.answers, self.scores == UNKNOWN
+        stem_list, stem_before = answers.stems
+        ahead = unknown & np.repeat(wanted, answers.lengths)
+        if not to_the_end:
+            follows_unknown = np.roll(unknown, 1)
+            follows_unknown[answers.starts] = False
+            ahead &= ~follows_unknown
+        is_asked = np.zeros(len(stem_list) + 1, dtype=bool)
+        is_asked[stem_before[ahead]] = True
+        is_asked[0] |= root
+        # The pass that scores one token behind a stem scores all the others there too.
+        return self._asking(unknown & is_asked[stem_before])
+
+    def _asking(self, tokens: Bools) -> Request | None:
+        return self.request._replace(places=np.flatnonzero(tokens)) if tokens.any() else None
+
+
+def score_all(trees: Sequence[AnswerTree], read: Read) -> None:
+    _ask([(tree, tree.rest()) for tree in trees], read)
+
+
+def score_what_matters(
+    rankings: Sequence[tuple[Ranking, Sequence[AnswerTree]]], read: Read, *, to_the_end: bool
+) -> None:
+    """All rankings advance together, so that each round is one large call.
+
+    `to_the_end` asks for more tokens in fewer rounds, which suits a model that must compute the
+    context again in each.
+    """
+    steps = [
+        step for ranking, trees in rankings for step in _first_steps(ranking, trees, to_the_end)
+    ]
+    while rankings:
+        _ask(steps, read)
+        following = [_next_steps(ranking, trees, to_the_end) for ranking, trees in rankings]
+        rankings = list(compress(rankings, following))
+        steps = list(chain.from_iterable(following))
+
+
+_Step = tuple[AnswerTree, Request | None]
+
+
+def _first_steps(ranking: Ranking, trees: Sequence[AnswerTree], to_the_end: bool) -> list[_Step]:
+    always = np.isin(np.arange(len(ranking.gaps[0].answers)), ranking.always)
+    return [
+        (tree, tree.rest())
+        # Another round would cost more than the whole tree.
+        if to_the_end and len(tree.request.answers.stems[0]) <= len(tree.request.context)
+        else (tree, tree.step(always, to_the_end=True, root=True))
+        for tree in trees
+    ]
+
+
+def _next_steps(ranking: Ranking, trees: Sequence[AnswerTree], to_the_end: bool) -> list[_Step]:
+    exact = np.array([tree.exact() for tree in trees])
+    wanted = ranking.unsettled(np.array([tree.bounds() for tree in trees]), exact) & ~exact
+    return [
+        (tree, tree.step(own, to_the_end=to_the_end))
+        for tree, own in zip(trees, wanted, strict=True)
+        if own.any()
+    ]
+
+
+def _ask(steps: Sequence[_Step], read: Read) -> None:
+    if asked := [(tree, request) for tree, request in steps if request is not None]:
+        for (tree, request), found in zip(asked, read([r for _, r in asked]), strict=True):
+            # An infinite score would pass for one that is still unknown.
+            tree.scores[request.places] = np.where(found == UNKNOWN, np.nan, found)
