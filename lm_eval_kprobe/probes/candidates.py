@@ -14,6 +14,8 @@ from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.queries import Floats, Ints, ModelKind, Scores
 
 Answers = Literal["typed", "vocab"]
+LEADERS = 5
+"""How many of the best answers a sample logs."""
 
 
 class Candidates:
@@ -98,7 +100,7 @@ def ranks(scores: Floats) -> Ints:
     return len(scores) - np.searchsorted(np.sort(scores), scores, side="left")
 
 
-def leaders(words: Sequence[str], scores: Floats, count: int = 5) -> list[tuple[str, float]]:
+def leaders(words: Sequence[str], scores: Floats, count: int = LEADERS) -> list[tuple[str, float]]:
     """Return the best few words with their scores, rounded for a log."""
     order = np.argsort(-scores, kind="stable")[:count]
     return [(words[place], round(float(scores[place]), 4)) for place in order]

@@ -48,7 +48,8 @@ def _terms_and_likelihoods(
             for also_hidden in (None, wording.span(other))
         ]
         conditional, marginal = model.unmask(queries).reshape(-1, 2, 2).mean(axis=1).T
-        assert model.encoder, "A masked model is local."
+        if model.encoder is None:
+            return conditional, marginal, np.full(len(wordings), np.nan)
         entities = model.encoder.spell([query.text[slice(*query.span)] for query in queries[::2]])
         lengths = np.array([len(tokens) if tokens else np.nan for tokens in entities])
         return conditional, marginal, conditional / lengths.reshape(-1, 2).mean(axis=1)

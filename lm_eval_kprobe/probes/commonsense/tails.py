@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -14,7 +15,7 @@ from lm_eval_kprobe.data.lama import read_common_vocabulary
 from lm_eval_kprobe.data.ordering import hash_order, round_robin
 from lm_eval_kprobe.data.triples import read_known_triples, read_own_triples
 from lm_eval_kprobe.models.base import Model
-from lm_eval_kprobe.models.queries import Floats, Gap, Scores
+from lm_eval_kprobe.models.queries import Floats, Gap, Ranking, Scores
 from lm_eval_kprobe.options import HowMany, Options, first
 from lm_eval_kprobe.probes.base import Fit, Item, Probe, Setup
 from lm_eval_kprobe.probes.candidates import (
@@ -26,6 +27,7 @@ from lm_eval_kprobe.probes.candidates import (
     per_token,
     ranks,
 )
+from lm_eval_kprobe.probes.pruning import contenders
 from lm_eval_kprobe.stats import standard
 from lm_eval_kprobe.stats.outcome import Outcome
 from lm_eval_kprobe.wording.patterns import Form, Wording, read_patterns
@@ -107,8 +109,11 @@ class TailProbe(Probe[Queries]):
     def score(self, model: Model, items: Sequence[Item[Queries]], fit: Fit) -> list[Outcome]:
         words = items[0].record[0].gap.answers
         candidates = self._candidates_among(model, words, self._options.answers)
-        gaps = [replace(q.gap, answers=candidates.words) for item in items for q in item.record]
-        scored = iter(model.score_answers(gaps))
+        rankings = [_ranking(query, candidates) for item in items for query in item.record]
+        if self._options.prunes:
+            scored = iter(model.rank(rankings))
+        else:
+            scored = iter(model.score_answers([ranking.gaps[0] for ranking in rankings]))
         outcomes = []
         for item in items:
             rows = [next(scored) for _ in item.record]
@@ -149,6 +154,14 @@ class TailProbe(Probe[Queries]):
         """Return the relation's commonest tails, filled up with the commonest of all relations."""
         words = dict.fromkeys([*_commonest(self._uses[relation]), *self._commonest_overall])
         return list(words)[:_CANDIDATES]
+
+
+def _ranking(query: TailQuery, candidates: Candidates) -> Ranking:
+    return Ranking(
+        [replace(query.gap, answers=candidates.words)],
+        always=[candidates.index[gold] for gold in query.golds if gold in candidates.index],
+        unsettled=partial(contenders, best=max(standard.TOP_TAILS)),
+    )
 
 
 def _gold_logp(

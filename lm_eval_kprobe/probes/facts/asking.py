@@ -7,11 +7,14 @@ from typing import Literal
 import numpy as np
 
 from lm_eval_kprobe.data.facts import Prompt
+from lm_eval_kprobe.data.ordering import batched
 from lm_eval_kprobe.models.base import Model
-from lm_eval_kprobe.models.queries import Floats, Gap, ModelKind, Pll, Sentence
+from lm_eval_kprobe.models.queries import Floats, Gap, ModelKind, Pll, Ranking, Sentence, Unsettled
 from lm_eval_kprobe.probes.candidates import answer_scores, per_token
 
 Scoring = Literal["cloze", "statement"]
+Needed = tuple[Sequence[int], Unsettled]
+"""The answers whose scores are always needed, and the rule that finds the others."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Asker:
     scoring: Scoring = "cloze"
     pll: Pll = "original"
     capitalise: bool = False
+    prunes: bool = False
 
     @property
     def scores_per_call(self) -> int:
@@ -62,12 +66,20 @@ class Asker:
         subjects: Sequence[str],
         prompts: Sequence[Prompt],
         answers: tuple[str, ...],
+        needed: Sequence[Needed] | None = None,
     ) -> tuple[Floats, Floats]:
-        """Return that table, and a like one of the mean token log-probabilities."""
+        """Return that table, and a like one of the mean token log-probabilities.
+
+        With what is `needed` for each subject, the other cells may hold upper bounds.
+        """
         sides = [prompt.around_object(subject) for subject in subjects for prompt in prompts]
         if self.scoring == "cloze":
             gaps = [Gap(before, answers, after) for before, after in sides]
-            scored = model.score_answers(gaps)
+            if needed and self.prunes:
+                by_subject = zip(batched(gaps, len(prompts)), needed, strict=True)
+                scored = model.rank([Ranking(own, *need) for own, need in by_subject])
+            else:
+                scored = model.score_answers(gaps)
             rows = [answer_scores(scores, model.kind) for scores in scored]
         else:
             texts = (before + answer + after for before, after in sides for answer in answers)

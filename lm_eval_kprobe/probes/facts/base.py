@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +11,7 @@ from pydantic import AfterValidator, Field
 from lm_eval_kprobe.data.facts import Fact, Prompt, Relation
 from lm_eval_kprobe.data.ordering import batched, hash_order, round_robin, unique_ids
 from lm_eval_kprobe.models.base import Model
-from lm_eval_kprobe.models.queries import Floats, Pll
+from lm_eval_kprobe.models.queries import Bools, Floats, Pll
 from lm_eval_kprobe.options import HowMany, Options, expecting, first
 from lm_eval_kprobe.probes.base import Fit, Item, Probe
 from lm_eval_kprobe.probes.candidates import Answers, Candidates, logp
@@ -25,6 +26,10 @@ _Relations = Annotated[
     # Neither order nor repeats change what is asked, so they must not change the signature.
     AfterValidator(lambda names: tuple(sorted(set(names)))),
 ]
+
+
+JudgeNeeds = Callable[[Sequence[int], Floats, Bools], Bools]
+"""From the golds' places, bounds and which are exact, to the cells that a judge needs exact."""
 
 
 class RelationOptions(Options):
@@ -86,16 +91,24 @@ class FactProbe(Probe[Fact]):
         return {"candidates": len(candidates.words), "candidates_dropped": candidates.dropped}
 
     def _tables(
-        self, model: Model, items: Sequence[Item[Fact]], prompts: Sequence[Prompt]
+        self,
+        model: Model,
+        items: Sequence[Item[Fact]],
+        prompts: Sequence[Prompt],
+        unsettled: JudgeNeeds | None = None,
     ) -> Iterator[tuple[Item[Fact], Floats, Floats]]:
         """Yield one relation's items, each with its (prompt x candidate) scores and token means."""
         if not items:
             return
-        words = self._candidates(model, items[0].group).words
+        candidates = self._candidates(model, items[0].group)
+        words, places = candidates.words, candidates.index
         step = self._asker.scores_per_call // (len(prompts) * len(words))
         for batch in batched(items, min(max(1, step), self.batch_size)):
             subjects = [item.record.subject for item in batch]
-            yield from zip(batch, *self._asker.tables(model, subjects, prompts, words), strict=True)
+            golds = [[places[item.gold]] if item.gold in places else [] for item in batch]
+            needed = [(own, partial(unsettled, own)) for own in golds] if unsettled else None
+            tables = self._asker.tables(model, subjects, prompts, words, needed)
+            yield from zip(batch, *tables, strict=True)
 
     def _outcomes(
         self,
@@ -103,6 +116,7 @@ class FactProbe(Probe[Fact]):
         items: Sequence[Item[Fact]],
         prompts: Sequence[Prompt],
         judge: Callable[[Item[Fact], Candidates, Floats], Outcome],
+        unsettled: JudgeNeeds,
     ) -> list[Outcome]:
         """Judge the items that can be asked, and give the others the reason why not."""
         if not prompts:
@@ -111,7 +125,7 @@ class FactProbe(Probe[Fact]):
         asked = [item for item in items if not candidates.excuses(item.gold)]
         judged = {
             item.id: _completed(judge(item, candidates, table), item.record, candidates, means)
-            for item, table, means in self._tables(model, asked, prompts)
+            for item, table, means in self._tables(model, asked, prompts, unsettled)
         }
         return [
             judged.get(item.id) or item.outcome(counts=candidates.counts([item.gold]))

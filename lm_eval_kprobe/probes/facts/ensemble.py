@@ -19,10 +19,10 @@ from lm_eval_kprobe.data.lama import (
     read_trex,
 )
 from lm_eval_kprobe.models.base import Model
-from lm_eval_kprobe.models.queries import Floats
+from lm_eval_kprobe.models.queries import Bools, Floats
 from lm_eval_kprobe.options import HowMany, first
 from lm_eval_kprobe.probes.base import Item, Measured, Measurement, Setup
-from lm_eval_kprobe.probes.candidates import Candidates, leaders
+from lm_eval_kprobe.probes.candidates import LEADERS, Candidates, leaders
 from lm_eval_kprobe.probes.facts.asking import Asker
 from lm_eval_kprobe.probes.facts.base import (
     Coverage,
@@ -38,6 +38,7 @@ from lm_eval_kprobe.probes.facts.fitting import (
 )
 from lm_eval_kprobe.probes.facts.loading import load_relations
 from lm_eval_kprobe.probes.facts.saved_fit import RankedPrompt, SavedFit, read_fit
+from lm_eval_kprobe.probes.pruning import contenders, contenders_of_sum
 from lm_eval_kprobe.stats import standard
 from lm_eval_kprobe.stats.outcome import Outcome
 
@@ -78,7 +79,7 @@ class LamaEnsemble(FactProbe):
         super().__init__(
             load_relations(published, inputs, options, options.seed),
             options.test_facts,
-            Asker(options.scoring, options.pll),
+            Asker(options.scoring, options.pll, prunes=options.prunes),
             vocabulary=read_common_vocabulary(inputs) if options.answers == "vocab" else None,
         )
         self._train_facts = options.train_facts
@@ -170,7 +171,16 @@ class LamaEnsemble(FactProbe):
             items,
             prompts if ranked else (),
             lambda item, candidates, table: _judge(item, candidates, table, weights, manual_row),
+            lambda _, bounds, exact: _unsettled(bounds, exact, weights),
         )
+
+
+def _unsettled(bounds: Floats, exact: Bools, weights: Floats) -> Bools:
+    """The judge reads each prompt's best answer, the top prompts' best, and the sum's best few."""
+    marked = contenders(bounds, exact, 1) | contenders_of_sum(bounds, exact, weights, LEADERS)
+    for k in standard.TOP_PROMPTS:
+        marked |= contenders_of_sum(bounds, exact, np.ones(min(k, len(weights))), 1)
+    return marked
 
 
 def _judge(

@@ -8,9 +8,9 @@ from lm_eval_kprobe.data.facts import Fact
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.lama import read_bear, read_common_vocabulary, read_mini_facts, read_trex
 from lm_eval_kprobe.models.base import Model
-from lm_eval_kprobe.models.queries import Floats
+from lm_eval_kprobe.models.queries import Bools, Floats
 from lm_eval_kprobe.probes.base import Fit, Item, Measured, Setup
-from lm_eval_kprobe.probes.candidates import Candidates, leaders
+from lm_eval_kprobe.probes.candidates import LEADERS, Candidates, leaders
 from lm_eval_kprobe.probes.facts.asking import Asker
 from lm_eval_kprobe.probes.facts.base import (
     Coverage,
@@ -19,6 +19,7 @@ from lm_eval_kprobe.probes.facts.base import (
     RelationOptions,
 )
 from lm_eval_kprobe.probes.facts.loading import load_relations
+from lm_eval_kprobe.probes.pruning import contenders, rivals
 from lm_eval_kprobe.stats import standard
 from lm_eval_kprobe.stats.outcome import Outcome
 
@@ -41,7 +42,7 @@ class SinglePromptProbe(FactProbe):
     def score(self, model: Model, items: Sequence[Item[Fact]], fit: Fit) -> list[Outcome]:
         relation = self._relations[items[0].group]
         prompts = self._asker.usable([relation.manual], model.kind).prompts
-        return self._outcomes(model, items, prompts, self._judge)
+        return self._outcomes(model, items, prompts, self._judge, _unsettled)
 
     def _judge(self, item: Item[Fact], candidates: Candidates, table: Floats) -> Outcome:
         (scores,) = table
@@ -74,6 +75,14 @@ class SinglePromptProbe(FactProbe):
         )
 
 
+def _unsettled(golds: Sequence[int], bounds: Floats, exact: Bools) -> Bools:
+    """The judge reads the best few, and the gold's rank."""
+    marked = contenders(bounds, exact, LEADERS)
+    for gold in golds:
+        marked |= rivals(bounds, gold)
+    return marked
+
+
 class Lama(SinglePromptProbe):
     options_type = LamaOptions
     metrics = standard.LAMA
@@ -83,7 +92,7 @@ class Lama(SinglePromptProbe):
         super().__init__(
             load_relations(partial(read, inputs), inputs, options),
             options.test_facts,
-            Asker(options.scoring, options.pll),
+            Asker(options.scoring, options.pll, prunes=options.prunes),
             vocabulary=read_common_vocabulary(inputs) if options.answers == "vocab" else None,
         )
 
