@@ -75,3 +75,12 @@ def test_contributions_align_the_words_and_q_sums_the_shared_ones(cats):
     original = outcome.details["original"]
     assert original["words"] == [("a", "a", 0), ("dog", "very tall cat", 2), ("ran", "ran", 4)]
     assert original["Q"] == 4
+
+
+@pytest.mark.parametrize("task", ["kprobe_dual_sub", "kprobe_cats_ca"])
+def test_twins_in_the_file_stay_together_to_share_their_beginnings(published, task):
+    result = run_task(task, scorer := ScriptedModel(lambda *_: -1), limit=12)
+    asked = [sentence.text for sentence in scorer.queries]
+    by_line = sorted(result.outcomes, key=lambda outcome: int(outcome.id))
+    places = [asked.index(outcome.question.partition(" | ")[0]) for outcome in by_line]
+    assert places == sorted(places)

@@ -60,6 +60,9 @@ class SentenceChoice(Probe[Choice]):
     def cost(self, item: Item[Choice], model: Model) -> int:
         return len(item.record.sentences)
 
+    def in_scoring_order(self, items: Sequence[Item[Choice]]) -> Sequence[Item[Choice]]:
+        return sorted(items, key=lambda item: int(item.id))
+
     def score(self, model: Model, items: Sequence[Item[Choice]], fit: Fit) -> list[Outcome]:
         partial = self._options.span == "after"
         endings = [shared_ending(item.record.sentences) if partial else "" for item in items]

@@ -60,6 +60,9 @@ class Dual(Probe[Pair]):
         sentences = [by_word(text) for half in item.record for text in half.sentences]
         return sum(len(s.pieces) if model.asks_piece_by_piece else 1 for s in sentences)
 
+    def in_scoring_order(self, items: Sequence[Item[Pair]]) -> Sequence[Item[Pair]]:
+        return sorted(items, key=lambda item: int(item.id))
+
     def score(self, model: Model, items: Sequence[Item[Pair]], fit: Fit) -> list[Outcome]:
         texts = dict.fromkeys(t for item in items for half in item.record for t in half.sentences)
         sentences = {text: by_word(text) for text in texts}
