@@ -4,6 +4,7 @@ import json
 import math
 
 import pytest
+import tiny
 from probing import ScriptedModel, load_task, noise, pretrained, run_task, values
 from support import ROOT
 
@@ -62,6 +63,13 @@ def test_chinese_edits_are_stated_and_asked_without_spaces(published):
         "New Fact: 法国的首都是罗马\nPrompt: 法国的首都是"
     )
     assert signature.inputs["edits"] != digest([Inputs().open("edits", path).sha256])
+
+
+def test_a_weight_editor_learns_the_tokens_that_are_asked():
+    weights = tiny.scorer("gpt2").weights
+    (whole,) = weights.encoder.encode(["法国的首都是罗马"])
+    row = weights.answer_row("法国的首都是", "罗马")
+    assert tuple(row.tokens[-len(whole) + 1 :]) == whole[:-1]
 
 
 @pytest.mark.slow

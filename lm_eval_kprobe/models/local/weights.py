@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from lm_eval_kprobe.data.scripts import space_after
 from lm_eval_kprobe.models.answers import Request
 from lm_eval_kprobe.models.causal import CausalModel
 from lm_eval_kprobe.models.local.network import Network
@@ -30,7 +31,7 @@ class Weights:
         self._model, self._network = model, network
 
     def answer_row(self, prompt: str, answer: str) -> Row:
-        return _row(self._model.tokenise(Gap(f"{prompt} ", (answer,))))
+        return _row(self._model.tokenise(Gap(prompt + space_after(prompt), (answer,))))
 
     def sentence_rows(self, texts: Sequence[str]) -> list[Row]:
         return [_row(self._model.tokenise_sentence(Sentence((text,)))) for text in texts]
