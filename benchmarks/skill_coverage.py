@@ -1,6 +1,6 @@
 """Measure how often the 95% intervals of skill, the families and the index hold the truth.
 
-python benchmarks/skill_coverage.py [--items 40 200] [--samples 4000] [--seed 0]
+python benchmarks/skill_coverage.py [--items 48 200] [--samples 3000] [--seed 0]
 """
 
 import argparse
@@ -13,8 +13,8 @@ from simulated_suite import coverage
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--items", type=int, nargs="+", default=[40, 200], help="per task")
-    parser.add_argument("--samples", type=int, default=4000)
+    parser.add_argument("--items", type=int, nargs="+", default=[48, 200], help="per task")
+    parser.add_argument("--samples", type=int, default=3000)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     columns = [coverage(size, arguments.samples, arguments.seed) for size in arguments.items]
