@@ -177,6 +177,7 @@ def test_a_task_far_below_chance_adds_nothing_and_one_near_it_adds_doubt():
     assert (sure.value, unsure.value) == pytest.approx((0.4, 0.4))
     assert sure.stderr == pytest.approx(good.estimate.stderr / 2)
     assert mean_interval(unsure)[1] > mean_interval(sure)[1] + 0.03
+    assert mean_interval(mean_skill({"x": 1}, {"x": bad})) == (0, 0)
     assert paired_p({"x": 1}, {"x": bad}, {"x": worse}) == 1
 
 
