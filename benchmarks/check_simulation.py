@@ -91,12 +91,11 @@ class SimulatedTask:
 
     def tokens(self, look):
         """Count both models' tokens. An ensemble is fitted once, with the baseline."""
-        training, fitted = TRAINING_ITEMS.get(self.task.probe, 0), 0
+        training = TRAINING_ITEMS.get(self.task.probe, 0)
+        fitted = 2 * training
         if self.task.probe == "lama_ensemble":
             relations = len(self.task.sizes)
             fitted = relations * items_to_fit_on(self.looks[0].items, relations)
-        elif training:
-            fitted = 2 * items_to_fit_on(self.looks[0].items, 1)
         per_item = TOKENS[self.task.name.removeprefix("kprobe_")] / (look.total + training)
         return per_item * (2 * look.items + fitted)
 

@@ -18,9 +18,9 @@ from pydantic_core import to_json
 from synthetic_suite import SUITE
 
 from lm_eval_kprobe.common import digest
-from lm_eval_kprobe.results.compare.changes import headline
 from lm_eval_kprobe.results.format import FORMAT_VERSION, ModelRecord, TaskRecord
 from lm_eval_kprobe.results.signature import Signature
+from lm_eval_kprobe.stats.metrics import headline
 
 TIME = "2026-01-01T00-00-00.000000"
 # Stand-ins for the bulk of a real sample: the best answers, and what the harness adds.

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.stats import hmean, norm
 
-from lm_eval_kprobe.probes.registry import PROBES
+from lm_eval_kprobe.results.migration import METRICS_OF_PROBE
 from lm_eval_kprobe.stats.reducers import Table
 
 CORRELATION = 0.9
@@ -34,7 +34,7 @@ class Task:
 
     @property
     def metrics(self):
-        return PROBES[self.probe].metrics
+        return METRICS_OF_PROBE[self.probe]
 
     @property
     def groups(self):

@@ -1,6 +1,5 @@
 """Compares and reports runs, saved or not. Nothing here imports torch."""
 
-import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +8,7 @@ from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.cache import write_atomically
 from lm_eval_kprobe.results.compare.comparison import Comparison, compare_runs
 from lm_eval_kprobe.results.compare.comparison_text import as_markdown
-from lm_eval_kprobe.results.compare.policy import Policy, read_policy
+from lm_eval_kprobe.results.compare.policy import chosen_policy
 from lm_eval_kprobe.results.in_memory import Result, Results
 from lm_eval_kprobe.results.report.page import report_page
 from lm_eval_kprobe.results.runs import Run, read_run
@@ -37,11 +36,7 @@ def compare(
     tasks: str | Sequence[str] = "*",
 ) -> Comparison:
     """Do what `kprobe compare` does. The result has the fields of its JSON, such as `verdict`."""
-    rules = read_policy(Path(policy)) if policy else Policy()
-    if tolerance is not None:
-        if not 0 <= tolerance < math.inf:
-            raise KprobeError(f"The tolerance is {tolerance}. For two points, write 0.02.")
-        rules = rules.model_copy(update={"tolerance": tolerance})
+    rules = chosen_policy(Path(policy) if policy else None, tolerance)
     runs = _as_run(baseline, "baseline"), _as_run(candidate, "candidate")
     return ReadableComparison(**vars(compare_runs(*runs, rules, _patterns(tasks), _EXAMPLES)))
 

@@ -9,6 +9,7 @@ import typer
 
 from lm_eval_kprobe.cli import (
     ask,
+    check,
     compare,
     data,
     explain,
@@ -32,6 +33,7 @@ app = typer.Typer(
 )
 app.add_typer(data.app, name="data")
 for command in (
+    check.check,
     compare.compare,
     report.report,
     data.path,

@@ -1,6 +1,5 @@
 """`kprobe compare`: is the candidate worse than the baseline, and where?"""
 
-import math
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,7 +14,7 @@ from lm_eval_kprobe.cli.runs import Tasks, patterns, write_out
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.results.compare.comparison import Comparison, compare_runs, compare_tasks
 from lm_eval_kprobe.results.compare.comparison_text import as_markdown, conclusion, details, summary
-from lm_eval_kprobe.results.compare.policy import Policy, read_policy
+from lm_eval_kprobe.results.compare.policy import chosen_policy
 from lm_eval_kprobe.results.runs import read_run
 from lm_eval_kprobe.results.text import Block, printable, versioned_json
 
@@ -62,15 +61,6 @@ def compare(
     if pair is None:
         announce(compare_runs(*runs, rules, patterns(tasks), examples), output_format)
     announce(compare_tasks(*runs, rules, patterns(pair), examples), output_format)
-
-
-def chosen_policy(file: Path | None, tolerance: float | None) -> Policy:
-    policy = read_policy(file) if file else Policy()
-    if tolerance is None:
-        return policy
-    if not 0 <= tolerance < math.inf:
-        raise KprobeError(f"--tolerance is {tolerance}. For a drop of two points, write 0.02.")
-    return policy.model_copy(update={"tolerance": tolerance})
 
 
 def announce(comparison: Comparison, output_format: str) -> NoReturn:

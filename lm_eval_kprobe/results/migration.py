@@ -12,7 +12,7 @@ from lm_eval_kprobe.stats.outcome import Outcome
 
 _FACT_PROBES = ("lama", "lama_ensemble", "bear")
 _EDITORS = ("prompt", "ike", "ike_paper", "ft", "ft_l", "rome")
-_DECLARED: dict[str, Sequence[Metric]] = {
+METRICS_OF_PROBE: dict[str, Sequence[Metric]] = {
     "lama": standard.LAMA,
     "lama_ensemble": standard.ENSEMBLE,
     "bear": standard.BEAR,
@@ -37,7 +37,7 @@ _YEAR = re.compile(r"(?:^|; )\d{4}: ")
 
 def migrated_record(record: TaskRecord) -> TaskRecord:
     probe = record.signature.probe
-    declared = {metric.name: metric for metric in _DECLARED.get(probe, ())}
+    declared = {metric.name: metric for metric in METRICS_OF_PROBE.get(probe, ())}
     metrics = [_described(metric, declared.get(metric.name, metric)) for metric in record.metrics]
     metrics += [declared[name] for name in _GAINED.get(probe, ())]
     changes = {"format_version": FORMAT_VERSION, "metrics": with_skill(metrics)}

@@ -18,10 +18,13 @@ BY_ITEM = Metric("acc", headline=True, range=(0, 1))
 UNEVEN = [Outcome(str(i), "large" if i < 900 else "small", "", "") for i in range(1000)]
 
 
-def staged(rule, **candidates):
+def staged(rule, unscored=(), **candidates):
     """Check tasks of 4,000 facts, of which the baseline knows half, and the candidate so many."""
     before = mixed_order(facts(2000, 4000), BY_RELATION, seed=0)
-    after = {t: mixed_order(facts(n, 4000), BY_RELATION, seed=0) for t, n in candidates.items()}
+    after = {
+        t: mixed_order(facts(n, 4000, unscored=unscored), BY_RELATION, seed=0)
+        for t, n in candidates.items()
+    }
     asked = []
 
     def weigh_tasks(looks):
@@ -46,6 +49,11 @@ def test_each_task_stops_when_its_own_verdict_is_settled():
 def test_a_task_that_its_items_cannot_decide_is_scored_whole_and_does_not_pass():
     verdict, asked = staged(Rule(tolerance=0.0005), same=2000)
     assert (verdict, asked) == ("inconclusive", [{"same": 4000}])
+
+
+def test_a_task_that_can_never_pass_is_not_scored_to_the_end():
+    verdict, asked = staged(Rule(tolerance=0.02), unscored=range(400), t=2000)
+    assert (verdict, asked) == ("inconclusive", [{"t": 400}])
 
 
 @pytest.mark.parametrize(

@@ -21,12 +21,8 @@ def run(tmp_path):
         tasks = tasks if isinstance(tasks, dict) else {"t": tasks}
         has_logp = any("logp" in o.values for outcomes in tasks.values() for o in outcomes)
         record.setdefault("metrics", [ACC, LOGP] if has_logp else [ACC])
-        file = write_run(tmp_path / name, tasks, **record) / f"results_{TIME}.json"
-        results = json.loads(file.read_text())
-        for config in results["configs"].values():
-            config["metadata"]["kprobe"]["model"]["settings"] = settings
-        file.write_text(json.dumps(results))
-        return file
+        folder = write_run(tmp_path / name, tasks, settings=settings, **record)
+        return folder / f"results_{TIME}.json"
 
     return write
 

@@ -50,10 +50,6 @@ class Changes:
     gained_examples: list[ItemChange]
 
 
-def headline(metrics: Sequence[Metric]) -> Metric | None:
-    return next((metric for metric in metrics if metric.headline), None)
-
-
 def credit(metric: Metric, outcome: Outcome) -> float:
     """Return one item's own score, by which it counts as lost, gained or wrong."""
     if metric.reducer in ("auc", "f1"):

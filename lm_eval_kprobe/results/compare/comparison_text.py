@@ -29,7 +29,7 @@ def conclusion(comparison: Comparison) -> str:
 def summary(comparison: Comparison) -> Iterator[Block]:
     """Yield the runs, the gated metrics, and why any of them did not pass."""
     for role, side in (("Baseline", comparison.baseline), ("Candidate", comparison.candidate)):
-        yield f"{role}: {side.model} ({side.file})"
+        yield f"{role}: {side.model} ({side.file})" if side.file else f"{role}: {side.model}"
     gated = _gated(comparison)
     if gated:
         rows = [

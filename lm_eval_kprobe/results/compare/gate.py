@@ -98,10 +98,8 @@ def _doubt(evidence: Evidence, tests: int, could_fail: bool) -> _Ruling:
         return _Ruling("inconclusive", evidence.obstacle)
     if math.isnan(evidence.own_value):
         return _Ruling("inconclusive", "these items do not define the metric")
-    if reach := evidence.own_reach:
-        limits = [limit for limit in (rule.floor, rule.ceiling) if limit is not None]
-        if any(reach[0] < limit < reach[1] for limit in limits):
-            return _Ruling("inconclusive", "the items so far leave it near its limit")
+    if evidence.own_reach and not _is_clear_of_limits(rule, *evidence.own_reach):
+        return _Ruling("inconclusive", "the items so far leave it near its limit")
     if not evidence.is_tested:
         return _Ruling("pass")
 
@@ -124,6 +122,12 @@ def _doubt(evidence: Evidence, tests: int, could_fail: bool) -> _Ruling:
         reason = f"worse by {drop:.4f}, which is not yet significant"
         return _Ruling("inconclusive", reason, _growth_to_fail(evidence, tests, losses_to_fail))
     return _Ruling("pass")
+
+
+def _is_clear_of_limits(rule: Rule, lowest: float, highest: float) -> bool:
+    return (rule.floor is None or lowest >= rule.floor) and (
+        rule.ceiling is None or highest <= rule.ceiling
+    )
 
 
 def _is_surely_worse(evidence: Evidence) -> bool:

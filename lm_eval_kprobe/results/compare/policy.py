@@ -1,9 +1,11 @@
 """What a release may lose: tolerances and limits, from a TOML file."""
 
+import math
 import tomllib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import filter as filter_names
 from fnmatch import fnmatchcase
 from itertools import chain
 from pathlib import Path
@@ -62,6 +64,15 @@ class Policy(BaseModel):
     """For each headline metric that has none of its own."""
     tasks: dict[str, dict[str, MetricRule]] = {}
     """By task name or glob, then by metric. A name overrides a glob, a longer glob a shorter."""
+
+    def narrowed(self, chosen: Collection[str], known: Collection[str]) -> "Policy":
+        """Drop the tables that are only for known tasks which are not among those chosen."""
+        kept = {
+            pattern: table
+            for pattern, table in self.tasks.items()
+            if filter_names(chosen, pattern) or not filter_names(known, pattern)
+        }
+        return self.model_copy(update={"tasks": kept})
 
     def rules(self, tasks: Mapping[str, Gateable]) -> dict[str, TaskRules]:
         """Give each metric of each task its rule. An entry that would have no effect is refused."""
@@ -153,6 +164,16 @@ def _check_fit(rule: Rule, metric: Metric, task: str) -> None:
                 f"The {key} of {metric.name} of {task} is {value:g}, but the metric is a fraction. "
                 f"For {value:g}%, write {value / 100:g}."
             )
+
+
+def chosen_policy(file: Path | None, tolerance: float | None) -> Policy:
+    """A tolerance replaces the one at the top of the file."""
+    policy = read_policy(file) if file else Policy()
+    if tolerance is None:
+        return policy
+    if not 0 <= tolerance < math.inf:
+        raise KprobeError(f"The tolerance is {tolerance}. For a drop of two points, write 0.02.")
+    return policy.model_copy(update={"tolerance": tolerance})
 
 
 def read_policy(path: Path) -> Policy:

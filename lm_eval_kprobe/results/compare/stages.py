@@ -8,7 +8,7 @@ from itertools import chain, islice
 from lm_eval_kprobe.common import digest
 from lm_eval_kprobe.data.ordering import GroupedT, grouped, hash_order
 from lm_eval_kprobe.results.compare.evidence import Evidence
-from lm_eval_kprobe.results.compare.gate import Verdict, judge, overall
+from lm_eval_kprobe.results.compare.gate import Finding, Verdict, judge, overall
 from lm_eval_kprobe.results.compare.policy import TaskRules
 from lm_eval_kprobe.stats.metrics import Metric
 from lm_eval_kprobe.stats.sequential import Look, doubling_looks
@@ -85,6 +85,17 @@ def settle(plans: Mapping[str, Sequence[Look]], weigh: Weigher) -> tuple[Verdict
         # All tasks are judged anew, since Holm's correction ties each to the others.
         findings = judge(list(chain(*evidence.values())))
         in_turn = iter(findings)
-        verdicts = {task: overall(islice(in_turn, len(found))) for task, found in evidence.items()}
-        undecided = [task for task, verdict in verdicts.items() if verdict == "inconclusive"]
+        undecided = [
+            task
+            for task, own in evidence.items()
+            if _needs_more_items(own, list(islice(in_turn, len(own))))
+        ]
     return overall(findings), reached
+
+
+def _needs_more_items(evidence: Sequence[Evidence], findings: Sequence[Finding]) -> bool:
+    # No number of items removes an obstacle, such as a rule on a metric that one run lacks.
+    return overall(findings) != "fail" and any(
+        finding.verdict == "inconclusive" and not found.obstacle
+        for found, finding in zip(evidence, findings, strict=True)
+    )

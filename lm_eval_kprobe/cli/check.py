@@ -1,0 +1,131 @@
+"""`kprobe check`: from two models to a verdict, on no more items than it takes."""
+
+import os
+import sqlite3
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from lm_eval_kprobe.cli.compare import (
+    Examples,
+    Format,
+    PolicyFile,
+    Tolerance,
+    announce,
+)
+from lm_eval_kprobe.cli.loading import TaskOptions, parse_options
+from lm_eval_kprobe.cli.runs import patterns
+from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.data.cache import cache_folder, unwritable
+from lm_eval_kprobe.results.compare.policy import chosen_policy
+from lm_eval_kprobe.results.runs import Run, read_run
+
+if TYPE_CHECKING:
+    from lm_eval_kprobe.running.cache import Store
+
+_MODEL = "[BACKEND:]NAME[,KEY=VALUE...]"
+_MODEL_FILES = ("config.json", "adapter_config.json")
+
+
+def check(
+    baseline: Annotated[str, typer.Argument(help=f"A model, as {_MODEL}, or a stored run.")],
+    candidate: Annotated[str, typer.Argument(help="The model to check against it.")],
+    tasks: Annotated[
+        str | None,
+        typer.Option(
+            help="Names, tags, globs or YAMLs. By default the suite, or the stored run's."
+        ),
+    ] = None,
+    options: TaskOptions = "{}",
+    tolerance: Tolerance = None,
+    policy: PolicyFile = None,
+    model_args: Annotated[str, typer.Option(help="Arguments for both models: device=cpu.")] = "",
+    seed: Annotated[int, typer.Option(help="Decides the order of the items.")] = 0,
+    examples: Examples = 3,
+    output_format: Format = "table",
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A folder in which to leave both runs.")
+    ] = None,
+) -> None:
+    """Tell whether a model knows less than its baseline, scoring only as much as that takes.
+
+    Exits with 0 (pass), 1 (worse), 2 (cannot be compared) or 3 (inconclusive).
+    """
+    rules, run_options = chosen_policy(policy, tolerance), parse_options(options)
+    stored = read_run(Path(baseline)) if _is_run(baseline) else None
+    if _is_run(candidate):
+        raise KprobeError(
+            f"{candidate} is a run. Name a model, or use `kprobe compare` on two runs."
+        )
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise KprobeError("A check is one process. To use several GPUs, add parallelize=True.")
+    if output:
+        _prepare(output, stored)
+
+    # Backends print as they load, and standard output is the verdict's.
+    with redirect_stdout(sys.stderr), _remembered() as store:
+        from lm_eval_kprobe.harness.catalog import find_tasks, shipped_tasks
+        from lm_eval_kprobe.harness.named_model import NamedModel
+        from lm_eval_kprobe.harness.runners import runner_for
+        from lm_eval_kprobe.running.check.sides import ModelSide, StoredSide
+        from lm_eval_kprobe.running.check.staged import StagedCheck
+        from lm_eval_kprobe.running.plan import LoadedTask
+
+        def side(role: str, text: str) -> ModelSide:
+            model = NamedModel.parse(text, model_args)
+            return ModelSide(role, lambda: runner_for(model.load(), store))
+
+        before = StoredSide(stored) if stored else side("baseline", baseline)
+        after = side("candidate", candidate)
+        names = patterns(tasks) if tasks else list(stored.tasks) if stored else ["kprobe_*"]
+        definitions = find_tasks(names, run_options)
+        known = [*shipped_tasks(), *(stored.tasks if stored else ())]
+        rules = rules.narrowed([definition.name for definition in definitions], known)
+        staged = StagedCheck(before, after, list(map(LoadedTask, definitions)), rules, seed)
+        comparison = staged.run(examples, output)
+    announce(comparison, output_format)
+
+
+def _is_run(text: str) -> bool:
+    path = Path(text)
+    if not (os.path.lexists(text) and path.is_dir()):
+        return path.suffix in (".json", ".jsonl") and "=" not in text
+    is_model = any((path / name).exists() for name in _MODEL_FILES)
+    return not is_model and any(path.rglob("*_????-??-??T*.json"))
+
+
+def _prepare(output: Path, stored: Run | None) -> None:
+    """Find out before the work whether its runs can be left there."""
+    folders = [output / "baseline", output / "candidate"]
+    if stored and any(stored.file.resolve().is_relative_to(f.resolve()) for f in folders):
+        raise KprobeError(
+            f"The check would add a run to {stored.file.parent}. Choose another --output."
+        )
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise unwritable(output, error) from error
+
+
+@contextmanager
+def _remembered() -> Iterator["Store"]:
+    """Open what all checks have scored, so that one resumes, and the next reuses its baseline."""
+    from sqlitedict import SqliteDict
+
+    path = cache_folder() / "checks.db"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # SqliteDict would meet a damaged file in a thread, which prints a traceback.
+        with closing(sqlite3.connect(path)) as connection:
+            connection.execute("PRAGMA schema_version")
+        store = SqliteDict(str(path), autocommit=True)
+    except (OSError, sqlite3.Error) as error:
+        raise KprobeError(
+            f"Cannot use {path} ({error}). Delete it, or set KPROBE_CACHE to a writable folder."
+        ) from error
+    with store:
+        yield store

@@ -1,0 +1,58 @@
+"""Loads a model on any backend of the harness, from one argument of a command."""
+
+import re
+from dataclasses import dataclass, field
+from os.path import lexists
+from typing import Any, Self
+
+from lm_eval.api.model import LM
+from lm_eval.api.registry import get_model, model_registry
+from lm_eval.utils import simple_parse_args_string
+
+from lm_eval_kprobe.common import KprobeError, first_line, suggestion
+from lm_eval_kprobe.harness.registration import register_backend
+
+_BACKEND = re.compile(r"([\w-]{2,}):(.*)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class NamedModel:
+    backend: str
+    arguments: dict[str, Any] = field(repr=False)
+
+    @classmethod
+    def parse(cls, text: str, shared_arguments: str) -> Self:
+        """Read [BACKEND:]NAME[,KEY=VALUE...]. A path that exists is a name, whatever it holds."""
+        prefixed = None if lexists(text) else _BACKEND.fullmatch(text)
+        backend, rest = prefixed.groups() if prefixed else (None, text)
+        name, _, own = (rest, "", "") if lexists(rest) else rest.partition(",")
+        if "=" in name and not lexists(name):
+            name, own = "", rest
+        register_backend()
+        if backend and backend not in model_registry:
+            raise KprobeError(
+                f"There is no backend {backend!r}. {suggestion(backend, model_registry)}"
+            )
+        arguments = simple_parse_args_string(shared_arguments) | simple_parse_args_string(own)
+        named = {"pretrained": name} if name else {}
+        if not backend and "pretrained" not in arguments | named:
+            raise KprobeError("A model has no name. Write [BACKEND:]NAME[,KEY=VALUE...].")
+        return cls(backend or "kprobe", arguments | named)
+
+    def load(self) -> LM:
+        defaults = {"device": "auto"} if self.backend in ("kprobe", "hf") else {}
+        try:
+            return get_model(self.backend).create_from_arg_obj(defaults | self.arguments)
+        # Backends report a bad name, argument or device, or a missing package, with any of these.
+        except (
+            AssertionError,
+            AttributeError,
+            ImportError,
+            OSError,
+            TypeError,
+            ValueError,
+        ) as error:
+            raise KprobeError(
+                f"Could not load {self.arguments.get('pretrained', 'the model')} on the backend "
+                f"{self.backend} ({first_line(error)}). Check its name and its arguments."
+            ) from error

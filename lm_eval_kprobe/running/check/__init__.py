@@ -1,0 +1,1 @@
+"""From two models to a verdict, on no more items than it takes."""

@@ -1,0 +1,143 @@
+"""The two sides of a staged check: a model that is loaded when it is asked, or a stored run."""
+
+import gc
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from accelerate.utils.memory import clear_device_cache
+
+from lm_eval_kprobe.common import KprobeError, log
+from lm_eval_kprobe.probes.base import Item
+from lm_eval_kprobe.probes.facts.ensemble import LamaEnsemble
+from lm_eval_kprobe.results.format import TaskRecord
+from lm_eval_kprobe.results.in_memory import Result
+from lm_eval_kprobe.results.matching import require_equal_signatures
+from lm_eval_kprobe.results.runs import Run
+from lm_eval_kprobe.running.plan import LoadedTask, Plan
+from lm_eval_kprobe.running.result import summarise
+from lm_eval_kprobe.running.runner import Runner
+from lm_eval_kprobe.stats.metrics import estimate
+
+SHARED_FIT = "fit_of_check"
+"""The input by which a signature says that a check chose the ensemble's prompts."""
+
+
+@dataclass(frozen=True)
+class StagedPlan(Plan):
+    """Its items are in the order in which the stages take them."""
+
+    items_to_fit_on: int
+
+    @property
+    def shares_fit(self) -> bool:
+        """Whether the fit is a way to ask, which suits any model. A threshold suits only one."""
+        return isinstance(self.task.probe, LamaEnsemble)
+
+    @cached_property
+    def training(self) -> dict[str, Sequence[Item[Any]]]:
+        whole = Plan(self.task, self.items).training
+        most = self.items_to_fit_on if self.shares_fit else None
+        return {part: items[:most] for part, items in whole.items()}
+
+
+class ModelSide:
+    """Its runner has a store, so that a model which is loaded again repeats no work."""
+
+    def __init__(self, role: str, load: Callable[[], Runner]) -> None:
+        self.role, self._load = role, load
+        self.results: dict[str, Result] = {}
+        self._runner: Runner | None = None
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._runner is not None
+
+    def items(self, task: LoadedTask) -> Sequence[Item[Any]]:
+        return task.probe.items
+
+    def score(
+        self, sizes: Sequence[tuple[StagedPlan, int]], fitted: Mapping[str, Result] | None = None
+    ) -> None:
+        """Score each plan's first so many items, with the ensembles of `fitted` if it is given."""
+        if self._runner is None:
+            log.info("Loading the %s.", self.role)
+            self._runner = self._load()
+        kinds = [self._runner.check(plan).kind for plan, _ in sizes]
+        for (plan, size), kind in zip(sizes, kinds, strict=True):
+            other = fitted[plan.name].record if fitted and plan.shares_fit else None
+            # A causal model cannot continue some of the prompts that suit a masked one.
+            fits = _borrowed(other) if other and other.model.kind == kind else {}
+            run = self._runner.start(plan, fits)
+            if plan.shares_fit:
+                run.fit()  # all relations now, since the other side may reach one first
+            run.score(plan.items[:size])
+            self.results[plan.name] = self._continued(run.result())
+
+    def unload(self) -> None:
+        if self._runner is not None:
+            self._runner = None
+            gc.collect()
+            clear_device_cache()
+
+    def _continued(self, result: Result) -> Result:
+        if result.task not in self.results:
+            return result
+        earlier, record = self.results[result.task].record, result.record
+        if earlier.model.fingerprint != record.model.fingerprint:
+            raise KprobeError(
+                f"The {self.role} changed during the check. Check a copy that nothing writes to."
+            )
+        settings = earlier.model.settings | record.model.settings
+        totals = {
+            "seconds": round(earlier.seconds + record.seconds, 2),
+            "model": record.model.model_copy(update={"settings": settings}),
+        }
+        return replace(result, record=record.model_copy(update=totals))
+
+
+def _borrowed(record: TaskRecord) -> dict[str, dict[str, Any]]:
+    return {part: fit | {"fitted_with": record.model.name} for part, fit in record.fits.items()}
+
+
+class StoredSide:
+    """A baseline that has answered already. The check can use only the items that it has."""
+
+    is_loaded = False
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.results: dict[str, Result] = {}
+
+    def items(self, task: LoadedTask) -> Sequence[Item[Any]]:
+        name = task.definition.name
+        if name not in self.run.tasks:
+            raise KprobeError(
+                f"{self.run.file} has no task {name}. Choose among its own with --tasks."
+            )
+        answered = {outcome.id for outcome in self.run.outcomes(name)}
+        items = [item for item in task.probe.items if item.id in answered]
+        record, asked = self.run.tasks[name], Plan(task, items).signature()
+        if SHARED_FIT in record.signature.inputs:
+            asked.inputs = asked.inputs | {SHARED_FIT: record.signature.inputs[SHARED_FIT]}
+        planned = record.model_copy(update={"signature": asked, "tested": len(items)})
+        require_equal_signatures([self.run, Run(Path("this check"), {name: planned})], [name])
+        return items
+
+    def score(self, sizes: Sequence[tuple[StagedPlan, int]]) -> None:
+        for plan, size in sizes:
+            stored, items = self.run.tasks[plan.name], plan.items[:size]
+            by_id = {outcome.id: outcome for outcome in self.run.outcomes(plan.name)}
+            outcomes = [by_id[item.id] for item in items]
+            result = summarise(plan, items, outcomes, {}, stored.model, 0.0)
+            own = {key: getattr(stored, key) for key in ("kprobe_version", "metrics", "fits")}
+            self.results[plan.name] = replace(
+                result,
+                metrics={m.name: estimate(m, result.outcomes) for m in stored.metrics},
+                record=result.record.model_copy(update=own),
+            )
+
+    def unload(self) -> None:
+        pass
