@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from lm_eval_kprobe.common import KprobeError
 
 if TYPE_CHECKING:
+    from lm_eval_kprobe.api.callback import KprobeCallback
     from lm_eval_kprobe.api.editing import edit
     from lm_eval_kprobe.api.evaluation import evaluate, load_model
     from lm_eval_kprobe.api.runs import compare, report
@@ -30,6 +31,7 @@ __all__ = [
     "Gap",
     "Inputs",
     "Item",
+    "KprobeCallback",
     "KprobeError",
     "Metric",
     "Model",
@@ -50,6 +52,7 @@ __all__ = [
 
 # Imported on first use, since many of these load torch.
 _HOMES = {
+    "KprobeCallback": "api.callback",
     "edit": "api.editing",
     "evaluate": "api.evaluation",
     "load_model": "api.evaluation",

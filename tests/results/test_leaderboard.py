@@ -123,7 +123,7 @@ def test_errors_that_do_not_fit_are_dropped_evenly(tmp_path):
         tmp_path / "m", {"large": facts(0, 900), "small": facts(7, 10)}, metrics=[ACC]
     )
     mistakes = Mistakes()
-    read_field([read_run(folder)], ["*"], mistakes.add)
+    read_field([read_run(folder)], ["*"], [mistakes.add])
     kept = mistakes.rows(["m"], room=5000)
     assert (len(mistakes), len(kept["small"])) == (903, 3)
     assert 4500 < len(json.dumps(kept, separators=(",", ":"))) < 5050

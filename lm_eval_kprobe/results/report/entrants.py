@@ -91,7 +91,7 @@ Observer = Callable[[Entrant, str, Metric, Sequence[Outcome]], None]
 def read_field(
     runs: Sequence[Run],
     patterns: Sequence[str],
-    observe: Observer | None = None,
+    observers: Sequence[Observer] = (),
     labels: Mapping[str, str] | None = None,
 ) -> Field:
     """`labels` rename runs, which they know by their model's name or by their folder."""
@@ -119,7 +119,7 @@ def read_field(
             if metric := headline(metrics):
                 found.headlines[task] = metric
                 entrant.tables[task] = tabulate(metric, outcomes)
-                if observe:
+                for observe in observers:
                     observe(entrant, task, metric, outcomes)
     return found
 

@@ -11,6 +11,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from lm_eval_kprobe.common import shipped_folder
 from lm_eval_kprobe.results.report import names, panels
 from lm_eval_kprobe.results.report.cards import by_family, task_cards
+from lm_eval_kprobe.results.report.curves import Trainings
 from lm_eval_kprobe.results.report.entrants import read_field
 from lm_eval_kprobe.results.report.leaderboard import rank_models
 from lm_eval_kprobe.results.report.mistakes import COMPACT_JSON, Mistakes
@@ -30,8 +31,8 @@ def report_page(
     title: str = DEFAULT_TITLE,
     labels: Mapping[str, str] | None = None,
 ) -> str:
-    mistakes = Mistakes()
-    field = read_field(runs, patterns, mistakes.add, labels)
+    mistakes, trainings = Mistakes(), Trainings()
+    field = read_field(runs, patterns, [mistakes.add, trainings.add], labels)
     leaderboard = rank_models(field)
     # Every part of the page lists the models in the leaderboard's order.
     order = [(b.kind, b.chat, row.model) for b in leaderboard.boards for row in b.rows]
@@ -45,6 +46,7 @@ def report_page(
         leaderboard=leaderboard,
         models=models,
         cards=cards,
+        trainings=trainings.curves(),
         families=by_family(cards),
         heat_maps=_by_task(cards, partial(panels.heat_map, field, entrants)),
         ensembles=_by_task(cards, partial(panels.ensemble_steps, entrants)),

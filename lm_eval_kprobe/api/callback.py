@@ -1,0 +1,145 @@
+"""Watches what a model knows while transformers' Trainer trains it."""
+
+import math
+import os
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import gather_object
+from transformers import Trainer, TrainerCallback
+
+from lm_eval_kprobe.api.evaluation import load_model
+from lm_eval_kprobe.api.records import RunOptions, records_as_files
+from lm_eval_kprobe.common import KprobeError, log
+from lm_eval_kprobe.harness.adapters import open_model
+from lm_eval_kprobe.harness.catalog import TaskName, find_tasks
+from lm_eval_kprobe.models.queries import UnscorableTextError
+from lm_eval_kprobe.results.format import TrainingStep
+from lm_eval_kprobe.results.in_memory import Results
+from lm_eval_kprobe.running.plan import LoadedTask
+from lm_eval_kprobe.running.ranks import Ranks
+from lm_eval_kprobe.running.runner import Runner
+
+_CHEAP_TASKS = ("kprobe_lama_manual", "kprobe_bear", "kprobe_cats_sm")
+
+
+class KprobeCallback(TrainerCallback):
+    """Scores the first `limit` items of each task at each evaluation, and logs the metrics.
+
+    Add it with `trainer.add_callback(KprobeCallback(trainer))`. `tasks` and `options` are those of
+    `evaluate`. With `output`, each evaluation in training leaves a run in `output/step-N`.
+    """
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        tasks: TaskName | Sequence[TaskName] = _CHEAP_TASKS,
+        *,
+        limit: int | None = 400,
+        options: RunOptions = None,
+        output: str | os.PathLike[str] | None = None,
+    ) -> None:
+        _require_usable(trainer)
+        self._trainer, self._output = trainer, None if output is None else Path(output).expanduser()
+        processor = trainer.processing_class
+        # A copy, since the harness gives a tokenizer a padding token.
+        self._tokenizer = deepcopy(getattr(processor, "tokenizer", processor))
+        listed: list[Any] = list(tasks) if isinstance(tasks, list | tuple) else [tasks]
+        with _same_random_numbers(), records_as_files(options or {}) as (with_files, _):
+            self._plans = [LoadedTask(d).plan(limit=limit) for d in find_tasks(listed, with_files)]
+        self._is_training = False
+        self._latest: tuple[int, dict[str, float]] | None = None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._is_training, self._latest = True, None
+        with _same_random_numbers():
+            runner = self._runner()
+            for plan in self._plans:
+                runner.check(plan)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._is_training = False
+
+    def on_evaluate(
+        self, args: Any, state: Any, control: Any, metrics: dict[str, float], **_: Any
+    ) -> None:
+        step = state.global_step
+        # The Trainer calls once for each of its evaluation sets.
+        if not (self._is_training and self._latest and self._latest[0] == step):
+            self._latest = step, self._score(step)
+            self._trainer.log(dict(self._latest[1]))
+        metrics.update(self._latest[1])
+
+    def _score(self, step: int) -> dict[str, float]:
+        try:
+            with _same_random_numbers():
+                results = Results(self._runner().run(self._plans))
+        except UnscorableTextError as error:
+            log.warning("Step %d has no knowledge scores, and training goes on. %s", step, error)
+            return {}
+        if self._output and self._is_training and self._trainer.is_world_process_zero():
+            self._save(results, self._output, step)
+        return {
+            f"eval_{task}_{name}": found.value
+            for task, result in results.items()
+            for name, found in result.metrics.items()
+            if not math.isnan(found.value)
+        }
+
+    def _runner(self) -> Runner:
+        args = self._trainer.args
+        module = self._trainer.accelerator.unwrap_model(self._trainer.model)
+        lm = load_model(module, tokenizer=self._tokenizer, batch_size="auto")
+        return Runner(
+            lambda plain, chat: open_model(lm, force_harness=plain, chat=chat),
+            ranks=Ranks(args.process_index, args.world_size, gather_object),
+        )
+
+    def _save(self, results: Results, output: Path, step: int) -> None:
+        args = self._trainer.args
+        for result in results.values():
+            result.record.training = TrainingStep(run=args.run_name or args.output_dir, step=step)
+        folder = output / f"step-{step}"
+        # A training that was resumed comes to some steps again, and replaces their checkpoints too.
+        outdated = [*folder.glob("results_*.json"), *folder.glob("samples_*.jsonl")]
+        results.save(folder)
+        for file in outdated:
+            file.unlink()
+
+
+def _require_usable(trainer: Trainer) -> None:
+    if not isinstance(trainer, Trainer):
+        raise KprobeError(
+            "KprobeCallback logs through its trainer, and takes that first: "
+            "trainer.add_callback(KprobeCallback(trainer, tasks))."
+        )
+    if trainer.processing_class is None:
+        raise KprobeError("KprobeCallback needs the tokenizer. Give the Trainer processing_class.")
+    deepspeed = trainer.accelerator.state.deepspeed_plugin
+    is_parallel = getattr(trainer.accelerator, "parallelism_config", None) is not None
+    if trainer.is_fsdp_enabled or is_parallel or (deepspeed and deepspeed.zero_stage == 3):
+        raise KprobeError(
+            "KprobeCallback needs the whole model in each process, and this training shards it. "
+            "Run `kprobe check` on its checkpoints instead."
+        )
+
+
+@contextmanager
+def _same_random_numbers() -> Iterator[None]:
+    """Leave every global generator as it was, so that dropout and shuffling do not notice."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    has_device = torch.accelerator.is_available()
+    try:
+        with torch.random.fork_rng(
+            [torch.accelerator.current_device_index()] if has_device else []
+        ):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
