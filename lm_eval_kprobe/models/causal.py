@@ -73,7 +73,7 @@ class CausalModel(Model):
         if not self.can_prune:
             return super().rank(rankings)
         walked = [(r, [self._tree(self.tokenise(gap)) for gap in r.gaps]) for r in rankings]
-        score_what_matters(walked, self.read, to_the_end=not self.keeps_context)
+        score_what_matters(walked, self.read, keeps_context=self.keeps_context)
         return [scores for ranking, trees in walked for scores in map(_scores, ranking.gaps, trees)]
 
     def score_sentences(self, sentences: Sequence[Sentence], pll: Pll = "original") -> list[Scores]:

@@ -17,6 +17,8 @@ from lm_eval_kprobe.models.queries import Bools, Floats, Ranking
 Read = Callable[[Sequence[Request]], list[Floats]]
 """Gives the log-probabilities of the tokens that each request asks for."""
 
+_LONG_CONTEXT = 32
+
 
 @dataclass(frozen=True)
 class AnswerTree:
@@ -63,19 +65,16 @@ def score_all(trees: Sequence[AnswerTree], read: Read) -> None:
 
 
 def score_what_matters(
-    rankings: Sequence[tuple[Ranking, Sequence[AnswerTree]]], read: Read, *, to_the_end: bool
+    rankings: Sequence[tuple[Ranking, Sequence[AnswerTree]]], read: Read, *, keeps_context: bool
 ) -> None:
     """All rankings advance together, so that each round is one large call.
 
-    `to_the_end` asks for more tokens in fewer rounds, which suits a model that must compute the
-    context again in each.
+    A model that does not keep the context computes it again in each round, and so gets fewer.
     """
-    steps = [
-        step for ranking, trees in rankings for step in _first_steps(ranking, trees, to_the_end)
-    ]
+    steps = [step for pair in rankings for step in _first_steps(*pair, keeps_context)]
     while rankings:
         _ask(steps, read)
-        following = [_next_steps(ranking, trees, to_the_end) for ranking, trees in rankings]
+        following = [_next_steps(*pair, keeps_context) for pair in rankings]
         rankings = list(compress(rankings, following))
         steps = list(chain.from_iterable(following))
 
@@ -83,22 +82,24 @@ def score_what_matters(
 _Step = tuple[AnswerTree, Request | None]
 
 
-def _first_steps(ranking: Ranking, trees: Sequence[AnswerTree], to_the_end: bool) -> list[_Step]:
+def _first_steps(ranking: Ranking, trees: Sequence[AnswerTree], keeps_context: bool) -> list[_Step]:
     always = np.isin(np.arange(len(ranking.gaps[0].answers)), ranking.always)
-    return [
-        (tree, tree.rest())
-        # Another round would cost more than the whole tree.
-        if to_the_end and len(tree.request.answers.stems[0]) <= len(tree.request.context)
-        else (tree, tree.step(always, to_the_end=True, root=True))
-        for tree in trees
-    ]
+    steps = []
+    for tree in trees:
+        context, answers, _ = tree.request
+        if not keeps_context and len(answers.stems[0]) <= len(context):
+            steps.append((tree, tree.rest()))  # a second round would cost more than all of it
+        else:
+            steps.append((tree, tree.step(always, to_the_end=True, root=True)))
+    return steps
 
 
-def _next_steps(ranking: Ranking, trees: Sequence[AnswerTree], to_the_end: bool) -> list[_Step]:
+def _next_steps(ranking: Ranking, trees: Sequence[AnswerTree], keeps_context: bool) -> list[_Step]:
     exact = np.array([tree.exact() for tree in trees])
     wanted = ranking.unsettled(np.array([tree.bounds() for tree in trees]), exact) & ~exact
+    hurries = not keeps_context and len(trees[0].request.context) > _LONG_CONTEXT
     return [
-        (tree, tree.step(own, to_the_end=to_the_end))
+        (tree, tree.step(own, to_the_end=hurries))
         for tree, own in zip(trees, wanted, strict=True)
         if own.any()
     ]
