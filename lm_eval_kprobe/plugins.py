@@ -7,10 +7,11 @@ from contextlib import contextmanager
 from functools import cached_property
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, get_args
 
 from lm_eval_kprobe.common import KprobeError, digest, first_line, suggestion, warn_once
 from lm_eval_kprobe.data.ordering import grouped
+from lm_eval_kprobe.models.base import Capability
 from lm_eval_kprobe.options import Options
 
 T = TypeVar("T")
@@ -92,6 +93,8 @@ class Registry(Generic[T]):
             problem = f"lacks the method {', '.join(missing)}"
         elif not issubclass(getattr(plugin, "options_type"), Options):  # noqa: B009
             problem = "has an options_type that is no subclass of lm_eval_kprobe.Options"
+        elif not {*getattr(plugin, "needs")} <= {*get_args(Capability)}:  # noqa: B009
+            problem = f"must have as `needs` a tuple of some of {get_args(Capability)}"
         else:
             return plugin
         raise KprobeError(f"The {self._kind} {label} {problem}. Correct or uninstall it.")

@@ -229,3 +229,13 @@ def test_an_unused_option_is_pointed_out_in_every_call(lm, logged):
 def test_an_empty_or_absurd_value_gets_one_message(lm, task, option, value):
     with pytest.raises(KprobeError, match=f"option '{option}' should"):
         kprobe.evaluate(lm, task, options={option: value})
+
+
+def test_every_record_is_applied_whatever_its_case_id(lm, logged):
+    records = [json.loads(line) for line in (MINI / "edits.jsonl").read_text().splitlines()[:3]]
+    records[0]["case_id"] = 21000
+    with kprobe.edit(lm, records) as edited:
+        assert "after 3 edits" in edited.name
+    with kprobe.edit(lm, [EDIT | {"split": split} for split in ("test", "train")]) as edited:
+        assert "after 1 edit " in edited.name
+    assert "1 records are the pool" in logged.text

@@ -6,17 +6,20 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 import tiny
+import torch
 from harness_run import docs, harness
+from probing import ScriptedModel, noise
 from results.stored_runs import kprobe
 from support import ROOT
 
 import lm_eval_kprobe
 from lm_eval_kprobe import EditedModel, Editor, KprobeError, Probe, evaluate
 from lm_eval_kprobe.editors.registry import EDITORS
-from lm_eval_kprobe.models.queries import Gap
-from lm_eval_kprobe.probes.base import Item
+from lm_eval_kprobe.models.queries import Gap, Sentence
+from lm_eval_kprobe.probes.base import Fit, Item
 from lm_eval_kprobe.probes.registry import PROBES
 from lm_eval_kprobe.stats.metrics import Metric
 
@@ -137,7 +140,7 @@ def test_classes_from_a_notebook_run_as_they_are(monkeypatch):
         ("import no_such_module", "cannot be loaded .ModuleNotFoundError"),
         ("raise SystemExit('no')", "cannot be loaded .SystemExit"),
         ("It = 3", "is no subclass of lm_eval_kprobe.Probe"),
-        ("from lm_eval_kprobe import Probe\nclass It(Probe): ...", "lacks the method score"),
+        ("from lm_eval_kprobe import Probe\nclass It(Probe): ...", "lacks the method __init__, score"),
     ],
 )
 def test_a_broken_plugin_is_named_once_and_stops_only_its_own_task(
@@ -163,19 +166,93 @@ def test_a_plugin_cannot_take_a_name_that_is_in_use(install, logged):
         EDITORS["twin"]
 
 
+class Careful(Probe):
+    metrics = (Metric("acc", range=(0, 1)),)
+
+    def __init__(self, *_):
+        self.items = [Item(name, "", "?", "!", None) for name in "ab"]
+
+    def score(self, model, items, fit):
+        return [item.outcome("!", {"acc": 1}) for item in items]
+
+
+class Cut(Fit):
+    cut: float
+
+
+def scoring(*arguments, **more):
+    return {"score": lambda self, model, items, fit: [i.outcome(*arguments, **more) for i in items]}
+
+
+def with_ids(*ids):
+    items = [Item(name, "", "?", "!", None) for name in ids]
+    return {"__init__": lambda self, *_: setattr(self, "items", items)}
+
+
 @pytest.mark.parametrize(
-    ("ids", "message"),
-    [("aa", "several items with the id 'a'"), ("ab", "must return each item's outcome")],
+    ("mistake", "message"),
+    [
+        (with_ids("a", "a"), "several items with the id 'a'"),
+        (with_ids(1, 2), "items must have text as their id"),
+        ({"score": lambda self, model, items, fit: [items[0].outcome()]}, "each item's outcome"),
+        (scoring({"acc": 1}), "text or None as the prediction"),
+        (scoring(values={"acc": math.nan}), "finite numbers"),
+        (scoring(details={"scores": np.ones(2)}), "ndarray"),
+        (scoring(values={"acc": 50}), "keep acc in its range, and gave 50"),
+        ({"metrics": Metric("acc")}, "metrics must be a tuple"),
+        ({"metrics": (Metric("acc", "median"),)}, "with a reducer of mean"),
+        ({"needs": ("weights")}, "`needs` a tuple"),
+        ({"fit": lambda *_: Cut(cut=1)}, "the class that `fit_type` names"),
+        ({"finish": lambda self, outcomes: outcomes}, "the outcomes and a Fit"),
+        ({"__init__": Probe.__init__}, "lacks the method __init__"),
+    ],
 )
-def test_a_probe_that_would_lose_items_is_stopped(ids, message):
-    class Careless(Probe):
-        metrics = (Metric("acc"),)
-
-        def __init__(self, *_):
-            self.items = [Item(name, "", "?", "!", None) for name in ids]
-
-        def score(self, model, items, fit):
-            return [items[0].outcome()]
-
+def test_a_mistake_in_a_probe_gets_one_message(mistake, message):
     with pytest.raises(KprobeError, match=message):
-        evaluate(tiny.lm("gpt2"), Careless)
+        evaluate(ScriptedModel(noise), type("Careless", (Careful,), mistake))
+
+
+def test_a_metric_that_no_item_has_is_pointed_out(logged):
+    evaluate(ScriptedModel(noise), type("Misspelt", (Careful,), scoring(values={"ac": 1})))
+    assert "no item has a value for acc" in logged.text
+
+
+def test_a_lone_text_is_one_answer_or_piece():
+    assert Gap("It is in ", ("Rome")) == Gap("It is in ", ["Rome"]) == Gap("It is in ", ("Rome",))
+    assert Sentence("Ice is cold.").pieces == ("Ice is cold.",)
+
+
+class Descent(Editor):
+    """One step of gradient descent on the last norm."""
+
+    needs, restores = ("weights",), True
+
+    @contextmanager
+    def apply(self, model, edit):
+        weights, (fact,) = model.weights, edit.facts
+        gain = weights.module.transformer.ln_f.weight
+        (loss,), before = weights.losses([weights.answer_row(fact.prompt, fact.answer)]), gain.data
+        gain.data = before - torch.autograd.grad(loss, gain)[0]
+        yield EditedModel(model)
+        if self.restores:
+            gain.data = before
+
+
+def test_a_user_s_editor_has_gradients_and_no_dropout_and_must_restore_the_weights():
+    lm, change = (
+        tiny.lm("gpt2", config={"resid_pdrop": 0.5}),
+        {"prompt": "A", "old": "b", "new": "c"},
+    )
+
+    def score(editor):
+        with lm_eval_kprobe.edit(lm, change, editor=editor) as edited:
+            return edited.score_answers([Gap("A ", ("c",))])[0].totals[0]
+
+    expected = score(Descent)
+    lm.model.train()
+    with torch.no_grad():
+        assert score(Descent) == expected > score("none")
+    with pytest.raises(KprobeError, match="left the weights changed"):
+        score(type("Lasting", (Descent,), {"restores": False}))
+    with pytest.raises(KprobeError, match="must be a @contextmanager"):
+        score(type("Bare", (Descent,), {"apply": Descent.apply.__wrapped__}))

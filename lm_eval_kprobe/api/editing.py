@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from lm_eval_kprobe.api.evaluation import as_lm
 from lm_eval_kprobe.api.records import RunOptions, records_as_files
-from lm_eval_kprobe.common import log
+from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.editors.base import Edit, Editor
 from lm_eval_kprobe.editors.cases import CaseOptions, load_cases
@@ -33,13 +33,17 @@ def edit(
     `edits` are a file, a list of dicts or a DataFrame, as the option of that name takes them.
     `options` are those of the editor. When the block ends, the model is as it was, bit for bit.
     """
+    if edits is None:
+        raise KprobeError("There are no edits. Give a file, a list of dicts or a DataFrame.")
     editor_type = EDITORS[editor_name(editor)]
     inputs = Inputs()
     with records_as_files({**(options or {}), "edits": edits}) as (given, _):
         options_type = joined(CaseOptions, editor_type.options_type)
         chosen = cast(CaseOptions, validated(options_type, given, "edit: option"))
-        cases = load_cases(chosen, inputs)
+        cases = load_cases(chosen, inputs, published_split=False)
         method = editor_type(chosen, cases, inputs)
+    if held_back := len(cases.records) - len(cases.tested):
+        log.warning("%d records are the pool of demonstrations, and are not applied.", held_back)
     original = model if isinstance(model, Model) else model_for(as_lm(model), chosen)
     original.require(method.needs, f"The editor {editor_name(editor)}")
     method.check(original)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar, final
 
@@ -41,6 +41,8 @@ class Editor(ABC):
     only_adds_context: ClassVar[bool] = False
     """If so, the questions of many edits go to the model in one call."""
 
+    _leaves_no_trace = False  # seen on the first edit
+
     def __init__(self, options: Any, cases: Cases, inputs: Inputs) -> None:
         """Read files through `inputs`, so that they enter the signature."""
         self.options = options
@@ -59,12 +61,32 @@ class Editor(ABC):
         if isinstance(model, Transcript) and "weights" in self.needs:
             yield EditedModel(model)  # it only lists the questions, which such an edit leaves alone
             return
-        with model.remembering(None), self.apply(model, edit) as edited:
+        name = type(self).__name__
+        before = None if self._leaves_no_trace or self.only_adds_context else model.weights_hash()
+        with model.remembering(None), ExitStack() as stack:
+            with _learning(model) if "weights" in self.needs else nullcontext():
+                applying = self.apply(model, edit)
+                is_context = isinstance(applying, AbstractContextManager)
+                edited = stack.enter_context(applying) if is_context else None
             if not isinstance(edited, EditedModel):
-                name = type(self).__name__
-                raise KprobeError(f"{name}.apply must yield EditedModel(model), not {edited!r}.")
-            with closing(edited):
-                yield edited
+                raise KprobeError(
+                    f"{name}.apply must be a @contextmanager that yields EditedModel."
+                )
+            yield stack.enter_context(closing(edited))
+        if before and model.weights_hash() != before:
+            raise KprobeError(f"{name}.apply left the weights changed. It must put them back.")
+        self._leaves_no_trace = True
+
+
+@contextmanager
+def _learning(model: Model) -> Iterator[None]:
+    """Turn gradients on and dropout off, whatever the caller did."""
+    import torch
+
+    from lm_eval_kprobe.models.local.network import evaluating
+
+    with torch.inference_mode(False), torch.enable_grad(), evaluating(model.weights.module):
+        yield
 
 
 class NoEdit(Editor):

@@ -60,7 +60,10 @@ class Cases:
         return pool, possible
 
 
-def load_cases(options: CaseOptions, inputs: Inputs, *, mini: bool = False) -> Cases:
+def load_cases(
+    options: CaseOptions, inputs: Inputs, *, mini: bool = False, published_split: bool = True
+) -> Cases:
+    """`published_split` divides a file in CounterFact's schema as CounterFact is divided."""
     if mini:
         file = inputs.mini("edits.jsonl")
     elif options.edits:
@@ -78,7 +81,9 @@ def load_cases(options: CaseOptions, inputs: Inputs, *, mini: bool = False) -> C
     is_tested = [case_id < line for case_id in read.case_ids]
     if read.splits and not options.test_cases:
         is_tested, rule = [split == "test" for split in read.splits], "the field split decides"
-    elif options.test_cases or (read.is_counterfact and any(is_tested) and not all(is_tested)):
+    elif options.test_cases or (
+        published_split and read.is_counterfact and len(set(is_tested)) > 1
+    ):
         rule = f"those with a case_id under {line} are tested, and the rest are the pool"
     else:
         is_tested, rule = [], "each is tested, with the others as its pool"

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Annotated
 
-import torch
 from pydantic import Field
 from torch import Tensor
 
@@ -14,7 +13,6 @@ from lm_eval_kprobe.editors.demonstrations import NewFact
 from lm_eval_kprobe.editors.projection import Projection, find_projection
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.edited import EditedModel
-from lm_eval_kprobe.models.local.network import evaluating
 from lm_eval_kprobe.models.local.weights import Weights
 from lm_eval_kprobe.options import expecting
 
@@ -44,10 +42,8 @@ class WeightEditor(Editor):
         weights = model.weights
         projection = find_projection(weights.module, self.options.layer)
         with ExitStack() as edits:
-            # Leaving inference mode turns gradients on, whatever the caller did.
-            with torch.inference_mode(False), evaluating(weights.module):
-                self.prepare(weights, projection)
-                for fact in edit.facts:
-                    matrix = self.edited_weight(weights, projection, fact)
-                    edits.enter_context(projection.holding(matrix))
+            self.prepare(weights, projection)
+            for fact in edit.facts:
+                matrix = self.edited_weight(weights, projection, fact)
+                edits.enter_context(projection.holding(matrix))
             yield EditedModel(model, details={"layer": projection.layer})

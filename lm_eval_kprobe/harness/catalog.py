@@ -47,7 +47,7 @@ def is_one_task(task: object) -> bool:
     """Tell a task's name, YAML or probe from a tag, a group, a glob or a list."""
     if not isinstance(task, str):
         return isinstance(task, type | os.PathLike)
-    return task in _shipped().all_subtasks or Path(task).is_file()
+    return task in _shipped().all_subtasks or Path(task).is_file() or ":" in task
 
 
 def find_tasks(tasks: Sequence[TaskName], run_options: Mapping[str, Any]) -> list[TaskDefinition]:
@@ -86,6 +86,8 @@ def _sources(task: Any) -> list[Path | type]:
         members = sorted(index[task].tags) if task in _shipped().all_tags else [index[task].cfg]
     elif Path(task).is_file():
         return [Path(task).resolve()]
+    elif ":" in str(task) and Path(task).suffix != ".yaml":
+        return [PROBES[str(task)]]
     elif not (members := _shipped().match_tasks([str(task)])):
         raise KprobeError(f"There is no task {str(task)!r}. {suggestion(str(task), index)}")
     return [source for member in members for source in _sources(member)]

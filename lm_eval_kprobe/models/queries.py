@@ -31,6 +31,11 @@ class UnscorableTextError(KprobeError):
         super().__init__(f"Cannot score {shown!r}: {problem}")
 
 
+def as_tuple(texts: Sequence[str]) -> tuple[str, ...]:
+    # A lone text would else be taken letter by letter.
+    return (texts,) if isinstance(texts, str) else tuple(texts)
+
+
 @dataclass(frozen=True)
 class Gap:
     """A text with a gap, and the answers to try in it. A causal model does not see `after`."""
@@ -38,6 +43,9 @@ class Gap:
     before: str
     answers: tuple[str, ...]
     after: str = ""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "answers", as_tuple(self.answers))
 
 
 Unsettled = Callable[[Floats, Bools], Bools]
@@ -63,6 +71,9 @@ class Sentence:
 
     pieces: tuple[str, ...]
     given: str = ""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "pieces", as_tuple(self.pieces))
 
     @property
     def text(self) -> str:

@@ -13,6 +13,7 @@ from pydantic import (
     ConfigDict,
 )
 
+from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.models.base import Capability, Model
 from lm_eval_kprobe.options import Options
 from lm_eval_kprobe.stats.metrics import Metric
@@ -66,7 +67,7 @@ Measured = Iterable[tuple[Item[RecordT], Measurement]]
 class Fit(BaseModel):
     """What was chosen for one part of a task. A subclass declares it, and the run stores it."""
 
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants")
 
     counts: dict[str, int] = {}
     """What was left out on the way, by reason."""
@@ -87,9 +88,9 @@ class Probe(ABC, Generic[RecordT]):
     options_type: ClassVar[type[Options]] = Options
     fit_type: ClassVar[type[Fit]] = Fit
     """What `fit` returns and `score` is given."""
-    batch_size: ClassVar[int] = 256
-    """The most items in one call of `measure` or `score`."""
 
+    batch_size = 256
+    """The most items in one call of `measure` or `score`."""
     needs: tuple[Capability, ...] = ("scores",)
     """What it uses of a model. Other models are refused before any work."""
     items: Sequence[Item[RecordT]]
@@ -97,6 +98,10 @@ class Probe(ABC, Generic[RecordT]):
     metrics: Sequence[Metric]
     counts: Mapping[str, int] = MappingProxyType({})
     """What was left out of the data, whatever the model."""
+
+    @abstractmethod
+    def __init__(self, setup: Any, options: Any, inputs: Inputs) -> None:
+        """Set `items`. Read files through `inputs`, so that they enter the signature."""
 
     @classmethod
     def options_for(cls, given: Mapping[str, Any]) -> type[Options]:

@@ -7,6 +7,7 @@ from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.results.format import TaskRecord
 from lm_eval_kprobe.results.runs import Run
 from lm_eval_kprobe.results.saving import as_reported, write_run
@@ -47,7 +48,10 @@ class Results(Mapping[str, Result]):
     """One model's results, by task."""
 
     def __init__(self, results: Iterable[Result]) -> None:
-        self._results = {result.task: result for result in results}
+        self._results: dict[str, Result] = {}
+        for result in results:
+            if self._results.setdefault(result.task, result) is not result:
+                raise KprobeError(f"Two results are of {result.task}. Give each its own task YAML.")
 
     def __getitem__(self, task: str) -> Result:
         return self._results[task]

@@ -6,8 +6,10 @@ from importlib.metadata import version
 from math import isnan
 from typing import Any
 
+from lm_eval_kprobe.common import log
 from lm_eval_kprobe.data.ordering import grouped
 from lm_eval_kprobe.probes.base import Fit, Item
+from lm_eval_kprobe.probes.contract import finished
 from lm_eval_kprobe.results.format import ModelRecord, TaskRecord
 from lm_eval_kprobe.results.in_memory import Result
 from lm_eval_kprobe.running.plan import Plan
@@ -25,7 +27,7 @@ def summarise(
 ) -> Result:
     probe = plan.task.probe
     declared = with_skill(probe.metrics)
-    outcomes, overall = probe.finish(outcomes)
+    outcomes, overall = finished(probe, outcomes)
     counts = Counter(probe.counts)
     for more in [f.counts for f in (*fits.values(), overall)] + [o.counts for o in outcomes]:
         counts.update(more)
@@ -46,6 +48,8 @@ def summarise(
         seconds=round(seconds, 2),
     )
     metrics = {metric.name: estimate(metric, outcomes) for metric in declared}
+    if empty := [metric.name for metric in probe.metrics if not metrics[metric.name].items]:
+        log.warning("%s: no item has a value for %s.", plan.name, ", ".join(empty))
     return Result(metrics, outcomes, record, plan.name)
 
 

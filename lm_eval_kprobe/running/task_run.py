@@ -12,6 +12,7 @@ from lm_eval_kprobe.data.ordering import batched, grouped
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.queries import UnscorableTextError
 from lm_eval_kprobe.probes.base import Fit, Item, Measurement
+from lm_eval_kprobe.probes.contract import check_declarations, checked_fit, checked_outcomes
 from lm_eval_kprobe.results.format import ModelRecord
 from lm_eval_kprobe.results.in_memory import Result
 from lm_eval_kprobe.running.cache import CacheSection, Store, TaskCache
@@ -43,6 +44,7 @@ class TaskRun:
     ) -> None:
         self.plan, self.model_record = plan, record
         self._probe, self._model, self._ranks = plan.task.probe, model, ranks
+        check_declarations(self._probe)
         self._cache, self._is_cached = TaskCache(store, plan, record), store is not None
         self._given_fits = fits
         self._fits: dict[str, Fit] = {}
@@ -92,11 +94,7 @@ class TaskRun:
         self._seconds += time.perf_counter() - started
 
     def _score(self, fit: Fit, items: Items) -> list[Outcome]:
-        outcomes = self._probe.score(self._model, items, fit)
-        if [outcome.id for outcome in outcomes] != [item.id for item in items]:
-            name = type(self._probe).__name__
-            raise KprobeError(f"{name}.score must return each item's outcome, in their order.")
-        return outcomes
+        return checked_outcomes(self._probe, items, self._probe.score(self._model, items, fit))
 
     def _fit(self, part: str, training: Items) -> Fit:
         fits, measurements = self._cache.fits(part), self._cache.measurements(part)
@@ -104,7 +102,8 @@ class TaskRun:
         # Each rank has its own cache. After a kill, only some of them may hold the fit.
         cached: list[Fit | None] = self._ranks.gather([fits.get(len(training))])
         if (fit := next((fit for fit in cached if fit is not None), None)) is None:
-            fit = self._probe.fit(self._model, part, self._measured(training, measurements))
+            measured = self._measured(training, measurements)
+            fit = checked_fit(self._probe, self._probe.fit(self._model, part, measured))
             fits.put(len(training), fit)
             for item in self._ranks.share(training):
                 measurements.discard(item.id)  # they can be far larger than all else in the cache
@@ -145,5 +144,5 @@ def _naming_the_item(work: Callable[[Items], T], items: Items) -> T:
             try:
                 work([item])
             except UnscorableTextError as error:
-                raise KprobeError(f"Item {item.id!r}: {error}") from batch_error
+                raise KprobeError(f"Item {item.id[:120]!r}: {error}") from batch_error
         raise

@@ -101,7 +101,7 @@ def test_the_default_layer_scales_with_depth():
 def test_an_edit_raises_the_new_answer_and_leaves_no_trace(name, family):
     scorer = tiny.scorer(family)
     before, weights = logprob(scorer, FACT), state(scorer.network.module)
-    with torch.inference_mode(), EDITORS[name]().apply(scorer, edit(FACT)) as edited:
+    with torch.inference_mode(), EDITORS[name]().applied(scorer, edit(FACT)) as edited:
         assert logprob(edited, FACT) > before + 0.5
     assert state(scorer.network.module) == weights
     assert logprob(scorer, FACT) == before
@@ -112,7 +112,7 @@ def test_an_error_in_the_middle_of_an_edit_leaves_no_trace(name):
     scorer, steps = tiny.scorer("gpt2"), []
     model, editor = scorer.network.module, EDITORS[name]()
     weights, original = state(model), model.transformer.h[0].mlp.c_proj.weight
-    with pytest.raises(ZeroDivisionError), editor.apply(scorer, edit(FACT)):
+    with pytest.raises(ZeroDivisionError), editor.applied(scorer, edit(FACT)):
         raise ZeroDivisionError
     assert state(model) == weights
 
@@ -124,7 +124,7 @@ def test_an_error_in_the_middle_of_an_edit_leaves_no_trace(name):
     with (
         model.transformer.ln_f.register_forward_hook(fail_within_the_second_fact),
         pytest.raises(KeyboardInterrupt),
-        editor.apply(scorer, edit(FACT, OTHER_FACT)),
+        editor.applied(scorer, edit(FACT, OTHER_FACT)),
     ):
         pass
     assert state(model) == weights
@@ -137,7 +137,7 @@ def test_ft_l_stays_in_its_ball_and_ft_does_not(dtype):
     projection = find_projection(lm.model, 0)
     before, moved = projection.weight.double(), {}
     for name in ("ft", "ft_l"):
-        with EDITORS[name]().apply(scorer, edit(FACT)):
+        with EDITORS[name]().applied(scorer, edit(FACT)):
             moved[name] = (projection.weight.double() - before).abs().max()
     assert 0.028 < moved["ft_l"] <= 0.03 < moved["ft"]
 
@@ -172,7 +172,7 @@ def test_rome_maps_the_subject_s_mean_key_to_the_optimised_value(family, monkeyp
                 lm.model(torch.tensor([lm.tok_encode(f"{prefix}The city of Lyon")]))
         key = torch.stack(keys).mean(dim=0)
         before = module(key)
-        with editor.apply(open_model(lm), edit(fact)):
+        with editor.applied(open_model(lm), edit(fact)):
             after = module(key)
     ((_, _, shift, _),) = updates
     assert 0.05 < shift.norm() <= 4 * before.norm() + 1e-3
@@ -182,9 +182,9 @@ def test_rome_maps_the_subject_s_mean_key_to_the_optimised_value(family, monkeyp
 @pytest.mark.parametrize("name", EDITORS)
 def test_edits_pile_up(name):
     scorer, editor = tiny.scorer("gpt2"), EDITORS[name]()
-    with editor.apply(scorer, edit(OTHER_FACT)) as edited:
+    with editor.applied(scorer, edit(OTHER_FACT)) as edited:
         without_its_edit = logprob(edited, FACT)
-    with editor.apply(scorer, edit(FACT, OTHER_FACT)) as edited:
+    with editor.applied(scorer, edit(FACT, OTHER_FACT)) as edited:
         assert logprob(edited, FACT) > without_its_edit + 0.5
         assert logprob(edited, OTHER_FACT) > logprob(tiny.scorer("gpt2"), OTHER_FACT)
 
@@ -252,7 +252,7 @@ def naive_drops(lm, task):
     probe, drops = load_task(task, **OPTIONS).probe, []
     for record in (item.record for item in probe.items[:4]):
         before = naive.causal_answer(lm, f"{record.prompt} ", record.old).mean()
-        with probe.editor.apply(open_model(lm), edit(NewFact.of(record))):
+        with probe.editor.applied(open_model(lm), edit(NewFact.of(record))):
             after = naive.causal_answer(lm, f"{record.prompt} ", record.old).mean()
         drops.append(math.exp(before) - math.exp(after))
     return drops
@@ -269,7 +269,7 @@ def test_ft_takes_the_steps_of_adam_on_the_weights_themselves():
         trained.model(torch.tensor([context + answer]), labels=labels).loss.backward()
         optimiser.step()
     editor = build("ft", layer=0, steps=4, learning_rate=0.002)
-    with editor.apply(open_model(lm), edit(FACT)) as edited:
+    with editor.applied(open_model(lm), edit(FACT)) as edited:
         expected = naive.causal_answer(trained, f"{FACT.prompt} ", FACT.answer).mean()
         assert logprob(edited, FACT) == pytest.approx(expected, abs=1e-3)
 
@@ -296,7 +296,7 @@ def test_templama_takes_the_weight_editors(published, editor):
         chain = next(item.record for item in probe.items if item.id == outcome.id)
         facts = [NewFact(chain.prompt(y), a, chain.subject_span(y)) for y, a in chain.answers]
         for name, applied in {"first": facts[:1], "all": facts}.items():
-            with probe.editor.apply(open_model(lm), edit(*applied)):
+            with probe.editor.applied(open_model(lm), edit(*applied)):
                 oldest = naive.causal_answer(lm, f"{facts[0].prompt} ", facts[0].answer).mean()
             assert math.log(outcome.values[f"p_oldest_after_{name}"]) == pytest.approx(
                 oldest, abs=1e-3

@@ -336,3 +336,11 @@ def test_drawing_from_a_large_pool_looks_at_few_of_its_records():
     assert len(chosen) == 3200
     assert all(other.subject for other in chosen)
     assert np.mean([other.place for other in chosen]) == pytest.approx(500_000, rel=0.05)
+
+
+def test_edits_in_context_go_to_the_model_in_one_call(edits, monkeypatch):
+    model, calls = ScriptedModel(noise), []
+    score = model.score_answers
+    monkeypatch.setattr(model, "score_answers", lambda gaps: calls.append(len(gaps)) or score(gaps))
+    ike(scorer=model, k=2, **edits(test_cases=20))
+    assert calls == [20, 20 * 5]  # before the edits, and under them

@@ -1,7 +1,9 @@
 """What the probes of editing share: the choice of an editor, and the form of a question."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
+from itertools import islice
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, create_model
@@ -9,11 +11,11 @@ from pydantic import BeforeValidator, create_model
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.scripts import space_after
-from lm_eval_kprobe.editors.base import Editor
+from lm_eval_kprobe.editors.base import Edit, Editor
 from lm_eval_kprobe.editors.cases import Cases
 from lm_eval_kprobe.editors.registry import EDITORS
 from lm_eval_kprobe.models.base import Model
-from lm_eval_kprobe.models.queries import Gap
+from lm_eval_kprobe.models.queries import Floats, Gap, Scores
 from lm_eval_kprobe.models.transcript import Transcript
 from lm_eval_kprobe.options import Options
 from lm_eval_kprobe.probes.base import Probe, RecordT
@@ -64,6 +66,7 @@ class EditingProbe(Probe[RecordT]):
     def __init__(self, options: Options, cases: Cases, inputs: Inputs) -> None:
         self.editor = self.editor_type(dict(options))(options, cases, inputs)
         self.needs = ("scores", "tokenizer", *self.editor.needs)
+        self.batch_size = 32 if self.editor.only_adds_context else 1
 
     def check(self, model: Model) -> None:
         if not isinstance(model, Transcript):
@@ -71,6 +74,37 @@ class EditingProbe(Probe[RecordT]):
 
     def plugins(self) -> list[type]:
         return [type(self), type(self.editor)]
+
+
+@dataclass(frozen=True)
+class EditedAnswers:
+    """What a model said under one edit, and what the editor had to report."""
+
+    logprobs: list[Floats]
+    """For each question, each answer's mean token log-probability."""
+    counts: dict[str, int]
+    details: dict[str, Any]
+
+
+def ask_under_edits(
+    model: Model, editor: Editor, asked: Sequence[tuple[Edit, Sequence[Gap]]]
+) -> list[EditedAnswers]:
+    """Make each edit by itself, and ask its questions."""
+    reports = []
+    scored: list[Scores] = []
+    in_context: list[Gap] = []
+    for edit, gaps in asked:
+        with editor.applied(model, edit) as edited:
+            reports.append((len(gaps), edited.counts, edited.details))
+            if editor.only_adds_context:
+                in_context += map(edited.in_context, gaps)
+            else:
+                scored += edited.score_answers(gaps)
+    # One large call keeps an engine full, and reads the text that edits share once.
+    means = (scores.means for scores in scored or model.score_answers(in_context))
+    return [
+        EditedAnswers(list(islice(means, n)), counts, details) for n, counts, details in reports
+    ]
 
 
 def question(prompt: str, *answers: str) -> Gap:

@@ -18,7 +18,13 @@ from lm_eval_kprobe.models.queries import Floats, Gap
 from lm_eval_kprobe.options import Options
 from lm_eval_kprobe.probes.base import Fit, Item, Setup
 from lm_eval_kprobe.probes.candidates import logp, readable, winner
-from lm_eval_kprobe.probes.edits.base import EditingProbe, joined, question
+from lm_eval_kprobe.probes.edits.base import (
+    EditedAnswers,
+    EditingProbe,
+    ask_under_edits,
+    joined,
+    question,
+)
 from lm_eval_kprobe.probes.edits.side_effects import (
     SideEffectOptions,
     forgetting,
@@ -43,7 +49,6 @@ class CounterFact(EditingProbe[EditRecord]):
     """Under the editor `none`, it measures what the model believes before any edit."""
 
     options_type = CaseOptions
-    batch_size = 8
 
     @classmethod
     def options_for(cls, given: Mapping[str, Any]) -> type[Options]:
@@ -74,12 +79,16 @@ class CounterFact(EditingProbe[EditRecord]):
         return sum(len(gap.answers) for gap in self._questions(item.record))
 
     def score(self, model: Model, items: Sequence[Item[EditRecord]], fit: Fit) -> list[Outcome]:
-        if not self._edits:
-            return [self._score_case(model, item, None) for item in items]
-        asked = {i.id: question(i.record.prompt, i.record.old) for i in items if i.record.old}
-        scored = model.score_answers(list(asked.values())) if asked else []
-        before = {name: scores.means[0] for name, scores in zip(asked, scored, strict=True)}
-        return [self._score_case(model, item, before.get(item.id)) for item in items]
+        records = [item.record for item in items]
+        with_old = [record for record in records if self._edits and record.old]
+        scored = model.score_answers([question(record.prompt, record.old) for record in with_old])
+        before = {r.id: scores.means[0] for r, scores in zip(with_old, scored, strict=True)}
+        edits = [Edit(record, [NewFact.of(record)], self._questions(record)) for record in records]
+        answers = ask_under_edits(model, self.editor, [(edit, edit.questions) for edit in edits])
+        return [
+            self._judge(model, item, edit.questions, own, before.get(item.id))
+            for item, edit, own in zip(items, edits, answers, strict=True)
+        ]
 
     def _metrics(self, tested: Sequence[EditRecord]) -> list[Metric]:
         """Leave out, with a warning, what the file has no prompts for."""
@@ -112,12 +121,15 @@ class CounterFact(EditingProbe[EditRecord]):
             *(question(fill(pattern, record.subject), record.new) for pattern in patterns),
         ]
 
-    def _score_case(
-        self, model: Model, item: Item[EditRecord], old_before: float | None
+    def _judge(
+        self,
+        model: Model,
+        item: Item[EditRecord],
+        questions: Sequence[Gap],
+        edited: EditedAnswers,
+        old_before: float | None,
     ) -> Outcome:
-        record, questions = item.record, self._questions(item.record)
-        with self.editor.applied(model, Edit(record, [NewFact.of(record)], questions)) as edited:
-            logprobs = [scores.means for scores in edited.score_answers(questions)]
+        record, logprobs = item.record, edited.logprobs
         asked = iter(zip(questions, logprobs, strict=True))
         first, paraphrases, neighbours, others = (
             list(islice(asked, n))

@@ -5,22 +5,22 @@ from collections.abc import Sequence
 
 from lm_eval_kprobe.data.edits import Chain, read_chains
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.data.ordering import dealt
+from lm_eval_kprobe.data.ordering import batched, dealt
 from lm_eval_kprobe.editors.base import Edit
 from lm_eval_kprobe.editors.cases import Cases
 from lm_eval_kprobe.editors.demonstrations import NewFact
 from lm_eval_kprobe.models.base import Model
+from lm_eval_kprobe.models.queries import Gap
 from lm_eval_kprobe.options import Options
 from lm_eval_kprobe.probes.base import Fit, Item, Setup
 from lm_eval_kprobe.probes.candidates import logp, readable, winner
-from lm_eval_kprobe.probes.edits.base import EditingProbe, question
+from lm_eval_kprobe.probes.edits.base import EditedAnswers, EditingProbe, ask_under_edits, question
 from lm_eval_kprobe.stats import standard
 from lm_eval_kprobe.stats.outcome import Outcome
 
 
 class TempLama(EditingProbe[Chain]):
     metrics = standard.TEMPLAMA
-    batch_size = 1
 
     def __init__(self, setup: Setup, options: Options, inputs: Inputs) -> None:
         chains = read_chains(inputs)
@@ -35,24 +35,15 @@ class TempLama(EditingProbe[Chain]):
         return len(item.record.answers) ** 2 + 1
 
     def score(self, model: Model, items: Sequence[Item[Chain]], fit: Fit) -> list[Outcome]:
-        return [self._score_chain(model, item) for item in items]
+        asked = [edit for item in items for edit in _edits(item.record)]
+        answers = batched(ask_under_edits(model, self.editor, asked), 2)
+        return [self._judge(model, item, *own) for item, own in zip(items, answers, strict=True)]
 
-    def _score_chain(self, model: Model, item: Item[Chain]) -> Outcome:
-        chain, record = item.record, item.record.as_record()
-        years, golds = zip(*chain.answers, strict=True)
-        answers = tuple(dict.fromkeys(golds))
-        facts = [
-            NewFact(chain.prompt(year), gold, chain.subject_span(year))
-            for year, gold in chain.answers
-        ]
-        questions = [question(fact.prompt, *answers) for fact in facts]
-
-        first_edit = Edit(record, facts[:1], questions, later_facts=facts[1:])
-        with self.editor.applied(model, first_edit) as after_first:
-            (first,) = after_first.score_answers([question(facts[0].prompt, golds[0])])
-        with self.editor.applied(model, Edit(record, facts, questions)) as after_all:
-            final = [scores.means for scores in after_all.score_answers(questions)]
-
+    def _judge(
+        self, model: Model, item: Item[Chain], after_first: EditedAnswers, after_all: EditedAnswers
+    ) -> Outcome:
+        years, golds = zip(*item.record.answers, strict=True)
+        answers, final = tuple(dict.fromkeys(golds)), after_all.logprobs
         can_read = readable(model, answers)
         winners = [winner(logprobs) for logprobs in final]
         predicted = [answers[w] if w is not None and can_read[w] else "?" for w in winners]
@@ -61,7 +52,7 @@ class TempLama(EditingProbe[Chain]):
             "acc": sum(map(str.__eq__, predicted, golds)) / len(golds),
             "chance": 1 / len(answers),
             **logp(right if all(can_read) else []),
-            "p_oldest_after_first": math.exp(first.means[0]),
+            "p_oldest_after_first": math.exp(after_first.logprobs[0][0]),
             "p_oldest_after_all": math.exp(final[0][0]),
         }
         counts = after_all.counts | {
@@ -70,6 +61,18 @@ class TempLama(EditingProbe[Chain]):
         }
         prediction = _by_year(list(zip(years, predicted, strict=True)))
         return item.outcome(prediction, values, counts, after_all.details)
+
+
+def _edits(chain: Chain) -> list[tuple[Edit, Sequence[Gap]]]:
+    """Ask for the oldest answer after the first edit, and for every year after all edits."""
+    record, answers = chain.as_record(), dict.fromkeys(gold for _, gold in chain.answers)
+    facts = [NewFact(chain.prompt(y), gold, chain.subject_span(y)) for y, gold in chain.answers]
+    questions = [question(fact.prompt, *answers) for fact in facts]
+    oldest = question(facts[0].prompt, facts[0].answer)
+    return [
+        (Edit(record, facts[:1], questions, later_facts=facts[1:]), [oldest]),
+        (Edit(record, facts, questions), questions),
+    ]
 
 
 def _by_year(answers: Sequence[tuple[str, str]]) -> str:
