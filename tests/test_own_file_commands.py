@@ -1,6 +1,9 @@
 """The commands that take a user's own file or prompt."""
 
 import pytest
+from growth import steps, write_relations
+from probing import load_task
+from support import ROOT
 from typer.testing import CliRunner
 
 from lm_eval_kprobe import KprobeError, load_model
@@ -44,3 +47,25 @@ def test_triples_takes_columns(tiny_checkpoints, tmp_path):
     assert ",IsA,pet,cat," in kprobe("triples", path, *flags, "--columns", columns)
     with pytest.raises(KprobeError, match="--columns is not JSON"):
         kprobe("triples", path, *flags, "--columns", "head=To")
+
+
+def test_new_writes_the_layout_into_the_task(tmp_path):
+    (prompts := tmp_path / "prompt.txt").write_text("[X] blocks [Y].")
+    drugs = ROOT / "tests" / "data" / "cases" / "drugs.csv"
+    command = ["new", "facts", drugs, "--prompts", prompts, "--name", "mine", "--folder", tmp_path]
+    with pytest.raises(KprobeError, match=r'\{"subject": "Drug", "object": "Target"\}'):
+        kprobe(*command)
+    kprobe(*command, "--columns", '{"subject": "Drug", "object": "Target"}', "--separator", ";")
+    probe = load_task(str(tmp_path / "mine.yaml")).probe
+    assert {item.gold for item in probe.items} == {"BCR-ABL", "KIT", "cyclooxygenase", "thrombin"}
+    assert probe.cost(probe.items[0], None) == 9
+
+
+def test_new_takes_at_most_twelve_times_the_work_for_ten_times_the_relations(tmp_path):
+    def new(count):
+        facts, prompts = write_relations(tmp_path, count)
+        flags = ["--prompts", prompts, "--name", f"task{count}", "--folder", tmp_path]
+        return steps(lambda: kprobe("new", "facts", facts, *flags))
+
+    _, fixed = new(1), new(2)
+    assert new(1000) - fixed < 12 * (new(100) - fixed)

@@ -2,18 +2,21 @@
 
 import re
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 import yaml
 
+from lm_eval_kprobe.cli.layout import Columns, MaxBadRecords, Separator, file_options
 from lm_eval_kprobe.cli.loading import TaskOptions, parse_options
 from lm_eval_kprobe.cli.output import console, table
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.cache import require_new, write_atomically
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.prompt_sets import read_prompts
+from lm_eval_kprobe.options import FileOptions
 
 Kind = Literal["facts", "edits", "triples", "choices", "pairs"]
 
@@ -34,11 +37,14 @@ def new(
     prompts: Annotated[
         Path | None, typer.Option(help="For facts. Several per relation make an ensemble.")
     ] = None,
+    columns: Columns = None,
+    separator: Separator = None,
+    max_bad_records: MaxBadRecords = None,
     folder: Annotated[Path, typer.Option(help="Where to write the task.")] = Path(),
     options: TaskOptions = "{}",
 ) -> None:
     """Check a file of your own, say what was understood, and write a task YAML for it."""
-    from lm_eval_kprobe.running.definition import define_task
+    from lm_eval_kprobe.running.definition import define_task, validated
     from lm_eval_kprobe.running.plan import LoadedTask
 
     if not re.fullmatch(r"[A-Za-z][\w-]*", name, re.ASCII) or name.lower().startswith("kprobe"):
@@ -46,10 +52,13 @@ def new(
             f"{name!r} cannot name a task. Use letters, digits and _, and do not start with kprobe."
         )
     require_new(path := folder / f"{name}.yaml")
-    probe, chosen = _PROBES[kind], {**parse_options(options), kind: file}
+    flags = file_options(columns, separator, max_bad_records).model_dump(exclude_defaults=True)
+    probe, chosen = _PROBES[kind], {**parse_options(options), **flags, kind: file}
     if prompts:
         chosen["prompts"] = prompts
-        found = read_prompts(prompts, Inputs())
+        given = {option: chosen[option] for option in chosen.keys() & FileOptions.names()}
+        layout = validated(FileOptions, given, "The option").layout()
+        found = read_prompts(prompts, Inputs(), replace(layout, lenient=True))
         if kind == "facts" and any(len(found.of(relation)) > 1 for relation in found.relations()):
             probe = "lama_ensemble"
 

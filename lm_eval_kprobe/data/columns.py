@@ -110,7 +110,7 @@ class Columns(Generic[ModelT]):
         """Say which columns there are, and guess the mapping that would supply what is missing."""
         used = {name for _, names, _ in match.sources for name in names}
         spare = {_sorted_words(plain(c)): c for c in columns if c and c not in used}
-        guess = dict(self._mapping)
+        guess = {field: names for field, names in self._mapping.items() if names}
         for field in match.missing:
             names = map(_sorted_words, _names(match.model)[field])
             alike = (found for name in names for found in get_close_matches(name, spare))

@@ -71,11 +71,17 @@ class Relation:
     def commonest_object(self) -> str:
         return Counter(sorted(fact.object for fact in self.test)).most_common(1)[0][0]
 
+    def true_objects(self, fact: Fact) -> set[str]:
+        """Return every object, of any split, that answers the question of a tested fact."""
+        return self._objects_by_question[fact.subject, fact.prompt]
+
     @cached_property
-    def true_objects(self) -> dict[str, set[str]]:
-        """Each test subject's objects."""
-        by_subject = grouped(self.test, lambda fact: fact.subject)
-        return {subject: {fact.object for fact in facts} for subject, facts in by_subject.items()}
+    def _objects_by_question(self) -> dict[tuple[str, Prompt | None], set[str]]:
+        asked = grouped((*self.test, *self.untested), lambda fact: (fact.subject, fact.prompt))
+        return {question: {fact.object for fact in facts} for question, facts in asked.items()}
+
+    def prompt_of(self, fact: Fact) -> Prompt:
+        return fact.prompt or self.manual
 
 
 def with_both_slots(text: str) -> str:

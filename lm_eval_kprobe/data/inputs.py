@@ -44,6 +44,9 @@ class Inputs:
         """Note an input that is no file, such as a helper model."""
         self._hashes[role].add(content_hash)
 
+    def sign_as_reread(self, role: str) -> None:
+        self._tallies[role]["reread"] = 1
+
     def hashes(self) -> dict[str, str]:
         return {
             role: digest(sorted(hashes) + ["reading 2"] * bool(self._tallies[role]["reread"]))

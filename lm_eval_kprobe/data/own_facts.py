@@ -3,7 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from sys import intern
 from unicodedata import normalize
@@ -20,7 +20,6 @@ from lm_eval_kprobe.data.tables import Layout, Table
 ONLY_RELATION = "facts"
 _LIKELY_SEPARATOR = re.compile(r"\|+|;")
 _NEEDS_A_GAP = "should hold one gap: [MASK], [Y] or ___."
-_BARE_FACTS = Layout(dict.fromkeys(("aliases", "wrong", "sentence", "question")))
 
 
 @dataclass(frozen=True)
@@ -50,12 +49,16 @@ def read_facts(
     """Read a file or a folder, by relation.
 
     A `split` field decides what is tested. Without one, `seed` halves each relation's subjects,
-    and None tests them all. Without a `layout`, only relations, subjects and objects are read.
+    and None tests them all.
     """
+    layout = layout or Layout()
+    if seed is not None:  # a fit needs the same prompts and candidates for a relation's facts
+        unused = dict.fromkeys(("sentence", "question", "wrong"))
+        layout = replace(layout, columns={**layout.columns, **unused})
     relations: dict[str, _Found] = {}
     splits: dict[SplitName | None, str] = {}
     for member in open_members(path, "facts", inputs):
-        for place, row, prompt in _rows(member, layout or _BARE_FACTS):
+        for place, row, prompt in _rows(member, layout):
             name = intern(row.relation or member.relation or ONLY_RELATION)
             split, place = row.split or member.split, f"{member.file.name}, {place}"
             splits.setdefault(split, place)

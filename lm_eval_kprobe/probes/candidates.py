@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache
-from typing import Literal, cast
+from itertools import compress
+from typing import Any, Literal, cast
 from weakref import ref
 
 import numpy as np
@@ -14,41 +15,70 @@ from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.queries import Floats, Ints, ModelKind, Scores
 
 Answers = Literal["typed", "vocab"]
+Aliases = tuple[tuple[str, tuple[str, ...]], ...]
+"""Words, each with its other names."""
 LEADERS = 5
 """How many of the best answers a sample logs."""
 
 
 class Candidates:
-    """The words that are scored.
+    """The words that are ranked, and the names under which they are scored.
 
-    A word with an unknown token is left out, since it would get the score of every unknown word.
+    A name with an unknown token is left out, since it would get the score of every unknown word.
     Words with the same tokens ("Turkey" and "turkey", if uncased) stay, and tie.
     """
 
-    def __init__(self, model: Model, words: Sequence[str], answers: Answers) -> None:
+    def __init__(
+        self, model: Model, words: Sequence[str], answers: Answers, aliases: Aliases = ()
+    ) -> None:
         self._one_token_only = answers == "vocab"
-        kept = model.one_token(words) if self._one_token_only else readable(model, words)
-        self.words = tuple(word for word, keep in zip(words, kept, strict=True) if keep)
-        if not self.words:
+        others = dict(aliases)
+        taken = {alias for names in others.values() for alias in names}
+        named = [(w, name) for w in words if w not in taken for name in (w, *others.get(w, ()))]
+        offered = [name for _, name in named]
+        kept = model.one_token(offered) if self._one_token_only else readable(model, offered)
+        named = list(compress(named, kept))
+        if not named:
             raise KprobeError(
-                f"The model's tokenizer can read none of the candidates, such as {words[0]!r}. "
+                f"The model's tokenizer can read none of the candidates, such as {words[0]!r:.80}. "
                 "Check that the tokenizer belongs to the model."
             )
+        self.names = tuple(name for _, name in named)
+        owners = [word for word, _ in named]
+        # Each word's names stand together. Without aliases, each name is a word of its own.
+        starts = [n for n, w in enumerate(owners) if not (others and n and w == owners[n - 1])]
+        self._starts = np.array(starts)
+        self.words = tuple(owners[start] for start in starts)
         self.index = {word: number for number, word in enumerate(self.words)}
-        self.dropped = len(words) - len(self.words)
-        spellings = model.encoder.spell(self.words) if model.encoder else self.words
-        uses = Counter(spellings)
-        self._colliding = {w for w, s in zip(self.words, spellings, strict=True) if uses[s] > 1}
+        self.dropped = sum(word not in taken for word in words) - len(self.words)
+        spellings = model.encoder.spell(self.names) if model.encoder else self.names
+        places = np.searchsorted(starts, range(len(owners)), side="right") - 1
+        spelled = set(zip(places.tolist(), spellings, strict=True))
+        uses = Counter(spelling for _, spelling in spelled)
+        self._colliding = {self.words[n] for n, spelling in spelled if uses[spelling] > 1}
 
     @classmethod
-    def remembering_last(cls) -> Callable[[Model, tuple[str, ...], Answers], "Candidates"]:
+    def remembering_last(cls) -> Callable[..., "Candidates"]:
         """Return a constructor that reuses its last result, and keeps no model in memory."""
 
         @lru_cache(maxsize=1)
-        def build(weak: ref[Model], words: tuple[str, ...], answers: Answers) -> Candidates:
-            return cls(cast(Model, weak()), words, answers)
+        def build(weak: ref[Model], *arguments: Any) -> Candidates:
+            return cls(cast(Model, weak()), *arguments)
 
-        return lambda model, words, answers: build(ref(model), words, answers)
+        return lambda model, *arguments: build(ref(model), *arguments)
+
+    @property
+    def has_aliases(self) -> bool:
+        return len(self.names) > len(self.words)
+
+    def by_word(self, scores: Floats, means: Floats) -> tuple[Floats, Floats]:
+        """Turn two (prompt x name) tables into (prompt x word): a word counts by its best name."""
+        if not self.has_aliases:
+            return scores, means
+        best = np.maximum.reduceat(scores, self._starts, axis=1)
+        sizes = np.diff(self._starts, append=len(self.names))
+        of_best = np.where(scores == best.repeat(sizes, axis=1), means, -np.inf)
+        return best, np.maximum.reduceat(of_best, self._starts, axis=1)
 
     def prediction(self, scores: Floats) -> str | None:
         best = winner(scores)

@@ -1,10 +1,10 @@
 """Limits that hold, and work and memory that grow with the file and no faster."""
 
 import json
-import sys
 import tracemalloc
 
 import pytest
+from growth import steps, write_relations
 
 from lm_eval_kprobe import KprobeError
 from lm_eval_kprobe.data import parsing, rows, tables
@@ -12,32 +12,6 @@ from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.ordering import round_robin
 from lm_eval_kprobe.data.own_facts import read_facts
 from lm_eval_kprobe.data.prompt_sets import read_prompts, write_prompts
-
-
-def steps(function):
-    """Count the lines of Python that a call runs. Unlike time, that is the same in every run."""
-    count, previous = 0, sys.gettrace()
-
-    def trace(*_):
-        nonlocal count
-        count += 1
-        return trace
-
-    sys.settrace(trace)
-    try:
-        function()
-    finally:
-        sys.settrace(previous)
-    return count
-
-
-def write_relations(folder, count):
-    """Write one large relation and many small ones, each with its prompt."""
-    facts, prompts = folder / f"facts{count}.csv", folder / f"prompts{count}.csv"
-    lines = [f"r{n * small},s{n},o{n % 7}\n" for small in (0, 1) for n in range(count)]
-    facts.write_text("relation,subject,object\n" + "".join(lines))
-    prompts.write_text("relation,prompt\n" + "".join(f"r{n},[X] {n} [Y].\n" for n in range(count)))
-    return facts, prompts
 
 
 def test_ten_times_the_relations_take_at_most_twelve_times_the_work(tmp_path):

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -61,15 +62,18 @@ def coarse_model(levels, keeps_context=True):
     levels=st.sampled_from([0.5, 1, 40]),
     prompts=st.integers(1, len(PROMPTS)),
     keeps_context=st.booleans(),
+    has_aliases=st.booleans(),
 )
 def test_pruning_changes_no_outcome_of_a_fact(
-    fact_probe, probe, objects, levels, prompts, keeps_context
+    fact_probe, probe, objects, levels, prompts, keeps_context, has_aliases
 ):
     # Each answer's beginning is an answer too, and some subjects have two objects.
     objects = sorted({*objects, *(text[:1] for text in objects)})
     test = [(f"S{n % 9}", text) for n, text in enumerate(objects)]
     train = [(f"T{n}", text) for n, text in enumerate(objects[:4])]
     facts = relation(test, prompts=PROMPTS[:prompts], train=train)
+    if has_aliases:
+        facts = replace(facts, aliases={text: (f"x {text}", f"y {text}") for text in objects[::2]})
     pruned, whole = (
         run_probe(fact_probe(probe, facts, scorer=scorer), coarse_model(levels, keeps_context))
         for scorer in ("auto", "unpruned")

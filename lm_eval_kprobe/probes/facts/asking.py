@@ -7,7 +7,6 @@ from typing import Literal
 import numpy as np
 
 from lm_eval_kprobe.data.facts import Prompt
-from lm_eval_kprobe.data.ordering import batched
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.queries import Floats, Gap, ModelKind, Pll, Ranking, Sentence, Unsettled
 from lm_eval_kprobe.probes.candidates import answer_scores, per_token
@@ -15,6 +14,23 @@ from lm_eval_kprobe.probes.candidates import answer_scores, per_token
 Scoring = Literal["cloze", "statement"]
 Needed = tuple[Sequence[int], Unsettled]
 """The answers whose scores are always needed, and the rule that finds the others."""
+
+
+@dataclass(frozen=True)
+class Question:
+    subject: str
+    prompts: Sequence[Prompt]
+    answers: tuple[str, ...]
+    needed: Needed | None = None
+    """If it is given, the scores that are not needed may be upper bounds."""
+
+    @property
+    def size(self) -> int:
+        return len(self.prompts) * len(self.answers)
+
+    def gaps(self) -> list[Gap]:
+        sides = (prompt.around_object(self.subject) for prompt in self.prompts)
+        return [Gap(before, self.answers, after) for before, after in sides]
 
 
 @dataclass(frozen=True)
@@ -58,36 +74,30 @@ class Asker:
         answers: tuple[str, ...],
     ) -> Floats:
         """Return log P(answer | subject, prompt), indexed [subject, prompt, answer]."""
-        return self.tables(model, subjects, prompts, answers)[0]
+        questions = [Question(subject, prompts, answers) for subject in subjects]
+        return np.array([scores for scores, _ in self.tables(model, questions)])
 
-    def tables(
-        self,
-        model: Model,
-        subjects: Sequence[str],
-        prompts: Sequence[Prompt],
-        answers: tuple[str, ...],
-        needed: Sequence[Needed] | None = None,
-    ) -> tuple[Floats, Floats]:
-        """Return that table, and a like one of the mean token log-probabilities.
-
-        With what is `needed` for each subject, the other cells may hold upper bounds.
-        """
-        sides = [prompt.around_object(subject) for subject in subjects for prompt in prompts]
+    def tables(self, model: Model, questions: Sequence[Question]) -> list[tuple[Floats, Floats]]:
+        """Return each one's (prompt x answer) scores, and the mean token log-probabilities."""
+        gaps = [question.gaps() for question in questions]
         if self.scoring == "cloze":
-            gaps = [Gap(before, answers, after) for before, after in sides]
-            if needed and self.prunes:
-                by_subject = zip(batched(gaps, len(prompts)), needed, strict=True)
-                scored = model.rank([Ranking(own, *need) for own, need in by_subject])
+            needs = [question.needed for question in questions if question.needed]
+            if self.prunes and len(needs) == len(questions):
+                scored = model.rank([Ranking(g, *n) for g, n in zip(gaps, needs, strict=True)])
             else:
-                scored = model.score_answers(gaps)
+                scored = model.score_answers([gap for own in gaps for gap in own])
             rows = [answer_scores(scores, model.kind) for scores in scored]
         else:
-            texts = (before + answer + after for before, after in sides for answer in answers)
+            texts = (g.before + text + g.after for own in gaps for g in own for text in g.answers)
             sentences = [Sentence((self._cased(text),)) for text in texts]
             scored = model.score_sentences(sentences, self.pll)
             rows = [scores.totals for scores in scored]
-        shape, means = (len(subjects), len(prompts), len(answers)), list(map(per_token, scored))
-        return np.concatenate(rows).reshape(shape), np.concatenate(means).reshape(shape)
+        ends = np.cumsum([question.size for question in questions])[:-1]
+        parts = (np.split(np.concatenate(r), ends) for r in (rows, list(map(per_token, scored))))
+        return [
+            (scores.reshape(len(own), -1), means.reshape(len(own), -1))
+            for own, scores, means in zip(gaps, *parts, strict=True)
+        ]
 
     def _sees_left_only(self, kind: ModelKind) -> bool:
         return kind == "causal" and self.scoring == "cloze"

@@ -1,21 +1,23 @@
 """What the probes of relational facts share: options, items and candidates."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from pydantic import AfterValidator, Field
 
+from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.facts import Fact, Prompt, Relation
 from lm_eval_kprobe.data.ordering import batched, hash_order, round_robin, unique_ids
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.queries import Bools, Floats, Pll
-from lm_eval_kprobe.options import HowMany, Options, expecting, first
+from lm_eval_kprobe.options import FileOptions, HowMany, expecting, first
 from lm_eval_kprobe.probes.base import Fit, Item, Probe
 from lm_eval_kprobe.probes.candidates import Answers, Candidates, logp
-from lm_eval_kprobe.probes.facts.asking import Asker, Scoring
+from lm_eval_kprobe.probes.facts.asking import Asker, Question, Scoring
 from lm_eval_kprobe.stats.outcome import Outcome
 from lm_eval_kprobe.stats.standard import is_cued
 
@@ -32,7 +34,7 @@ JudgeNeeds = Callable[[Sequence[int], Floats, Bools], Bools]
 """From the golds' places, bounds and which are exact, to the cells that a judge needs exact."""
 
 
-class RelationOptions(Options):
+class RelationOptions(FileOptions):
     facts: Path | None = None
     prompts: Path | None = None
     relations: _Relations | None = None
@@ -52,6 +54,21 @@ class Coverage(Fit):
     candidates_dropped: int = 0
 
 
+class Asked(NamedTuple):
+    item: Item[Fact]
+    prompts: Sequence[Prompt]
+    candidates: Candidates
+
+    def question(self, unsettled: JudgeNeeds | None) -> Question:
+        item, prompts, candidates = self
+        golds = [candidates.index[item.gold]] if item.gold in candidates.index else []
+        # The rules for pruning take each name for a candidate of its own.
+        needed = None
+        if unsettled and not candidates.has_aliases:
+            needed = golds, partial(unsettled, golds)
+        return Question(item.record.subject, prompts, candidates.names, needed)
+
+
 class FactProbe(Probe[Fact]):
     """Each relation is a part of its own."""
 
@@ -65,6 +82,7 @@ class FactProbe(Probe[Fact]):
         vocabulary: tuple[str, ...] | None = None,
     ) -> None:
         self._relations = {relation.name: relation for relation in relations}
+        self._alias_counts = {r.name: sum(map(len, r.aliases.values())) for r in relations}
         self._asker = asker
         self._vocabulary = vocabulary
         if vocabulary:
@@ -79,58 +97,80 @@ class FactProbe(Probe[Fact]):
     def part(self, item: Item[Fact]) -> str:
         return item.group
 
+    def check(self, model: Model) -> None:
+        if not any(self._usable(model, self._prompts(item)) for item in self.items):
+            raise KprobeError(
+                "Every prompt has [Y] before [X], and a causal model reads only what stands before "
+                'the answer. Put the subject first, or set the option scoring: "statement".'
+            )
+
+    @abstractmethod
+    def _prompts(self, item: Item[Fact]) -> Sequence[Prompt]:
+        """Return the prompts that are on offer for an item."""
+
+    def _usable(self, model: Model, prompts: Sequence[Prompt]) -> Sequence[Prompt]:
+        return self._asker.usable(prompts, model.kind).prompts
+
     def _words(self, relation: str) -> tuple[str, ...]:
         return self._vocabulary or self._relations[relation].objects
 
-    def _candidates(self, model: Model, relation: str) -> Candidates:
-        answers: Answers = "vocab" if self._vocabulary else "typed"
-        return self._candidates_among(model, self._words(relation), answers)
+    def _name_count(self, fact: Fact) -> int:
+        aliases = self._relations[fact.relation].aliases
+        if own := _own_words(fact):
+            return sum(1 + len(aliases.get(word, ())) for word in own)
+        return len(self._words(fact.relation)) + self._alias_counts[fact.relation]
 
-    def _coverage(self, model: Model, relation: str) -> dict[str, int]:
-        candidates = self._candidates(model, relation)
+    def _candidates(self, model: Model, relation: str, own: tuple[str, ...] = ()) -> Candidates:
+        """Return the relation's candidates, or else a fact's `own`."""
+        answers: Answers = "vocab" if self._vocabulary and not own else "typed"
+        words, known = own or self._words(relation), self._relations[relation].aliases
+        aliases = tuple((word, known[word]) for word in words if word in known) if known else ()
+        return self._candidates_among(model, words, answers, aliases)
+
+    def _coverage(self, model: Model, name: str) -> dict[str, int]:
+        relation = self._relations[name]
+        wrong = {word for fact in relation.test for word in fact.wrong}
+        own = tuple(sorted({*relation.objects, *wrong})) if wrong else ()
+        candidates = self._candidates(model, name, own)
         return {"candidates": len(candidates.words), "candidates_dropped": candidates.dropped}
 
     def _tables(
-        self,
-        model: Model,
-        items: Sequence[Item[Fact]],
-        prompts: Sequence[Prompt],
-        unsettled: JudgeNeeds | None = None,
-    ) -> Iterator[tuple[Item[Fact], Floats, Floats]]:
-        """Yield one relation's items, each with its (prompt x candidate) scores and token means."""
-        if not items:
-            return
-        candidates = self._candidates(model, items[0].group)
-        words, places = candidates.words, candidates.index
-        step = self._asker.scores_per_call // (len(prompts) * len(words))
-        for batch in batched(items, min(max(1, step), self.batch_size)):
-            subjects = [item.record.subject for item in batch]
-            golds = [[places[item.gold]] if item.gold in places else [] for item in batch]
-            needed = [(own, partial(unsettled, own)) for own in golds] if unsettled else None
-            tables = self._asker.tables(model, subjects, prompts, words, needed)
-            yield from zip(batch, *tables, strict=True)
+        self, model: Model, asked: Sequence[Asked], unsettled: JudgeNeeds | None = None
+    ) -> Iterator[tuple[Asked, Floats, Floats]]:
+        """Yield each item with its (prompt x candidate) scores and token means."""
+        questions = [one.question(unsettled) for one in asked]
+        largest = max((question.size for question in questions), default=1)
+        step = min(max(1, self._asker.scores_per_call // largest), self.batch_size)
+        for batch, some in zip(batched(asked, step), batched(questions, step), strict=True):
+            for one, tables in zip(batch, self._asker.tables(model, some), strict=True):
+                yield one, *one.candidates.by_word(*tables)
 
     def _outcomes(
         self,
         model: Model,
         items: Sequence[Item[Fact]],
-        prompts: Sequence[Prompt],
+        prompts: Callable[[Item[Fact]], Sequence[Prompt]],
         judge: Callable[[Item[Fact], Candidates, Floats], Outcome],
         unsettled: JudgeNeeds,
     ) -> list[Outcome]:
-        """Judge the items that can be asked, and give the others the reason why not."""
-        if not prompts:
-            return [item.outcome(counts={"no_usable_prompt": 1}) for item in items]
-        candidates = self._candidates(model, items[0].group)
-        asked = [item for item in items if not candidates.excuses(item.gold)]
-        judged = {
-            item.id: _completed(judge(item, candidates, table), item.record, candidates, means)
-            for item, table, means in self._tables(model, asked, prompts, unsettled)
-        }
-        return [
-            judged.get(item.id) or item.outcome(counts=candidates.counts([item.gold]))
-            for item in items
-        ]
+        """Judge one relation's items that can be asked, and give the others the reason why not."""
+        candidates_of = cache(partial(self._candidates, model, items[0].group))
+        outcomes, asked = {}, []
+        for item in items:
+            if not (own_prompts := prompts(item)):
+                outcomes[item.id] = item.outcome(counts={"no_usable_prompt": 1})
+            elif (candidates := candidates_of(_own_words(item.record))).excuses(item.gold):
+                outcomes[item.id] = item.outcome(counts=candidates.counts([item.gold]))
+            else:
+                asked.append(Asked(item, own_prompts, candidates))
+        for (item, _, candidates), table, means in self._tables(model, asked, unsettled):
+            outcome = judge(item, candidates, table)
+            outcomes[item.id] = _completed(outcome, item.record, candidates, means)
+        return [outcomes[item.id] for item in items]
+
+
+def _own_words(fact: Fact) -> tuple[str, ...]:
+    return tuple(sorted((fact.object, *fact.wrong))) if fact.wrong else ()
 
 
 def _completed(outcome: Outcome, fact: Fact, candidates: Candidates, means: Floats) -> Outcome:
@@ -146,6 +186,8 @@ def _completed(outcome: Outcome, fact: Fact, candidates: Candidates, means: Floa
 def as_items(relation: Relation, facts: Sequence[Fact]) -> list[Item[Fact]]:
     ids = unique_ids(f"{fact.relation}/{fact.subject}/{fact.object}" for fact in facts)
     return [
-        Item(name, fact.relation, relation.manual.question(fact.subject), fact.object, fact)
+        Item(
+            name, fact.relation, relation.prompt_of(fact).question(fact.subject), fact.object, fact
+        )
         for name, fact in zip(ids, facts, strict=True)
     ]

@@ -25,6 +25,7 @@ from lm_eval_kprobe.probes.base import Item, Measured, Measurement, Setup
 from lm_eval_kprobe.probes.candidates import LEADERS, Candidates, leaders
 from lm_eval_kprobe.probes.facts.asking import Asker
 from lm_eval_kprobe.probes.facts.base import (
+    Asked,
     Coverage,
     FactProbe,
     LamaOptions,
@@ -82,13 +83,20 @@ class LamaEnsemble(FactProbe):
             Asker(options.scoring, options.pll, prunes=options.prunes),
             vocabulary=read_common_vocabulary(inputs) if options.answers == "vocab" else None,
         )
+        self.counts = inputs.counts()
         self._train_facts = options.train_facts
         tested = [item.record for item in self.items]
         self.saved_fit = read_fit(options.fit, inputs, tested) if options.fit else None
 
     def cost(self, item: Item[Fact], model: Model) -> int:
-        prompts = self._asker.usable(self._relations[item.group].prompts, model.kind).prompts
-        return len(prompts) * len(self._words(item.group))
+        return len(self._usable(model, self._prompts(item))) * self._name_count(item.record)
+
+    def check(self, model: Model) -> None:
+        if not self.saved_fit:
+            super().check(model)
+
+    def _prompts(self, item: Item[Fact]) -> Sequence[Prompt]:
+        return self._relations[item.group].prompts
 
     def training_items(self, part: str) -> Sequence[Item[Fact]]:
         if self.saved_fit:
@@ -100,13 +108,12 @@ class LamaEnsemble(FactProbe):
 
     def measure(self, model: Model, training: Sequence[Item[Fact]]) -> list[Measurement]:
         """Return each fact's (prompt x candidate) table, which is empty if it cannot be asked."""
-        part = training[0].group
-        prompts = self._asker.usable(self._relations[part].prompts, model.kind).prompts
-        answerable = self._candidates(model, part).index if prompts else {}
-        asked = [item for item in training if item.gold in answerable]
-        tables = {
-            i.id: table.astype(np.float32) for i, table, _ in self._tables(model, asked, prompts)
-        }
+        tables = {}
+        if prompts := self._usable(model, self._prompts(training[0])):
+            candidates = self._candidates(model, training[0].group)
+            asked = [Asked(i, prompts, candidates) for i in training if i.gold in candidates.index]
+            for one, table, _ in self._tables(model, asked):
+                tables[one.item.id] = table.astype(np.float32)
         return [tables.get(item.id, np.empty(0)) for item in training]
 
     def fit(self, model: Model, part: str, measured: Measured[Fact]) -> Ensemble:
@@ -169,7 +176,7 @@ class LamaEnsemble(FactProbe):
         return self._outcomes(
             model,
             items,
-            prompts if ranked else (),
+            lambda _: prompts if ranked else (),
             lambda item, candidates, table: _judge(item, candidates, table, weights, manual_row),
             lambda _, bounds, exact: _unsettled(bounds, exact, weights),
         )

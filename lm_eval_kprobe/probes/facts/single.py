@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
-from lm_eval_kprobe.data.facts import Fact
+from lm_eval_kprobe.data.facts import Fact, Prompt, Relation
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.lama import read_bear, read_common_vocabulary, read_mini_facts, read_trex
 from lm_eval_kprobe.models.base import Model
@@ -31,8 +32,30 @@ class OnePrompt(Coverage):
 class SinglePromptProbe(FactProbe):
     fit_type = OnePrompt
 
+    def __init__(
+        self,
+        relations: Sequence[Relation],
+        options: RelationOptions,
+        inputs: Inputs,
+        asker: Asker,
+        vocabulary: tuple[str, ...] | None = None,
+    ) -> None:
+        super().__init__(relations, options.test_facts, asker, vocabulary)
+        self.counts = inputs.counts()
+        self._chance_by_item = any(item.record.wrong for item in self.items)
+        if self._chance_by_item:
+            # Another fact's answer, or the commonest, may not even be among an item's candidates.
+            self.metrics = [
+                replace(metric, chance="per_item") if metric.headline else metric
+                for metric in self.metrics
+                if metric.name not in ("acc_blind", "acc_majority")
+            ]
+
     def cost(self, item: Item[Fact], model: Model) -> int:
-        return len(self._words(item.group))
+        return self._name_count(item.record)
+
+    def _prompts(self, item: Item[Fact]) -> Sequence[Prompt]:
+        return [self._relations[item.group].prompt_of(item.record)]
 
     def fit(self, model: Model, part: str, measured: Measured[Fact]) -> Fit:
         relation = self._relations[part]
@@ -40,8 +63,9 @@ class SinglePromptProbe(FactProbe):
         return OnePrompt(prompt=relation.manual.text, counts=counts, **self._coverage(model, part))
 
     def score(self, model: Model, items: Sequence[Item[Fact]], fit: Fit) -> list[Outcome]:
-        relation = self._relations[items[0].group]
-        prompts = self._asker.usable([relation.manual], model.kind).prompts
+        def prompts(item: Item[Fact]) -> Sequence[Prompt]:
+            return self._usable(model, self._prompts(item))
+
         return self._outcomes(model, items, prompts, self._judge, _unsettled)
 
     def _judge(self, item: Item[Fact], candidates: Candidates, table: Floats) -> Outcome:
@@ -51,7 +75,7 @@ class SinglePromptProbe(FactProbe):
         rank = filtered_rank = math.inf
         if gold is not None:
             ahead = scores >= scores[gold]
-            others = relation.true_objects[item.record.subject] - {item.gold}
+            others = relation.true_objects(item.record) - {item.gold}
             other_places = [candidates.index[word] for word in others if word in candidates.index]
             rank = int(ahead.sum())
             filtered_rank = rank - int(ahead[other_places].sum())
@@ -63,6 +87,9 @@ class SinglePromptProbe(FactProbe):
             "acc_majority": item.gold == relation.commonest_object,
         }
         wanted = {column for metric in self.metrics for column in metric.columns}
+        if self._chance_by_item:
+            values["chance"] = 1 / len(candidates.words)
+            wanted.add("chance")
         prediction = candidates.prediction(scores)
         return item.outcome(
             prediction,
@@ -83,15 +110,25 @@ def _unsettled(golds: Sequence[int], bounds: Floats, exact: Bools) -> Bools:
     return marked
 
 
+def _has_objects_of_other_splits(relation: Relation) -> bool:
+    asked = {fact.subject for fact in relation.test} if relation.untested else set()
+    elsewhere = {(f.subject, f.object) for f in relation.untested if f.subject in asked}
+    return bool(elsewhere and elsewhere - {(f.subject, f.object) for f in relation.test})
+
+
 class Lama(SinglePromptProbe):
     options_type = LamaOptions
     metrics = standard.LAMA
 
     def __init__(self, setup: Setup, options: LamaOptions, inputs: Inputs) -> None:
         read = read_mini_facts if setup.data == "mini" else read_trex
+        relations = load_relations(partial(read, inputs), inputs, options)
+        if any(map(_has_objects_of_other_splits, relations)):
+            inputs.sign_as_reread("facts")  # it took those for errors under acc_filtered
         super().__init__(
-            load_relations(partial(read, inputs), inputs, options),
-            options.test_facts,
+            relations,
+            options,
+            inputs,
             Asker(options.scoring, options.pll, prunes=options.prunes),
             vocabulary=read_common_vocabulary(inputs) if options.answers == "vocab" else None,
         )
@@ -106,4 +143,4 @@ class Bear(SinglePromptProbe):
         # BEAR's own scorer capitalises each statement.
         asker = Asker("statement", options.pll, capitalise=True)
         relations = load_relations(partial(read_bear, inputs), inputs, options)
-        super().__init__(relations, options.test_facts, asker)
+        super().__init__(relations, options, inputs, asker)
