@@ -23,6 +23,7 @@ def serving(answer):
             reply = answer(self.path, json.loads(self.rfile.read(length)) if length else None)
             body = json.dumps(reply).encode()
             self.send_response(reply if isinstance(reply, int) else 200)
+            self.send_header("Content-Type", "application/json")
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
             self.wfile.write(body)

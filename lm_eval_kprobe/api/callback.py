@@ -6,6 +6,7 @@ import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from transformers import Trainer, TrainerCallback
 from lm_eval_kprobe.api.evaluation import load_model
 from lm_eval_kprobe.api.records import RunOptions, records_as_files
 from lm_eval_kprobe.common import KprobeError, log
-from lm_eval_kprobe.harness.adapters import open_model
+from lm_eval_kprobe.harness.adapters import open_as
 from lm_eval_kprobe.harness.catalog import TaskName, find_tasks
 from lm_eval_kprobe.models.queries import UnscorableTextError
 from lm_eval_kprobe.results.format import TrainingStep
@@ -97,7 +98,7 @@ class KprobeCallback(TrainerCallback):
         module = self._trainer.accelerator.unwrap_model(self._trainer.model)
         lm = load_model(module, tokenizer=self._tokenizer, batch_size="auto")
         return Runner(
-            lambda plain, chat: open_model(lm, force_harness=plain, chat=chat),
+            partial(open_as, lm),
             ranks=Ranks(args.process_index, args.world_size, gather_object),
         )
 

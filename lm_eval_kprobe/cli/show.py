@@ -7,7 +7,7 @@ import typer
 from lm_eval_kprobe.cli.loading import ModelArgs, Task, TaskOptions, load_task, open_named_model
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.models.queries import Gap, ModelKind, Sentence
-from lm_eval_kprobe.models.transcript import Query, Transcript
+from lm_eval_kprobe.models.transcript import Query, Request, Transcript
 
 _ANSWERS_SHOWN = 20
 
@@ -34,11 +34,16 @@ def show(
 
     probe, ((part, training),) = plan.task.probe, plan.training.items()
     unheard = Transcript(kind, asked)
+    if "generation" in probe.needs:
+        unheard.require(["generation"], task)
     fit = probe.fit(unheard, part, ((i, probe.measure(unheard, [i])[0]) for i in training))
     (outcome,) = probe.score(transcript := Transcript(kind, asked), plan.items, fit)
 
     print(f"{task}, item {item}, for a {kind} model\nid: {outcome.id}\ngold: {outcome.gold}")
-    if plan.task.definition.options.chat:
+    requests = [query for query in transcript.queries if isinstance(query, Request)]
+    if not asked and any(request.decoding.chat for request in requests):
+        print("A chat model gets each text as a user's turn, and any other model as it is.")
+    elif plan.task.definition.options.chat and not requests:
         print(f"Each text starts the assistant's reply to {USER_TURN!r}.")
     if not outcome.values:
         print(f"not scored: {', '.join(outcome.counts)}")
@@ -48,6 +53,8 @@ def show(
 
 
 def _as_text(query: Query, kind: ModelKind, most_answers: int | None) -> str:
+    if isinstance(query, Request):
+        return f"{query.text}\n  the model writes up to {query.decoding.max_tokens} tokens"
     if isinstance(query, Gap):
         shown = query.answers[:most_answers]
         more = len(query.answers) - len(shown)

@@ -1,7 +1,6 @@
 """Presents a model of the harness as one of ours, on the fastest path that it allows."""
 
 from dataclasses import replace
-from functools import partial
 
 from lm_eval.api.model import LM
 from lm_eval.api.registry import model_registry
@@ -10,24 +9,41 @@ from lm_eval.utils import simple_parse_args_string as parse_model_args
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from lm_eval_kprobe.common import KprobeError
-from lm_eval_kprobe.harness.engines import served_model
-from lm_eval_kprobe.harness.requests import generate
+from lm_eval_kprobe.harness.engines import served_model, served_origin
+from lm_eval_kprobe.harness.requests import has_module
+from lm_eval_kprobe.harness.writers import is_chat_api, is_seq2seq, writer_for
 from lm_eval_kprobe.models.base import Model, Origin
 from lm_eval_kprobe.models.causal import CausalModel
 from lm_eval_kprobe.models.encoders import TransformersEncoder
 from lm_eval_kprobe.models.local.causal import LocalCausalModel
 from lm_eval_kprobe.models.local.masked import MaskedModel, is_masked
 from lm_eval_kprobe.models.local.network import DEFAULT_TOKENS_PER_PASS, Network
+from lm_eval_kprobe.models.text_only import TextOnlyModel
 from lm_eval_kprobe.models.tokens import NO_CHAT_TEMPLATE
 from lm_eval_kprobe.options import Options
 
-__all__ = ["LM", "local_model", "model_for", "model_name", "open_model", "parse_model_args"]
+__all__ = [
+    "LM",
+    "local_model",
+    "model_for",
+    "model_name",
+    "open_as",
+    "open_model",
+    "parse_model_args",
+]
 
 _LARGEST_BATCH = 16
 
 
 def model_for(lm: LM, options: Options) -> Model:
     return open_model(lm, force_harness=options.scorer == "harness", chat=bool(options.chat))
+
+
+def open_as(lm: LM, force_harness: bool, chat: bool, only_writes: bool) -> Model:
+    """Open a model as a runner asks for it."""
+    if only_writes:
+        return _writing_model(lm)
+    return open_model(lm, force_harness=force_harness, chat=chat)
 
 
 def open_model(lm: LM, *, force_harness: bool = False, chat: bool = False) -> Model:
@@ -40,6 +56,8 @@ def open_model(lm: LM, *, force_harness: bool = False, chat: bool = False) -> Mo
                 "Remove that option."
             )
         return local_model(lm)
+    if is_chat_api(lm) or is_seq2seq(lm):
+        return _writing_model(lm)
     model = (
         local_model(lm) if _runs_directly(lm) and not force_harness else _served(lm, force_harness)
     )
@@ -56,6 +74,19 @@ def _served(lm: LM, force_harness: bool) -> Model:
     if force_harness not in opened:
         opened[force_harness] = served_model(lm, _origin(lm), force_harness=force_harness)
     return opened[force_harness]
+
+
+def _writing_model(lm: LM) -> Model:
+    """Return a model that is only to write. So a server need not pass the checks of its scores."""
+    if _runs_directly(lm) or (isinstance(lm, HFLM) and is_masked(lm.config)):
+        return open_model(lm)
+    origin = served_origin(lm, _origin(lm))
+    what = (
+        "a sequence-to-sequence model, which does not continue a text"
+        if is_seq2seq(lm)
+        else "behind an API that gives none"
+    )
+    return TextOnlyModel(origin, f"{origin.name} is {what}", lm.model if has_module(lm) else None)
 
 
 def _runs_directly(lm: LM) -> bool:
@@ -82,7 +113,7 @@ def _build_local_model(lm: HFLM) -> LocalCausalModel | MaskedModel:
         autocast=lm.mixed_precision_dtype,
     )
     if is_masked(lm.config):
-        encoder, origin = TransformersEncoder(lm.tokenizer), replace(_origin(lm), generate=None)
+        encoder, origin = TransformersEncoder(lm.tokenizer), replace(_origin(lm), writer=None)
         return MaskedModel(network, encoder, origin, window=lm.max_length)
     encoder = TransformersEncoder(lm.tokenizer, add_special=lm.add_bos_token is not False)
     return LocalCausalModel(
@@ -102,7 +133,7 @@ def _require_masked_head(lm: HFLM) -> None:
 
 
 def _origin(lm: LM) -> Origin:
-    return Origin(model_name(lm), _backend_name(lm), partial(generate, lm))
+    return Origin(model_name(lm), _backend_name(lm), writer_for(lm))
 
 
 def _backend_name(lm: LM) -> str:

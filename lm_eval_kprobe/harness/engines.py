@@ -24,6 +24,7 @@ from lm_eval_kprobe.models.engines.base import BadReplyError, Engine, Question
 from lm_eval_kprobe.models.engines.client import Client
 from lm_eval_kprobe.models.engines.completions import CompletionsServer
 from lm_eval_kprobe.models.engines.llama_cpp import LlamaServer
+from lm_eval_kprobe.models.engines.llama_writer import llama_writer
 from lm_eval_kprobe.models.engines.model import EngineModel
 from lm_eval_kprobe.models.engines.text import TextRequestModel
 from lm_eval_kprobe.models.engines.totals import TotalsEngine
@@ -34,15 +35,23 @@ from lm_eval_kprobe.models.tokens import ANCHOR, TextEncoder, Tokens
 _FEWEST_IN_FLIGHT = 4
 
 
-def served_model(lm: LM, origin: Origin, *, force_harness: bool) -> Model:
-    # By name, since importing the harness's class imports vLLM.
-    is_vllm = any(kind.__name__ == "VLLM" for kind in type(lm).__mro__)
-    if is_vllm and lm.data_parallel_size > 1:
+def served_origin(lm: LM, origin: Origin) -> Origin:
+    """Refuse what would be far too slow, and ask a GGUF server what the harness does not know."""
+    if _is_vllm(lm) and lm.data_parallel_size > 1:
         raise KprobeError(
             "With data_parallel_size, the harness would load the model again for each of thousands "
             "of calls. Start `vllm serve MODEL --data-parallel-size N`, and use --model "
             "local-completions."
         )
+    if not isinstance(lm, GGUFLM):
+        return origin
+    client = _client(lm)
+    name = _model_card(client, None).get("id", origin.name)
+    return replace(origin, name=name, writer=llama_writer(client, _optional(client, "/props")))
+
+
+def served_model(lm: LM, origin: Origin, *, force_harness: bool) -> Model:
+    origin = served_origin(lm, origin)
     is_ours_to_ask = isinstance(lm, GGUFLM) or (_speaks_completions(lm) and not force_harness)
     if is_ours_to_ask and (model := _on_a_server(lm, origin, force_harness)):
         return model
@@ -50,12 +59,17 @@ def served_model(lm: LM, origin: Origin, *, force_harness: bool) -> Model:
     if encoder is None or not _takes_tokens(lm):
         return _text_model(lm, encoder, origin)
     engine: Engine = TotalsEngine(partial(_token_loglikelihood, lm))
-    if is_vllm and not force_harness:
+    if _is_vllm(lm) and not force_harness:
         engine = Vllm(lm.model, lm.lora_request)
     # A local model generates no token, and does not read the answer's last.
     length = lm.max_length + (2 if isinstance(lm, HFLM) else 0)
     module = lm.model if has_module(lm) else None
     return EngineModel(engine, encoder, origin, prefix=_prefix(lm), length=length, module=module)
+
+
+def _is_vllm(lm: LM) -> bool:
+    # By name, since importing the harness's class imports vLLM.
+    return any(kind.__name__ == "VLLM" for kind in type(lm).__mro__)
 
 
 def _speaks_completions(lm: LM) -> bool:

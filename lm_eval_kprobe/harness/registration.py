@@ -3,11 +3,17 @@
 import functools
 import inspect
 import sqlite3
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from lm_eval_kprobe.common import print_errors_plainly, shipped_folder, unusable_cache
+from lm_eval_kprobe.common import (
+    KprobeError,
+    first_line,
+    print_errors_plainly,
+    shipped_folder,
+    unusable_cache,
+)
 
 
 def register() -> None:
@@ -19,31 +25,45 @@ def register() -> None:
 def register_backend() -> None:
     # The harness loads its own models only into an empty registry, so they must come first.
     import lm_eval.models  # noqa: F401
+    from lm_eval.api.model import CachingLM
     from lm_eval.api.registry import model_registry
+    from lm_eval.utils import RemoteTokenizer
 
     if "kprobe" not in model_registry:
         model_registry.register("kprobe", target="lm_eval_kprobe.harness.backend:KprobeLM")
-    _explain_unusable_caches()
+    # The harness does these two things before any code of ours runs.
+    _explain(CachingLM, "__init__", (OSError, sqlite3.Error), _unusable_cache)
+    _explain(RemoteTokenizer, "_validate_server", (RuntimeError,), _no_remote_tokenizer)
 
 
-def _explain_unusable_caches() -> None:
-    """The harness opens the file of --use_cache before any code of ours runs."""
-    from lm_eval.api.model import CachingLM
+def _explain(
+    owner: type,
+    method: str,
+    errors: tuple[type[Exception], ...],
+    explained: Callable[..., KprobeError],
+) -> None:
+    """Make a method raise `explained(error, *its arguments)` in the place of its errors."""
+    original = getattr(owner, method)
 
-    original = CachingLM.__init__
-    if getattr(original, "explains_errors", False):
-        return
-
-    @functools.wraps(original)
-    def init(self: Any, lm: Any, cache_db: str) -> None:
+    def explaining(*args: Any, **kwargs: Any) -> None:
         try:
-            original(self, lm, cache_db)
-        except (OSError, sqlite3.Error) as error:
+            original(*args, **kwargs)
+        except errors as error:
             print_errors_plainly()
-            raise unusable_cache(error, cache_db) from error
+            raise explained(error, *args, **kwargs) from error
 
-    init.explains_errors = True  # type: ignore[attr-defined]
-    CachingLM.__init__ = init
+    _replace_once(owner, method, explaining)
+
+
+def _unusable_cache(error: Exception, _: object, lm: object, cache_db: str) -> KprobeError:
+    return unusable_cache(error, cache_db)
+
+
+def _no_remote_tokenizer(error: Exception, _: object) -> KprobeError:
+    return KprobeError(
+        f"The server does not offer its tokenizer ({first_line(error)}). Start it with `vllm serve "
+        "--enable-tokenizer-info-endpoint`, or give tokenizer_backend=huggingface in --model_args."
+    )
 
 
 def register_tasks() -> None:
@@ -57,12 +77,9 @@ def _include_our_folder() -> None:
     from lm_eval.tasks import TaskManager
 
     original = TaskManager.__init__
-    if getattr(original, "finds_kprobe", False):
-        return
     signature = inspect.signature(original)
     folder = shipped_folder("tasks")
 
-    @functools.wraps(original)
     def init(*args: Any, **kwargs: Any) -> None:
         call = signature.bind(*args, **kwargs)
         given = call.arguments.get("include_path") or []
@@ -71,8 +88,7 @@ def _include_our_folder() -> None:
             call.arguments["include_path"] = [folder, *paths]
         original(*call.args, **call.kwargs)
 
-    init.finds_kprobe = True  # type: ignore[attr-defined]
-    TaskManager.__init__ = init
+    _replace_once(TaskManager, "__init__", init)
 
 
 def _index_our_folder_once() -> None:
@@ -80,18 +96,14 @@ def _index_our_folder_once() -> None:
     from lm_eval.tasks.manager import TaskIndex
 
     original = TaskIndex.build
-    if getattr(original, "finds_kprobe", False):
-        return
     folder = shipped_folder("tasks")
 
-    @functools.wraps(original)
     def build(paths: Iterable[Path], **kwargs: Any) -> Any:
         paths = list(paths)
         ours = [place for place, path in enumerate(paths) if Path(path).resolve() == folder]
         return original([p for place, p in enumerate(paths) if place not in ours[:-1]], **kwargs)
 
-    build.finds_kprobe = True  # type: ignore[attr-defined]
-    TaskIndex.build = staticmethod(build)
+    _replace_once(TaskIndex, "build", build)
 
 
 def _load_before_the_model() -> None:
@@ -99,10 +111,7 @@ def _load_before_the_model() -> None:
     from lm_eval.config.evaluate_config import EvaluatorConfig
 
     original = EvaluatorConfig.process_tasks
-    if getattr(original, "finds_kprobe", False):
-        return
 
-    @functools.wraps(original)
     def process_tasks(self: Any, *args: Any, **kwargs: Any) -> Any:
         manager = original(self, *args, **kwargs)
         if ours := [t for t in self.tasks if isinstance(t, str) and t.startswith("kprobe")]:
@@ -111,5 +120,11 @@ def _load_before_the_model() -> None:
             load_early(manager.load(ours)["tasks"].values())
         return manager
 
-    process_tasks.finds_kprobe = True  # type: ignore[attr-defined]
-    EvaluatorConfig.process_tasks = process_tasks
+    _replace_once(EvaluatorConfig, "process_tasks", process_tasks)
+
+
+def _replace_once(owner: type, method: str, wrapper: Callable[..., Any]) -> None:
+    if not hasattr(original := getattr(owner, method), "wrapped_by_kprobe"):
+        vars(functools.update_wrapper(wrapper, original))["wrapped_by_kprobe"] = True
+        is_static = isinstance(inspect.getattr_static(owner, method), staticmethod)
+        setattr(owner, method, staticmethod(wrapper) if is_static else wrapper)

@@ -12,27 +12,17 @@ from lm_eval.models.huggingface import HFLM
 
 from lm_eval_kprobe.models.engines.text import Pair
 from lm_eval_kprobe.models.local.network import evaluating
-from lm_eval_kprobe.models.queries import too_long
 
 
 def loglikelihood(lm: LM, pairs: Sequence[Pair]) -> list[float]:
-    return [logprob for logprob, _ in _send(lm, "loglikelihood", pairs)]
-
-
-def generate(lm: LM, prompts: Sequence[str], max_tokens: int, stop: Sequence[str]) -> list[str]:
-    if has_module(lm):
-        for prompt in prompts:  # the harness would cut it
-            if (length := len(lm.tok_encode(prompt)) + max_tokens) > lm.max_length:
-                raise too_long(prompt, length, lm.max_length)
-    settings = {"until": list(stop), "max_gen_toks": max_tokens, "do_sample": False}
-    return _send(lm, "generate_until", [(prompt, dict(settings)) for prompt in prompts])
+    return [logprob for logprob, _ in send(lm, "loglikelihood", pairs)]
 
 
 def has_module(lm: LM) -> bool:
     return isinstance(lm, HFLM) and isinstance(lm.model, torch.nn.Module)
 
 
-def _send(lm: LM, kind: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+def send(lm: LM, kind: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
     method = getattr(lm, kind)
     quiet = {"disable_tqdm": True} if "disable_tqdm" in inspect.signature(method).parameters else {}
     # The harness would cache every answer, under keys that ignore which model gave it.

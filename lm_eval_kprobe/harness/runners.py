@@ -1,6 +1,7 @@
 """Gives a model of the harness a runner, with the harness's cache and ranks."""
 
 import os
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -9,7 +10,7 @@ from lm_eval.models.huggingface import HFLM
 from torch import distributed
 
 from lm_eval_kprobe.common import warn_once
-from lm_eval_kprobe.harness.adapters import open_model
+from lm_eval_kprobe.harness.adapters import open_as
 from lm_eval_kprobe.running.cache import Store
 from lm_eval_kprobe.running.ranks import Ranks
 from lm_eval_kprobe.running.runner import Runner
@@ -23,7 +24,7 @@ def runner_for(lm: LM, store: Store | None = None) -> Runner:
     if store is None:
         store = getattr(getattr(lm, "cache_hook", None), "dbdict", None)
     return Runner(
-        lambda plain, chat: open_model(lm, force_harness=plain, chat=chat),
+        partial(open_as, lm),
         store,
         Ranks(lm.rank, lm.world_size, _gather_everywhere if lm.world_size > 1 else list),
     )

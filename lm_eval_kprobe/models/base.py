@@ -1,7 +1,7 @@
 """What every model can be asked, whatever runs it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
@@ -20,13 +20,12 @@ from lm_eval_kprobe.models.queries import (
     Sentence,
 )
 from lm_eval_kprobe.models.tokens import TextEncoder
+from lm_eval_kprobe.models.writing import DEFAULT_MAX_TOKENS, Decoding, Writer
 
 if TYPE_CHECKING:
     from lm_eval_kprobe.models.local.weights import Weights
 
 Capability = Literal["scores", "tokenizer", "generation", "weights"]
-Generate = Callable[[Sequence[str], int, Sequence[str]], list[str]]
-"""From prompts, the most new tokens and stop texts, to greedy continuations."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class Origin:
 
     name: str = ""
     backend: str = ""
-    generate: Generate | None = None
+    writer: Writer | None = None
 
 
 class Model(ABC):
@@ -79,12 +78,25 @@ class Model(ABC):
         raise KprobeError(f"Only a masked model restores hidden words, and {self.name} is none.")
 
     def generate(
-        self, prompts: Sequence[str], *, max_tokens: int = 32, stop: Sequence[str] = ()
+        self,
+        prompts: Sequence[str],
+        *,
+        max_tokens: int = DEFAULT_MAX_TOKENS,
+        stop: Sequence[str] = (),
     ) -> list[str]:
-        """Continue each prompt greedily, up to the first of the texts `stop`."""
-        self.require(["generation"], "This call")
-        assert self.origin.generate
-        return self.origin.generate(as_list(prompts), max_tokens, as_list(stop))
+        """Continue each prompt greedily, up to the first of the texts `stop`.
+
+        A chat API continues nothing: it replies to the prompt.
+        """
+        decoding = Decoding(max_tokens, _texts(stop), chat=self.writer.only_chats)
+        return [reply.text for reply in self.writer.write(_texts(prompts), decoding)]
+
+    @property
+    def writer(self) -> Writer:
+        """What `generate` uses. It also knows the chat template, and which replies were cut off."""
+        if self.origin.writer is None:
+            raise self.refusal("generation", "This call")
+        return self.origin.writer
 
     @property
     def weights(self) -> "Weights":
@@ -95,7 +107,7 @@ class Model(ABC):
         """Return why the model does not have a capability, and what to do. None if it has it."""
         if capability == "tokenizer" and self.encoder is None:
             return NO_TOKENIZER
-        if capability == "generation" and self.origin.generate is None:
+        if capability == "generation" and self.origin.writer is None:
             return "this one cannot write text. Use a causal model."
         if capability == "weights" and self.kind == "masked":
             return "this one is masked. Use a causal model, such as GPT-2."
@@ -149,9 +161,9 @@ class Model(ABC):
         return [tokens is not None and len(tokens) == 1 for tokens in self.encoder.spell(words)]
 
 
-def as_list(texts: Sequence[str]) -> list[str]:
+def _texts(texts: Sequence[str]) -> tuple[str, ...]:
     # A lone text would else be taken letter by letter.
-    return [texts] if isinstance(texts, str) else list(texts)
+    return (texts,) if isinstance(texts, str) else tuple(texts)
 
 
 _USES: dict[Capability, str] = {

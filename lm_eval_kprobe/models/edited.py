@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from lm_eval_kprobe.common import KprobeError, digest
-from lm_eval_kprobe.models.base import Capability, Model, as_list
+from lm_eval_kprobe.models.base import Capability, Model
 from lm_eval_kprobe.models.memory import Memory
 from lm_eval_kprobe.models.queries import Floats, Gap, HiddenSpan, Pll, Ranking, Scores, Sentence
 from lm_eval_kprobe.models.tokens import split_trailing_space
+from lm_eval_kprobe.models.writing import Writer
 
 if TYPE_CHECKING:
     from lm_eval_kprobe.models.local.weights import Weights
@@ -54,11 +55,10 @@ class EditedModel(Model):
     def unmask(self, queries: Sequence[HiddenSpan]) -> Floats:
         return self._open.unmask([query.behind(self._start("")) for query in queries])
 
-    def generate(
-        self, prompts: Sequence[str], *, max_tokens: int = 32, stop: Sequence[str] = ()
-    ) -> list[str]:
-        in_context = [self._start(prompt) for prompt in as_list(prompts)]
-        return self._open.generate(in_context, max_tokens=max_tokens, stop=stop)
+    @property
+    def writer(self) -> Writer:
+        inner = self._open.writer
+        return replace(inner, context=lambda prompt: inner.context(self._start(prompt)))
 
     def fits(self, gap: Gap) -> bool:
         return self._open.fits(self.in_context(gap))

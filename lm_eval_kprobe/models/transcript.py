@@ -1,17 +1,28 @@
 """A stand-in for a model, which writes down what it is asked."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from lm_eval_kprobe.models.base import Capability, Model, Origin
 from lm_eval_kprobe.models.queries import Floats, Gap, HiddenSpan, ModelKind, Pll, Scores, Sentence
+from lm_eval_kprobe.models.writing import Decoding, Reply, Writer
 
-Query = Gap | Sentence | HiddenSpan
+
+@dataclass(frozen=True)
+class Request:
+    """A text to which the model is to write something."""
+
+    text: str
+    decoding: Decoding
+
+
+Query = Gap | Sentence | HiddenSpan | Request
 
 
 class Transcript(Model):
-    """Scores everything alike. With a `model`, it has that model's window and vocabulary."""
+    """Scores everything alike and writes nothing. It has the window and vocabulary of `model`."""
 
     def __init__(self, kind: ModelKind, model: Model | None = None) -> None:
         super().__init__(model.encoder if model else None, Origin("transcript"))
@@ -31,6 +42,14 @@ class Transcript(Model):
         self.queries.extend(queries)
         return np.zeros(len(queries))
 
+    @property
+    def writer(self) -> Writer:
+        def send(texts: Sequence[str], decoding: Decoding) -> list[Reply]:
+            self.queries.extend(Request(text, decoding) for text in texts)
+            return [Reply("") for _ in texts]
+
+        return replace(self._model.writer, send=send) if self._model else Writer(send, as_turn=str)
+
     def fits(self, gap: Gap) -> bool:
         return self._model is None or self._model.fits(gap)
 
@@ -38,7 +57,9 @@ class Transcript(Model):
         return self._model.one_token(words) if self._model else [True] * len(words)
 
     def lacks(self, capability: Capability) -> str | None:
-        return super().lacks(capability) if capability in ("generation", "weights") else None
+        if capability == "weights" or (capability == "generation" and self.kind == "masked"):
+            return super().lacks(capability)
+        return None
 
 
 def _level_scores(count: int) -> Scores:

@@ -11,6 +11,9 @@ from lm_eval_kprobe.probes.edits.counterfact import CounterFact
 from lm_eval_kprobe.probes.edits.templama import TempLama
 from lm_eval_kprobe.probes.facts.ensemble import LamaEnsemble
 from lm_eval_kprobe.probes.facts.single import Bear, Lama
+from lm_eval_kprobe.probes.generation.dual import GeneratedDual
+from lm_eval_kprobe.probes.generation.facts import GeneratedFacts
+from lm_eval_kprobe.probes.generation.ike import GeneratedIke
 from lm_eval_kprobe.probes.sentences.choice import SentenceChoice
 from lm_eval_kprobe.probes.sentences.dual import Dual
 
@@ -34,5 +37,8 @@ PROBES: Registry[Probe[Any]] = Registry(
         "commonsense_opposites": Opposites,
         "cats": SentenceChoice,
         "dual": Dual,
+        "generate_lama": GeneratedFacts,
+        "generate_ike": GeneratedIke,
+        "generate_dual": GeneratedDual,
     },
 )

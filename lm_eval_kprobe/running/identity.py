@@ -1,16 +1,23 @@
 """Identifies a model by what it is or does, since paths and server names get reused."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
-from lm_eval_kprobe.common import digest
+from lm_eval_kprobe.common import digest, warn_once
 from lm_eval_kprobe.models.base import Model
-from lm_eval_kprobe.models.queries import Floats, Gap
+from lm_eval_kprobe.models.queries import Gap
 from lm_eval_kprobe.models.transcript import Transcript
+from lm_eval_kprobe.models.writing import Decoding
+from lm_eval_kprobe.probes.generation.base import no_answers
+from lm_eval_kprobe.probes.generation.matching import answer_line
 from lm_eval_kprobe.running.cache import CacheSection, Store
+
+T = TypeVar("T")
 
 # The first has no context, so its score depends on the prefix token.
 _GAPS = (
@@ -27,39 +34,87 @@ _GAPS = (
     Gap("The native language of Pablo Neruda is ", ("Spanish", "English or French"), "."),
     Gap("Sorry, but I ", ("cannot help with that request", "ate your sandwich"), "."),
 )
-_GAPS_BESIDE_WEIGHTS = 2
+# Open questions, on which even two close models soon part ways.
+_PROMPTS = (
+    "Three unusual uses of a brick are",
+    "The old lighthouse keeper opened the letter and",
+    "A good name for a bakery on the moon would be",
+    "Das Beste an einer langen Zugfahrt ist",
+    "In a few words, tides are caused by",
+    "The next line of the poem 'Rain on a tin roof' is",
+)
+_BESIDE_WEIGHTS = 2
 _ROUNDING = 1e-3
 _NOISE_ALLOWED = 3
 
 
-def fingerprint(model: Model, store: Store | None) -> str:
+def fingerprint(model: Model, store: Store | None, decoding: Decoding | None = None) -> str:
+    """`decoding` says how to ask a model that gives no scores."""
     if isinstance(model, Transcript):  # it stands in for a model, and would list these questions
         return ""
-    if weights := model.weights_hash():
+    weights = model.weights_hash()
+    if decoding and model.lacks("scores"):
+        if weights:
+            return digest([weights, _replies(model, _PROMPTS[:_BESIDE_WEIGHTS], decoding)])
+        return _by_replies(model, store, decoding)
+    if weights:
         # Scores too, since a configuration or an adapter can change them with the same weights.
-        return digest([weights, _scores(model, _GAPS[:_GAPS_BESIDE_WEIGHTS]).round(3).tolist()])
+        return digest([weights, np.round(_scores(model, _GAPS[:_BESIDE_WEIGHTS]), 3).tolist()])
     scores = _scores(model, _GAPS)
     if store is not None:
-        scores = _as_first_seen(model, scores, store)
-    return digest(scores.round(3).tolist())
+        alone = [score for gap in _GAPS for score in _scores(model, [gap])]
+        allowed = _ROUNDING + _NOISE_ALLOWED * _distance(scores, alone)
+        name = [model.name, model.settings(), len(scores)]
+        scores = _as_first_seen(store, name, scores, _distance, allowed)
+    return digest(np.round(scores, 3).tolist())
 
 
-def _as_first_seen(model: Model, scores: Floats, store: Store) -> Floats:
-    """Return the scores that the cache knows this model by: a server's vary with its batches."""
-    alone = np.concatenate([_scores(model, [gap]) for gap in _GAPS])
-    allowed = _ROUNDING + _NOISE_ALLOWED * _distance(scores, alone)
-    section: CacheSection[list[list[float]]] = CacheSection(store, "models", json.dumps, json.loads)
-    seen = section.get(name := [model.name, model.settings(), len(scores)]) or []
-    nearest = min(map(np.array, seen), key=partial(_distance, scores), default=None)
-    if nearest is not None and _distance(scores, nearest) <= allowed:
+def _by_replies(model: Model, store: Store | None, decoding: Decoding) -> str:
+    replies = model.writer.write(_PROMPTS, decoding)
+    # Stop before a run is paid for in which the model never gets to an answer.
+    if decoding.chat and not any(answer_line(reply)[0] for reply in replies):
+        raise no_answers(len(replies), sum(r.cut_off for r in replies), decoding.max_tokens)
+    texts = [reply.text for reply in replies]
+    if store is not None:
+        allowed = _NOISE_ALLOWED * _unlike(texts, _replies(model, _PROMPTS, decoding))
+        if allowed >= len(texts):
+            warn_once(
+                f"{model.name} words its replies anew each time, so the cache knows it by its "
+                "name alone. Use another cache when another model takes that name."
+            )
+        name = [model.name, model.settings(), asdict(decoding)]
+        texts = _as_first_seen(store, name, texts, _unlike, allowed)
+    return digest(texts)
+
+
+def _as_first_seen(
+    store: Store,
+    name: object,
+    answers: list[T],
+    distance: Callable[[list[T], list[T]], float],
+    allowed: float,
+) -> list[T]:
+    """Return the answers that the cache knows this model by: a server's vary with its batches."""
+    section: CacheSection[list[list[T]]] = CacheSection(store, "models", json.dumps, json.loads)
+    seen = section.get(name) or []
+    nearest = min(seen, key=partial(distance, answers), default=None)
+    if nearest is not None and distance(answers, nearest) <= allowed:
         return nearest
-    section.put(name, [*seen, scores.tolist()])
-    return scores
+    section.put(name, [*seen, answers])
+    return answers
 
 
-def _scores(model: Model, gaps: Sequence[Gap]) -> Floats:
-    return np.concatenate([scores.totals for scores in model.score_answers(gaps)])
+def _scores(model: Model, gaps: Sequence[Gap]) -> list[float]:
+    return [float(total) for scores in model.score_answers(gaps) for total in scores.totals]
 
 
-def _distance(one: Floats, other: Floats) -> float:
-    return float(np.sqrt(np.mean((one - other) ** 2)))
+def _replies(model: Model, prompts: Sequence[str], decoding: Decoding) -> list[str]:
+    return [reply.text for reply in model.writer.write(prompts, decoding)]
+
+
+def _distance(one: list[float], other: list[float]) -> float:
+    return float(np.sqrt(np.mean(np.subtract(one, other) ** 2)))
+
+
+def _unlike(one: list[str], other: list[str]) -> int:
+    return sum(map(str.__ne__, one, other))

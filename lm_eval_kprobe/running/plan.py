@@ -11,6 +11,7 @@ from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.ordering import grouped
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.probes.base import Item, Probe
+from lm_eval_kprobe.probes.generation.base import ReplyProbe
 from lm_eval_kprobe.results.signature import Signature
 from lm_eval_kprobe.running.definition import TaskDefinition
 
@@ -85,11 +86,10 @@ class Plan:
         )
 
     def describe_cost(self, model: Model) -> str:
+        tested = f"{self.name}: {len(self.items):,} of {len(self.task.probe.items):,} items"
+        if isinstance(self.task.probe, ReplyProbe):
+            return f"{tested}; {self.task.probe.describe_cost(model, self.items)}"
         training = [item for items in self.training.values() for item in items]
         scores = sum(self.task.probe.cost(item, model) for item in [*self.items, *training])
         fitted_on = f", fitted on {len(training):,} more" if training else ""
-        return (
-            f"{self.name}: {len(self.items):,} of "
-            f"{len(self.task.probe.items):,} items{fitted_on}; about {scores:,} answers or "
-            "sentences to score"
-        )
+        return f"{tested}{fitted_on}; about {scores:,} answers or sentences to score"

@@ -3,10 +3,14 @@
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from types import MappingProxyType
+from typing import Any
 
 from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.memory import Memory
+from lm_eval_kprobe.models.writing import Decoding
+from lm_eval_kprobe.probes.base import Probe
+from lm_eval_kprobe.probes.generation.base import ReplyProbe
 from lm_eval_kprobe.results.format import ModelRecord
 from lm_eval_kprobe.results.in_memory import Result
 from lm_eval_kprobe.results.notes import cautions
@@ -16,8 +20,8 @@ from lm_eval_kprobe.running.plan import Plan
 from lm_eval_kprobe.running.ranks import Ranks
 from lm_eval_kprobe.running.task_run import StoredFits, TaskRun
 
-OpenModel = Callable[[bool, bool], Model]
-"""Returns the model as the options `scorer: "harness"` and `chat` would have it asked."""
+OpenModel = Callable[[bool, bool, bool], Model]
+"""Returns the model as `scorer: "harness"` and `chat` would have it asked, or only to write."""
 
 
 class Runner:
@@ -28,12 +32,16 @@ class Runner:
     ) -> None:
         self._open = cache(partial(_as_it_is, model) if isinstance(model, Model) else model)
         self._store, self._ranks = store, ranks or Ranks()
-        self._records: dict[Model, ModelRecord] = {}
+        self._records: dict[tuple[Model, Decoding | None], ModelRecord] = {}
+        self._announced: set[tuple[str, int]] = set()
 
     def check(self, plan: Plan) -> Model:
         """Return the model as the task asks it, or refuse it, without scoring anything."""
         options, probe = plan.task.definition.options, plan.task.probe
-        model = self._open(options.scorer == "harness", bool(options.chat))
+        if _only_writes(probe):
+            model = self._open(False, False, True)
+        else:
+            model = self._open(options.scorer == "harness", bool(options.chat), False)
         model.require(probe.needs, plan.name)
         probe.check(model)
         return model
@@ -41,13 +49,16 @@ class Runner:
     def start(self, plan: Plan, fits: StoredFits = MappingProxyType({})) -> TaskRun:
         """Begin a task. With the `fits` of another run's record, it fits nothing itself."""
         model = self.check(plan)
-        return TaskRun(plan, model, self._record(model), self._store, self._ranks, fits)
+        if isinstance(plan.task.probe, ReplyProbe):  # its requests may be paid for
+            self._announce(plan, model)
+        record = self._record(model, _decoding(plan.task.probe, model))
+        return TaskRun(plan, model, record, self._store, self._ranks, fits)
 
     def run(self, plans: Sequence[Plan]) -> list[Result]:
         """Run whole plans. If any of them cannot run, none does."""
         models = [self.check(plan) for plan in plans]
         for plan, model in zip(plans, models, strict=True):
-            self._tell(plan.describe_cost(model))
+            self._announce(plan, model)
         memories, results = {model: Memory() for model in models}, []
         for place, (plan, model) in enumerate(zip(plans, models, strict=True)):
             memories[model].takes_more &= model in models[place + 1 :]
@@ -68,23 +79,41 @@ class Runner:
                 log.warning("%s: %s", plan.name, caution)
         return result
 
-    def _record(self, model: Model) -> ModelRecord:
-        if model not in self._records:
-            self._records[model] = ModelRecord(
+    def _record(self, model: Model, decoding: Decoding | None) -> ModelRecord:
+        if (model, decoding) not in self._records:
+            self._records[model, decoding] = ModelRecord(
                 name=model.name,
-                kind=model.kind,
-                fingerprint=fingerprint(model, self._store),
-                settings=model.settings(),
+                kind="generative" if decoding else model.kind,
+                fingerprint=fingerprint(model, self._store, decoding),
+                settings=model.settings() | (model.writer.settings(decoding) if decoding else {}),
                 parameters=model.parameters(),
             )
-        return self._records[model]
+        return self._records[model, decoding]
+
+    def _announce(self, plan: Plan, model: Model) -> None:
+        if (key := (plan.name, len(plan.items))) not in self._announced:
+            self._announced.add(key)
+            self._tell(plan.describe_cost(model))
 
     def _tell(self, message: str) -> None:
         if self._ranks.rank == 0:
             log.info("%s", message)
 
 
-def _as_it_is(model: Model, plain: bool, chat: bool) -> Model:
+def _only_writes(probe: Probe[Any]) -> bool:
+    return set(probe.needs) == {"generation"}
+
+
+def _decoding(probe: Probe[Any], model: Model) -> Decoding | None:
+    """Say how the model is asked, if it answers in words."""
+    if isinstance(probe, ReplyProbe):
+        return probe.decoding(model)
+    return Decoding(chat=model.writer.only_chats) if _only_writes(probe) else None
+
+
+def _as_it_is(model: Model, plain: bool, chat: bool, only_writes: bool) -> Model:
+    if only_writes:
+        return model
     settings = model.settings()
     if chat != ("chat" in settings) or (plain and settings.get("scorer") != "harness"):
         raise KprobeError(

@@ -64,6 +64,11 @@ def test_llama_server_gives_what_transformers_gives(published, tmp_path):
             with pytest.raises(KprobeError, match="`echo`"):
                 open_model(client, force_harness=True)
 
+        expected = open_model(lm).generate(prompts := ["Peru lies in", "1, 2, 3,"], max_tokens=4)
+        assert open_model(gguf).generate(prompts, max_tokens=4) == expected
+        in_words = harness(gguf, ["kprobex_mini_generate"], {"max_tokens": 2}, limit=1)
+        assert "chat" in record(in_words, "kprobex_mini_generate")["model"]["settings"]
+
         # The file has a template of its own, without the original's system message.
         chat = open_model(gguf, chat=True)
         (scores,) = chat.score_answers([Gap("Peru is in ", ("South America",))])

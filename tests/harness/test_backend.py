@@ -62,16 +62,6 @@ def test_a_checkpoint_without_its_output_layer_is_refused(tmp_path):
         load_model(str(tmp_path))
 
 
-def test_a_sequence_to_sequence_model_runs_through_plain_requests():
-    words = tiny.tokenizer("bytes")
-    config = transformers.T5Config(
-        vocab_size=len(words), d_model=8, d_ff=8, num_layers=1, decoder_start_token_id=0
-    )
-    lm = load_model(transformers.T5ForConditionalGeneration(config), tokenizer=words)
-    result = evaluate(lm, "kprobex_mini_lama", limit=2)
-    assert (result.record.model.settings["scorer"], result.metrics["acc"].items) == ("harness", 2)
-
-
 class BareBackend(LM):
     """The least that the harness asks of a backend: no tokenizer and no window."""
 

@@ -1,0 +1,127 @@
+"""Lets any model of the harness write, through its `generate_until`."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from lm_eval.api.model import LM
+from lm_eval.models.api_models import JsonChatStr, TemplateAPI
+from lm_eval.models.openai_completions import LocalChatCompletion
+from transformers import PreTrainedTokenizerBase
+
+from lm_eval_kprobe.common import KprobeError, first_line
+from lm_eval_kprobe.harness.requests import has_module, send
+from lm_eval_kprobe.models.writing import THINKING_ENDS, THINKING_STARTS, Decoding, Reply, Writer
+
+# A checkpoint's generation_config.json may set these. The penalty would punish copying a new fact.
+_PLAIN_GREEDY = {"repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "num_beams": 1}
+# Some APIs refuse an empty list of stop texts.
+_NEVER_WRITTEN = "<|endoftext|>"
+
+
+def is_chat_api(lm: LM) -> bool:
+    # Anthropic's does not derive from the others' class.
+    return isinstance(lm, LocalChatCompletion) or hasattr(lm, "anthropic_version")
+
+
+def is_seq2seq(lm: LM) -> bool:
+    return getattr(lm, "backend", None) == "seq2seq"
+
+
+def writer_for(lm: LM) -> Writer:
+    if is_chat_api(lm):
+        return Writer(partial(_ask_api, lm), as_turn=str, only_chats=True)
+    ask = partial(_ask_api if isinstance(lm, TemplateAPI) else _ask_engine, lm)
+    if (tokenizer := getattr(lm, "tokenizer", None)) is None:
+        return Writer(ask)
+    window = getattr(lm, "max_length", None)
+    if not isinstance(tokenizer, PreTrainedTokenizerBase):
+        return Writer(ask, count_tokens=lambda text: len(lm.tok_encode(text)), window=window)
+    return Writer(
+        ask,
+        as_turn=partial(_as_turn, lm) if tokenizer.chat_template else None,
+        count_tokens=lambda text: len(tokenizer.encode(text, verbose=False)),
+        window=window,
+        reply_shares_window=not is_seq2seq(lm),
+        special_tokens=tuple(tokenizer.all_special_tokens),
+    )
+
+
+def _as_turn(lm: LM, prompt: str) -> str:
+    turns = [{"role": "user", "content": prompt}]
+    if isinstance(lm, TemplateAPI):  # its own method may leave the template to the server
+        return str(
+            lm.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+        )
+    return str(lm.apply_chat_template(turns))
+
+
+def _generate(lm: LM, texts: Sequence[object], decoding: Decoding, **more: object) -> list[str]:
+    settings = {"max_gen_toks": decoding.max_tokens, "do_sample": False, **more}
+    # Each request gets its own list, to which the harness adds.
+    requests = [(text, {"until": list(decoding.stop), **settings}) for text in texts]
+    return send(lm, "generate_until", requests)
+
+
+def _ask_engine(lm: LM, texts: Sequence[str], decoding: Decoding) -> list[Reply]:
+    """The harness does not say why a reply ended, so its tokens are counted."""
+    written = _generate(lm, texts, decoding, **(_PLAIN_GREEDY if has_module(lm) else {}))
+    if not isinstance(tokenizer := getattr(lm, "tokenizer", None), PreTrainedTokenizerBase):
+        return list(map(Reply, written))
+    replies = []
+    for text in written:
+        tokens = tokenizer.encode(text, add_special_tokens=False)
+        cut_off = len(tokens) >= decoding.max_tokens
+        if cut_off and is_seq2seq(lm):  # the harness lets it write as much again as it read
+            text = tokenizer.decode(tokens[: decoding.max_tokens])
+        # The harness removes thinking that has ended, so a reply of full length is still thinking.
+        thinks = getattr(lm, "think_end_token", None) and decoding.chat and cut_off
+        is_marked = THINKING_STARTS in text or THINKING_ENDS in text
+        replies.append(Reply(THINKING_STARTS + text if thinks and not is_marked else text, cut_off))
+    return replies
+
+
+def _ask_api(lm: TemplateAPI, texts: Sequence[str], decoding: Decoding) -> list[Reply]:
+    from aiohttp import ClientError
+
+    requests: Sequence[object] = texts
+    if is_chat_api(lm):
+        requests = [JsonChatStr(json.dumps([{"role": "user", "content": t}])) for t in texts]
+        decoding = replace(decoding, stop=decoding.stop or (_NEVER_WRITTEN,))
+    # As under `hf`: raw text gets the tokenizer's BOS, and a chat template writes its own.
+    usual, lm.add_bos_token = lm.add_bos_token, not decoding.chat
+    try:
+        with _noting_cut_replies(lm) as cut_off:
+            return [Reply(text, text in cut_off) for text in _generate(lm, requests, decoding)]
+    except (OSError, ClientError) as error:
+        raise KprobeError(
+            f"The API gave no reply ({first_line(error)}). Check base_url, the key and the "
+            "model's name, and any message of the server above. With --use_cache, a new run "
+            "goes on from here."
+        ) from error
+    finally:
+        lm.add_bos_token = usual
+
+
+@contextmanager
+def _noting_cut_replies(lm: TemplateAPI) -> Iterator[set[str]]:
+    """Collect the replies that ended at the limit. The API says which, but the harness drops it."""
+    parse: Callable[..., list[str | None]] = lm.parse_generations
+    cut_off: set[str] = set()
+
+    def parse_and_note(outputs: Any, **more: Any) -> list[str | None]:
+        texts = parse(outputs=outputs, **more)
+        ends = outputs.get("choices", [outputs]) if isinstance(outputs, dict) else []
+        for text, end in zip(texts, sorted(ends, key=lambda e: e.get("index", 0)), strict=False):
+            if end.get("finish_reason") == "length" or end.get("stop_reason") == "max_tokens":
+                cut_off.add(text or "")
+        return texts
+
+    lm.parse_generations = parse_and_note
+    try:
+        yield cut_off
+    finally:
+        del lm.parse_generations

@@ -1,0 +1,124 @@
+"""What the probes of answers in words share: their options, asking, and counting replies."""
+
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, StrictBool
+
+from lm_eval_kprobe.common import KprobeError, shipped_folder
+from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.data.templates import Template
+from lm_eval_kprobe.models.base import Model
+from lm_eval_kprobe.models.writing import DEFAULT_MAX_TOKENS, Decoding, Reply
+from lm_eval_kprobe.options import Options, Positive
+from lm_eval_kprobe.probes.base import Fit, Item, Probe, RecordT
+from lm_eval_kprobe.probes.generation.matching import abstains, answer_line
+from lm_eval_kprobe.stats.outcome import Outcome
+
+_CHARACTERS_PER_TOKEN = 4
+# Fewer replies may all be empty by chance.
+_TELLING_REPLIES = 4
+
+
+class ReplyOptions(Options):
+    # These two suit the asking to a model, so they are stored with it and not in the signature.
+    # A reasoning model that needs more tokens is then still compared with the others.
+    chat: StrictBool | None = Field(None, exclude=True)
+    max_tokens: Positive = Field(DEFAULT_MAX_TOKENS, exclude=True)
+    template: Path | None = None
+
+
+@dataclass(frozen=True)
+class Questions:
+    """One item's prompts, and what is logged of how they were made."""
+
+    prompts: Sequence[str]
+    counts: Mapping[str, int] = field(default_factory=dict)
+    details: Mapping[str, Any] = field(default_factory=dict)
+
+
+class ReplyProbe(Probe[RecordT]):
+    """Words each item's questions, and judges the first line of each reply."""
+
+    needs = ("generation",)
+    batch_size = 128
+    options: ReplyOptions
+
+    @abstractmethod
+    def questions(self, model: Model, item: Item[RecordT]) -> Questions: ...
+
+    @abstractmethod
+    def judge(self, item: Item[RecordT], lines: Sequence[str]) -> Outcome: ...
+
+    def decoding(self, model: Model) -> Decoding:
+        return model.writer.for_answers(self.options.max_tokens, self.options.chat)
+
+    def check(self, model: Model) -> None:
+        self.decoding(model)
+
+    def describe_cost(self, model: Model, items: Sequence[Item[RecordT]]) -> str:
+        writer, decoding = model.writer, self.decoding(model)
+        count = writer.count_tokens or (lambda text: len(text) // _CHARACTERS_PER_TOKEN)
+        lengths = [
+            count(writer.as_sent(prompt, decoding))
+            for item in items
+            for prompt in self.questions(model, item).prompts
+        ]
+        return (
+            f"{len(lengths):,} requests, with {'' if writer.count_tokens else 'roughly '}"
+            f"{sum(lengths):,} tokens to read and up to {len(lengths) * decoding.max_tokens:,} "
+            "to write"
+        )
+
+    def score(self, model: Model, items: Sequence[Item[RecordT]], fit: Fit) -> list[Outcome]:
+        asked = [self.questions(model, item) for item in items]
+        prompts = [prompt for questions in asked for prompt in questions.prompts]
+        for prompt in prompts:
+            model.writer.require_plain_text(prompt)
+        replies = iter(model.writer.write(prompts, self.decoding(model)))
+        return [
+            self._outcome(item, questions, list(islice(replies, len(questions.prompts))))
+            for item, questions in zip(items, asked, strict=True)
+        ]
+
+    def finish(self, outcomes: list[Outcome]) -> tuple[list[Outcome], Fit]:
+        counts = sum((Counter(outcome.counts) for outcome in outcomes), Counter[str]())
+        replies = sum(len(outcome.details["replies"]) for outcome in outcomes)
+        if counts["empty"] == replies >= _TELLING_REPLIES:
+            raise no_answers(replies, counts["cut_off"], self.options.max_tokens)
+        return outcomes, Fit()
+
+    def _outcome(self, item: Item[RecordT], asked: Questions, replies: list[Reply]) -> Outcome:
+        lines, cut_off = zip(*map(answer_line, replies), strict=True)
+        outcome = self.judge(item, lines)
+        counts = Counter(outcome.counts) + Counter(asked.counts)
+        counts += Counter(
+            empty=lines.count(""), cut_off=sum(cut_off), abstained=sum(map(abstains, lines))
+        )
+        details = {"replies": [reply.text for reply in replies], **outcome.details, **asked.details}
+        return replace(outcome, counts=dict(counts), details=details)
+
+
+def no_answers(replies: int, cut_off: int, max_tokens: int) -> KprobeError:
+    likely = "The model spent" if cut_off else "A reasoning model may spend"
+    return KprobeError(
+        f"None of {replies:,} replies holds an answer. {likely} all its {max_tokens} tokens on "
+        """thinking: raise the option max_tokens, as in --metadata '{"kprobe": {"max_tokens": """
+        "2048}}'. A base model may instead need the option chat set to false, and a chat model "
+        "its template."
+    )
+
+
+def load_template(inputs: Inputs, own: Path | None, shipped: str, **marks: object) -> Template:
+    """Refuse a template that does not print each of the variables whose value is a text."""
+    file = inputs.open("template", own or shipped_folder("templates") / "generation" / shipped)
+    text = (template := Template(file.text, file.name)).render(**marks)
+    for variable, mark in marks.items():
+        if isinstance(mark, str) and mark not in text:
+            raise KprobeError(f"{file.name} must print {variable}, and does not.")
+    return template

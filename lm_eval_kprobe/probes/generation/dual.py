@@ -1,0 +1,98 @@
+"""The dual tests (Zhou et al. 2020), asked as a choice between A and B in both orders."""
+
+import re
+from collections.abc import Sequence
+from typing import get_args
+
+from lm_eval_kprobe.data.choices import Choice
+from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.data.ordering import round_robin
+from lm_eval_kprobe.models.base import Model
+from lm_eval_kprobe.probes.base import Item, Setup
+from lm_eval_kprobe.probes.generation.base import (
+    Questions,
+    ReplyOptions,
+    ReplyProbe,
+    load_template,
+)
+from lm_eval_kprobe.probes.generation.matching import contains, words
+from lm_eval_kprobe.probes.generation.metrics import DUAL
+from lm_eval_kprobe.probes.sentences.dual import Dual, DualOptions, DualSetup, Pair
+from lm_eval_kprobe.stats.outcome import Outcome
+
+_KINDS = get_args(DualSetup.model_fields["test"].annotation)
+# "A" before most words is the article.
+_LETTER = re.compile(
+    r"(?<![\w'])(?:B|A(?! +(?!(?:is|makes|does|because|and|or|nor)\b)\w))(?![\w'])|^\W*[ab]\W*$"
+)
+_UNDECIDED = re.compile(
+    r"\W*(?:both|neither)\b|\W*(?:sentences? )?[AB](?: and| or| &|,) [AB]\b", re.I
+)
+
+
+class GeneratedDualOptions(ReplyOptions, DualOptions):
+    pass
+
+
+class GeneratedDual(ReplyProbe[Pair]):
+    options_type = GeneratedDualOptions
+    metrics = DUAL
+    batch_size = 32
+
+    def __init__(self, setup: Setup, options: GeneratedDualOptions, inputs: Inputs) -> None:
+        self.options = options
+        self._template = load_template(inputs, options.template, "dual.jinja", a="90001", b="90002")
+        if options.pairs or setup.data == "mini":
+            self.items = Dual(DualSetup(data=setup.data), options, inputs).items
+            self.counts = inputs.counts()
+            return
+        self.items = round_robin(
+            [
+                Item(f"{kind}/{item.id}", kind, item.question, item.gold, item.record)
+                for item in Dual(DualSetup(test=kind), options, inputs).items
+            ]
+            for kind in _KINDS
+        )
+
+    def questions(self, model: Model, item: Item[Pair]) -> Questions:
+        orders = [order for half in item.record for order in _orders(half)]
+        return Questions([self._template.render(a=a, b=b) for a, b in orders])
+
+    def judge(self, item: Item[Pair], lines: Sequence[str]) -> Outcome:
+        orders = [order for half in item.record for order in _orders(half)]
+        chosen = [chosen_sentence(*pair) for pair in zip(lines, orders, strict=True)]
+        halves = [chosen[:2], chosen[2:]]
+        predictions = [one if one == other else None for one, other in halves]
+        right, dual_right = (
+            prediction == half.sentences[half.gold]
+            for prediction, half in zip(predictions, item.record, strict=True)
+        )
+        return item.outcome(
+            " / ".join(prediction or "?" for prediction in predictions),
+            {"acc": right, "acc_dual": dual_right, "acc_both": right and dual_right},
+            {
+                "no_choice": chosen.count(None),
+                "order_decided": sum(None not in half and half[0] != half[1] for half in halves),
+            },
+        )
+
+
+def chosen_sentence(line: str, sentences: Sequence[str]) -> str | None:
+    """Return the sentence that a line names by its letter, or else repeats."""
+    if _UNDECIDED.match(line):
+        return None
+    unquoted = line
+    for sentence in sorted(sentences, key=len, reverse=True):  # they may hold a letter themselves
+        unquoted = unquoted.replace(sentence, "")
+    if letter := _LETTER.search(unquoted):
+        return sentences["B" in letter[0].upper()]
+    repeated = [sentence for sentence in sentences if contains(words(line), words(sentence))]
+    # Of two that differ by a word at one end, the longer holds the shorter.
+    longest = max(repeated, key=len, default=None)
+    return (
+        longest if longest and all(contains(words(longest), words(s)) for s in repeated) else None
+    )
+
+
+def _orders(choice: Choice) -> list[Sequence[str]]:
+    return [choice.sentences, choice.sentences[::-1]]
