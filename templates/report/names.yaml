@@ -56,8 +56,19 @@ probes:
   dual:
     asks: Prefer the sentence that makes sense, before and after a small change turns the answer round.
     example: Ice is cold / hot → cold; Ice is not cold / hot → hot
+  generate_lama:
+    asks: Fill in the blank in a fact, with no answers to choose from.
+    example: Chopin was born in ___. → Poland
+  generate_ike: *edit
+  generate_dual:
+    asks: Name the sentence that makes sense, in either order, before and after a small change.
+    example: "A: Ice is cold. B: Ice is hot. → A"
 
 tasks:
+  kprobex_generate_lama: {title: Facts in words (LAMA)}
+  kprobex_generate_ike: {title: Editing in words (IKE)}
+  kprobex_generate_dual: {title: Small changes in words (dual tests)}
+  kprobex_mini_generate: {title: Facts in words (mini set)}
   kprobe_lama_manual:
     title: Facts, one wording (LAMA)
     scale: >-
