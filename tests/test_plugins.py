@@ -140,7 +140,10 @@ def test_classes_from_a_notebook_run_as_they_are(monkeypatch):
         ("import no_such_module", "cannot be loaded .ModuleNotFoundError"),
         ("raise SystemExit('no')", "cannot be loaded .SystemExit"),
         ("It = 3", "is no subclass of lm_eval_kprobe.Probe"),
-        ("from lm_eval_kprobe import Probe\nclass It(Probe): ...", "lacks the method __init__, score"),
+        (
+            "from lm_eval_kprobe import Probe\nclass It(Probe): ...",
+            "lacks the method __init__, score",
+        ),
     ],
 )
 def test_a_broken_plugin_is_named_once_and_stops_only_its_own_task(
