@@ -11,8 +11,10 @@ from harness_run import docs, harness, record
 from lm_eval.api.registry import get_model
 from probing import load_task
 from servers import serving
+from typer.testing import CliRunner
 
 from lm_eval_kprobe import KprobeError, compare, edit, evaluate, load_model, register, report
+from lm_eval_kprobe.cli import app
 from lm_eval_kprobe.harness.adapters import open_model
 
 TASK = "kprobex_mini_generate"
@@ -113,6 +115,19 @@ def test_runs_in_words_are_compared_and_reported(api, tmp_path):
     assert compare(good, bad).verdict == "fail"
     report([good, bad], page := tmp_path / "page.html")
     assert "Models that answer in words" in page.read_text("utf-8")
+
+
+def test_a_check_of_two_chat_apis_says_its_cost_and_fails_the_worse(api, logged):
+    golds = {item.question: item.gold for item in load_task(TASK).probe.items}
+
+    def rule(prompt):
+        is_good = api.requests[-1]["model"] == "good"
+        return golds.get(prompt.split("Sentence: ")[-1].split("\n")[0], "Hi") if is_good else "No"
+
+    api.rule, address = rule, f"base_url={api.root}/v1/chat/completions"
+    models = [f"local-chat-completions:{name},{address}" for name in ("good", "bad")]
+    assert CliRunner().invoke(app, ["check", *models, "--tasks", TASK]).exit_code == 1
+    assert logged.text.count("requests, with roughly") == 2
 
 
 def test_a_completions_server_needs_no_scores_and_gets_one_bos(api, tmp_path):

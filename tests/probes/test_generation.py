@@ -88,7 +88,7 @@ def test_examples_have_five_objects_and_never_give_the_fact_away(own):
 def test_own_aliases_several_objects_and_columns(own):
     table = "Drug,Treats,Also\nAspirin,Pain|Fever,\nInsulin,Diabetes,sugar sickness\n"
     columns = {"subject": "Drug", "object": "Treats", "aliases": "Also"}
-    model = by_subject({"Aspirin": "Fever", "Insulin": "Sugar sickness"})
+    model = by_subject({"Aspirin": "Fever and pain", "Insulin": "Sugar sickness"})
     result = run_task("kprobex_generate_lama", model, **own(table, columns=columns, separator="|"))
     assert (values(result)["acc"], values(result)["acc_filtered"]) == (pytest.approx(2 / 3), 1)
 

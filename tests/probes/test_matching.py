@@ -75,7 +75,7 @@ def test_a_line_must_begin_with_a_name_as_whole_words(line, name):
 
 
 def test_a_list_of_guesses_names_another_but_the_question_s_own_words_do_not():
-    assert PLACES.read("Paris or York", Blank()) == Reading("Paris", names_another=True)
+    assert PLACES.read("Paris or York", Blank()) == Reading("Paris", frozenset({"York"}))
     assert PLACES.read("Paris music", Blank("Ada plays ", " music .")) == Reading("Paris")
 
 

@@ -56,7 +56,7 @@ class GeneratedDual(ReplyProbe[Pair]):
 
     def questions(self, model: Model, item: Item[Pair]) -> Questions:
         orders = [order for half in item.record for order in _orders(half)]
-        return Questions([self._template.render(a=a, b=b) for a, b in orders])
+        return Questions([self._template.render(a=a, b=b).strip() for a, b in orders])
 
     def judge(self, item: Item[Pair], lines: Sequence[str]) -> Outcome:
         orders = [order for half in item.record for order in _orders(half)]

@@ -71,25 +71,26 @@ class GeneratedFacts(ReplyProbe[Fact]):
             if len(examples) == _EXAMPLES:
                 break
         shown = [{"question": other.question, "answer": other.gold} for other in examples.values()]
-        prompt = self._template.render(examples=shown, question=item.question)
+        prompt = self._template.render(examples=shown, question=item.question).strip()
         return Questions([prompt], {"demonstrations_missing": _EXAMPLES - len(shown)})
 
     def judge(self, item: Item[Fact], lines: Sequence[str]) -> Outcome:
         (line,), fact, relation = lines, item.record, self._relations[item.group]
         blank = Blank(*relation.prompt_of(fact).around_object(fact.subject), fact.subject)
-        matcher = self._matcher(item.group)
+        matcher, true = self._matcher(item.group), relation.true_objects(fact)
         if fact.wrong:
-            matcher = Matcher([*relation.true_objects(fact), *fact.wrong], relation.aliases)
+            matcher = Matcher([*true, *fact.wrong], relation.aliases)
         reading = matcher.read(line, blank)
-        named = None if reading.names_another else reading.name
+        hedges = bool(reading.others - true)
+        named = None if hedges else reading.name
         values = {
             "acc": named == fact.object,
-            "acc_filtered": named in relation.true_objects(fact),
+            "acc_filtered": named in true,
         }
         if not is_cued(fact.subject, fact.object):
             values["acc_uncued"] = values["acc"]
         counts = {
-            "several_answers": reading.names_another,
+            "several_answers": hedges,
             "answer_not_first": not reading.name and mentions(line, fact.object, blank),
         }
         return item.outcome(named or line or None, dict(values), dict(counts))

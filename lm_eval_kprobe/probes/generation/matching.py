@@ -73,7 +73,8 @@ class Blank:
 class Reading:
     name: str | None
     """The candidate that the line begins with."""
-    names_another: bool = False
+    others: frozenset[str] = frozenset()
+    """The other candidates that it goes on to name."""
 
 
 class Matcher:
@@ -98,7 +99,7 @@ class Matcher:
         # Not by aliases, among which are everyday words, such as "can" for Canada.
         spans = (rest[start:end] for start, end in combinations(range(len(rest) + 1), 2))
         others = {other for span in spans for _, other in self._own.get(span, ())} - {name}
-        return Reading(name, names_another=bool(others))
+        return Reading(name, frozenset(others))
 
     def _longest_name(self, said: Words, line: str) -> tuple[str | None, int]:
         """So "New York City" is not taken for "New York"."""
