@@ -69,3 +69,11 @@ def test_new_takes_at_most_twelve_times_the_work_for_ten_times_the_relations(tmp
 
     _, fixed = new(1), new(2)
     assert new(1000) - fixed < 12 * (new(100) - fixed)
+
+
+def test_mine_takes_columns(tmp_path):
+    (facts := tmp_path / "facts.csv").write_text("Who,Where,split\nAda,Bath,train\nBo,Rome,test")
+    (corpus := tmp_path / "corpus.txt").write_text("Ada lived near Bath.")
+    flags = ["--method", "middle", "--columns", '{"subject": "Who", "object": "Where"}']
+    printed = kprobe("mine", corpus, "--facts", facts, "-o", tmp_path / "out.jsonl", *flags)
+    assert "[X] lived near [Y]." in printed

@@ -2,7 +2,6 @@
 
 import re
 import shlex
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -58,7 +57,7 @@ def new(
         chosen["prompts"] = prompts
         given = {option: chosen[option] for option in chosen.keys() & FileOptions.names()}
         layout = validated(FileOptions, given, "The option").layout()
-        found = read_prompts(prompts, Inputs(), replace(layout, lenient=True))
+        found = read_prompts(prompts, Inputs(), layout.for_prompts())
         if kind == "facts" and any(len(found.of(relation)) > 1 for relation in found.relations()):
             probe = "lama_ensemble"
 

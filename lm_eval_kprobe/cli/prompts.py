@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 import typer
 from tqdm import tqdm
 
+from lm_eval_kprobe.cli.layout import Columns, MaxBadRecords, Separator, file_options
 from lm_eval_kprobe.cli.output import Output, console, table
 from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.data.cache import require_new
@@ -37,14 +38,18 @@ def mine(
     top: Top = 40,
     seed: Annotated[int, typer.Option(help="Divides the facts, as in the task.")] = 0,
     processes: Annotated[int, typer.Option(min=1)] = 1,
+    columns: Columns = None,
+    separator: Separator = None,
+    max_bad_records: MaxBadRecords = None,
 ) -> None:
     """Mine prompts from the sentences that name both the subject and the object of a fact."""
     from lm_eval_kprobe.mining import mining
 
     _require_prompt_file(output)
     inputs, files = Inputs(), corpus_files(corpus)
-    given = read_prompts(prompts, inputs) if prompts else PromptSet()
-    relations = read_facts(facts, inputs, seed)
+    layout = file_options(columns, separator, max_bad_records).layout()
+    given = read_prompts(prompts, inputs, layout.for_prompts()) if prompts else PromptSet()
+    relations = read_facts(facts, inputs, seed, layout.for_facts())
     if not (training := [fact for divided in relations.values() for fact in divided.train]):
         raise KprobeError(f"{facts} has no training facts. Add some, with the split 'train'.")
     parser = (pipeline or _DEFAULT_PIPELINE) if method == "both" else None
@@ -93,10 +98,12 @@ def paraphrase(
     beams: Annotated[int, typer.Option(min=2, help="Translations in each direction.")] = 7,
     top: Top = 40,
     device: Annotated[str | None, typer.Option(help="Default: a GPU if there is one.")] = None,
+    columns: Columns = None,
+    max_bad_records: MaxBadRecords = None,
 ) -> None:
     """Paraphrase each relation's first prompt by translating it there and back."""
     _require_prompt_file(output)
-    given = read_prompts(prompts, Inputs())
+    given = read_prompts(prompts, Inputs(), file_options(columns, None, max_bad_records).layout())
     translate = beam_translator(translator, beams, device)
     made = []
     for relation in tqdm(given.relations(), unit="relation", leave=False):

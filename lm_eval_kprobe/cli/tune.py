@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 from tqdm import tqdm
 
+from lm_eval_kprobe.cli.layout import Columns, MaxBadRecords, file_options
 from lm_eval_kprobe.cli.loading import ModelArgs, load_lm
 from lm_eval_kprobe.cli.output import console
 from lm_eval_kprobe.common import KprobeError
@@ -38,13 +39,15 @@ def tune(
     sentences: Annotated[Method, typer.Option(help="How a triple is worded.")] = "grammar",
     seed: int = 0,
     model_args: ModelArgs = "",
+    columns: Columns = None,
+    max_bad_records: MaxBadRecords = None,
 ) -> None:
     """Fine-tune a model to find true triples likelier than corrupted ones, and save it."""
     if not (0 < learning_rate < math.inf and 0 <= margin < math.inf):
         raise KprobeError("--learning-rate must be above 0, and --margin 0 or more.")
     with new_folder(output) as folder:
-        inputs = Inputs()
-        pairs = with_corruptions(*true_triples(triples, sentences, inputs), seed)
+        inputs, layout = Inputs(), file_options(columns, None, max_bad_records).layout()
+        pairs = with_corruptions(*true_triples(triples, sentences, inputs, layout), seed)
         drawn = [triple for pair in islice(pairs, steps * batch_size) for triple in pair]
 
         from lm_eval_kprobe.harness.adapters import open_model

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated
@@ -57,9 +57,6 @@ class PromptSet:
 
 def read_prompts(path: Path, inputs: Inputs, layout: Layout | None = None) -> PromptSet:
     """Read a table, a text file with one prompt to a line, or a folder of RELATION.* files."""
-    if layout and layout.lenient:  # it was written for the facts
-        shared = {key: to for key, to in layout.columns.items() if key in ("prompt", "relation")}
-        layout = replace(layout, columns=shared)
     entries = tuple(
         row.model_copy(update={"relation": row.relation or member.relation})
         for member in open_members(path, "prompts", inputs)

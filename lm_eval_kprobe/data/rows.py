@@ -76,8 +76,9 @@ def _named(file: InputFile, grid: Grid, names: Sequence[str]) -> Rows:
             yield place, file.error(place, f"{problem}, and quote one that holds a delimiter.")
         elif all(map(str.__eq__, map(plain, cells), header)):
             warn_once(f"{file.name}: ignoring {place}, which repeats the header.")
-        else:
-            yield place, dict(zip(names, chain(cells, [""] * len(names)), strict=False))
+        else:  # only a sheet's row can be longer than its header
+            named = [*names, ""] if any(cells[len(names) :]) else names
+            yield place, dict(zip(named, chain(cells, [""] * len(names)), strict=False))
 
 
 def _json_rows(file: InputFile) -> Rows:

@@ -1,7 +1,7 @@
 """The one reader of records, which says what it ignores and what it leaves out."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic
 
 from pydantic import ValidationError
@@ -32,6 +32,16 @@ class Layout:
     """None where there is no such option to point to."""
     lenient: bool = False
     """Whether `columns` may name columns that this file lacks, since another file has them."""
+
+    def for_prompts(self) -> "Layout":
+        """Return the share of a file of prompts, where the facts are in a file too."""
+        columns = {key: to for key, to in self.columns.items() if key in ("prompt", "relation")}
+        return replace(self, columns=columns, lenient=True)
+
+    def for_facts(self) -> "Layout":
+        """Return the share of those facts. A column of questions must not displace the prompts."""
+        columns = {key: to for key, to in self.columns.items() if key != "prompt"}
+        return replace(self, columns={"question": None, **columns})
 
 
 class Table(Generic[ModelT]):

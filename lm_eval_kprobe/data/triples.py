@@ -18,7 +18,7 @@ from lm_eval_kprobe.data.text import Text
 PublishedSplit = Literal["test", "dev1"]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Triple:
     relation: str
     head: str

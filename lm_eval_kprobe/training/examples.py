@@ -5,8 +5,9 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from lm_eval_kprobe.common import KprobeError, log
+from lm_eval_kprobe.common import KprobeError, digest, log
 from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.data.tables import Layout
 from lm_eval_kprobe.data.triples import (
     Triple,
     read_labelled_triples,
@@ -20,7 +21,7 @@ _ATTEMPTS = 1000
 
 
 def true_triples(
-    path: Path | None, sentences: Method, inputs: Inputs
+    path: Path | None, sentences: Method, inputs: Inputs, layout: Layout | None = None
 ) -> tuple[list[Triple], set[Triple]]:
     """Return a file's true training triples, or ConceptNet's, and those held out for testing."""
     if path is None:
@@ -30,7 +31,10 @@ def true_triples(
             *read_labelled_triples(inputs, "test", mini=False),
         ]
     else:
-        offered = read_own_triples(inputs.open("triples", path), known_relations(sentences, inputs))
+        file, relations = inputs.open("triples", path), known_relations(sentences, inputs)
+        offered = read_own_triples(file, relations, layout=layout)
+        if layout and layout.columns:  # the file's hash does not say how it was read
+            inputs.record("triples", digest(layout.columns))
         held_out = [triple for triple in offered if triple.split in ("dev", "test")]
         if not held_out:
             log.warning("%s has no dev or test split. Test on other triples than these.", path)

@@ -181,6 +181,12 @@ def test_a_cell_that_a_spreadsheet_made_a_date_of_is_refused(save):
         facts(save("a.xlsx", content))
 
 
+def test_what_else_a_workbook_holds_is_named(save, logged):
+    facts(save("a.xlsx", workbook([["Notes"]], [["Title"], ["sub", "obj"], ["A", "B", "C"]])))
+    for ignored in ("every sheet but", "the rows above the header", "the columns one without a"):
+        assert f"ignoring {ignored}" in logged.text
+
+
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_a_file_over_the_size_limit_is_refused_even_if_zipped(save, monkeypatch, pack):
     for module in (inputs, parsing):

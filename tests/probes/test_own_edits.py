@@ -101,6 +101,7 @@ def test_a_chinese_sentence_is_explained_by_its_characters():
         ),
         ("kprobe_counterfact_base", "edits", {"prompt": "a", "old": "c", "target_new": "b"}),
         ("kprobe_commonsense_pmi", "triples", {"relation": "a", "head": "b", "tail": "c"}),
+        ("kprobe_commonsense_hits", "triples", {"relation": "a", "head": "b", "tail": "c"}),
     ],
 )
 def test_every_kind_of_file_takes_a_layout(tmp_path, task, option, columns):

@@ -158,3 +158,10 @@ def test_bad_facts_are_counted_in_the_run_s_record(files):
     options = files(facts="subject,object\na,b\nc,\nd,e", prompts="[X] in [Y].")
     record = run_task(LAMA, ScriptedModel(noise), max_bad_records=1, **options).record
     assert (record.tested, record.counts) == (2, {"bad_records": 1})
+
+
+def test_a_subject_that_is_too_long_gets_a_short_message(files):
+    options = files(facts=f"subject,object\n{'word ' * 1100},b", prompts="[X] in [Y].")
+    with pytest.raises(KprobeError, match="window") as raised:
+        run_task(LAMA, tiny.scorer("gpt2"), **options)
+    assert len(str(raised.value)) < 500

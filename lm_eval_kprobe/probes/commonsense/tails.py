@@ -16,7 +16,7 @@ from lm_eval_kprobe.data.ordering import hash_order, round_robin
 from lm_eval_kprobe.data.triples import read_known_triples, read_own_triples
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.queries import Floats, Gap, Ranking, Scores
-from lm_eval_kprobe.options import HowMany, Options, first
+from lm_eval_kprobe.options import FileOptions, HowMany, first
 from lm_eval_kprobe.probes.base import Fit, Item, Probe, Setup
 from lm_eval_kprobe.probes.candidates import (
     Answers,
@@ -42,7 +42,7 @@ _OPPOSITES = (
 )
 
 
-class TailOptions(Options):
+class TailOptions(FileOptions):
     triples: Path | None = None
     answers: Answers = "typed"
     test_heads: HowMany = 200
@@ -76,7 +76,9 @@ class TailProbe(Probe[Queries]):
         self._uses: dict[str, Counter[str]] = defaultdict(Counter)
         self.counts: Counter[str] = Counter()
         if options.triples:
-            triples = read_own_triples(inputs.open("triples", options.triples), self._patterns)
+            file = inputs.open("triples", options.triples)
+            triples = read_own_triples(file, self._patterns, layout=options.layout())
+            self.counts.update(inputs.counts())
         else:
             triples = read_known_triples(inputs)
         for triple in triples:

@@ -26,8 +26,8 @@ def load_relations(
     relations, layout = options.relations, options.layout()
     own_prompts = None
     if options.prompts:
-        lenient = replace(layout, lenient=bool(options.facts))
-        own_prompts = read_prompts(options.prompts, inputs, lenient)
+        own_layout = layout.for_prompts() if options.facts else layout
+        own_prompts = read_prompts(options.prompts, inputs, own_layout)
     if not options.facts:
         if own_prompts is None:
             return published(relations)
@@ -36,10 +36,7 @@ def load_relations(
         prompts = {r.name: _own_prompts(r.name, own_prompts) for r in found}
         return [replace(r, manual=prompts[r.name][0], prompts=prompts[r.name][1]) for r in found]
 
-    if own_prompts is not None:  # a column of questions must not displace them unasked
-        columns = {"question": None, **layout.columns}
-        layout = replace(layout, columns={k: v for k, v in columns.items() if k != "prompt"})
-    facts = read_facts(options.facts, inputs, seed, layout)
+    facts = read_facts(options.facts, inputs, seed, layout.for_facts() if own_prompts else layout)
     names = select_relations(facts, relations)
     unworded = [name for name in names if not all(fact.prompt for fact in facts[name].test)]
     if own_prompts is None:
