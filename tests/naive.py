@@ -6,7 +6,7 @@ import torch
 
 @torch.no_grad()
 def _logprobs(lm, tokens):
-    return lm.model(torch.tensor([tokens])).logits[0].float().log_softmax(dim=-1)
+    return lm.model(torch.tensor([tokens], device=lm.device)).logits[0].float().log_softmax(dim=-1)
 
 
 def causal_tokens(lm, context, answer):

@@ -1,5 +1,6 @@
 """Tiny random models, and tokenizers of each style trained on the mini set. Nothing is fetched."""
 
+import os
 import string
 from functools import cache
 from pathlib import Path
@@ -19,6 +20,7 @@ from tokenizers import (
 from lm_eval_kprobe import data, load_model
 from lm_eval_kprobe.harness.adapters import open_model
 
+DEVICE = os.environ.get("KPROBE_TEST_DEVICE", "cpu")
 _TEXT = [path.read_text() for path in sorted((Path(data.__file__).parent / "mini").iterdir())]
 _TEXT += ["Answer Answer Answer Paris turkey " * 20, string.printable]
 _SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -44,6 +46,28 @@ FAMILIES = {
     "bloom": ("bytes", _SIZES),
     "falcon": ("bytes", _SIZES | {"alibi": True}),
     "mamba": ("bytes", {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}),
+    "qwen3_next": (
+        "bytes",
+        _LLAMA
+        | {"layer_types": ["linear_attention", "full_attention"], "mlp_only_layers": [0, 1]}
+        | {"linear_key_head_dim": 8, "linear_num_key_heads": 1}
+        | {"linear_value_head_dim": 8, "linear_num_value_heads": 2},
+    ),
+    "nemotron_h": (
+        "bytes",
+        {name: size for name, size in _LLAMA.items() if name != "num_hidden_layers"}
+        | {"layers_block_type": ["mamba", "attention", "mlp"], "chunk_size": 16, "n_groups": 1}
+        | {"mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 4},
+    ),
+    "gpt_oss": (
+        "bytes",
+        _LLAMA | {"sliding_window": 24, "num_local_experts": 2, "num_experts_per_tok": 2},
+    ),
+    "gemma3_text": (
+        "pieces",
+        _LLAMA | {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]},
+    ),
+    "phi3": ("pieces", _LLAMA),
     "bert": ("words", _ENCODER),
     "modernbert": (
         "masked_bytes",
@@ -103,7 +127,7 @@ def model(family, *, seed=0, style=None, **changes):
         transformers.AutoModelForMaskedLM if family in MASKED else transformers.AutoModelForCausalLM
     )
     torch.manual_seed(seed)
-    return head.from_config(config).eval(), words
+    return head.from_config(config).eval().to(DEVICE), words
 
 
 def lm(family, *, seed=0, style=None, config=None, **model_args):

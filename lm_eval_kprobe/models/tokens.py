@@ -4,7 +4,8 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property, lru_cache
-from itertools import accumulate
+from itertools import accumulate, compress, count
+from operator import ne
 from typing import Any
 
 from lm_eval_kprobe.common import KprobeError, digest
@@ -130,10 +131,8 @@ def require_plain_text(text: str, special_tokens: Collection[str]) -> None:
 
 def shared_length(first: Tokens, second: Tokens) -> int:
     """Return the length of the longest common prefix."""
-    if second[: len(first)] == first:
-        return len(first)
-    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, len(second))
+    differences = compress(count(), map(ne, first, second))
+    return next(differences, min(len(first), len(second)))
 
 
 def split_trailing_space(text: str) -> tuple[str, str]:

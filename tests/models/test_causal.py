@@ -16,8 +16,8 @@ ANSWERS = ("Paris", "South America", "South Africa", "Ouagadougou", "a")
 SHORT = [Gap(text, ANSWERS) for text in ("Kenya is in ", "Kenya lies near ", "Peru is in ", "")]
 LONG = [Gap("The city of Lyon lies in France. " * 6 + gap.before, ANSWERS) for gap in SHORT]
 PACKED = ["gpt2", "llama", "qwen2", "qwen3", "gemma", "gpt_neox", "opt"]
-WINDOWED = ["mistral", "gemma2", "gpt_neo"]
-UNPACKED = ["bloom", "falcon", "mamba"]
+WINDOWED = ["mistral", "gemma2", "gemma3_text", "gpt_neo", "gpt_oss"]
+UNPACKED = ["bloom", "falcon", "mamba", "nemotron_h", "qwen3_next"]
 
 
 def assert_equals_naive(lm, gaps):
@@ -26,17 +26,18 @@ def assert_equals_naive(lm, gaps):
 
 
 def fallback(lm):
-    return open_model(lm).take_notes().get("plain_batches_because")
+    notes = open_model(lm).take_notes()
+    assert "plain_batches_because" not in notes or lm.config.model_type == "mamba"
+    return " ".join(notes.values())
 
 
 @pytest.mark.parametrize("family", PACKED + WINDOWED + UNPACKED)
-def test_every_architecture_equals_the_naive_loop(family, logged):
+def test_every_architecture_equals_the_naive_loop(family):
     lm = tiny.lm(family)
     assert_equals_naive(lm, SHORT)
     assert bool(fallback(lm)) == (family in UNPACKED)
     assert_equals_naive(lm, LONG)
     assert bool(fallback(lm)) == (family not in PACKED)
-    assert logged.text.count("plain batches") == (family not in PACKED)
 
 
 @pytest.mark.slow

@@ -132,8 +132,8 @@ def test_each_task_records_its_own_detours():
     lm = tiny.lm("mistral", config={"sliding_window": 64})
     results = harness(lm, ["kprobex_mini_ike", "kprobex_mini_pmi"], limit=2)
     long, short = (record(results, task)["model"]["settings"] for task in results["samples"])
-    assert "attention window" in long["plain_batches_because"]
-    assert "plain_batches_because" not in short
+    assert "attention window" in long["cached_prefixes_because"]
+    assert "cached_prefixes_because" not in short
 
 
 @pytest.mark.parametrize("batch_size", [1, 2, 4, 16])

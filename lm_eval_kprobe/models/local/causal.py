@@ -10,8 +10,9 @@ from lm_eval_kprobe.models.base import Capability, Origin
 from lm_eval_kprobe.models.causal import CausalModel
 from lm_eval_kprobe.models.encoders import TransformersEncoder
 from lm_eval_kprobe.models.local.checksum import checksum
+from lm_eval_kprobe.models.local.long_rope import LongRope
 from lm_eval_kprobe.models.local.network import Network, RowTooLongError
-from lm_eval_kprobe.models.local.packing import Packing, assess_packing
+from lm_eval_kprobe.models.local.packing import Packing, assess_packing, branching_obstacle
 from lm_eval_kprobe.models.local.rows import Readout
 from lm_eval_kprobe.models.local.tree import PrefixTree
 from lm_eval_kprobe.models.local.weights import Weights, why_unchangeable
@@ -23,7 +24,7 @@ _LONG_ROW_TOKENS = 2048
 
 
 class LocalCausalModel(CausalModel):
-    """Computes each token that texts share once, or uses plain batches where that is unsafe."""
+    """Computes each token that texts share once: in packed rows, or else through its cache."""
 
     def __init__(
         self,
@@ -37,6 +38,7 @@ class LocalCausalModel(CausalModel):
         super().__init__(encoder, origin, prefix=prefix, window=window)
         self.network = network
         self._plain_encoder = encoder
+        self._long_rope = LongRope(network.module)
         self._notes: dict[str, str] = {}
         self._has_warned = False
         self._longest_row_in_memory = sys.maxsize
@@ -69,13 +71,32 @@ class LocalCausalModel(CausalModel):
         return [readout.logprobs for readout in self.read_out(requests)]
 
     def read_out(self, requests: Sequence[Request]) -> list[Readout]:
+        return self._long_rope.read_out(requests, self._read_tree)
+
+    def _read_tree(self, requests: Sequence[Request]) -> list[Readout]:
         if not requests:
             return []
         tree = PrefixTree(requests)
+        obstacle, window = self._packing.obstacle, self._packing.window
+        if not obstacle and window and tree.longest_path > window:
+            obstacle = f"some texts are longer than its attention window of {window} tokens"
+        if not obstacle:
+            return self._read_packed(tree, window or sys.maxsize)
+        if not self._branching_obstacle:
+            self._notes["cached_prefixes_because"] = obstacle
+            return tree.read_branching(self.network)
+        obstacle += f", and {self._branching_obstacle}"
+        if not self._has_warned:
+            log.warning("Scoring this model in plain batches (exact, but slower): %s.", obstacle)
+        self._notes["plain_batches_because"], self._has_warned = obstacle, True
+        return tree.read_plain(self.network)
+
+    def _read_packed(self, tree: PrefixTree, window: int) -> list[Readout]:
+        wanted = min(window, max(_LONG_ROW_TOKENS, 2 * tree.longest_path))
         while True:
-            row_limit = self._row_limit(tree.longest_path)
+            row_limit = max(tree.longest_path, min(wanted, self._longest_row_in_memory))
             try:
-                return tree.read(self.network, row_limit=row_limit)
+                return tree.read_packed(self.network, row_limit)
             except RowTooLongError as error:
                 if error.length <= tree.longest_path:
                     raise
@@ -86,14 +107,6 @@ class LocalCausalModel(CausalModel):
     def _packing(self) -> Packing:
         return assess_packing(self.network, self._plain_encoder)
 
-    def _row_limit(self, longest_path: int) -> int | None:
-        obstacle, window = self._packing.obstacle, self._packing.window
-        if not obstacle and window and longest_path > window:
-            obstacle = f"some texts are longer than its attention window of {window} tokens"
-        if not obstacle:
-            limit = max(_LONG_ROW_TOKENS, 2 * longest_path)
-            return max(longest_path, min(limit, window or limit, self._longest_row_in_memory))
-        if not self._has_warned:
-            log.warning("Scoring this model in plain batches (exact, but slower): %s.", obstacle)
-        self._notes["plain_batches_because"], self._has_warned = obstacle, True
-        return None
+    @cached_property
+    def _branching_obstacle(self) -> str | None:
+        return branching_obstacle(self.network, self._plain_encoder)

@@ -1,28 +1,45 @@
-"""Runs the end of a model only at the positions whose scores are read."""
+"""Runs the end of a model's last block only at the positions whose scores are read."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-_VOCABULARY_SLICE = 16_384
+from lm_eval_kprobe.models.local.device import upload
+from lm_eval_kprobe.models.queries import Ints
+
 # What decoders and BERT's family call a block's MLP, and its attention's query and output.
 _OWN_POSITION_ONLY = {"mlp", "intermediate", "output", "query", "q_proj", "o_proj", "c_proj"}
 
 
-@dataclass(frozen=True)
 class Selection:
-    rows: Tensor
-    columns: Tensor
-    """Counted from the right, since prompt tuning adds positions on the left."""
+    def __init__(self, rows: Ints, columns: Ints) -> None:
+        """Columns count from the right, since prompt tuning adds positions on the left."""
+        self._cells = np.stack([rows, columns])
+        self._uploaded: dict[torch.device, tuple[Tensor, ...]] = {}
+
+    def on(self, device: torch.device) -> tuple[Tensor, ...]:
+        if device not in self._uploaded:  # a model's layers may lie on several
+            self._uploaded[device] = tuple(upload(self._cells, device))
+        return self._uploaded[device]
 
     def of(self, states: Tensor) -> Tensor:
-        return states[self.rows, self.columns]
+        return states[self.on(states.device)]
+
+
+def is_plain(layer: nn.Module | None) -> bool:
+    """Tell a linear layer from a quantised or adapted one, which may not even have a `weight`."""
+    weight = getattr(layer, "weight", None)
+    return (
+        type(layer) in (nn.Linear, Conv1D)
+        and type(weight) is nn.Parameter
+        and weight.is_floating_point()
+        and not hasattr(layer, "quantization_scheme")
+    )
 
 
 def blocks(model: PreTrainedModel) -> nn.ModuleList:
@@ -38,9 +55,7 @@ def final_layers(model: PreTrainedModel) -> list[nn.Module]:
         module
         for block in blocks(model)[-1:]
         for name, module in block.named_modules()
-        if _OWN_POSITION_ONLY.intersection(name.split("."))
-        and type(module) in (nn.Linear, Conv1D)
-        and type(module.weight) is nn.Parameter
+        if _OWN_POSITION_ONLY.intersection(name.split(".")) and is_plain(module)
     ]
 
 
@@ -59,7 +74,7 @@ def narrowed_layers(layers: Sequence[nn.Module], selection: Selection) -> Iterat
         if layer not in shapes:
             return output
         whole = output.new_zeros((*shapes.pop(layer), output.shape[-1]))
-        whole[selection.rows, selection.columns] = output
+        whole[selection.on(whole.device)] = output
         return whole
 
     with ExitStack() as hooks:
@@ -67,54 +82,3 @@ def narrowed_layers(layers: Sequence[nn.Module], selection: Selection) -> Iterat
             hooks.enter_context(layer.register_forward_pre_hook(before))
             hooks.enter_context(layer.register_forward_hook(after))
         yield
-
-
-@contextmanager
-def narrowed_head(
-    model: PreTrainedModel, selection: Selection, dtype: torch.dtype
-) -> Iterator[list[Tensor]]:
-    """Make the output layer compute only the selected positions.
-
-    Hooks keep whatever the model does to its logits afterwards, such as soft-capping. The yielded
-    list stays empty if the model does not call the layer on a batch of rows.
-    """
-    layer, widen = model.get_output_embeddings(), _widens(model, dtype)
-    selected: list[Tensor] = []
-
-    def before(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor | None:
-        if args[0].dim() != 3:
-            return None
-        selected.append(selection.of(args[0])[None])
-        return selected[0][:, :1] if widen else selected[0]
-
-    def after(linear: Any, *_: object) -> Tensor | None:
-        if not (widen and selected):
-            return None
-        states = selected[0].to(linear.weight.device, torch.float32)
-        logits = states.new_empty((*states.shape[:2], linear.out_features))
-        with torch.autocast(states.device.type, enabled=False):
-            for start in range(0, linear.out_features, _VOCABULARY_SLICE):
-                words = slice(start, start + _VOCABULARY_SLICE)
-                logits[..., words] = states @ linear.weight[words].float().T
-        return logits if linear.bias is None else logits.add_(linear.bias)
-
-    with ExitStack() as hooks:
-        if layer is not None:
-            hooks.enter_context(layer.register_forward_pre_hook(before))
-            hooks.enter_context(layer.register_forward_hook(after))
-        yield selected
-
-
-def _widens(model: PreTrainedModel, dtype: torch.dtype) -> bool:
-    """Tell whether to compute the logits in float32, since half-precision ones often tie.
-
-    An output layer that is quantised, adapted, sharded or offloaded keeps its own code.
-    """
-    layer = model.get_output_embeddings()
-    return (
-        dtype in (torch.float16, torch.bfloat16)
-        and type(layer) is nn.Linear
-        and type(layer.weight) is nn.Parameter
-        and not layer.weight.is_meta
-        and layer.out_features == model.config.get_text_config().vocab_size
-    )

@@ -1,8 +1,8 @@
 """Deals rows of tokens into passes that fit in memory, and reads their log-probabilities."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
@@ -10,11 +10,17 @@ from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 from transformers import PreTrainedModel
 
 from lm_eval_kprobe.common import KprobeError, log
-from lm_eval_kprobe.models.local.forward import forward
+from lm_eval_kprobe.data.ordering import grouped
+from lm_eval_kprobe.models.local.device import upload
+from lm_eval_kprobe.models.local.forward import Forward, Pass
 from lm_eval_kprobe.models.local.narrowing import final_layers
+from lm_eval_kprobe.models.local.past import Past
 from lm_eval_kprobe.models.local.rows import Readout, Row
+from lm_eval_kprobe.models.queries import Ints
 
 DEFAULT_TOKENS_PER_PASS = 1024
+_TOKENS_PER_RUNNING_STATE = 16
+_CACHED_TOKENS_PER_TOKEN = 8
 # As a share of the largest logit.
 _ROUNDING = {torch.float16: 2e-3, torch.bfloat16: 2e-2}
 _FULL_PRECISION_ROUNDING = 1e-5
@@ -62,83 +68,108 @@ class Network:
     def parameters(self) -> int:
         return int(self.module.num_parameters())
 
+    @torch.no_grad()
     def read(self, rows: Sequence[Row], *, causal: bool) -> list[Readout]:
         """Answer the rows, which must be all trees or all plain."""
-        readouts: dict[int, Readout] = {}
+        if not rows:
+            return []
         with evaluating(self.module):
-            while waiting := {i: row for i, row in enumerate(rows) if i not in readouts}:
-                # Padding on the right cannot reach a causal model's scores. A masked one may leak.
-                for batch in self._batches(waiting, may_pad=causal):
-                    results = self._read_or_halve([rows[index] for index in batch], causal)
-                    if results is None:
-                        break
-                    readouts.update(zip(batch, results, strict=True))
-        return [readouts[index] for index in range(len(rows))]
+            if self._final_layers is None:
+                self._final_layers = self._checked_final_layers(causal)
+            forward = self.forward(causal, self._final_layers)
+            following = grouped(range(len(rows)), lambda index: rows[index].parent)
+            batches, scores = zip(
+                *self._passes(forward, rows, following, [None], None), strict=True
+            )
+        # Only this waits for the device. So far, each pass was prepared while the last one ran.
+        logprobs, below_best = torch.cat(scores, dim=1).cpu().numpy().astype(np.float64)
+        order = list(chain.from_iterable(batches))
+        found = Readout(logprobs, below_best == 0).split([len(rows[i].targets) for i in order])
+        return [found[place] for place in np.argsort(order)]
 
     def logits(self, rows: Sequence[Row]) -> torch.Tensor:
         """Return a line for each read, with gradients. Rows are plain, with rising columns."""
-        return forward(self.module, rows, causal=True, autocast=self._autocast)[0]
+        return self.forward(causal=True)(rows).logits
 
-    def _batches(self, rows: dict[int, Row], *, may_pad: bool) -> Iterator[list[int]]:
-        batch: list[int] = []
-        width = 0
-        for index in sorted(rows, key=lambda index: -len(rows[index].tokens)):
-            length = len(rows[index].tokens)
-            if batch and (
-                length < (0.75 * width if may_pad else width)
-                or width * (len(batch) + 1) > self._tokens_per_pass
-            ):
-                yield batch
-                batch = []
-            if not batch:
-                width = length
-            batch.append(index)
-        if batch:
-            yield batch
+    def forward(self, causal: bool, final_layers: Sequence[torch.nn.Module] = ()) -> Forward:
+        return Forward(
+            self.module, causal=causal, autocast=self._autocast, final_layers=final_layers
+        )
 
-    def _read_or_halve(self, rows: Sequence[Row], causal: bool) -> list[Readout] | None:
+    def _passes(
+        self,
+        forward: Forward,
+        rows: Sequence[Row],
+        following: Mapping[int | None, Sequence[int]],
+        parents: Sequence[int | None],
+        past: Past | None,
+    ) -> Iterator[tuple[list[int], torch.Tensor]]:
+        """Run all that follows the parents, which are the lines of `past`. Yield rows' scores."""
+        line_of = {row: line for line, parent in enumerate(parents) for row in following[parent]}
+        for keep, alike in grouped(line_of, following.__contains__).items():
+            waiting = sorted(alike, key=lambda index: -len(rows[index].tokens))
+            # Padding on the right cannot reach a causal model's scores, but it spoils its state.
+            # A masked model may leak.
+            least_share = 0.75 if forward.causal and not keep else 1
+            while waiting:
+                width = len(rows[waiting[0]].tokens)
+                load = width + (_state_load(past) if past or keep else 0)
+                fitting = waiting[: max(1, self._tokens_per_pass // load)]
+                batch = [i for i in fitting if len(rows[i].tokens) >= least_share * width]
+                lines = [line_of[index] for index in batch]
+                done = self._attempt(forward, [rows[index] for index in batch], past, lines, keep)
+                if done is None:
+                    self._halve(len(batch), width, load)
+                    continue
+                del waiting[: len(batch)]
+                yield batch, done[0]
+                if keep:
+                    yield from self._passes(forward, rows, following, batch, done[1])
+                del done  # or its state would stay in memory during the next pass
+
+    def _attempt(
+        self, forward: Forward, rows: list[Row], past: Past | None, lines: list[int], keep: bool
+    ) -> tuple[torch.Tensor, Past | None] | None:
+        """Return None if memory runs out."""
         try:
-            return self._read_batch(rows, causal)
+            done = forward(rows, past and past.branch(lines, self.module.device), keep)
+            return _scores(done, np.concatenate([row.targets for row in rows])), done.past
         except RuntimeError as error:
-            if not (isinstance(error, torch.OutOfMemoryError) or should_reduce_batch_size(error)):
-                raise
-        # Outside the handler, whose traceback keeps the failed pass's tensors alive.
+            if isinstance(error, torch.OutOfMemoryError) or should_reduce_batch_size(error):
+                return None
+            raise
+
+    def _halve(self, rows: int, width: int, load: int) -> None:
         clear_device_cache(garbage_collection=True)
-        width = len(rows[0].tokens)
-        self._tokens_per_pass = min(self._tokens_per_pass, len(rows) * width // 2)
-        if len(rows) == 1:
+        self._tokens_per_pass = min(self._tokens_per_pass, rows * load // 2)
+        if rows == 1:
             raise RowTooLongError(width)
         log.warning("Out of memory. Going on with %d tokens per pass.", self._tokens_per_pass)
-        return None
 
     def _checked_final_layers(self, causal: bool) -> list[torch.nn.Module]:
         """Return none if the model mixes positions after them, as a looped one does."""
         row = Row(range(10, 18), columns=np.array([7]), targets=np.array([0]))
-        run = partial(forward, self.module, [row], causal=causal, autocast=self._autocast)
+        whole = self.forward(causal)([row]).logits
         layers = final_layers(self.module)
-        whole, narrow = (run(final_layers=skipping)[0] for skipping in ((), layers))
+        narrow = self.forward(causal, layers)([row]).logits
         rounding = _ROUNDING.get(self.dtype, _FULL_PRECISION_ROUNDING) * whole.abs().max()
         if (whole - narrow).abs().max() <= rounding:
             return layers
         log.info("This model's last layer runs at every position: a self-check says that it must.")
         return []
 
-    @torch.no_grad()
-    def _read_batch(self, rows: Sequence[Row], causal: bool) -> list[Readout]:
-        if self._final_layers is None:
-            self._final_layers = self._checked_final_layers(causal)
-        logits, places = forward(
-            self.module,
-            rows,
-            causal=causal,
-            autocast=self._autocast,
-            final_layers=self._final_layers,
-        )
-        targets = torch.from_numpy(np.concatenate([row.targets for row in rows])).to(logits.device)
-        chosen, best = logits[places, targets], logits.amax(dim=-1)
-        # In place, since the logits are the largest tensor of the pass.
-        log_norm = logits.sub_(best[:, None]).exp_().sum(dim=-1).log()
-        below_best = chosen - best[places]
-        logprobs = (below_best - log_norm[places]).cpu().numpy().astype(np.float64)
-        readout = Readout(logprobs, is_greedy=(below_best == 0).cpu().numpy())
-        return readout.split([len(row.targets) for row in rows])
+
+def _state_load(past: Past | None) -> int:
+    """Estimate the memory that a row's cached state takes, in tokens of a pass."""
+    return _TOKENS_PER_RUNNING_STATE + (past.length if past else 0) // _CACHED_TOKENS_PER_TOKEN
+
+
+def _scores(done: Pass, targets: Ints) -> torch.Tensor:
+    """Return the targets' log-probabilities, and how far each lies below the best token."""
+    logits = done.logits
+    places, tokens = upload(np.stack([done.places, targets]), logits.device)
+    chosen, best = logits[places, tokens], logits.amax(dim=-1)
+    # In place, since the logits are the largest tensor of the pass.
+    log_norm = logits.sub_(best[:, None]).exp_().sum(dim=-1).log()
+    below_best = chosen - best[places]
+    return torch.stack([below_best - log_norm[places], below_best])

@@ -1,23 +1,28 @@
-"""Decides whether, and up to what length, a model can run a prefix tree in one row."""
+"""Decides whether a model can run a prefix tree in one row, or else from its cached state."""
 
-import inspect
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from transformers import PreTrainedModel
 
+from lm_eval_kprobe.common import first_line
 from lm_eval_kprobe.models.answers import AnswerTokens, Request
+from lm_eval_kprobe.models.local.forward import takes_positions
 from lm_eval_kprobe.models.local.network import Network
-from lm_eval_kprobe.models.local.rows import Readout
+from lm_eval_kprobe.models.local.rows import Readout, Row
 from lm_eval_kprobe.models.local.tree import PrefixTree
-from lm_eval_kprobe.models.tokens import TextEncoder
+from lm_eval_kprobe.models.tokens import TextEncoder, Tokens
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _WINDOW_SETTINGS = ("sliding_window", "window_size", "attention_chunk_size")
 # Mean gap per token. Rounding stays well below these; a leak between branches is far above.
 _TOLERANCE = {torch.float16: 0.05, torch.bfloat16: 0.2}
 _FULL_PRECISION_TOLERANCE = 5e-3
+_REJECTIONS = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+_CHECK_TOKENS = 16
 _CHECK_TEXTS = (
     "The river that flows through the old town froze over last winter.",
     "The river that we crossed by boat was wider than the map had shown.",
@@ -36,10 +41,41 @@ class Packing:
 
 def assess_packing(network: Network, encoder: TextEncoder) -> Packing:
     model = network.module
-    if hasattr(model, "get_base_model"):  # a PEFT wrapper hides the signature of forward
-        model = model.get_base_model()
     window = _attention_window(model)
-    return Packing(_design_obstacle(model) or _failed_check(network, encoder, window), window)
+    length = min(_CHECK_TOKENS, max(2, window // 2)) if window else _CHECK_TOKENS
+    texts = [tokens[:length] for tokens in encoder.encode(_CHECK_TEXTS)]
+    obstacle = _design_obstacle(model) or _failed_check(
+        network,
+        _tree(encoder, texts),
+        "packed rows",
+        lambda tree: tree.read_packed(network, window or sys.maxsize),
+    )
+    return Packing(obstacle, window)
+
+
+def branching_obstacle(network: Network, encoder: TextEncoder) -> str | None:
+    """Tell why rows cannot go on from the model's cached state, if they cannot."""
+    texts = [tokens[:_CHECK_TOKENS] for tokens in encoder.encode(_CHECK_TEXTS)]
+    # Models have other code for one new token than for several.
+    texts += [(*texts[0][:-3], *text[-2:]) for text in texts[1:]]
+    return _failed_check(
+        network,
+        _tree(encoder, texts),
+        "rows that go on from its cache",
+        lambda tree: tree.read_branching(network, least_saving=0),
+    ) or _forgotten_state(network)
+
+
+@torch.no_grad()
+def _forgotten_state(network: Network) -> str | None:
+    """Spoil the running state, which must show. Half precision's rounding could hide its loss."""
+    forward, rows = network.forward(causal=True), [Row.continuing((10, 11, 12), (13,))]
+    past = forward(rows, keep=True).past
+    assert past
+    spoilt = [tensor.fill_(torch.nan) for kind, tensor in past.tensors() if "recurrent" in kind]
+    if spoilt and not forward(rows, past).logits.isnan().any():
+        return "it forgets its cached state when it is given several tokens"
+    return None
 
 
 def _design_obstacle(model: PreTrainedModel) -> str | None:
@@ -49,7 +85,7 @@ def _design_obstacle(model: PreTrainedModel) -> str | None:
         return "it has layers with a running state, which no mask can split"
     if getattr(config, "alibi", False):
         return "its ALiBi biases follow the place in the row"
-    if "position_ids" not in inspect.signature(model.forward).parameters:
+    if not takes_positions(model):
         return "it takes no position ids"
     if (kernel := config._attn_implementation) not in ("eager", "sdpa"):
         return f"its attention kernel, {kernel}, takes no dense mask"
@@ -65,17 +101,20 @@ def _attention_window(model: PreTrainedModel) -> int | None:
     return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None)
 
 
-def _failed_check(network: Network, encoder: TextEncoder, window: int | None) -> str | None:
+def _tree(encoder: TextEncoder, texts: Sequence[Tokens]) -> PrefixTree:
+    return PrefixTree([Request(encoder.opening + t[:1], AnswerTokens([t[1:]])) for t in texts])
+
+
+def _failed_check(
+    network: Network, tree: PrefixTree, rows: str, read: Callable[[PrefixTree], list[Readout]]
+) -> str | None:
     """Score a few branching sentences both ways."""
-    length = min(16, max(2, window // 2)) if window else 16
-    texts = [tokens[:length] for tokens in encoder.encode(_CHECK_TEXTS)]
-    tree = PrefixTree([Request(encoder.opening + t[:1], AnswerTokens([t[1:]])) for t in texts])
-    plain = Readout.join(tree.read(network, row_limit=None)).logprobs
+    plain = Readout.join(tree.read_plain(network)).logprobs
     try:
-        packed = tree.read(network, row_limit=window or len(plain) * 2)
-    except (AssertionError, IndexError, RuntimeError, TypeError, ValueError) as error:
-        return f"it rejects a packed row ({type(error).__name__}: {error})"
-    gap = np.abs(Readout.join(packed).logprobs - plain).mean()
+        fast = Readout.join(read(tree)).logprobs
+    except _REJECTIONS as error:
+        return f"it rejects {rows} ({type(error).__name__}: {first_line(error)})"
+    gap = np.abs(fast - plain).mean()
     if not gap <= _TOLERANCE.get(network.dtype, _FULL_PRECISION_TOLERANCE):
-        return f"packed and plain scores differ by {gap:.2g} per token in a self-check"
+        return f"{rows} are off by {gap:.2g} per token in a self-check"
     return None

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -18,6 +19,8 @@ class Row:
     targets: Ints
     depths: Sequence[int] | None = None
     """Set if the row is a tree in depth-first order: each token's distance from its root."""
+    parent: int | None = None
+    """The number of the row that this one continues, from the state that the model cached."""
 
     @staticmethod
     def continuing(context: Tokens, answer: Tokens) -> "Row":
@@ -48,5 +51,5 @@ class Readout:
         return Readout(self.logprobs[order], self.is_greedy[order])
 
     def split(self, sizes: Sequence[int]) -> list["Readout"]:
-        cuts = np.cumsum(sizes)[:-1]
-        return list(map(Readout, np.split(self.logprobs, cuts), np.split(self.is_greedy, cuts)))
+        spans = pairwise(accumulate(sizes, initial=0))
+        return [Readout(self.logprobs[a:b], self.is_greedy[a:b]) for a, b in spans]

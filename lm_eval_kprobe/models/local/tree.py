@@ -1,13 +1,14 @@
 """A prefix tree of token sequences, cut into rows that a causal model can run."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from itertools import chain, count, pairwise
 
 import numpy as np
 
 from lm_eval_kprobe.models.answers import Request
 from lm_eval_kprobe.models.local.network import Network
 from lm_eval_kprobe.models.local.rows import Readout, Row
-from lm_eval_kprobe.models.queries import Ints
+from lm_eval_kprobe.models.tokens import Tokens, shared_length
 
 _ROOT = -1
 # Attention costs the square of a row's length, so short rows are best unless they repeat much.
@@ -15,6 +16,11 @@ _PREFERRED_ROW_TOKENS = 256
 _ROW_TOKENS_PER_REPEATED_TOKEN = 8
 # A shorter last row would need a pass of its own, and that reads all the weights again.
 _SHORTEST_LAST_ROW = 64
+# Fewer saved tokens do not pay for the copies of the state, nor for the passes that it adds.
+_LEAST_SAVING = 16
+
+_Cut = tuple[list[int], int | None]
+"""A row's nodes, and the number of the row that it continues."""
 
 
 class PrefixTree:
@@ -24,54 +30,66 @@ class PrefixTree:
         self._tokens: list[int] = []
         self._depths: list[int] = []
         self._children: dict[int, dict[int, int]] = {_ROOT: {}}
+        self._last_context: Tokens = ()
+        self._last_path = [_ROOT]
         # Each answer token is read off the node that precedes it.
-        self._read_nodes = np.concatenate([self._insert(request) for request in requests])
-        self._targets = np.concatenate([request.targets for request in requests])
-        self._request_sizes = [len(request.targets) for request in requests]
+        self._read_nodes = np.fromiter(chain.from_iterable(map(self._insert, requests)), np.intp)
+        targets = [request.targets for request in requests]
+        self._targets, self._request_sizes = np.concatenate(targets), list(map(len, targets))
         self.longest_path = max(self._depths) + 1
 
-    def read(self, network: Network, *, row_limit: int | None) -> list[Readout]:
-        """Score the tokens that the requests ask for.
+    def read_packed(self, network: Network, row_limit: int) -> list[Readout]:
+        """Run whole subtrees as rows of up to `row_limit` tokens."""
+        return self._read(network, [(nodes, None) for nodes in self._cut(row_limit)], packed=True)
 
-        Rows are packed trees of up to `row_limit` tokens, or one path each if it is None.
-        """
-        node_rows = list(self._cut(row_limit))
+    def read_branching(self, network: Network, least_saving: int = _LEAST_SAVING) -> list[Readout]:
+        """Run a prefix once, and its branches from its state, wherever that saves enough tokens."""
+        return self._read(network, list(self._paths(self._forks(least_saving))), packed=False)
+
+    def read_plain(self, network: Network) -> list[Readout]:
+        """Run each path from its start."""
+        return self._read(network, list(self._paths(forks=())), packed=False)
+
+    def _read(self, network: Network, cuts: Sequence[_Cut], *, packed: bool) -> list[Readout]:
         row_of = np.empty(len(self._tokens), dtype=np.intp)
         column_of = np.empty_like(row_of)
-        for number, nodes in enumerate(node_rows):
+        for number, (nodes, _) in enumerate(cuts):
             row_of[nodes], column_of[nodes] = number, np.arange(len(nodes))
 
         order = np.argsort(row_of[self._read_nodes], kind="stable")
-        row_sizes = np.bincount(row_of[self._read_nodes], minlength=len(node_rows))
+        read_nodes, targets = self._read_nodes[order], self._targets[order]
+        bounds = np.searchsorted(row_of[read_nodes], np.arange(len(cuts) + 1)).tolist()
         rows = [
             Row(
                 tokens=[self._tokens[node] for node in nodes],
-                columns=column_of[self._read_nodes[reads]],
-                targets=self._targets[reads],
-                depths=[self._depths[node] for node in nodes] if row_limit else None,
+                columns=column_of[read_nodes[start:end]],
+                targets=targets[start:end],
+                depths=[self._depths[node] for node in nodes] if packed else None,
+                parent=parent,
             )
-            for nodes, reads in zip(node_rows, np.split(order, row_sizes.cumsum()), strict=False)
-            if len(reads)
+            for (nodes, parent), (start, end) in zip(cuts, pairwise(bounds), strict=True)
         ]
         in_row_order = Readout.join(network.read(rows, causal=True))
         return in_row_order.take(np.argsort(order)).split(self._request_sizes)
 
-    def _insert(self, request: Request) -> Ints:
+    def _insert(self, request: Request) -> list[int]:
         """Add the context and the stems that are asked. Return the node before each target."""
-        end = _ROOT
-        for token in request.context:
-            end = self._child(end, token)
-        stems, asked = request.answers.stems[0], request.stems
-        nodes = {0: end}
-
-        def node_of(stem: int) -> int:
-            if stem not in nodes:
-                earlier, token = stems[stem - 1]
-                nodes[stem] = self._child(node_of(earlier), token)
-            return nodes[stem]
-
-        distinct, places = np.unique(asked, return_inverse=True)
-        return np.array([node_of(stem) for stem in distinct.tolist()], dtype=np.intp)[places]
+        shared, path = shared_length(self._last_context, request.context), self._last_path
+        del path[shared + 1 :]
+        for token in request.context[shared:]:
+            path.append(self._child(path[-1], token))
+        self._last_context = request.context
+        stems, asked = request.answers.stems[0], request.stems.tolist()
+        nodes = {0: path[-1]}
+        for stem in dict.fromkeys(asked):
+            missing = []
+            while stem not in nodes:
+                missing.append(stem)
+                stem = stems[stem - 1][0]
+            node = nodes[stem]
+            for later in reversed(missing):
+                node = nodes[later] = self._child(node, stems[later - 1][1])
+        return list(map(nodes.__getitem__, asked))
 
     def _child(self, parent: int, token: int) -> int:
         node = self._children[parent].setdefault(token, len(self._tokens))
@@ -81,7 +99,37 @@ class PrefixTree:
             self._children[node] = {}
         return node
 
-    def _cut(self, row_limit: int | None) -> Iterator[list[int]]:
+    def _forks(self, least_saving: int) -> set[int]:
+        """Choose the nodes at which the model's state is kept. A child follows its parent."""
+        unbranched = [1] * len(self._tokens)  # the tokens since the last node that branches
+        for node in range(len(self._tokens)):
+            if len(children := self._children[node].values()) == 1:
+                unbranched[next(iter(children))] += unbranched[node]
+        forks, rows_through = set(), [1] * len(self._tokens)
+        for node in reversed(range(len(self._tokens))):
+            children = self._children[node].values()
+            rows = sum(rows_through[child] for child in children) or 1
+            if len(children) > 1 and (rows - 1) * unbranched[node] >= least_saving:
+                forks.add(node)
+            else:
+                rows_through[node] = rows
+        return forks
+
+    def _paths(self, forks: Collection[int]) -> Iterator[_Cut]:
+        """Yield the path to each fork and each leaf, from the fork before it."""
+        path: list[int] = []
+        numbers = count()
+        pending: list[tuple[int, int, int | None]]
+        pending = [(node, 0, None) for node in self._children[_ROOT].values()]
+        while pending:
+            node, start, parent = pending.pop()
+            path[self._depths[node] :] = [node]
+            if node in forks or not self._children[node]:
+                yield path[start:], parent
+                start, parent = len(path), next(numbers)
+            pending.extend((child, start, parent) for child in self._children[node].values())
+
+    def _cut(self, row_limit: int) -> Iterator[list[int]]:
         """Walk depth first. A new row starts with the ancestors of its first new node."""
         row: list[int] = []
         path: list[int] = []
@@ -90,13 +138,13 @@ class PrefixTree:
             node = pending.pop()
             pending.extend(reversed(self._children[node].values()))
             depth = self._depths[node]
-            is_new_branch = depth < len(path)
-            del path[depth:]
-            enough = max(_PREFERRED_ROW_TOKENS, _ROW_TOKENS_PER_REPEATED_TOKEN * depth)
-            worth_cutting = row_limit is None or (
-                len(row) >= enough and remaining >= _SHORTEST_LAST_ROW
+            is_worth_cutting = (
+                depth < len(path)  # a new branch
+                and len(row) >= max(_PREFERRED_ROW_TOKENS, _ROW_TOKENS_PER_REPEATED_TOKEN * depth)
+                and remaining >= _SHORTEST_LAST_ROW
             )
-            if (is_new_branch and worth_cutting) or len(row) == row_limit:
+            del path[depth:]
+            if is_worth_cutting or len(row) == row_limit:
                 yield row
                 row = path.copy()
             row.append(node)
