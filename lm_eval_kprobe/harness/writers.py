@@ -42,7 +42,7 @@ def writer_for(lm: LM) -> Writer:
         return Writer(ask, count_tokens=lambda text: len(lm.tok_encode(text)), window=window)
     return Writer(
         ask,
-        as_turn=partial(_as_turn, lm) if tokenizer.chat_template else None,
+        as_turn=partial(_as_turn, lm) if getattr(tokenizer, "chat_template", None) else None,
         count_tokens=lambda text: len(tokenizer.encode(text, verbose=False)),
         window=window,
         reply_shares_window=not is_seq2seq(lm),
@@ -52,7 +52,8 @@ def writer_for(lm: LM) -> Writer:
 
 def _as_turn(lm: LM, prompt: str) -> str:
     turns = [{"role": "user", "content": prompt}]
-    if isinstance(lm, TemplateAPI):  # its own method may leave the template to the server
+    # An API's method may leave the template to the server, and some backends have no method.
+    if isinstance(lm, TemplateAPI) or type(lm).apply_chat_template is LM.apply_chat_template:
         return str(
             lm.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
         )

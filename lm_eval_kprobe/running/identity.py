@@ -12,12 +12,11 @@ from lm_eval_kprobe.common import digest, warn_once
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.queries import Gap
 from lm_eval_kprobe.models.transcript import Transcript
-from lm_eval_kprobe.models.writing import Decoding
-from lm_eval_kprobe.probes.generation.base import no_answers
-from lm_eval_kprobe.probes.generation.matching import answer_line
+from lm_eval_kprobe.models.writing import Decoding, Reply
 from lm_eval_kprobe.running.cache import CacheSection, Store
 
 T = TypeVar("T")
+Vet = Callable[[Sequence[Reply]], None]
 
 # The first has no context, so its score depends on the prefix token.
 _GAPS = (
@@ -34,29 +33,31 @@ _GAPS = (
     Gap("The native language of Pablo Neruda is ", ("Spanish", "English or French"), "."),
     Gap("Sorry, but I ", ("cannot help with that request", "ate your sandwich"), "."),
 )
-# Open questions, on which even two close models soon part ways.
+# Open questions, on which even two close models soon part ways, and one that needs no thought.
 _PROMPTS = (
     "Three unusual uses of a brick are",
     "The old lighthouse keeper opened the letter and",
     "A good name for a bakery on the moon would be",
     "Das Beste an einer langen Zugfahrt ist",
-    "In a few words, tides are caused by",
     "The next line of the poem 'Rain on a tin roof' is",
+    "The opposite of cold is",
 )
 _BESIDE_WEIGHTS = 2
 _ROUNDING = 1e-3
 _NOISE_ALLOWED = 3
 
 
-def fingerprint(model: Model, store: Store | None, decoding: Decoding | None = None) -> str:
-    """`decoding` says how to ask a model that gives no scores."""
+def fingerprint(
+    model: Model, store: Store | None, decoding: Decoding | None = None, vet: Vet | None = None
+) -> str:
+    """`decoding` says how to ask a model that gives no scores, and `vet` may refuse its replies."""
     if isinstance(model, Transcript):  # it stands in for a model, and would list these questions
         return ""
     weights = model.weights_hash()
     if decoding and model.lacks("scores"):
         if weights:
             return digest([weights, _replies(model, _PROMPTS[:_BESIDE_WEIGHTS], decoding)])
-        return _by_replies(model, store, decoding)
+        return _by_replies(model, store, decoding, vet)
     if weights:
         # Scores too, since a configuration or an adapter can change them with the same weights.
         return digest([weights, np.round(_scores(model, _GAPS[:_BESIDE_WEIGHTS]), 3).tolist()])
@@ -69,11 +70,10 @@ def fingerprint(model: Model, store: Store | None, decoding: Decoding | None = N
     return digest(np.round(scores, 3).tolist())
 
 
-def _by_replies(model: Model, store: Store | None, decoding: Decoding) -> str:
+def _by_replies(model: Model, store: Store | None, decoding: Decoding, vet: Vet | None) -> str:
     replies = model.writer.write(_PROMPTS, decoding)
-    # Stop before a run is paid for in which the model never gets to an answer.
-    if decoding.chat and not any(answer_line(reply)[0] for reply in replies):
-        raise no_answers(len(replies), sum(r.cut_off for r in replies), decoding.max_tokens)
+    if vet:
+        vet(replies)
     texts = [reply.text for reply in replies]
     if store is not None:
         allowed = _NOISE_ALLOWED * _unlike(texts, _replies(model, _PROMPTS, decoding))

@@ -51,8 +51,9 @@ class Runner:
         model = self.check(plan)
         if isinstance(plan.task.probe, ReplyProbe):  # its requests may be paid for
             self._announce(plan, model)
-        record = self._record(model, _decoding(plan.task.probe, model))
-        return TaskRun(plan, model, record, self._store, self._ranks, fits)
+        return TaskRun(
+            plan, model, self._record(model, plan.task.probe), self._store, self._ranks, fits
+        )
 
     def run(self, plans: Sequence[Plan]) -> list[Result]:
         """Run whole plans. If any of them cannot run, none does."""
@@ -79,12 +80,17 @@ class Runner:
                 log.warning("%s: %s", plan.name, caution)
         return result
 
-    def _record(self, model: Model, decoding: Decoding | None) -> ModelRecord:
+    def _record(self, model: Model, probe: Probe[Any]) -> ModelRecord:
+        decoding, vet = None, None
+        if isinstance(probe, ReplyProbe):
+            decoding, vet = probe.decoding(model), probe.require_answers
+        elif _only_writes(probe):
+            decoding = Decoding(chat=model.writer.only_chats)
         if (model, decoding) not in self._records:
             self._records[model, decoding] = ModelRecord(
                 name=model.name,
                 kind="generative" if decoding else model.kind,
-                fingerprint=fingerprint(model, self._store, decoding),
+                fingerprint=fingerprint(model, self._store, decoding, vet),
                 settings=model.settings() | (model.writer.settings(decoding) if decoding else {}),
                 parameters=model.parameters(),
             )
@@ -102,13 +108,6 @@ class Runner:
 
 def _only_writes(probe: Probe[Any]) -> bool:
     return set(probe.needs) == {"generation"}
-
-
-def _decoding(probe: Probe[Any], model: Model) -> Decoding | None:
-    """Say how the model is asked, if it answers in words."""
-    if isinstance(probe, ReplyProbe):
-        return probe.decoding(model)
-    return Decoding(chat=model.writer.only_chats) if _only_writes(probe) else None
 
 
 def _as_it_is(model: Model, plain: bool, chat: bool, only_writes: bool) -> Model:

@@ -13,7 +13,18 @@ from probing import load_task
 from servers import serving
 from typer.testing import CliRunner
 
-from lm_eval_kprobe import KprobeError, compare, edit, evaluate, load_model, register, report
+from lm_eval_kprobe import (
+    Item,
+    KprobeError,
+    Metric,
+    Probe,
+    compare,
+    edit,
+    evaluate,
+    load_model,
+    register,
+    report,
+)
 from lm_eval_kprobe.cli import app
 from lm_eval_kprobe.harness.adapters import open_model
 
@@ -128,6 +139,23 @@ def test_a_check_of_two_chat_apis_says_its_cost_and_fails_the_worse(api, logged)
     models = [f"local-chat-completions:{name},{address}" for name in ("good", "bad")]
     assert CliRunner().invoke(app, ["check", *models, "--tasks", TASK]).exit_code == 1
     assert logged.text.count("requests, with roughly") == 2
+
+
+class Greeting(Probe):
+    needs, metrics = ("generation",), (Metric("acc"),)
+
+    def __init__(self, setup, options, inputs):
+        self.items = [Item("1", "", "Greet me", "Hello", None)]
+
+    def score(self, model, items, fit):
+        (reply,) = model.generate(items[0].question, max_tokens=999)
+        return [items[0].outcome(reply, {"acc": reply == "Hello"})]
+
+
+def test_a_plugin_that_only_generates_runs_on_a_chat_api_with_its_own_limit(api):
+    api.rule = lambda prompt: "Hello" if api.requests[-1]["max_tokens"] == 999 else (None, "length")
+    result = evaluate(chat_lm(api), Greeting)
+    assert (result.metrics["acc"].value, result.record.model.kind) == (1, "generative")
 
 
 def test_a_completions_server_needs_no_scores_and_gets_one_bos(api, tmp_path):

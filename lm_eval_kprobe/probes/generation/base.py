@@ -90,8 +90,22 @@ class ReplyProbe(Probe[RecordT]):
         counts = sum((Counter(outcome.counts) for outcome in outcomes), Counter[str]())
         replies = sum(len(outcome.details["replies"]) for outcome in outcomes)
         if counts["empty"] == replies >= _TELLING_REPLIES:
-            raise no_answers(replies, counts["cut_off"], self.options.max_tokens)
+            raise self._no_answers(replies, were_cut=bool(counts["cut_off"]))
         return outcomes, Fit()
+
+    def require_answers(self, replies: Sequence[Reply]) -> None:
+        """Given a first few replies, stop before a whole run of empty ones is paid for."""
+        if not any(answer_line(reply)[0] for reply in replies):
+            raise self._no_answers(len(replies), were_cut=any(r.cut_off for r in replies))
+
+    def _no_answers(self, replies: int, *, were_cut: bool) -> KprobeError:
+        likely = "The model spent" if were_cut else "A reasoning model may spend"
+        other = "" if were_cut else " Or the option chat does not suit this model."
+        return KprobeError(
+            f"None of {replies:,} replies holds an answer. {likely} all its "
+            f"{self.options.max_tokens} tokens on thinking: raise the option max_tokens, as in "
+            f"""--metadata '{{"kprobe": {{"max_tokens": 4096}}}}'.{other}"""
+        )
 
     def _outcome(self, item: Item[RecordT], asked: Questions, replies: list[Reply]) -> Outcome:
         lines, cut_off = zip(*map(answer_line, replies), strict=True)
@@ -102,16 +116,6 @@ class ReplyProbe(Probe[RecordT]):
         )
         details = {"replies": [reply.text for reply in replies], **outcome.details, **asked.details}
         return replace(outcome, counts=dict(counts), details=details)
-
-
-def no_answers(replies: int, cut_off: int, max_tokens: int) -> KprobeError:
-    likely = "The model spent" if cut_off else "A reasoning model may spend"
-    return KprobeError(
-        f"None of {replies:,} replies holds an answer. {likely} all its {max_tokens} tokens on "
-        """thinking: raise the option max_tokens, as in --metadata '{"kprobe": {"max_tokens": """
-        "2048}}'. A base model may instead need the option chat set to false, and a chat model "
-        "its template."
-    )
 
 
 def load_template(inputs: Inputs, own: Path | None, shipped: str, **marks: object) -> Template:
