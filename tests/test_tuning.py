@@ -39,7 +39,7 @@ def test_the_loss_is_the_paper_s(margin):
     for pair in zip(batch.true, batch.false, strict=True):
         true, false = (-naive.causal_sentence(lm, text).mean() for text in pair)
         expected += true + (0 if margin is None else max(0, true - false + margin))
-    loss = margin_loss(open_model(lm), batch, margin).item()
+    loss = margin_loss(open_model(lm).weights, batch, margin).item()
     assert loss == pytest.approx(expected / 3, abs=1e-4)
 
 
