@@ -9,7 +9,6 @@ from lm_eval_kprobe.models.answers import Request
 from lm_eval_kprobe.models.base import Capability, Origin
 from lm_eval_kprobe.models.causal import CausalModel
 from lm_eval_kprobe.models.encoders import TransformersEncoder
-from lm_eval_kprobe.models.local.checksum import checksum
 from lm_eval_kprobe.models.local.long_rope import LongRope
 from lm_eval_kprobe.models.local.network import Network, RowTooLongError
 from lm_eval_kprobe.models.local.packing import Packing, assess_packing, branching_obstacle
@@ -62,7 +61,7 @@ class LocalCausalModel(CausalModel):
         return notes
 
     def weights_hash(self) -> str:
-        return checksum(self.network.module)
+        return self.network.weights_hash(causal=True)
 
     def parameters(self) -> int:
         return self.network.parameters()

@@ -10,7 +10,6 @@ from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.models.answers import AnswerTokens, answer_tokeniser
 from lm_eval_kprobe.models.base import Model, Origin
 from lm_eval_kprobe.models.encoders import TransformersEncoder
-from lm_eval_kprobe.models.local.checksum import checksum
 from lm_eval_kprobe.models.local.network import Network
 from lm_eval_kprobe.models.local.rows import Readout, Row
 from lm_eval_kprobe.models.memory import UNKNOWN
@@ -139,7 +138,7 @@ class MaskedModel(Model):
         return own | super().settings() | self.network.settings()
 
     def weights_hash(self) -> str:
-        return checksum(self.network.module)
+        return self.network.weights_hash(causal=False)
 
     def parameters(self) -> int:
         return self.network.parameters()

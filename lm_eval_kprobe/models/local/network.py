@@ -11,11 +11,13 @@ from transformers import PreTrainedModel
 
 from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.data.ordering import grouped
+from lm_eval_kprobe.models.local.checksum import checksum
 from lm_eval_kprobe.models.local.device import upload
 from lm_eval_kprobe.models.local.forward import Forward, Pass
 from lm_eval_kprobe.models.local.narrowing import final_layers
 from lm_eval_kprobe.models.local.past import Past
-from lm_eval_kprobe.models.local.rows import Readout, Row
+from lm_eval_kprobe.models.local.quantised import quantisation, unquantised_size
+from lm_eval_kprobe.models.local.rows import ANY_ROW, Readout, Row
 from lm_eval_kprobe.models.queries import Ints
 
 DEFAULT_TOKENS_PER_PASS = 1024
@@ -63,10 +65,20 @@ class Network:
         self._final_layers: list[torch.nn.Module] | None = None
 
     def settings(self) -> dict[str, str]:
-        return {"dtype": str(self.dtype).removeprefix("torch.")}
+        settings = {"dtype": str(self.dtype).removeprefix("torch.")}
+        if method := quantisation(self.module):
+            settings["quantisation"] = method
+        return settings
 
     def parameters(self) -> int:
+        if quantisation(self.module):
+            return unquantised_size(self.module)
         return int(self.module.num_parameters())
+
+    def weights_hash(self, *, causal: bool) -> str:
+        if quantisation(self.module):  # some formats unpack their weights in the first pass
+            self.read([ANY_ROW], causal=causal)
+        return checksum(self.module)
 
     @torch.no_grad()
     def read(self, rows: Sequence[Row], *, causal: bool) -> list[Readout]:
@@ -148,10 +160,9 @@ class Network:
 
     def _checked_final_layers(self, causal: bool) -> list[torch.nn.Module]:
         """Return none if the model mixes positions after them, as a looped one does."""
-        row = Row(range(10, 18), columns=np.array([7]), targets=np.array([0]))
-        whole = self.forward(causal)([row]).logits
+        whole = self.forward(causal)([ANY_ROW]).logits
         layers = final_layers(self.module)
-        narrow = self.forward(causal, layers)([row]).logits
+        narrow = self.forward(causal, layers)([ANY_ROW]).logits
         rounding = _ROUNDING.get(self.dtype, _FULL_PRECISION_ROUNDING) * whole.abs().max()
         if (whole - narrow).abs().max() <= rounding:
             return layers

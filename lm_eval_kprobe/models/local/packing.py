@@ -12,7 +12,7 @@ from lm_eval_kprobe.common import first_line
 from lm_eval_kprobe.models.answers import AnswerTokens, Request
 from lm_eval_kprobe.models.local.forward import takes_positions
 from lm_eval_kprobe.models.local.network import Network
-from lm_eval_kprobe.models.local.rows import Readout, Row
+from lm_eval_kprobe.models.local.rows import ANY_ROW, Readout
 from lm_eval_kprobe.models.local.tree import PrefixTree
 from lm_eval_kprobe.models.tokens import TextEncoder, Tokens
 
@@ -69,7 +69,7 @@ def branching_obstacle(network: Network, encoder: TextEncoder) -> str | None:
 @torch.no_grad()
 def _forgotten_state(network: Network) -> str | None:
     """Spoil the running state, which must show. Half precision's rounding could hide its loss."""
-    forward, rows = network.forward(causal=True), [Row.continuing((10, 11, 12), (13,))]
+    forward, rows = network.forward(causal=True), [ANY_ROW]
     past = forward(rows, keep=True).past
     assert past
     spoilt = [tensor.fill_(torch.nan) for kind, tensor in past.tensors() if "recurrent" in kind]

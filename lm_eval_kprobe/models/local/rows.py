@@ -33,6 +33,10 @@ class Row:
         return Row(self.tokens[: self.columns[0] + 1], self.columns[:1], self.targets[:1])
 
 
+ANY_ROW = Row.continuing(tuple(range(10, 18)), (0,))
+"""For self-checks in which the words do not matter."""
+
+
 @dataclass(frozen=True)
 class Readout:
     """For each token that was asked for, its score and whether no other token has a higher."""

@@ -11,6 +11,7 @@ from lm_eval_kprobe.data.scripts import space_after
 from lm_eval_kprobe.models.answers import Request
 from lm_eval_kprobe.models.causal import CausalModel
 from lm_eval_kprobe.models.local.network import Network
+from lm_eval_kprobe.models.local.quantised import quantisation
 from lm_eval_kprobe.models.local.rows import Row
 from lm_eval_kprobe.models.queries import Gap, Sentence
 from lm_eval_kprobe.models.tokens import shared_length
@@ -64,7 +65,7 @@ def cross_entropies(logits: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
 
 
 def why_unchangeable(module: PreTrainedModel) -> str | None:
-    if getattr(module.config, "quantization_config", None) or any(
+    if quantisation(module) or any(
         weight.dtype not in _PLAIN_TYPES for weight in module.parameters()
     ):
         return "this one is quantised. Load it in bfloat16 or float32."
