@@ -30,8 +30,8 @@ def load_model(pretrained: Any, *, device: str | None = None, **model_args: Any)
     try:
         with evaluating(pretrained) if is_module else nullcontext():
             return KprobeLM(pretrained, device=device or "auto", **model_args)
-    # transformers and torch report a bad name, argument or device with any of these.
-    except (AssertionError, AttributeError, OSError, TypeError, ValueError) as error:
+    # transformers reports a bad name, argument or device, or a missing package, with any of these.
+    except (AssertionError, AttributeError, ImportError, OSError, TypeError, ValueError) as error:
         name = getattr(pretrained, "name_or_path", pretrained)
         raise KprobeError(
             f"Could not load {name} ({first_line(error)}). "

@@ -129,9 +129,9 @@ def rank_one_update(weight: Tensor, key: Tensor, shift: Tensor, moment_factor: T
 
     Of all matrices that map k to v, it changes the values of ordinary keys least.
     """
-    column = key.cpu().double()[:, None]
+    column = key.cpu().double()[:, None]  # Apple's GPUs have no float64
     direction = torch.cholesky_solve(column, moment_factor)
-    return weight + shift[:, None] * (direction / (column.T @ direction)).T.to(shift)
+    return weight + shift[:, None] * (direction / (column.T @ direction)).T.float().to(shift)
 
 
 def _rows(weights: Weights, fact: NewFact, prefixes: Sequence[str]) -> tuple[list[Row], Tensor]:

@@ -5,7 +5,9 @@ from dataclasses import replace
 from lm_eval.api.model import LM
 from lm_eval.api.registry import model_registry
 from lm_eval.models.huggingface import HFLM
+from lm_eval.models.mistral3 import Mistral3LM
 from lm_eval.utils import simple_parse_args_string as parse_model_args
+from transformers import PretrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from lm_eval_kprobe.common import KprobeError
@@ -47,7 +49,7 @@ def open_as(lm: LM, force_harness: bool, chat: bool, only_writes: bool) -> Model
 
 
 def open_model(lm: LM, *, force_harness: bool = False, chat: bool = False) -> Model:
-    if isinstance(lm, HFLM) and is_masked(lm.config):
+    if _holds_masked_model(lm):
         _require_masked_head(lm)
         if force_harness or chat:
             option = "chat: true" if chat else 'scorer: "harness"'
@@ -78,7 +80,7 @@ def _served(lm: LM, force_harness: bool) -> Model:
 
 def _writing_model(lm: LM) -> Model:
     """Return a model that is only to write. So a server need not pass the checks of its scores."""
-    if _runs_directly(lm) or (isinstance(lm, HFLM) and is_masked(lm.config)):
+    if _runs_directly(lm) or _holds_masked_model(lm):
         return open_model(lm)
     origin = served_origin(lm, _origin(lm))
     what = (
@@ -89,10 +91,22 @@ def _writing_model(lm: LM) -> Model:
     return TextOnlyModel(origin, f"{origin.name} is {what}", lm.model if has_module(lm) else None)
 
 
+def _has_transformers_config(lm: LM) -> bool:
+    return isinstance(lm, HFLM) and isinstance(lm.config, PretrainedConfig)  # mamba_ssm's is a dict
+
+
+def _holds_masked_model(lm: LM) -> bool:
+    return _has_transformers_config(lm) and is_masked(lm.config)
+
+
 def _runs_directly(lm: LM) -> bool:
-    # A subclass that changes how the model is called must be called in its own way.
-    is_stock = isinstance(lm, HFLM) and type(lm)._model_call is HFLM._model_call
-    return is_stock and lm.backend == "causal"
+    """Another runtime, or a subclass that changes how the model is called, gets plain requests."""
+    return (
+        _has_transformers_config(lm)
+        and has_module(lm)
+        and type(lm)._model_call in (HFLM._model_call, Mistral3LM._model_call)
+        and lm.backend == "causal"
+    )
 
 
 def local_model(lm: HFLM) -> LocalCausalModel | MaskedModel:
@@ -149,7 +163,8 @@ def _backend_name(lm: LM) -> str:
 
 def model_name(lm: LM) -> str:
     if isinstance(lm, HFLM):
-        return str(lm.config.name_or_path or type(lm.model).__name__)
+        name = lm.config.name_or_path if _has_transformers_config(lm) else lm.pretrained
+        return str(name or type(lm.model).__name__)
     served = getattr(lm, "model", None)
     if isinstance(served, str):
         return served

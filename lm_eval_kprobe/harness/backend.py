@@ -10,7 +10,8 @@ from accelerate import PartialState
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from tqdm.auto import tqdm
-from transformers import AutoModelForMaskedLM, PretrainedConfig
+from transformers import AutoModelForImageTextToText, AutoModelForMaskedLM, PretrainedConfig
+from transformers.models.auto import modeling_auto
 
 from lm_eval_kprobe.common import KprobeError, log, print_errors_plainly
 from lm_eval_kprobe.data.ordering import batched
@@ -40,12 +41,20 @@ class KprobeLM(HFLM):
         if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not torch.accelerator.is_available():
             # Without this, Accelerate takes every CPU rank for the only one. The timeout is HFLM's.
             PartialState(cpu=True, timeout=timedelta(weeks=52))
+        if kwargs.get("device") == "auto":  # HFLM takes that word only without parallelize
+            kwargs["device"] = "cuda" if torch.cuda.is_available() else "cpu"
+        if kwargs.get("parallelize") and not torch.accelerator.is_available():
+            log.warning("parallelize=True spreads a model over GPUs. There is none: using the CPU.")
+            kwargs |= {"parallelize": False, "device": "cpu"}
         super().__init__(*args, **kwargs)
         if hasattr(self, "accelerator"):
             self._rank = self.accelerator.process_index
             self._world_size = self.accelerator.num_processes
 
     def _get_backend(self, config: PretrainedConfig, *args: Any, **kwargs: Any) -> None:
+        if _also_reads_images(config):
+            self.backend, self.AUTO_MODEL_CLASS = "causal", AutoModelForImageTextToText
+            return
         if not is_masked(config):
             super()._get_backend(config, *args, **kwargs)
             return
@@ -130,3 +139,12 @@ class KprobeLM(HFLM):
                         self.cache_hook.add_partial("loglikelihood", cache_keys[i], answers[i])
                 progress.update(len(step))
         return [answers[i] for i in range(len(pairs))]
+
+
+def _also_reads_images(config: PretrainedConfig) -> bool:
+    """Tell a causal model that, like Mistral 3, loads only together with its image encoder."""
+    return (
+        config.model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+        and config.model_type not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        and not getattr(config, "is_encoder_decoder", False)
+    )
