@@ -3,6 +3,7 @@
 from functools import cache
 
 import numpy as np
+import tiny
 from support import missing
 
 from lm_eval_kprobe import KprobeError, load_model
@@ -20,7 +21,7 @@ from lm_eval_kprobe.running.runner import Runner
 def pretrained(name, dtype="float32"):
     """Load a real model, once for all tests."""
     try:
-        return load_model(name, device="cpu", dtype=dtype)
+        return load_model(name, device=tiny.DEVICE, dtype=dtype)
     except KprobeError as error:
         missing(str(error))
 

@@ -7,10 +7,13 @@ import pytest
 import tiny
 from harness_run import docs, harness, record
 from probing import load_task, pretrained
+from tokenizers import AddedToken, normalizers
+from transformers import LlamaTokenizer
 
 from lm_eval_kprobe import KprobeError, load_model
 from lm_eval_kprobe.harness.adapters import open_model
-from lm_eval_kprobe.models.chat import USER_TURN
+from lm_eval_kprobe.models.chat import USER_TURN, ReplyEncoder
+from lm_eval_kprobe.models.encoders import TransformersEncoder
 from lm_eval_kprobe.models.queries import Gap, Sentence
 
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -51,6 +54,46 @@ def test_chat_scores_the_start_of_the_reply(family, join, force_harness):
     lm = with_template(family, TURNS.replace("JOIN", "{{ " + json.dumps(join) + " }}"))
     end = lm.tokenizer.eos_token
     assert_scores_a_reply(lm, f"{end}user{join}{USER_TURN}{end}assistant{join}", force_harness)
+
+
+def sentencepiece(marks_words, special):
+    """Llama's own tokenizer class. Its generations differ in where a text gets a leading space."""
+    trained = json.loads(tiny.tokenizer("pieces").backend_tokenizer.to_str())["model"]
+    merges = list(map(tuple, trained["merges"]))
+    words = LlamaTokenizer(
+        trained["vocab"], merges, legacy=marks_words != "first", add_bos_token=True
+    )
+    if marks_words == "normaliser":
+        core, steps = (
+            words.backend_tokenizer,
+            [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")],
+        )
+        core.normalizer, core.pre_tokenizer = normalizers.Sequence(steps), None
+    words.add_tokens(special, special_tokens=True)
+    return words
+
+
+@pytest.mark.parametrize("marks_words", ["first", "always", "normaliser"])
+@pytest.mark.parametrize(
+    ("join", "special"),
+    [
+        (" [/INST] ", []),
+        (" [/INST]", []),
+        ("[/INST] ", ["[/INST]"]),
+        ("[/INST]", ["[/INST]"]),
+        ("</s>\n<|assistant|>\n", []),
+        ("</s><|assistant|>\n", ["<|assistant|>"]),
+        ("</s><|assistant|>\n", [AddedToken("<|assistant|>", rstrip=True, normalized=False)]),
+    ],
+)
+def test_sentencepiece_gives_a_text_the_tokens_of_a_real_reply(join, special, marks_words):
+    words = sentencepiece(marks_words, special)
+    words.chat_template = "<s>[INST] {{ messages[0].content }}" + join + "{{ messages[1].content }}"
+    encoder = ReplyEncoder(TransformersEncoder(words), {})
+    for reply in ("Paris is in France.", "the turkey", "1984 was a year", "(Kenya)", "Answer"):
+        turns = [{"role": "user", "content": USER_TURN}, {"role": "assistant", "content": reply}]
+        real = words.apply_chat_template(turns, return_dict=False)
+        assert [*encoder.opening, *encoder.encode([reply])[0]] == real
 
 
 @pytest.mark.slow
