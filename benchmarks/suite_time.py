@@ -1,0 +1,103 @@
+"""Time the suite with a causal model built from a configuration, and tell our share of the time.
+
+python benchmarks/suite_time.py [NAME_OR_FOLDER] [--device cuda] [--tasks ...] [--limit N]
+
+Only the configuration and the tokenizer are read. Without a name, the model is a tiny one.
+Random weights prune otherwise than trained ones, so `--trained` loads those.
+"""
+
+import argparse
+import time
+from collections import Counter
+from contextlib import contextmanager
+from functools import wraps
+from unittest.mock import patch
+
+import torch
+from small_models import random_model, small_model
+from transformers import AutoConfig
+
+from lm_eval_kprobe import load_model
+from lm_eval_kprobe.harness.adapters import open_model
+from lm_eval_kprobe.harness.catalog import find_tasks
+from lm_eval_kprobe.models.local import network
+from lm_eval_kprobe.models.queries import Gap
+from lm_eval_kprobe.running.plan import LoadedTask
+from lm_eval_kprobe.running.runner import Runner
+
+
+def measure(model, plan):
+    """Count tokens, passes and seconds, with those in the network and those in the model."""
+    counts = Counter()
+
+    @contextmanager
+    def clocked(owner, name, account):
+        work = getattr(owner, name)
+
+        @wraps(work)
+        def run(*args, **kwargs):
+            started = time.perf_counter()
+            value = work(*args, **kwargs)
+            counts[account] += time.perf_counter() - started
+            return value
+
+        with patch.object(owner, name, run):
+            yield
+
+    module = model.network.module
+    with (
+        module.get_input_embeddings().register_forward_hook(
+            lambda _, args, __: counts.update(tokens=args[0].numel(), passes=1)
+        ),
+        clocked(model.network, "read", "network"),
+        clocked(module, "forward", "model"),
+        clocked(network, "_scores", "model"),
+        clocked(torch.Tensor, "cpu", "model"),
+    ):
+        started = time.perf_counter()
+        Runner(model).start(plan).score(plan.items)
+        counts["seconds"] = time.perf_counter() - started
+    return counts
+
+
+def report(name, counts):
+    """An accelerator idles while our code is outside the network, and works while it is inside."""
+    ours = (counts["seconds"] - counts["network"], counts["network"] - counts["model"])
+    cells = [name, f"{counts['tokens']:,}", f"{counts['passes']:,}", f"{counts['seconds']:.1f}"]
+    cells += [f"{1e6 * seconds / counts['tokens']:.1f}" for seconds in ours]
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def build(arguments):
+    options = {name: vars(arguments)[name] for name in ("device", "dtype", "batch_size")}
+    if arguments.model is None:
+        return small_model("causal", window=4096, **options)
+    if arguments.trained:
+        return load_model(arguments.model, **options | {"dtype": arguments.dtype or "auto"})
+    return random_model(arguments.model, AutoConfig.from_pretrained(arguments.model), **options)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?")
+    parser.add_argument("--trained", action="store_true")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--dtype")
+    parser.add_argument("--batch-size", default="auto")
+    parser.add_argument("--tasks", nargs="+", default=["kprobe"])
+    parser.add_argument("--limit", type=int)
+    parser.add_argument("--edits", help="a CounterFact file, in place of the download")
+    arguments = parser.parse_args()
+    tasks = find_tasks(arguments.tasks, {"edits": arguments.edits} if arguments.edits else {})
+    model, total = open_model(build(arguments)), Counter()
+    model.score_answers([Gap("The self-checks run ", ("first",))])
+    print("| Task | Tokens | Passes | Seconds | Our µs per token: outside | inside |")
+    for task in tasks:
+        plan = LoadedTask(task).plan(limit=arguments.limit)
+        report(plan.name, counts := measure(model, plan))
+        total.update(counts)
+    report("All", total)
+
+
+if __name__ == "__main__":
+    main()
