@@ -61,7 +61,7 @@ class Forward:
             inputs = _layout(model, rows, width) | ({"use_cache": False} if self.causal else {})
         with (
             torch.autocast(model.device.type, self._autocast) if self._autocast else nullcontext(),
-            widened_products(model),
+            widened_products(model, len(rows) * width),
             narrowed_layers(self._final_layers if mostly_unread else (), selection),
             self._output_layer.narrowed(selection) as selected,
         ):

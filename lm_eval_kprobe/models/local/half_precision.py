@@ -1,4 +1,4 @@
-"""Half precision on a CPU that lacks it, where torch's own products are twelve times slower."""
+"""Half precision on a CPU that lacks it, where torch's own products are many times slower."""
 
 import os
 from collections.abc import Sequence
@@ -13,14 +13,18 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 _PRODUCTS = (torch.addmm, functional.linear, functional.scaled_dot_product_attention)
+# In a shorter pass, converting the weights takes longer than the faster products save.
+_TOKENS_WORTH_WIDENING = 64
 
 
-def widened_products(module: PreTrainedModel) -> AbstractContextManager[Any]:
+def widened_products(module: PreTrainedModel, tokens: int = 1) -> AbstractContextManager[Any]:
     """Sum products in float32 and round them, as a GPU does. KPROBE_WIDEN=0 turns it off."""
     is_wanted = os.environ.get("KPROBE_WIDEN") != "0" and not torch.is_autocast_enabled("cpu")
-    if is_wanted and module.device.type == "cpu" and _is_emulated(module.dtype):
-        return _Widening(module.dtype)
-    return nullcontext()
+    if not is_wanted or module.device.type != "cpu":
+        return nullcontext()
+    dtype, is_long = module.dtype, tokens >= _TOKENS_WORTH_WIDENING
+    is_faster = _is_emulated(dtype) or (is_long and _is_emulated_with_avx512(dtype))
+    return _Widening(dtype) if is_faster else nullcontext()
 
 
 class _Widening(TorchFunctionMode):
@@ -52,3 +56,10 @@ def _is_emulated(dtype: torch.dtype) -> bool:
     name = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)
     is_native = getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported", None)
     return is_native is not None and not is_native()
+
+
+@cache
+def _is_emulated_with_avx512(dtype: torch.dtype) -> bool:
+    """torch counts that as support, though it runs at a quarter of float32's rate."""
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return dtype == torch.bfloat16 and has_avx512 and not torch.cpu._is_avx512_bf16_supported()
