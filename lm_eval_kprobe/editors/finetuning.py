@@ -54,7 +54,8 @@ class ConstrainedFineTuning(FineTuning):
         before = projection.weight
         after = super().edited_weight(weights, projection, fact).to(before.dtype)
         # Rounding to the weights' own precision can carry one just out of the ball.
-        outside = (after.double() - before.double()).abs() > self.options.radius
+        moved = (after.cpu().double() - before.cpu().double()).abs()  # Apple's GPUs lack float64
+        outside = (moved > self.options.radius).to(after.device)
         return torch.where(outside, after.nextafter(before), after)
 
     def _constrain(self, change: Tensor) -> None:
