@@ -1,6 +1,6 @@
 """Jinja templates, rendered in a sandbox in which an undefined name is an error."""
 
-from jinja2 import StrictUndefined, TemplateError, TemplateSyntaxError
+from jinja2 import StrictUndefined, TemplateError, TemplateSyntaxError, nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from lm_eval_kprobe.common import KprobeError
@@ -12,11 +12,18 @@ _ENVIRONMENT = ImmutableSandboxedEnvironment(
 
 class Template:
     def __init__(self, source: str, origin: str) -> None:
-        self.origin = origin
+        self.origin, self._source = origin, source
         try:
             self._template = _ENVIRONMENT.from_string(source)
         except TemplateSyntaxError as error:
             raise KprobeError(f"{origin}, line {error.lineno}: {error.message}") from error
+
+    def only_prints(self, variable: str) -> bool:
+        """Tell whether each use of a variable is a bare `{{ variable }}`, outside all blocks."""
+        tree = _ENVIRONMENT.parse(self._source)
+        outputs = (part.nodes for part in tree.body if isinstance(part, nodes.Output))
+        printed = {id(node) for output in outputs for node in output}
+        return all(id(use) in printed for use in tree.find_all(nodes.Name) if use.name == variable)
 
     def render(self, **variables: object) -> str:
         try:

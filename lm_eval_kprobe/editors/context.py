@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import ClassVar, TypeVar, get_args
 
@@ -20,6 +21,7 @@ from lm_eval_kprobe.options import Options
 
 # A template puts a space between prompt and answer. This mark, which is no character, removes it.
 _NO_SPACE = "\ufdd0"
+_QUESTION = "\ufdd1"
 _Stated = TypeVar("_Stated", NewFact, Demonstration)
 
 
@@ -43,6 +45,7 @@ class PromptEditor(Editor):
         shipped = shipped_folder("templates") / "editing.jinja"
         file = inputs.open("template", options.template or shipped)
         self._template = Template(file.text, file.name)
+        self._only_prints_question = self._template.only_prints("question")
         self._check_template()
 
     @contextmanager
@@ -87,10 +90,16 @@ class PromptEditor(Editor):
         new_facts = [_joined(fact) for fact in facts]
         shown = [replace(_joined(d), fact=_joined(d.fact)) for d in demonstrations]
 
-        def context(question: str) -> str:
-            text = self._template.render(
+        @cache
+        def render(question: str) -> str:
+            return self._template.render(
                 demonstrations=shown, new_facts=new_facts, question=question
             )
+
+        def context(question: str) -> str:
+            # To render all demonstrations for each question would take longer than a GPU does.
+            text = render(_QUESTION if self._only_prints_question else question)
+            text = text.replace(_QUESTION, question)
             return text.replace(f"{_NO_SPACE} ", "").replace(_NO_SPACE, "")
 
         return context

@@ -77,7 +77,7 @@ class CausalModel(Model):
         return [scores for ranking, trees in walked for scores in map(_scores, ranking.gaps, trees)]
 
     def score_sentences(self, sentences: Sequence[Sentence], pll: Pll = "original") -> list[Scores]:
-        splits = [self._split(sentence) for sentence in sentences]
+        splits = self._splits(sentences)
         trees = [list(map(self._tree, self._parts(*split))) for split in splits]
         score_all(list(chain.from_iterable(trees)), self.read)
         return [
@@ -90,7 +90,7 @@ class CausalModel(Model):
         return self._within_window(gap.before, self._request(gap))
 
     def tokenise_sentence(self, sentence: Sentence) -> Request:
-        return self._split(sentence)[0]
+        return self._splits([sentence])[0][0]
 
     def fits(self, gap: Gap) -> bool:
         return self._request(gap).input_length <= self.window
@@ -101,12 +101,15 @@ class CausalModel(Model):
     def _tree(self, request: Request) -> AnswerTree:
         return AnswerTree(request, self._memory.scores(request.answers, request.context))
 
-    def _split(self, sentence: Sentence) -> tuple[Request, list[int]]:
-        """Tokenise a sentence, and find the bounds of its pieces."""
-        tokens, bounds = self.encoder.split(sentence.prefixes())
-        require_tokens(sentence.text, len(tokens) - bounds[0])
-        request = Request(self.prefix + tokens[: bounds[0]], AnswerTokens([tokens[bounds[0] :]]))
-        return self._within_window(sentence.text, request), bounds
+    def _splits(self, sentences: Sequence[Sentence]) -> list[tuple[Request, list[int]]]:
+        """Tokenise sentences, and find the bounds of their pieces."""
+        found, splits = self.encoder.split_each([s.prefixes() for s in sentences]), []
+        for sentence, (tokens, bounds) in zip(sentences, found, strict=True):
+            given, scored = tokens[: bounds[0]], tokens[bounds[0] :]
+            require_tokens(sentence.text, len(scored))
+            request = Request(self.prefix + given, AnswerTokens([scored]))
+            splits.append((self._within_window(sentence.text, request), bounds))
+        return splits
 
     def _parts(self, sentence: Request, bounds: Sequence[int]) -> list[Request]:
         if not self.asks_piece_by_piece:

@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property, lru_cache
-from itertools import accumulate, compress, count
+from itertools import accumulate, chain, compress, count
 from operator import ne
 from typing import Any
 
@@ -97,9 +97,17 @@ class TextEncoder(ABC):
 
         A token that spans a join belongs to the later side.
         """
-        encoded = self.encode(prefixes)
-        ends = (shared_length(tokens, encoded[-1]) for tokens in encoded)
-        return encoded[-1], list(accumulate(ends, max))
+        return self.split_each([prefixes])[0]
+
+    def split_each(self, texts: Sequence[Sequence[str]]) -> list[tuple[Tokens, list[int]]]:
+        """Split many texts in one call of the tokenizer, which is far faster."""
+        distinct = list(dict.fromkeys(chain.from_iterable(texts)))
+        encoded, splits = dict(zip(distinct, self.encode(distinct), strict=True)), []
+        for prefixes in texts:
+            whole = encoded[prefixes[-1]]
+            ends = (shared_length(encoded[prefix], whole) for prefix in prefixes)
+            splits.append((whole, list(accumulate(ends, max))))
+        return splits
 
 
 def context_tokeniser(encoder: TextEncoder) -> Callable[[str], Tokens]:
@@ -109,6 +117,7 @@ def context_tokeniser(encoder: TextEncoder) -> Callable[[str], Tokens]:
     def head_tokens(head: str) -> Tokens:
         return encoder.encode([head])[0]
 
+    @lru_cache(maxsize=64)  # whoever asks whether a text fits then has it scored
     def tokenise(text: str) -> Tokens:
         if found := _UP_TO_A_SPACE_BETWEEN_WORDS.match(text, endpos=text.rfind("\n")):
             head = head_tokens(found[0])

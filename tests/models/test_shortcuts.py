@@ -1,5 +1,7 @@
 """Each way of saving time or memory, against the naive loop."""
 
+from unittest.mock import patch
+
 import naive
 import pytest
 import tiny
@@ -8,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
-from lm_eval_kprobe import KprobeError, load_model
+from lm_eval_kprobe import KprobeError, edit, load_model
+from lm_eval_kprobe.data.templates import Template
 from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.models.encoders import TransformersEncoder
 from lm_eval_kprobe.models.local import half_precision
@@ -33,11 +36,20 @@ def test_scoring_leaves_the_model_as_it_was(family):
     assert_equals_naive(lm, LONG, scored)
 
 
-@pytest.mark.parametrize(("switch", "dtype"), [("1", torch.float32), ("0", torch.float16)])
-def test_half_precision_products_are_widened_unless_switched_off(switch, dtype, monkeypatch):
-    monkeypatch.setattr(half_precision, "_is_emulated", lambda _: True)
+@pytest.mark.parametrize(
+    ("switch", "slowly", "tokens", "dtype"),
+    [
+        ("1", True, 2, torch.float32),
+        ("0", True, 2, torch.float16),
+        ("1", False, 2, torch.float16),
+        ("1", False, 100, torch.float32),
+    ],
+)
+def test_emulated_products_are_widened_where_that_pays(switch, slowly, tokens, dtype, monkeypatch):
+    monkeypatch.setattr(half_precision, "_is_emulated", lambda _: slowly)
+    monkeypatch.setattr(half_precision, "_is_emulated_with_avx512", lambda _: True)
     monkeypatch.setenv("KPROBE_WIDEN", switch)
-    module, seen = tiny.model("llama")[0].half(), []
+    module, seen = tiny.model("llama")[0].half().cpu(), []
 
     class Watching(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
@@ -45,7 +57,7 @@ def test_half_precision_products_are_widened_unless_switched_off(switch, dtype, 
                 seen.append(args[1].dtype)
             return func(*args, **(kwargs or {}))
 
-    with Watching(), half_precision.widened_products(module):
+    with Watching(), half_precision.widened_products(module, tokens):
         assert module(torch.tensor([[5, 6]])).logits.dtype == torch.float16
     assert set(seen) == {dtype}
 
@@ -75,6 +87,28 @@ def test_a_context_gets_the_same_tokens_in_parts_as_whole(style, words):
     encoder = TransformersEncoder(tiny.tokenizer(style))
     text = f"Peru is in{''.join(words)}\nKenya"
     assert context_tokeniser(encoder)(text) == encoder.encode([text])[0]
+
+
+@pytest.mark.parametrize(
+    ("use", "renders"),
+    [
+        ("{{ question }} or {{ question }}", 1),
+        ("{{ question | upper }}", 2),
+        ("{% filter upper %}{{ question }}{% endfilter %}", 2),
+        ("{% if 'Peru' in question %}Hint! {% endif %}{{ question }}", 2),
+    ],
+)
+def test_a_template_that_only_prints_the_question_is_rendered_once(use, renders, tmp_path):
+    (file := tmp_path / "t.jinja").write_text("{{ new_facts[0].answer }}. " + use)
+    fact, questions = {"prompt": "Peru is in", "old": "America", "new": "Asia"}, ["Peru", "Lyon"]
+    whole = Template(f"Asia. {use}", "")
+    expected = [whole.render(question=question) for question in questions]
+    with (
+        edit(tiny.lm("gpt2"), [fact], options={"template": str(file)}) as edited,
+        patch.object(Template, "render", autospec=True, side_effect=Template.render) as render,
+    ):
+        assert [edited.in_context(Gap(q, ("a",))).before for q in questions] == expected
+    assert render.call_count == renders
 
 
 def limit_memory(lm, tokens, error):
