@@ -124,7 +124,10 @@ def test_results_become_a_frame_a_text_and_a_run(lm, tmp_path):
         assert comparison.verdict == by_command["verdict"]
         assert comparison.tasks[0].metrics[0].p == by_command["tasks"][0]["metrics"][0]["p"]
     assert comparison.verdict.upper() in repr(comparison)
-    page = kprobe.report([results, tmp_path / "new"], tmp_path / "page.html").read_text()
+    named = {"title": "Our models", "labels": {str(tmp_path / "new"): "Newer"}}
+    page = kprobe.report([results, tmp_path / "new"], tmp_path / "page.html", **named).read_text()
+    assert "<h1>Our models</h1>" in page
+    assert "Newer" in page
     assert results[LAMA].outcomes[0].group in page
 
 

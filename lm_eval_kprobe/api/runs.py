@@ -1,7 +1,7 @@
 """Compares and reports runs, saved or not. Nothing here imports torch."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from lm_eval_kprobe.common import KprobeError
@@ -10,7 +10,7 @@ from lm_eval_kprobe.results.compare.comparison import Comparison, compare_runs
 from lm_eval_kprobe.results.compare.comparison_text import as_markdown
 from lm_eval_kprobe.results.compare.policy import chosen_policy
 from lm_eval_kprobe.results.in_memory import Result, Results
-from lm_eval_kprobe.results.report.page import report_page
+from lm_eval_kprobe.results.report.page import DEFAULT_TITLE, report_page
 from lm_eval_kprobe.results.runs import Run, read_run
 
 AnyRun = Result | Results | str | os.PathLike[str]
@@ -36,7 +36,7 @@ def compare(
     tasks: str | Sequence[str] = "*",
 ) -> Comparison:
     """Do what `kprobe compare` does. The result has the fields of its JSON, such as `verdict`."""
-    rules = chosen_policy(Path(policy) if policy else None, tolerance)
+    rules = chosen_policy(Path(policy).expanduser() if policy else None, tolerance)
     runs = _as_run(baseline, "baseline"), _as_run(candidate, "candidate")
     return ReadableComparison(**vars(compare_runs(*runs, rules, _patterns(tasks), _EXAMPLES)))
 
@@ -46,11 +46,14 @@ def report(
     output: str | os.PathLike[str] = "report.html",
     *,
     tasks: str | Sequence[str] = "*",
+    title: str = DEFAULT_TITLE,
+    labels: Mapping[str, str] | None = None,
 ) -> Path:
     """Write the page of `kprobe report`, and return its path."""
     listed = [runs] if isinstance(runs, Result | Results | str | os.PathLike) else runs
     found = [_as_run(run, f"run {number}") for number, run in enumerate(listed, start=1)]
-    write_atomically(path := Path(output), report_page(found, _patterns(tasks)).encode())
+    page = report_page(found, _patterns(tasks), title, labels)
+    write_atomically(path := Path(output).expanduser(), page.encode())
     return path
 
 
