@@ -13,7 +13,9 @@ from lm_eval_kprobe.options import FileOptions
 Columns = Annotated[
     str | None, typer.Option(help='Which column is which, as JSON: {"subject": "Drug"}.')
 ]
-Separator = Annotated[str | None, typer.Option(help="What divides several values in one cell.")]
+Separator = Annotated[
+    str | None, typer.Option(help=r"What divides several values in one cell; \n is a line break.")
+]
 MaxBadRecords = Annotated[
     int | None, typer.Option(min=0, help="How many bad records may be left out.")
 ]
@@ -22,6 +24,7 @@ MaxBadRecords = Annotated[
 def file_options(
     columns: str | None, separator: str | None, max_bad_records: int | None
 ) -> FileOptions:
+    separator = separator and separator.replace(r"\n", "\n")
     try:
         mapping = json.loads(columns) if columns else None
         return FileOptions(columns=mapping, separator=separator, max_bad_records=max_bad_records)

@@ -46,17 +46,13 @@ class Match(Generic[ModelT]):
     """For each field found: the model's name for it, its columns, and whether it is a tuple."""
     missing: list[str]
     """The required fields that were not found."""
-
-    @property
-    def share_missing(self) -> float:
-        return len(self.missing) / sum(f.is_required() for f in self.model.model_fields.values())
+    required: int
 
 
 class Columns(Generic[ModelT]):
     def __init__(self, models: Sequence[type[ModelT]], mapping: ColumnMap) -> None:
-        self._models = models
+        self._models, self._mapping = models, mapping
         self._fields = list(dict.fromkeys(field for model in models for field in _names(model)))
-        self._mapping = mapping
         self._chosen = {
             plain(key): [plain(name) for name in ([to] if isinstance(to, str) else to or ())]
             for key, to in mapping.items()
@@ -87,7 +83,7 @@ class Columns(Generic[ModelT]):
 
     def _best_match(self, columns: tuple[str, ...]) -> Match[ModelT]:
         matches = (self._match(model, {plain(c): c for c in columns}) for model in self._models)
-        return min(matches, key=lambda match: match.share_missing)
+        return min(matches, key=lambda match: len(match.missing) / match.required)
 
     def _match(self, model: type[ModelT], columns: Mapping[str, str]) -> Match[ModelT]:
         unless: Mapping[str, str] = getattr(model, "ignored_beside", {})
@@ -104,7 +100,8 @@ class Columns(Generic[ModelT]):
                 sources.append((names[0], found, get_origin(info.annotation) is tuple))
             elif info.is_required():
                 missing.append(field)
-        return Match(model, sources, missing)
+        required = sum(info.is_required() for info in model.model_fields.values())
+        return Match(model, sources, missing, required)
 
     def advice(self, match: Match[ModelT], columns: Collection[str]) -> str:
         """Say which columns there are, and guess the mapping that would supply what is missing."""

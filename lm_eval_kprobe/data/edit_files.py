@@ -6,7 +6,7 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, model_validator
 
-from lm_eval_kprobe.data.columns import column
+from lm_eval_kprobe.data.columns import column, plain
 from lm_eval_kprobe.data.edits import SUBJECT_SLOT, EditRecord, Neighbour, fill
 from lm_eval_kprobe.data.ordering import unique_ids
 from lm_eval_kprobe.data.parsing import InputFile
@@ -140,7 +140,8 @@ def read_edits(file: InputFile, layout: Layout | None = None) -> EditFile:
     case_ids, splits, is_counterfact = [], [], True
     places: dict[int, str] = {}
     first_of_split: dict[SplitName | None, str] = {}
-    for place, row in Table(file, *models, layout=layout, each="requested_rewrite"):
+    table = Table(file, *models, layout=layout, each="requested_rewrite")
+    for place, row in table:
         case_id = len(records) if row.case_id is None else row.case_id
         if (other := places.setdefault(case_id, place)) != place:
             raise file.error(place, f"{other} has the case_id {case_id} too. Give each its own.")
@@ -152,6 +153,8 @@ def read_edits(file: InputFile, layout: Layout | None = None) -> EditFile:
         splits.append(row.split)
         first_of_split.setdefault(row.split, f"{file.name}, {place}")
         is_counterfact &= isinstance(row, _CounterFactRow) and "paraphrases" in row.model_fields_set
+    if "queries" in map(plain, table.used):
+        file.sign_as_reread()  # it ignored these paraphrases
     ids = unique_ids(record.id for record in records)
     records = [r if r.id == i else replace(r, id=i) for r, i in zip(records, ids, strict=True)]
     return EditFile(

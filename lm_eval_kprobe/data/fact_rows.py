@@ -23,6 +23,8 @@ _GAP = re.compile(r"\[MASK\]|<mask>|\[Y\]|_X_|_{3,}")
 # LAMA lists the sentences of one passage.
 _Joined = BeforeValidator(lambda v: " ".join(map(str, v)) if isinstance(v, list) else v)
 
+_WithoutBlanks = BeforeValidator(lambda names: [name for name in names if name != ""])
+
 
 class FactRow(BaseModel):
     ignored_beside: ClassVar = {"masked_sentences": "evidences"}
@@ -31,7 +33,7 @@ class FactRow(BaseModel):
     subject: Text = column(*_SUBJECT)
     object: Annotated[tuple[Text, ...], Field(min_length=1)] = column(*_OBJECT)
     relation: OptionalText = column(*RELATION_COLUMNS, default="")
-    aliases: tuple[Text | tuple[Text, ...], ...] = column(
+    aliases: Annotated[tuple[Text | tuple[Text, ...], ...], _WithoutBlanks] = column(
         *("aliases", "alias", "alias#", "object_aliases", "obj_aliases", "o_aliases"),
         *("answer_aliases", "answer_alias"),
         default=(),
@@ -52,6 +54,8 @@ class FactRow(BaseModel):
             )
         if self.wrong and set(self.wrong) <= set(self.object):
             raise ValueError("'wrong' holds only true objects")
+        if not self.subject and "[X]" in self.sentence + self.question:
+            raise ValueError("'subject' is missing, and the text has an [X] for it")
         return self
 
     def names(self) -> list[tuple[str, ...]]:

@@ -14,7 +14,7 @@ Grid = Iterator[tuple[str, list[str]]]
 """The rows that are not blank, each with its place in the file."""
 
 # A cell such as `"Weird Al" Yankovic`. No spreadsheet writes one, so its quotes are text.
-_OPENS_WITH_A_QUOTATION = re.compile(r'"(?<![^\t]")[^"\t\n]+"([^"\t\n][^\t\n]*)')
+_QUOTATION_FIRST = re.compile(r'(?<![^\t]) *"[^"\t\n]+"([^"\t\n][^\t\n]*)')
 
 
 class UnreadableCell(str):
@@ -24,7 +24,7 @@ class UnreadableCell(str):
 def delimited(file: InputFile, delimiter: str) -> Grid:
     lines = (line for _, line in file.all_lines())
     if delimiter == "\t":
-        lines = (_OPENS_WITH_A_QUOTATION.sub(_quoted, line) for line in lines)
+        lines = (_QUOTATION_FIRST.sub(_quoted, text) if '"' in text else text for text in lines)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
         line = reader.line_num + 1

@@ -1,5 +1,6 @@
 """Reads a user's facts, and divides them into those to test and those to fit on."""
 
+import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,7 +19,8 @@ from lm_eval_kprobe.data.splits import SplitName, uses_splits
 from lm_eval_kprobe.data.tables import Layout, Table
 
 ONLY_RELATION = "facts"
-_LIKELY_SEPARATOR = re.compile(r"\|+|;")
+_LIKELY_SEPARATOR = re.compile(r"\|+|;|\n|,(?= )")
+_WIKIDATA_RELATION = re.compile(r"P\d+")
 _NEEDS_A_GAP = "should hold one gap: [MASK], [Y] or ___."
 
 
@@ -68,9 +70,15 @@ def read_facts(
             for gold, aliases in zip(row.object, row.names(), strict=True):
                 found.facts[split].append(Fact(name, subject, intern(gold), prompt, wrong))
                 found.aliases.update((gold, alias) for alias in aliases if alias != gold)
-            if prompt or wrong or row.aliases:
+            if prompt or wrong or found.aliases:
                 member.file.sign_as_reread()
     _require_one_spelling(relations)
+    if aliased := [found for found in relations.values() if found.aliases]:
+        log.info(
+            "Aliases are read as other names of the object: %r is %r.", *min(aliased[0].aliases)
+        )
+    for found in aliased:  # a row that is repeated for another alias is the same fact
+        found.facts.update({split: list(dict.fromkeys(own)) for split, own in found.facts.items()})
     has_splits = uses_splits(splits)
     divided = {
         name: facts
@@ -128,8 +136,15 @@ def _rows(member: Member, layout: Layout) -> Iterator[tuple[str, FactRow, Prompt
     # The first place of each kind of row.
     has_relation: dict[bool, str] = {}
     has_gap: dict[bool, str] = {}
-    may_be_joined = not layout.separator
+    separators: set[str] = set()
     for place, row in table:
+        is_published = _WIKIDATA_RELATION.fullmatch(row.relation or member.relation)
+        if row.question and row.subject and is_published and not layout.columns.get("question"):
+            row.question = ""
+            warn_once(
+                f"{name}: ignoring the questions, since Wikidata's relations are asked with "
+                'published prompts. To ask them, set the option `columns` to {"question": COLUMN}.'
+            )
         prompt = row.prompt()
         is_meant = not row.subject or True in has_gap or layout.columns.get("sentence")
         if not prompt and (row.question or (row.sentence and is_meant)):
@@ -140,12 +155,13 @@ def _rows(member: Member, layout: Layout) -> Iterator[tuple[str, FactRow, Prompt
             has_gap.setdefault(bool(prompt), place)
         has_relation.setdefault(bool(row.relation), place)
         table.count(len(row.object) - 1)
-        for cell in (row.object, row.wrong, *row.names()) if may_be_joined else ():
-            if len(cell) == 1 and (mark := _LIKELY_SEPARATOR.search(cell[0])):
-                may_be_joined = False
+        for cell in (row.object, row.wrong, *row.names()) if not layout.separator else ():
+            mark = _LIKELY_SEPARATOR.search(cell[0]) if len(cell) == 1 else None
+            if mark and mark[0] not in separators:
+                separators.add(mark[0])
                 warn_once(
                     f"{file.name}, {place}: {cell[0][:60]!r} is read as one name. If it is "
-                    f'several, set the option `separator` to "{mark[0]}".'
+                    f"several, set the option `separator` to {json.dumps(mark[0])}."
                 )
         yield place, row, prompt
     if len(has_relation) > 1:

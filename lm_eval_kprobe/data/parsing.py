@@ -22,6 +22,7 @@ MAX_FILE_BYTES = 512 * 2**20
 MAX_HELD_BYTES = 128 * 2**20
 MAX_LINE_CHARACTERS = 2**22
 MAX_RECORDS = 1_000_000
+MAX_LINES = 2**20  # a spreadsheet may save all its empty rows
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
 # Numbers stay as they were written: an answer such as 1.50 is text. NaN is pandas' empty cell.
@@ -110,8 +111,8 @@ class InputFile:
             raise _not_utf8(self.name, self.unzipped.count(b"\n", 0, error.start) + 1) from error
 
     def all_lines(self) -> Iterator[tuple[int, str]]:
-        if self.unzipped.count(b"\n") > MAX_RECORDS + 1:  # one for a header
-            raise too_large(self.name, f"{MAX_RECORDS:,} lines")
+        if self.unzipped.count(b"\n") > MAX_LINES:
+            raise too_large(self.name, f"{MAX_LINES:,} lines")
         return stream_lines(self.name, io.BytesIO(self.unzipped))
 
     def lines(self) -> Iterator[tuple[int, str]]:
@@ -123,13 +124,14 @@ class InputFile:
             raise too_large(self.name, f"{MAX_HELD_BYTES >> 20} MB for JSON that is not JSON Lines")
         return parse_json(self.name, self.text)
 
-    def validate(self, model: type[ModelT], fields: object, place: str) -> ModelT:
+    def validate(self, model: type[ModelT], fields: object, place: str, /, **names: str) -> ModelT:
+        """Make a record. `names` are the file's own for the fields."""
         if not isinstance(fields, dict):
             raise self.error(place, "expected an object with named fields.")
         try:
             return model.model_validate(fields, context=self.origin)
         except ValidationError as error:
-            raise self.error(place, f"field {explain(error)}") from error
+            raise self.error(place, f"field {explain(error, names)}") from error
 
 
 def parse_json(name: str, text: str, first_line: int = 1) -> Any:
@@ -158,7 +160,7 @@ def explain(error: ValidationError, columns: Mapping[str, str] | None = None) ->
     problem = error.errors()[0]
     path = list(map(str, problem["loc"]))
     if columns and path:
-        path = [columns.get(path[0], path[0]), *(step for step in path[1:] if not step.isdigit())]
+        path = [columns.get(path[0], path[0]), *filter(str.isidentifier, path[1:])]
     name = ".".join(path)
     if problem["type"] == "missing":
         return f"{name!r} is missing."

@@ -43,7 +43,7 @@ def rows(file: InputFile, columns: Columns[Any], positional: Sequence[str]) -> R
             return iter(())
         opens_with_a_name = columns.match((top[0][1][0],)).sources
         if positional and kind == "text" and not columns.mapped and not opens_with_a_name:
-            return _named(file, chain(top, rest), positional[: len(top[0][1])])
+            return _named(file, columns, chain(top, rest), positional[: len(top[0][1])])
         place, names = max(top, key=lambda row: sum(map(bool, row[1])))
         raise file.error(place, columns.advice(columns.match(tuple(names)), names))
 
@@ -57,16 +57,19 @@ def rows(file: InputFile, columns: Columns[Any], positional: Sequence[str]) -> R
     if len(set(spelled := sorted(filter(None, map(plain, names))))) < len(spelled):
         twice = max(spelled, key=spelled.count)
         raise file.error(place, f"two columns are called {twice!r}. Rename one.")
-    return _named(file, chain(top[above + 1 :], rest), names)
+    return _named(file, columns, chain(top[above + 1 :], rest), names)
 
 
 def _is_divided(cells: list[str]) -> float:
     return 0.5 if isinstance(cells[0], UnreadableCell) else len(cells) > 1
 
 
-def _named(file: InputFile, grid: Grid, names: Sequence[str]) -> Rows:
+def _named(file: InputFile, columns: Columns[Any], grid: Grid, names: Sequence[str]) -> Rows:
     is_text, header = format_of(file) == "text", [plain(name) for name in names]
-    least = max(place for place, name in enumerate(header, start=1) if name)
+    width = max(place for place, name in enumerate(header, start=1) if name)
+    # A row may end early only if the required columns come first: else they may have shifted.
+    required = columns.match(tuple(names)).required
+    least = width if columns.match(tuple(names[:required])).missing else required
     for place, cells in grid:
         if is_text and isinstance(cells[0], UnreadableCell):  # it may have swallowed other rows
             raise file.error(place, f"the row {cells[0]}.")
@@ -76,8 +79,12 @@ def _named(file: InputFile, grid: Grid, names: Sequence[str]) -> Rows:
             yield place, file.error(place, f"{problem}, and quote one that holds a delimiter.")
         elif all(map(str.__eq__, map(plain, cells), header)):
             warn_once(f"{file.name}: ignoring {place}, which repeats the header.")
-        else:  # only a sheet's row can be longer than its header
-            named = [*names, ""] if any(cells[len(names) :]) else names
+        else:
+            if is_text and len(cells) < width:
+                warn_once(f"{file.name}: where a row ends early, its last columns count as empty.")
+            if is_text and "\n" in "".join(cells):
+                file.sign_as_reread()  # it took each line for a row
+            named = [*names, ""] if any(cells[len(names) :]) else names  # a sheet's may be longer
             yield place, dict(zip(named, chain(cells, [""] * len(names)), strict=False))
 
 

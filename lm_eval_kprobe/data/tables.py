@@ -4,20 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic
 
-from pydantic import ValidationError
-
 from lm_eval_kprobe.common import KprobeError, warn_once
 from lm_eval_kprobe.data.columns import ColumnMap, Columns, leaves, plain
 from lm_eval_kprobe.data.grids import UnreadableCell
 from lm_eval_kprobe.data.ordering import listing
-from lm_eval_kprobe.data.parsing import (
-    MAX_HELD_BYTES,
-    MAX_RECORDS,
-    InputFile,
-    ModelT,
-    explain,
-    too_large,
-)
+from lm_eval_kprobe.data.parsing import MAX_HELD_BYTES, MAX_RECORDS, InputFile, ModelT, too_large
 from lm_eval_kprobe.data.rows import rows
 from lm_eval_kprobe.data.text import as_list
 
@@ -133,11 +124,8 @@ class Table(Generic[ModelT]):
                 fields[key] = [v for n in names for v in as_list(cells[n], self._layout.separator)]
             else:
                 fields[key] = cells[names[0]] if len(names) == 1 else [cells[n] for n in names]
-        try:
-            return match.model.model_validate(fields, context=file.origin)
-        except ValidationError as error:
-            spelled = {key: names[0] for key, names, _ in match.sources}
-            raise file.error(place, f"field {explain(error, spelled)}") from error
+        spelled = {key: names[0] for key, names, _ in match.sources}
+        return file.validate(match.model, fields, place, **spelled)
 
 
 def read_records(file: InputFile, model: type[ModelT]) -> list[ModelT]:

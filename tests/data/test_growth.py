@@ -36,13 +36,18 @@ def test_memory_follows_what_is_kept(tmp_path):
     assert peak < 5000 * 300
 
 
+def test_a_full_sheet_of_empty_rows_is_within_the_limit_of_lines():
+    sheet = parsing.InputFile("a.csv", b"subject,object\n" + b",\n" * (1_048_576 - 1))
+    assert next(sheet.lines()) == (1, "subject,object")
+
+
 FACT = {"subject": "a", "object": "b"}
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("subject,object\n" + "a,b\n" * 11, "10 lines"),
+        ("subject,object\n" + "a,b\n" * 11, "11 lines"),
         ("subject,object\r" + "a,b\r" * 11, "10 records"),
         (json.dumps([FACT] * 11), "10 records"),
         (json.dumps(FACT | {"object": list("abcdefghijk")}), "10 records"),
@@ -54,6 +59,7 @@ FACT = {"subject": "a", "object": "b"}
 def test_a_file_over_a_limit_is_refused(tmp_path, monkeypatch, content, message):
     for module in (parsing, rows, tables):
         monkeypatch.setattr(module, "MAX_RECORDS", 10)
+        monkeypatch.setattr(module, "MAX_LINES", 11, raising=False)
         monkeypatch.setattr(module, "MAX_HELD_BYTES", 1000, raising=False)
     (tmp_path / "facts").write_bytes(content.encode())
     with pytest.raises(KprobeError, match=f"more than the limit of .*{message}"):

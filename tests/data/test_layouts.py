@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from pydantic import BaseModel
 
 from lm_eval_kprobe import KprobeError
+from lm_eval_kprobe.cli.layout import file_options
 from lm_eval_kprobe.common import digest
 from lm_eval_kprobe.data.choices import Choice, read_choices
 from lm_eval_kprobe.data.edit_files import read_edits
@@ -82,6 +83,7 @@ def test_a_quoted_line_break_stays_in_its_cell():
 def test_quotes_that_no_spreadsheet_wrote_are_text(save):
     path = save("a.tsv", 'subject\tobject\n"Weird Al" Yankovic\t12" vinyl\nx\t"a" or "b"\n')
     assert pairs(path) == [('"Weird Al" Yankovic', '12" vinyl'), ("x", '"a" or "b"')]
+    assert pairs(save("a.tsv", 'subject\tobject\n "Weird" Al\t "a" ')) == [('"Weird" Al', "a")]
 
 
 def test_two_stray_quotes_that_swallow_a_row_are_pointed_out(save, logged):
@@ -92,6 +94,14 @@ def test_two_stray_quotes_that_swallow_a_row_are_pointed_out(save, logged):
 def test_a_short_row_is_refused_with_its_line():
     with pytest.raises(KprobeError, match=r"short-row\.csv, line 2: 3 cells for 4 columns"):
         pairs("short-row.csv")
+
+
+def test_a_row_may_end_early_if_the_required_columns_come_first(save, logged):
+    assert pairs(save("a.csv", "subject,object,notes\na,b\nc,d,e")) == [("a", "b"), ("c", "d")]
+    assert "its last columns count as empty" in logged.text
+    assert choices(save("a.csv", "right,wrong,wrong2\na,b\nc,d,e")) == [("a", "b"), ("c", "d", "e")]
+    triples = read_own_triples(opened(save("a.csv", "IsA,a,b,1\nIsA,c,d")), None)
+    assert [triple.is_true for triple in triples] == [True, None]
 
 
 def test_a_spreadsheet_s_quotes_around_a_prompt_are_not_scored(save):
@@ -199,6 +209,24 @@ def test_a_cell_that_looks_like_several_is_split_or_pointed_out(logged):
     assert 'set the option `separator` to "||"' in logged.text
 
 
+def test_commas_and_line_breaks_in_a_name_are_pointed_out_once_each(save, logged):
+    path = save("a.csv", 'subject,object\ns,"a, b"\nt,"c\nd"\nu,"e, f"')
+    pairs(path)
+    assert re.findall('`separator` to (".*")', logged.text) == ['","', r'"\n"']
+    typed = file_options(None, r"\n", None)
+    assert pairs(path, separator=typed.separator)[1:3] == [("t", "c"), ("t", "d")]
+
+
+def test_a_row_that_is_repeated_for_another_alias_is_one_fact(save):
+    facts = divided(save("a.csv", "subject,object,alias\ns,a,a1\ns,a,a2\nt,b,"))
+    assert ([f.subject for f in facts.test], facts.aliases) == (["s", "t"], {"a": ("a1", "a2")})
+
+
+def test_a_blank_alias_is_none(save):
+    path = save("a.jsonl", [{"subject": "s", "object": "a", "aliases": ["", "a1"]}])
+    assert divided(path).aliases == {"a": ("a1",)}
+
+
 def test_aliases_belong_to_their_object():
     assert divided("drugs.csv", columns=DRUGS, separator=";").aliases == {
         "BCR-ABL": ("BCR::ABL1",),
@@ -223,7 +251,8 @@ def test_an_alias_that_names_two_candidates_is_dropped_and_counted(save):
 
 
 def asked(path, **layout):
-    return [fact.prompt and fact.prompt.question(fact.subject) for fact in divided(path).test]
+    facts = divided(path, **layout).test
+    return [fact.prompt and fact.prompt.question(fact.subject) for fact in facts]
 
 
 def test_a_fact_may_have_its_own_sentence_or_question(save):
@@ -232,6 +261,13 @@ def test_a_fact_may_have_its_own_sentence_or_question(save):
     assert asked(path) == ["Q: Who wrote Emma? A: ___.", "Emma is by ___!"]
     path = save("a.csv", "subject,object,sentence\nEmma,Austen,[X] is by [Y].\nIt,King,")
     assert asked(path) == ["Emma is by ___.", None]
+
+
+def test_a_published_prompt_wins_over_a_column_of_questions_unless_that_is_mapped(save, logged):
+    path = save("a.csv", "subject,object,relation,question\nAda,London,P19,Where?")
+    assert asked(path) == [None]
+    assert "ignoring the questions" in logged.text
+    assert asked(path, columns={"question": "question"}) == ["Q: Where? A: ___."]
 
 
 def test_a_sentence_whose_subject_follows_the_gap_is_known_as_such(save):
@@ -320,12 +356,17 @@ def test_an_open_quote_is_never_left_out_since_it_swallows_other_rows(save):
         ("quoted-prompts.txt", False),
         ("right,wrong,wrong2\na,b,c", True),
         ("right,wrong,wrong1\na,b,c", False),
+        ("linebreak-facts.tsv", False),
+        ("subject,object,alias\na,b,b", True),
+        ("subject,object,relation,question\na,b,P19,Where?", True),
+        ("prompt,old,new,rephrase\na,b,c,d", True),
+        ("prompt,old,new,queries\na,b,c,d", False),
     ],
 )
 def test_only_a_file_that_the_first_release_misread_is_signed_anew(save, name, same):
     inputs, path = Inputs(), save("a.csv", name) if "\n" in name else CASES / name
-    if "\n" in name:
-        read_choices(opened(path, inputs))
+    if read := {"right": read_choices, "prompt": read_edits}.get(name.partition(",")[0]):
+        read(opened(path, inputs))
     else:
         (read_prompts if "prompt" in name else divided)(path, inputs)
     assert ([*inputs.hashes().values()] == [digest([opened(path).sha256])]) == same

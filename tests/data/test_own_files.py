@@ -159,6 +159,8 @@ def facts(path, seed=None):
         ("a.csv", "subject,object\nA\0,B\n", "no control characters"),
         ("a.csv", "subject,object,notes\nApple, Inc.,USA,\n", "line 2: 4 cells for 3 columns"),
         ("a.csv", "subject,object\nA,['B' 'C']\n", "where several are allowed, a JSON list"),
+        ("a.csv", "Drug,object,sentence\nA,B,[X] hits [Y]", "'subject' is missing, and the text"),
+        ("a.jsonl", '{"sub": "A", "obj": "B", "alias": {"en": "C"}}', "field 'alias' should be"),
         ("a.json", '{\n"facts": [{"subject": "A"}]}', "facts.subject.*save that list alone"),
         ("a.jsonl", '{"subject": "A"}', "line 1: found no 'object' among the columns subject"),
         ("a.csv", 'subject,object\nA,"B\nC,D\n', "line 2: the row has broken quotes"),
