@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from functools import wraps
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from small_models import random_model, small_model
 from transformers import AutoConfig
@@ -21,9 +22,12 @@ from lm_eval_kprobe import load_model
 from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.harness.catalog import find_tasks
 from lm_eval_kprobe.models.local import network
+from lm_eval_kprobe.models.local.rows import Readout
 from lm_eval_kprobe.models.queries import Gap
 from lm_eval_kprobe.running.plan import LoadedTask
 from lm_eval_kprobe.running.runner import Runner
+
+RANDOM = np.random.default_rng(0)
 
 
 def measure(model, plan):
@@ -39,6 +43,8 @@ def measure(model, plan):
             started = time.perf_counter()
             value = work(*args, **kwargs)
             counts[account] += time.perf_counter() - started
+            if name == "read":
+                counts["tokens"] += sum(len(row.tokens) for row in args[0])
             return value
 
         with patch.object(owner, name, run):
@@ -46,9 +52,7 @@ def measure(model, plan):
 
     module = model.network.module
     with (
-        module.get_input_embeddings().register_forward_hook(
-            lambda _, args, __: counts.update(tokens=args[0].numel(), passes=1)
-        ),
+        module.register_forward_hook(lambda *_: counts.update(passes=1)),
         clocked(model.network, "read", "network"),
         clocked(module, "forward", "model"),
         clocked(network, "_scores", "model"),
@@ -68,6 +72,13 @@ def report(name, counts):
     print("|", " | ".join(cells), "|", flush=True)
 
 
+def free_read(rows, *, causal):
+    """Score every token about as a random model does, and at no cost."""
+    sizes = [len(row.targets) for row in rows]
+    logprobs = RANDOM.uniform(-11, -10.6, sum(sizes))
+    return Readout(logprobs, logprobs > 0).split(sizes)
+
+
 def build(arguments):
     options = {name: vars(arguments)[name] for name in ("device", "dtype", "batch_size")}
     if arguments.model is None:
@@ -81,6 +92,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?")
     parser.add_argument("--trained", action="store_true")
+    parser.add_argument("--free", action="store_true", help="run no pass, to time our code alone")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype")
     parser.add_argument("--batch-size", default="auto")
@@ -91,6 +103,8 @@ def main():
     tasks = find_tasks(arguments.tasks, {"edits": arguments.edits} if arguments.edits else {})
     model, total = open_model(build(arguments)), Counter()
     model.score_answers([Gap("The self-checks run ", ("first",))])
+    if arguments.free:
+        model.network.read = free_read
     print("| Task | Tokens | Passes | Seconds | Our µs per token: outside | inside |")
     for task in tasks:
         plan = LoadedTask(task).plan(limit=arguments.limit)

@@ -26,6 +26,9 @@ _TEXT += ["Answer Answer Answer Paris turkey " * 20, string.printable]
 _SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 _LLAMA = _SIZES | {"intermediate_size": 48, "num_key_value_heads": 1, "head_dim": 16}
 _ENCODER = _SIZES | {"intermediate_size": 48}
+_LINEAR_HYBRID = _LLAMA | {"layer_types": ["linear_attention", "full_attention"]}
+_LINEAR_HYBRID |= {"linear_key_head_dim": 8, "linear_num_key_heads": 1}
+_LINEAR_HYBRID |= {"linear_value_head_dim": 8, "linear_num_value_heads": 2}
 
 # family: (tokenizer style, configuration)
 FAMILIES = {
@@ -46,13 +49,8 @@ FAMILIES = {
     "bloom": ("bytes", _SIZES),
     "falcon": ("bytes", _SIZES | {"alibi": True}),
     "mamba": ("bytes", {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}),
-    "qwen3_next": (
-        "bytes",
-        _LLAMA
-        | {"layer_types": ["linear_attention", "full_attention"], "mlp_only_layers": [0, 1]}
-        | {"linear_key_head_dim": 8, "linear_num_key_heads": 1}
-        | {"linear_value_head_dim": 8, "linear_num_value_heads": 2},
-    ),
+    "qwen3_next": ("bytes", _LINEAR_HYBRID | {"mlp_only_layers": [0, 1]}),
+    "qwen3_5_text": ("bytes", _LINEAR_HYBRID),
     "nemotron_h": (
         "bytes",
         {name: size for name, size in _LLAMA.items() if name != "num_hidden_layers"}

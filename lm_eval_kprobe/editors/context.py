@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 from typing import ClassVar, TypeVar, get_args
 
@@ -46,6 +46,8 @@ class PromptEditor(Editor):
         file = inputs.open("template", options.template or shipped)
         self._template = Template(file.text, file.name)
         self._only_prints_question = self._template.only_prints("question")
+        # A case is rendered to see whether it fits, and then to be scored.
+        self._render = lru_cache(maxsize=1)(self._render_anew)
         self._check_template()
 
     @contextmanager
@@ -87,22 +89,23 @@ class PromptEditor(Editor):
     def _context(
         self, facts: Sequence[NewFact], demonstrations: Sequence[Demonstration]
     ) -> Callable[[str], str]:
-        new_facts = [_joined(fact) for fact in facts]
-        shown = [replace(_joined(d), fact=_joined(d.fact)) for d in demonstrations]
-
-        @cache
-        def render(question: str) -> str:
-            return self._template.render(
-                demonstrations=shown, new_facts=new_facts, question=question
-            )
+        new_facts = tuple(map(_joined, facts))
+        shown = tuple(replace(_joined(d), fact=_joined(d.fact)) for d in demonstrations)
+        # To render all demonstrations for each question would take longer than a GPU does.
+        frame = self._render(shown, new_facts, _QUESTION) if self._only_prints_question else None
 
         def context(question: str) -> str:
-            # To render all demonstrations for each question would take longer than a GPU does.
-            text = render(_QUESTION if self._only_prints_question else question)
-            text = text.replace(_QUESTION, question)
+            text = (frame or self._render(shown, new_facts, question)).replace(_QUESTION, question)
             return text.replace(f"{_NO_SPACE} ", "").replace(_NO_SPACE, "")
 
         return context
+
+    def _render_anew(
+        self, shown: tuple[Demonstration, ...], facts: tuple[NewFact, ...], question: str
+    ) -> str:
+        return self._template.render(
+            demonstrations=list(shown), new_facts=list(facts), question=question
+        )
 
     def _check_template(self) -> None:
         """Fail before any scoring, and refuse a template that would ignore part of the task."""

@@ -17,7 +17,7 @@ SHORT = [Gap(text, ANSWERS) for text in ("Kenya is in ", "Kenya lies near ", "Pe
 LONG = [Gap("The city of Lyon lies in France. " * 6 + gap.before, ANSWERS) for gap in SHORT]
 PACKED = ["gpt2", "llama", "qwen2", "qwen3", "gemma", "gpt_neox", "opt"]
 WINDOWED = ["mistral", "gemma2", "gemma3_text", "gpt_neo", "gpt_oss"]
-UNPACKED = ["bloom", "falcon", "mamba", "nemotron_h", "qwen3_next"]
+UNPACKED = ["bloom", "falcon", "mamba", "nemotron_h", "qwen3_next", "qwen3_5_text"]
 
 
 def assert_equals_naive(lm, gaps):

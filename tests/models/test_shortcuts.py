@@ -104,11 +104,11 @@ def test_a_template_that_only_prints_the_question_is_rendered_once(use, renders,
     whole = Template(f"Asia. {use}", "")
     expected = [whole.render(question=question) for question in questions]
     with (
-        edit(tiny.lm("gpt2"), [fact], options={"template": str(file)}) as edited,
         patch.object(Template, "render", autospec=True, side_effect=Template.render) as render,
+        edit(tiny.lm("gpt2"), [fact], options={"template": str(file)}) as edited,
     ):
         assert [edited.in_context(Gap(q, ("a",))).before for q in questions] == expected
-    assert render.call_count == renders
+    assert render.call_count == 1 + renders  # the first checks the template
 
 
 def limit_memory(lm, tokens, error):

@@ -134,19 +134,23 @@ class PrefixTree:
         row: list[int] = []
         path: list[int] = []
         pending = list(reversed(self._children[_ROOT].values()))
-        for remaining in range(len(self._tokens), 0, -1):
-            node = pending.pop()
-            pending.extend(reversed(self._children[node].values()))
-            depth = self._depths[node]
+        remaining = len(self._tokens)
+        while pending:
+            run = [pending.pop()]  # of nodes with no branch between them
+            while len(children := self._children[run[-1]].values()) == 1:
+                run += children
+            pending += reversed(children)
+            depth = self._depths[run[0]]
             is_worth_cutting = (
                 depth < len(path)  # a new branch
                 and len(row) >= max(_PREFERRED_ROW_TOKENS, _ROW_TOKENS_PER_REPEATED_TOKEN * depth)
                 and remaining >= _SHORTEST_LAST_ROW
             )
             del path[depth:]
-            if is_worth_cutting or len(row) == row_limit:
+            if is_worth_cutting or len(row) + len(run) > row_limit:
                 yield row
                 row = path.copy()
-            row.append(node)
-            path.append(node)
+            row += run
+            path += run
+            remaining -= len(run)
         yield row
