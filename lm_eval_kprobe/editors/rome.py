@@ -17,6 +17,7 @@ from lm_eval_kprobe.editors.projection import Projection, find_projection, gradi
 from lm_eval_kprobe.editors.sampling import sample_tokens
 from lm_eval_kprobe.editors.weights import Layer, WeightEditor
 from lm_eval_kprobe.models.base import Model
+from lm_eval_kprobe.models.local.half_precision import lacks_instructions
 from lm_eval_kprobe.models.local.rows import Row
 from lm_eval_kprobe.models.local.weights import Weights, cross_entropies
 from lm_eval_kprobe.options import Options, Positive, Size
@@ -70,6 +71,8 @@ class Rome(WeightEditor):
             )
         if count < self.text.tokens:
             warn_once(f"The corpus gives {count} of the {self.text.tokens} tokens asked for.")
+        if lacks_instructions(model.weights.module):
+            warn_once("This CPU emulates half precision. ROME is faster with dtype=float32.")
         self._background = None  # a run begins, and the weights may have changed since the last
 
     def prepare(self, weights: Weights, projection: Projection) -> None:

@@ -68,7 +68,7 @@ def test_a_device_that_keeps_float32_sums_needs_no_converted_copy(monkeypatch):
 
 
 @pytest.mark.parametrize(("family", "widen"), [("gpt2", "1"), ("llama", "1"), ("llama", "0")])
-def test_rome_multiplies_no_float16_matrices_on_a_cpu_that_lacks_them(family, widen, monkeypatch):
+def test_rome_warns_of_emulated_float16_and_avoids_its_products(family, widen, monkeypatch, logged):
     monkeypatch.setattr(half_precision, "_is_emulated", lambda _: True)
     monkeypatch.setenv("KPROBE_WIDEN", widen)
     network, words = tiny.model(family)
@@ -82,3 +82,4 @@ def test_rome_multiplies_no_float16_matrices_on_a_cpu_that_lacks_them(family, wi
     options = {"layer": 0, "steps": 2, "corpus_tokens": 200}
     with Watching(see), edit(lm, [case], editor="rome", options=options):
         assert (torch.float16 in seen) == (widen == "0")
+    assert "ROME is faster with dtype=float32" in logged.text

@@ -27,6 +27,12 @@ def widened_products(module: PreTrainedModel, tokens: int = 1) -> AbstractContex
     return _Widening(dtype) if is_faster else nullcontext()
 
 
+def lacks_instructions(module: PreTrainedModel) -> bool:
+    """Tell whether the model is on a CPU that has no instructions for its precision."""
+    dtype = module.dtype
+    return module.device.type == "cpu" and (_is_emulated(dtype) or _is_emulated_with_avx512(dtype))
+
+
 class _Widening(TorchFunctionMode):
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
