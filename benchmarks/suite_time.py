@@ -30,7 +30,7 @@ from lm_eval_kprobe.running.runner import Runner
 RANDOM = np.random.default_rng(0)
 
 
-def measure(model, plan):
+def measure(model, plan, clock):
     """Count tokens, passes and seconds, with those in the network and those in the model."""
     counts = Counter()
 
@@ -40,9 +40,9 @@ def measure(model, plan):
 
         @wraps(work)
         def run(*args, **kwargs):
-            started = time.perf_counter()
+            started = clock()
             value = work(*args, **kwargs)
-            counts[account] += time.perf_counter() - started
+            counts[account] += clock() - started
             if name == "read":
                 counts["tokens"] += sum(len(row.tokens) for row in args[0])
             return value
@@ -58,9 +58,9 @@ def measure(model, plan):
         clocked(network, "_scores", "model"),
         clocked(torch.Tensor, "cpu", "model"),
     ):
-        started = time.perf_counter()
+        started = clock()
         Runner(model).start(plan).score(plan.items)
-        counts["seconds"] = time.perf_counter() - started
+        counts["seconds"] = clock() - started
     return counts
 
 
@@ -92,7 +92,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?")
     parser.add_argument("--trained", action="store_true")
-    parser.add_argument("--free", action="store_true", help="run no pass, to time our code alone")
+    parser.add_argument("--free", action="store_true", help="run no pass, to count our CPU time")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype")
     parser.add_argument("--batch-size", default="auto")
@@ -103,12 +103,13 @@ def main():
     tasks = find_tasks(arguments.tasks, {"edits": arguments.edits} if arguments.edits else {})
     model, total = open_model(build(arguments)), Counter()
     model.score_answers([Gap("The self-checks run ", ("first",))])
+    clock = time.process_time if arguments.free else time.perf_counter
     if arguments.free:
         model.network.read = free_read
     print("| Task | Tokens | Passes | Seconds | Our µs per token: outside | inside |")
     for task in tasks:
         plan = LoadedTask(task).plan(limit=arguments.limit)
-        report(plan.name, counts := measure(model, plan))
+        report(plan.name, counts := measure(model, plan, clock))
         total.update(counts)
     report("All", total)
 
