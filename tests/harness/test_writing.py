@@ -59,7 +59,7 @@ def chat_lm(api, **more):
 
 
 def questions(api):
-    return [request for request in api.requests if "Fill in" in str(request)]
+    return [request for request in api.requests if "fill in" in str(request)]
 
 
 def replies(result):

@@ -25,6 +25,7 @@ _KINDS = get_args(DualSetup.model_fields["test"].annotation)
 _LETTER = re.compile(
     r"(?<![\w'])(?:B|A(?! +(?!(?:is|makes|does|because|and|or|nor)\b)\w))(?![\w'])|^\W*[ab]\W*$"
 )
+_PLACE = re.compile(r"\b(first|second) (?:sentence|one)\b", re.I)
 _UNDECIDED = re.compile(
     r"\W*(?:both|neither)\b|\W*(?:sentences? )?[AB](?: and| or| &|,) [AB]\b", re.I
 )
@@ -68,7 +69,9 @@ class GeneratedDual(ReplyProbe[Pair]):
             for prediction, half in zip(predictions, item.record, strict=True)
         )
         return item.outcome(
-            " / ".join(prediction or "?" for prediction in predictions),
+            " / ".join(prediction or "?" for prediction in predictions)
+            if any(predictions)
+            else None,
             {"acc": right, "acc_dual": dual_right, "acc_both": right and dual_right},
             {
                 "no_choice": chosen.count(None),
@@ -78,7 +81,7 @@ class GeneratedDual(ReplyProbe[Pair]):
 
 
 def chosen_sentence(line: str, sentences: Sequence[str]) -> str | None:
-    """Return the sentence that a line names by its letter, or else repeats."""
+    """Return the sentence that a line names by its letter or place, or else repeats."""
     if _UNDECIDED.match(line):
         return None
     unquoted = line
@@ -86,6 +89,8 @@ def chosen_sentence(line: str, sentences: Sequence[str]) -> str | None:
         unquoted = unquoted.replace(sentence, "")
     if letter := _LETTER.search(unquoted):
         return sentences["B" in letter[0].upper()]
+    if place := _PLACE.search(unquoted):
+        return sentences[place[1].lower() == "second"]
     repeated = [sentence for sentence in sentences if contains(words(line), words(sentence))]
     # Of two that differ by a word at one end, the longer holds the shorter.
     longest = max(repeated, key=len, default=None)

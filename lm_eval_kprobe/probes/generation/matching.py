@@ -90,8 +90,9 @@ class Matcher:
 
     def read(self, line: str, blank: Blank) -> Reading:
         said = _without(words(blank.before), words(line))
+        if subject := words(blank.subject):
+            said = _without((*subject, "is"), said)
         name, length = self._longest_name(said, line)
-        subject = words(blank.subject)
         # To begin with "Suzuki Hayabusa" is not to say that Suzuki makes it.
         if name is None or (length < len(subject) and said[: len(subject)] == subject):
             return Reading(None)
