@@ -13,6 +13,7 @@ from lm_eval.models.openai_completions import LocalChatCompletion
 from transformers import PreTrainedTokenizerBase
 
 from lm_eval_kprobe.common import KprobeError, first_line
+from lm_eval_kprobe.harness.output_layer import restore_output_layer
 from lm_eval_kprobe.harness.requests import has_module, send
 from lm_eval_kprobe.models.writing import THINKING_ENDS, THINKING_STARTS, Decoding, Reply, Writer
 
@@ -34,6 +35,8 @@ def is_seq2seq(lm: LM) -> bool:
 def writer_for(lm: LM) -> Writer:
     if is_chat_api(lm):
         return Writer(partial(_ask_api, lm), as_turn=str, only_chats=True)
+    if is_seq2seq(lm) and has_module(lm):
+        restore_output_layer(lm)
     ask = partial(_ask_api if isinstance(lm, TemplateAPI) else _ask_engine, lm)
     if (tokenizer := getattr(lm, "tokenizer", None)) is None:
         return Writer(ask)

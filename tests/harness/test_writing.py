@@ -212,13 +212,33 @@ def test_a_local_model_writes_greedily_in_its_template_whatever_its_config_says(
     assert result.record.model.fingerprint == ranked.record.model.fingerprint
 
 
-def test_a_sequence_to_sequence_model_writes_within_the_limit_and_is_not_ranked():
+def tiny_t5():
     words = tiny.tokenizer("pieces")
     sizes = {"d_model": 16, "d_ff": 16, "d_kv": 8, "num_layers": 1, "num_heads": 2}
     torch.manual_seed(0)
     network = transformers.T5ForConditionalGeneration(
         transformers.T5Config(vocab_size=len(words), decoder_start_token_id=300, **sizes)
     )
+    return network, words
+
+
+@pytest.mark.parametrize("backend", ["hf", "kprobe"])
+def test_a_t5_with_an_output_layer_of_its_own_keeps_it(tmp_path, backend):
+    register()
+    network, words = tiny_t5()
+    network.lm_head.weight = torch.nn.Parameter(torch.randn_like(network.lm_head.weight))
+    for part in (network, words):
+        part.save_pretrained(tmp_path)
+    lm = get_model(backend)(str(tmp_path), device="cpu")
+    evaluate(lm, TASK, limit=1, options={"max_tokens": 1})
+    assert torch.equal(lm.model.lm_head.weight, network.lm_head.weight)
+    assert torch.equal(lm.model.shared.weight, network.shared.weight)
+    with pytest.raises(KprobeError, match="tie_word_embeddings = False"):
+        evaluate(load_model(type(network).from_pretrained(tmp_path), tokenizer=words), TASK)
+
+
+def test_a_sequence_to_sequence_model_writes_within_the_limit_and_is_not_ranked():
+    network, words = tiny_t5()
     lm = load_model(network, tokenizer=words)
     with pytest.raises(KprobeError, match=r"sequence-to-sequence.*kprobex_generate"):
         evaluate(lm, "kprobex_mini_lama")
