@@ -41,7 +41,7 @@ PLACES = Matcher(
         ("The missing word is:\n\n**Paris**", False, ("**Paris**", False)),
         ("**Answer:** Paris", False, ("Paris", False)),
         ("The correct answer is Paris.", False, ("Paris.", False)),
-        ("Answer: -5", False, ("-5", False)),
+        ("Reply: -5", False, ("-5", False)),
         ("Sentence A", False, ("Sentence A", False)),
         ("B:\n", False, ("B:", False)),
     ],

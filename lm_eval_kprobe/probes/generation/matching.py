@@ -18,7 +18,7 @@ _ARTICLES = frozenset(("a", "an", "the"))
 # In a script without spaces, each character is taken for a word.
 _WORD = re.compile(rf"[^\s{UNSPACED}]+|\S")
 _LEAD_IN = re.compile(
-    r"^\W*(?:the )?(?:correct )?(?:answer|missing words?|sentence|prompt)"
+    r"^\W*(?:the )?(?:correct )?(?:answer|reply|missing words?|sentence|prompt)"
     r"(?: is\b| are\b|\**:)[\s:*]*",
     re.IGNORECASE,
 )
