@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from functools import cache
+from unittest.mock import patch
 
 import naive
 import numpy as np
@@ -10,7 +11,7 @@ import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from probing import run_task
+from probing import run_task, values
 from transformers import DynamicCache
 
 from lm_eval_kprobe import load_model
@@ -64,6 +65,15 @@ def test_ike_costs_about_the_tokens_of_a_packed_model(family):
 def test_short_prompts_with_many_answers_share_their_prefix_too():
     packed, branching = (tokens_for("kprobex_mini_lama", f)[0] for f in ("llama", "qwen3_next"))
     assert branching <= 1.5 * packed
+
+
+def test_pruned_rounds_give_the_result_of_plain_requests():
+    lm = shared_lm("qwen3_next")
+    with patch.object(model := open_model(lm), "read", wraps=model.read) as read:
+        pruned = run_task("kprobex_mini_lama", model, limit=6)
+    assert any(isinstance(r.places, np.ndarray) for call in read.mock_calls for r in call.args[0])
+    plain = run_task("kprobex_mini_lama", open_model(lm, force_harness=True), limit=6)
+    assert values(pruned) == pytest.approx(values(plain), abs=1e-4, nan_ok=True)
 
 
 _TOKENS = st.lists(st.integers(5, 7), min_size=1, max_size=4).map(tuple)
