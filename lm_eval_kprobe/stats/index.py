@@ -95,8 +95,9 @@ def mean_skill(weights: Weights, skills: Mapping[str, Skill]) -> Estimate:
 
 def mean_interval(mean: Estimate) -> tuple[float, float]:
     """Return a mean skill's interval. Its error shrinks towards 1, but not towards the floor."""
-    if not mean.value and not mean.stderr:  # Every task is clearly below chance.
-        return 0.0, 0.0
+    # No error shows if each task is far below chance, but neither does it if a few items all fail.
+    if not mean.value and not mean.stderr:
+        return value_interval(mean)
     low, high = value_interval(replace(mean, range=(-1.0, 1.0)))
     return max(0.0, low), high
 

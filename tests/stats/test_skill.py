@@ -177,8 +177,14 @@ def test_a_task_far_below_chance_adds_nothing_and_one_near_it_adds_doubt():
     assert (sure.value, unsure.value) == pytest.approx((0.4, 0.4))
     assert sure.stderr == pytest.approx(good.estimate.stderr / 2)
     assert mean_interval(unsure)[1] > mean_interval(sure)[1] + 0.03
-    assert mean_interval(mean_skill({"x": 1}, {"x": bad})) == (0, 0)
+    assert mean_interval(mean_skill({"x": 1}, {"x": bad})) == pytest.approx((0, 0.037), abs=1e-3)
     assert paired_p({"x": 1}, {"x": bad}, {"x": worse}) == 1
+
+
+def test_a_few_wrong_answers_do_not_prove_a_mean_skill_of_zero():
+    skill = task_skill(SKILL, facts([("P", gold, "d") for gold in "abc"]))
+    assert mean_interval(mean_skill({"x": 1}, {"x": skill})) == value_interval(skill.estimate)
+    assert value_interval(skill.estimate)[1] > 0.5
 
 
 def test_the_test_of_a_mean_skill_is_mcnemar_s_on_one_task():
