@@ -74,7 +74,15 @@ def test_a_task_that_one_model_lacks_is_shown_but_not_ranked(runs):
 
 def test_runs_with_no_task_in_common_are_refused(tmp_path):
     folders = [write_run(tmp_path / task, {task: facts(5, 10)}) for task in "tu"]
-    assert "cannot be ranked" in kprobe("report", *folders, "--format", "csv").err
+    assert (
+        "cannot be ranked: once u is among them"
+        in kprobe("report", *folders, "--format", "csv").err
+    )
+
+
+def test_tasks_without_a_headline_metric_are_refused_as_such(tmp_path):
+    folder = write_run(tmp_path, {"t": facts(5, 10)}, metrics=[FORGOTTEN])
+    assert "for want of a headline metric in t." in kprobe("report", folder, "--format", "csv").err
 
 
 def test_dropped_items_and_own_data_are_noted(tmp_path):

@@ -7,6 +7,8 @@ from dataclasses import replace
 import pytest
 from stored_runs import ACC, COIN, facts, kprobe, suite_run, write_run
 
+from lm_eval_kprobe.results.report.page import report_page
+from lm_eval_kprobe.results.runs import read_run
 from lm_eval_kprobe.stats.metrics import with_skill
 
 
@@ -48,6 +50,34 @@ def test_where_a_run_lacks_the_index_ranks_follow_the_mean_floored_skill(tmp_pat
     )
     assert first["overall"]["value"] == pytest.approx(0.6 * 17 / 21)
     assert second["index"]["value"] == pytest.approx(0.2)
+
+
+def test_a_family_that_a_run_lacks_is_won_by_nobody_against_it(tmp_path):
+    runs = [
+        suite_run(tmp_path / "lacking", 40, without=["kprobe_bear", "kprobe_templama"]),
+        suite_run(tmp_path / "half", 24, without=["kprobe_bear"]),
+        suite_run(tmp_path / "whole", 36),
+    ]
+    page = report_page([read_run(run) for run in runs], ["*"])
+    assert "Only whole has a skill in all of its tasks." in page
+    assert "<b>whole</b> is best of the models that have it." in page
+    assert "<b>lacking</b> is best." in page
+    assert (page.count(">incomplete<"), page.count(">not run<")) == (3, 0)
+
+
+def test_models_that_are_all_far_below_chance_can_be_plotted_against_size(tmp_path):
+    runs = [read_run(suite_run(tmp_path / str(right), right)) for right in (2, 4)]
+    page = report_page(runs, ["*"])
+    assert "No model here is clearly above chance." in page
+    assert page.count('<g class="point"') == 2
+
+
+def test_items_that_chance_leaves_out_are_counted(tmp_path):
+    outcomes = [*facts(6, 8), replace(facts(9, 9)[-1], group="alone")]
+    metrics = with_skill([replace(ACC, chance="blind")])
+    page = report_page([read_run(write_run(tmp_path, {"t": outcomes}, metrics=metrics))], ["*"])
+    assert "In t, chance and skill count 8 of 9 items." in page
+    assert "Chance and skill count only the 8 of 9 items" in page
 
 
 def answering(folder, right, logp, chance, total, tokenizer):

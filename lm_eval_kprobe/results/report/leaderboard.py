@@ -83,6 +83,11 @@ class Leaderboard:
 
 
 def rank_models(field: Field) -> Leaderboard:
+    if not field.headlines:
+        raise KprobeError(
+            f"Nothing can be ranked, for want of a headline metric in {', '.join(field.tasks)}. "
+            "Add a task that has one."
+        )
     leagues = grouped(field.entrants, lambda entrant: entrant.league)
     boards = [_board(league, leagues[league], field.headlines) for league in sorted(leagues)]
     headlines = {task: metric.name for task, metric in field.headlines.items()}
@@ -90,18 +95,7 @@ def rank_models(field: Field) -> Leaderboard:
 
 
 def _board(league: League, entrants: Sequence[Entrant], headlines: Mapping[str, Metric]) -> Board:
-    shared = {
-        task: metric
-        for task, metric in headlines.items()
-        if all(
-            task in e.tables and not math.isnan(e.scores[task][metric.name].value) for e in entrants
-        )
-    }
-    if not shared:
-        raise KprobeError(
-            f"{board_title(*league)} cannot be ranked: no task has a headline metric with a value "
-            "in all of their runs. Run them on the same tasks, or on more of their items."
-        )
+    shared = _shared_tasks(league, entrants, headlines)
     skilled = [task for task in shared if all(task in entrant.skills for entrant in entrants)]
     weights: Weights = {}
     if not skilled:
@@ -122,6 +116,25 @@ def _board(league: League, entrants: Sequence[Entrant], headlines: Mapping[str, 
             if (whole := [entrant for entrant in ranks if parts.keys() <= entrant.skills.keys()])
         },
     )
+
+
+def _shared_tasks(
+    league: League, entrants: Sequence[Entrant], headlines: Mapping[str, Metric]
+) -> Mapping[str, Metric]:
+    shared = headlines
+    for entrant in entrants:
+        shared = {
+            task: metric
+            for task, metric in shared.items()
+            if task in entrant.tables and not math.isnan(entrant.scores[task][metric.name].value)
+        }
+        if not shared:
+            raise KprobeError(
+                f"{board_title(*league)} cannot be ranked: once {entrant.name} is among them, no "
+                "task has a headline metric with a value in all of their runs. Leave it out, or "
+                "run them on the same tasks and on enough items."
+            )
+    return shared
 
 
 def _row(
@@ -172,3 +185,8 @@ def _notes(field: Field, boards: Sequence[Board]) -> Iterator[str]:
             scored = entrant.scores[task][field.headlines[task].name].items
             if scored < (tested := entrant.records[task].tested):
                 yield f"{entrant.name} was scored on {scored:,} of {tested:,} items of {task}."
+            if task in entrant.skills and (dealt := entrant.skills[task].estimate.items) < scored:
+                yield (
+                    f"In {task}, chance and skill count {dealt:,} of {scored:,} items. Each of the "
+                    "others is alone in its relation."
+                )
