@@ -67,7 +67,8 @@ def test_llama_server_gives_what_transformers_gives(published, tmp_path):
         expected = open_model(lm).generate(prompts := ["Peru lies in", "1, 2, 3,"], max_tokens=4)
         assert open_model(gguf).generate(prompts, max_tokens=4) == expected
         in_words = harness(gguf, ["kprobex_mini_generate"], {"max_tokens": 2}, limit=1)
-        assert "chat" in record(in_words, "kprobex_mini_generate")["model"]["settings"]
+        # The file has no chat template, and the server's stand-in is not taken for one.
+        assert "chat" not in record(in_words, "kprobex_mini_generate")["model"]["settings"]
 
         # The file has a template of its own, without the original's system message.
         chat = open_model(gguf, chat=True)
