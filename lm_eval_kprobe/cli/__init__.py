@@ -4,6 +4,7 @@ import io
 import logging
 import sys
 import traceback
+from collections.abc import Callable
 
 import typer
 
@@ -31,23 +32,27 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.add_typer(data.app, name="data")
-for command in (
-    check.check,
-    compare.compare,
-    report.report,
-    data.path,
-    show.show,
-    ask.ask,
-    explain.explain,
-    triples.triples,
-    new.new,
-    prompts.mine,
-    prompts.paraphrase,
-    fit.fit,
-    tune.tune,
-):
-    app.command()(command)
+_COMMANDS_BY_JOB: dict[str, list[Callable[..., None]]] = {
+    "Rank models, and check a release": [report.report, check.check, compare.compare],
+    "See what a model is asked, and what it says": [
+        show.show,
+        ask.ask,
+        explain.explain,
+        triples.triples,
+    ],
+    "Make tasks and prompts from your own data": [
+        new.new,
+        prompts.mine,
+        prompts.paraphrase,
+        fit.fit,
+    ],
+    "Train": [tune.tune],
+    "Find and fetch files": [data.path],
+}
+for job, commands in _COMMANDS_BY_JOB.items():
+    for command in commands:
+        app.command(rich_help_panel=job)(command)
+app.add_typer(data.app, name="data", rich_help_panel="Find and fetch files")
 
 
 def main() -> None:

@@ -158,7 +158,9 @@ def _backend_name(lm: LM) -> str:
         for name, target in model_registry.items()
         if target is kind or str(getattr(target, "value", target)).endswith(f":{kind.__name__}")
     )
-    return min(names, key=len, default=kind.__name__)
+    # Of several, take the one in the class's own name, or else the shortest.
+    lower = kind.__name__.lower()
+    return min(names, key=lambda name: (name not in lower, len(name)), default=kind.__name__)
 
 
 def model_name(lm: LM) -> str:

@@ -1,7 +1,8 @@
 """`--model kprobe`: the harness's Hugging Face backend, with masked models and our fast paths."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -10,7 +11,12 @@ from accelerate import PartialState
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from tqdm.auto import tqdm
-from transformers import AutoModelForImageTextToText, AutoModelForMaskedLM, PretrainedConfig
+from transformers import (
+    AutoModelForImageTextToText,
+    AutoModelForMaskedLM,
+    PretrainedConfig,
+    PreTrainedModel,
+)
 from transformers.models.auto import modeling_auto
 
 from lm_eval_kprobe.common import KprobeError, log, print_errors_plainly
@@ -27,6 +33,19 @@ TokenisedRequest = tuple[tuple[str, str] | None, list[int], list[int]]
 
 _REQUESTS_PER_STEP = 256
 _LANGUAGE_HEADS = ("MaskedLM", "PreTraining", "LMHead")
+
+
+@contextmanager
+def _keeping_its_ties(model: object) -> Iterator[None]:
+    """HFLM ties a model's weights again, which overwrites the output layer of a user's Flan-T5."""
+    if not isinstance(model, PreTrainedModel):
+        yield
+        return
+    vars(model)["tie_weights"] = lambda: None
+    try:
+        yield
+    finally:
+        del vars(model)["tie_weights"]
 
 
 class KprobeLM(HFLM):
@@ -46,7 +65,8 @@ class KprobeLM(HFLM):
         if kwargs.get("parallelize") and not torch.accelerator.is_available():
             log.warning("parallelize=True spreads a model over GPUs. There is none: using the CPU.")
             kwargs |= {"parallelize": False, "device": "cpu"}
-        super().__init__(*args, **kwargs)
+        with _keeping_its_ties(args[0] if args else kwargs.get("pretrained")):
+            super().__init__(*args, **kwargs)
         if hasattr(self, "accelerator"):
             self._rank = self.accelerator.process_index
             self._world_size = self.accelerator.num_processes

@@ -233,8 +233,12 @@ def test_a_t5_with_an_output_layer_of_its_own_keeps_it(tmp_path, backend):
     evaluate(lm, TASK, limit=1, options={"max_tokens": 1})
     assert torch.equal(lm.model.lm_head.weight, network.lm_head.weight)
     assert torch.equal(lm.model.shared.weight, network.shared.weight)
-    with pytest.raises(KprobeError, match="tie_word_embeddings = False"):
-        evaluate(load_model(type(network).from_pretrained(tmp_path), tokenizer=words), TASK)
+    given = get_model(backend)(type(network).from_pretrained(tmp_path), tokenizer=words)
+    if backend == "kprobe":
+        assert torch.equal(given.model.lm_head.weight, network.lm_head.weight)
+    else:
+        with pytest.raises(KprobeError, match="tie_word_embeddings = False"):
+            evaluate(given, TASK)
 
 
 def test_a_sequence_to_sequence_model_writes_within_the_limit_and_is_not_ranked():
