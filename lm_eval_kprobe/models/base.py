@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from typing import TYPE_CHECKING, Literal
 
 from lm_eval_kprobe.common import KprobeError
@@ -68,6 +69,12 @@ class Model(ABC):
     @abstractmethod
     def fits(self, gap: Gap) -> bool:
         """Tell whether the gap, with its longest answer, fits the model's window."""
+
+    def score_statements(self, groups: Sequence[Sequence[str]], pll: Pll) -> list[Scores]:
+        """Score whole sentences, with one entry for each text of a group."""
+        sentences = [Sentence((text,)) for texts in groups for text in texts]
+        scored = iter(self.score_sentences(sentences, pll))
+        return [Scores.join(list(islice(scored, len(texts)))) for texts in groups]
 
     def rank(self, rankings: Sequence[Ranking]) -> list[Scores]:
         """Score the gaps of all rankings, in their order. A model may leave out what they allow."""

@@ -69,6 +69,10 @@ class CausalModel(Model):
         score_all(trees, self.read)
         return list(map(_scores, gaps, trees))
 
+    def score_statements(self, groups: Sequence[Sequence[str]], pll: Pll) -> list[Scores]:
+        # As the answers of one gap, a group costs little more of our own time than one sentence.
+        return self.score_answers([Gap("", tuple(texts)) for texts in groups])
+
     def rank(self, rankings: Sequence[Ranking]) -> list[Scores]:
         if not self.can_prune:
             return super().rank(rankings)

@@ -109,6 +109,12 @@ class Scores:
     token_counts: Ints | None
     """None if the backend has no tokenizer."""
 
+    @staticmethod
+    def join(parts: Sequence["Scores"]) -> "Scores":
+        counts = [part.token_counts for part in parts if part.token_counts is not None]
+        totals = np.concatenate([part.totals for part in parts])
+        return Scores(totals, np.concatenate(counts) if counts else None)
+
     @property
     def means(self) -> Floats:
         """Each entry's mean token log-probability."""

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Literal
 
 import numpy as np
 
 from lm_eval_kprobe.data.facts import Prompt
 from lm_eval_kprobe.models.base import Model
-from lm_eval_kprobe.models.queries import Floats, Gap, ModelKind, Pll, Ranking, Sentence, Unsettled
+from lm_eval_kprobe.models.queries import Floats, Gap, ModelKind, Pll, Ranking, Unsettled
 from lm_eval_kprobe.probes.candidates import answer_scores, per_token
 
 Scoring = Literal["cloze", "statement"]
@@ -88,9 +89,11 @@ class Asker:
                 scored = model.score_answers([gap for own in gaps for gap in own])
             rows = [answer_scores(scores, model.kind) for scores in scored]
         else:
-            texts = (g.before + text + g.after for own in gaps for g in own for text in g.answers)
-            sentences = [Sentence((self._cased(text),)) for text in texts]
-            scored = model.score_sentences(sentences, self.pll)
+            statements = [
+                [self._cased(gap.before + text + gap.after) for text in gap.answers]
+                for gap in chain.from_iterable(gaps)
+            ]
+            scored = model.score_statements(statements, self.pll)
             rows = [scores.totals for scores in scored]
         ends = np.cumsum([question.size for question in questions])[:-1]
         parts = (np.split(np.concatenate(r), ends) for r in (rows, list(map(per_token, scored))))
