@@ -19,9 +19,8 @@ from lm_eval_kprobe.common import shipped_folder
 from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.harness.catalog import find_task
 from lm_eval_kprobe.models.base import Origin
-from lm_eval_kprobe.models.engines.base import Engine, in_slices
+from lm_eval_kprobe.models.engines.base import MOST_CHOSEN_TOKENS, Engine, in_slices
 from lm_eval_kprobe.models.engines.model import EngineModel
-from lm_eval_kprobe.models.engines.vllm import MOST_CHOSEN_TOKENS
 from lm_eval_kprobe.models.local.rows import Readout
 from lm_eval_kprobe.running.plan import LoadedTask
 from lm_eval_kprobe.running.runner import Runner

@@ -15,16 +15,17 @@ import torch
 
 @contextmanager
 def serving(answer):
-    """Yield the address of a server that replies `answer(path, body)`: JSON, or an error's code."""
+    """Yield a server's address. It replies `answer(path, body)`: JSON, a code or cut bytes."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             length = int(self.headers["Content-Length"] or 0)
             reply = answer(self.path, json.loads(self.rfile.read(length)) if length else None)
-            body = json.dumps(reply).encode()
+            is_cut = isinstance(reply, bytes)
+            body = reply if is_cut else json.dumps(reply).encode()
             self.send_response(reply if isinstance(reply, int) else 200)
             self.send_header("Content-Type", "application/json")
-            self.send_header("Content-Length", str(len(body)))
+            self.send_header("Content-Length", str(len(body) + is_cut))
             self.end_headers()
             self.wfile.write(body)
 

@@ -43,6 +43,10 @@ class Editor(ABC):
 
     _leaves_no_trace = False  # seen on the first edit
 
+    def __init_subclass__(cls) -> None:
+        if "weights" in cls.needs:  # whatever it inherits
+            cls.only_adds_context = False
+
     def __init__(self, options: Any, cases: Cases, inputs: Inputs) -> None:
         """Read files through `inputs`, so that they enter the signature."""
         self.options = options

@@ -16,7 +16,7 @@ from lm_eval.models.openai_completions import LocalCompletionsAPI
 from lm_eval.utils import RemoteTokenizer
 from transformers import PreTrainedTokenizerBase
 
-from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.harness.requests import has_module, loglikelihood
 from lm_eval_kprobe.models.base import Model, Origin
 from lm_eval_kprobe.models.encoders import FunctionEncoder, TransformersEncoder
@@ -30,7 +30,7 @@ from lm_eval_kprobe.models.engines.text import TextRequestModel
 from lm_eval_kprobe.models.engines.totals import TotalsEngine
 from lm_eval_kprobe.models.engines.vllm import Vllm
 from lm_eval_kprobe.models.local.network import evaluating
-from lm_eval_kprobe.models.tokens import ANCHOR, TextEncoder, Tokens
+from lm_eval_kprobe.models.tokens import ANCHOR, TELLING_TEXTS, TextEncoder, Tokens
 
 _FEWEST_IN_FLIGHT = 4
 
@@ -47,7 +47,7 @@ def served_origin(lm: LM, origin: Origin) -> Origin:
         return origin
     client = _client(lm)
     name = _model_card(client, None).get("id", origin.name)
-    return replace(origin, name=name, writer=llama_writer(client, _optional(client, "/props")))
+    return replace(origin, name=name, writer=llama_writer(client, client.optional("/props")))
 
 
 def served_model(lm: LM, origin: Origin, *, force_harness: bool) -> Model:
@@ -89,15 +89,26 @@ def _on_a_server(lm: LM, origin: Origin, force_harness: bool) -> Model | None:
     if card.get("owned_by") == "llamacpp":
         if force_harness:
             raise KprobeError('llama-server ignores `echo`. Remove the option scorer: "harness".')
-        llama = LlamaServer(client, card["meta"]["n_vocab"])
-        named = replace(origin, name=getattr(lm, "model", None) or card["id"])
+        try:
+            llama = LlamaServer(client, card["meta"]["n_vocab"])
+        except (LookupError, TypeError) as error:
+            problem = f"This llama-server does not tell what a run needs ({error!r}). Update it."
+            raise KprobeError(problem) from error
+        named = replace(origin, name=card["id"])
         length = min(llama.length, _length(lm))
         return EngineModel(llama, llama.encoder, named, prefix=llama.prefix, length=length)
+    if isinstance(lm, GGUFLM):
+        log.warning(
+            "%s is no llama-server, so it gets one request per answer. For vLLM, use --model "
+            "local-completions.",
+            client.root,
+        )
     if isinstance(lm, GGUFLM) or not lm.tokenized_requests or not (encoder := _encoder(lm)):
         return None
     engine = str(card.get("owned_by", "unknown"))
     if engine == "vllm":
-        engine += f" {_optional(client, '/version').get('version', 'unknown')}"
+        engine += f" {client.optional('/version').get('version', 'unknown')}"
+        _require_same_tokenizer(client, lm.model, encoder)
     server = CompletionsServer(client, lm.base_url, lm.model, engine=engine, batch=lm._batch_size)
     length = min(_length(lm), card.get("max_model_len") or sys.maxsize)
     return EngineModel(server, encoder, origin, prefix=_prefix(lm), length=length)
@@ -115,17 +126,20 @@ def _client(lm: LM) -> Client:
 
 
 def _model_card(client: Client, name: str | None) -> dict[str, Any]:
-    cards = _optional(client, "/v1/models").get("data") or [{}]
-    return dict(next((card for card in cards if card.get("id") == name), cards[0]))
+    listed = client.optional("/v1/models").get("data")
+    cards = [card for card in listed if isinstance(card, dict)] if isinstance(listed, list) else []
+    return next((card for card in cards if card.get("id") == name), cards[0] if cards else {})
 
 
-def _optional(client: Client, path: str) -> dict[str, Any]:
-    """Ask for what only some servers tell. Its absence shows in the record, as "unknown"."""
-    try:
-        reply = client.get(path)
-    except BadReplyError:
-        return {}
-    return reply if isinstance(reply, dict) else {}
+def _require_same_tokenizer(client: Client, name: str, encoder: TextEncoder) -> None:
+    """A server scores whatever numbers it is sent."""
+    body = {"model": name, "prompt": TELLING_TEXTS[0], "add_special_tokens": False}
+    served = client.optional("/tokenize", body).get("tokens")
+    if served and [tuple(served)] != encoder.encode(TELLING_TEXTS[:1]):
+        raise KprobeError(
+            f"The server splits text into other tokens than the tokenizer given for {name}. "
+            "Name the served model's own with tokenizer=NAME in --model_args."
+        )
 
 
 def _length(lm: LM) -> int:

@@ -159,5 +159,5 @@ def too_long(text: str, length: int, window: int) -> UnscorableTextError:
     return UnscorableTextError(
         text,
         f"it needs {length} tokens and the model's window holds {window}. "
-        "Shorten it, or raise max_length in --model_args.",
+        "Shorten it, or raise max_length in --model_args, up to the model's or server's limit.",
     )

@@ -22,7 +22,7 @@ NO_CHAT_TEMPLATE = (
     "Remove the option, or name one with tokenizer=NAME in --model_args."
 )
 # Every backend can tokenise a text, and few show their vocabulary.
-_TELLING_TEXTS = (
+TELLING_TEXTS = (
     "Ouagadougou's 1,984 beekeepers weren't photosynthesising in Reykjavík.",
     "東京 Москва القاهرة ירושלים दिल्ली",
     "def quux(x_1):\n    return x_1 ** 3.14159",
@@ -43,7 +43,7 @@ class TextEncoder(ABC):
     def settings(self) -> dict[str, str]:
         """`tokenizer` is equal for two models that split text alike, whose token scores compare."""
         opens = "yes" if self.opening else "no"
-        return {"bos": opens, "tokenizer": digest(self.encode(_TELLING_TEXTS))}
+        return {"bos": opens, "tokenizer": digest(self.encode(TELLING_TEXTS))}
 
     def find_special_tokens(self, wrapped_anchor: Sequence[int]) -> None:
         """Learn `opening` and `closing` from the anchor as the tokenizer wraps it."""

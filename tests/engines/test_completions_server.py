@@ -14,6 +14,8 @@ from servers import Completions, serving
 from urllib3.util import Retry
 
 from lm_eval_kprobe import KprobeError, evaluate, load_model
+from lm_eval_kprobe.harness.adapters import open_model
+from lm_eval_kprobe.models.engines.client import Client
 
 DUAL, LAMA = "kprobex_mini_dual", "kprobex_mini_lama"
 TEMPLATE = (
@@ -156,3 +158,44 @@ def test_a_remote_tokenizer_gives_the_same_tokens(lm, checkpoint):
         remote = client(address, checkpoint, tokenizer_backend="remote")
         served = harness(remote, [LAMA], limit=2)
     assert_same_numbers(served, harness(lm, [LAMA], limit=2))
+
+
+def test_another_tokenizer_than_the_server_s_is_refused(lm, checkpoint):
+    server, other = Completions(lm, has_chosen_tokens=True), tiny.tokenizer("bytes")
+
+    def with_tokenizer(path, body):
+        return (
+            {"tokens": other.encode(body["prompt"])} if path == "/tokenize" else server(path, body)
+        )
+
+    with serving(with_tokenizer) as address, pytest.raises(KprobeError, match="tokenizer=NAME"):
+        evaluate(client(address, checkpoint), DUAL)
+
+
+@pytest.mark.parametrize("reply", [403, 500, {"data": ["a"]}, ["a"]])
+def test_a_server_need_not_describe_itself(lm, checkpoint, reply):
+    server = Completions(lm)
+    with serving(lambda path, body: server(path, body) if body else reply) as address:
+        result = evaluate(
+            client(address, checkpoint, tokenizer_backend="huggingface"), DUAL, limit=1
+        )
+    assert result.record.model.settings["engine"] == "unknown"
+
+
+def test_a_wrong_address_names_the_right_one(lm, checkpoint):
+    with serving(Completions(lm)) as address, pytest.raises(KprobeError, match="ends in /v1/compl"):
+        evaluate(LocalCompletionsAPI(address, model=checkpoint), DUAL)
+
+
+def test_scores_that_go_wrong_after_the_self_check_stop_the_run(lm, checkpoint):
+    with serving(server := Completions(lm, has_chosen_tokens=True)) as address:
+        open_model(remote := client(address, checkpoint))
+        server.chosen_shift = 30
+        with pytest.raises(KprobeError, match=r"no longer gives scores.*above 0"):
+            evaluate(remote, LAMA)
+
+
+def test_a_reply_that_is_cut_off_is_asked_for_again():
+    replies = iter([b"{", {"whole": True}])
+    with serving(lambda *_: next(replies)) as address:
+        assert Client(address).get("/") == {"whole": True}

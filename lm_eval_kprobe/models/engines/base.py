@@ -14,6 +14,9 @@ from lm_eval_kprobe.models.tokens import Tokens
 Question = tuple[Tokens, Tokens]
 """A prefix and some tokens: those that may come next, or one answer's."""
 
+MOST_CHOSEN_TOKENS = 128
+"""In one request to vLLM."""
+
 
 class BadReplyError(KprobeError):
     """The engine was reached, and refused a call or gave something else than was asked for."""

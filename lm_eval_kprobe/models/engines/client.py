@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 import requests
 from requests.adapters import HTTPAdapter
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
 from urllib3.util import Retry
 
 from lm_eval_kprobe.common import KprobeError
@@ -54,21 +57,24 @@ class Client:
         finally:
             pool.shutdown(cancel_futures=True)  # after an error, the other jobs would wait in vain
 
+    def optional(self, path: str, body: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """Ask for what only some servers tell, or only to some keys. Else return nothing."""
+        reply = self._request("POST" if body else "GET", self.root + path, body)
+        with suppress(ValueError):
+            if reply.ok and isinstance(found := reply.json(), dict):
+                return found
+        return {}
+
     def _send(self, method: str, url: str, body: Mapping[str, Any] | None) -> Any:
-        try:
-            reply = self._session.request(
-                method,
-                url,
-                json=body,
-                headers=self.headers,
-                verify=self.verify,
-                timeout=self.timeout,
-            )
-        except requests.RequestException as error:
-            raise self._lost(url, type(error).__name__) from error
-        problem = f"HTTP {reply.status_code}: {reply.text[:200].strip()}"
+        reply = self._request(method, url, body)
+        problem = f"HTTP {reply.status_code}: {reply.text[:200].strip()}" if not reply.ok else ""
         if reply.status_code in (*_PASSING_ERRORS, 401, 403):
             raise self._lost(url, problem)
+        if reply.status_code in (404, 405):
+            raise KprobeError(
+                f"{url} answers {problem}. Check the model's name, and base_url: under "
+                "local-completions it ends in /v1/completions."
+            )
         if not reply.ok:
             raise BadReplyError(f"{url} answers {problem}")
         try:
@@ -76,9 +82,21 @@ class Client:
         except ValueError as error:
             raise BadReplyError(f"{url} does not answer in JSON") from error
 
+    def _request(self, method: str, url: str, body: Mapping[str, Any] | None) -> requests.Response:
+        # The session's own retries end with the headers, and a dying server cuts the body.
+        retrying = Retrying(
+            stop=stop_after_attempt(self.retries + 1),
+            retry=retry_if_exception_type(requests.exceptions.ChunkedEncodingError),
+            reraise=True,
+        )
+        send = partial(self._session.request, headers=self.headers, verify=self.verify)
+        try:
+            return retrying(send, method, url, json=body, timeout=self.timeout)
+        except requests.RequestException as error:
+            raise self._lost(url, type(error).__name__) from error
+
     def _lost(self, url: str, problem: str) -> KprobeError:
         return KprobeError(
-            f"No answer from {url} ({problem}). Check the server, its address and its key; a "
-            "busy one may need a higher timeout or max_retries in --model_args. With --use_cache, "
-            "the same command goes on where this one stopped."
+            f"No answer from {url} ({problem}). Check the server, its address and its key. "
+            "With --use_cache, the same command goes on where this one stopped."
         )

@@ -7,9 +7,15 @@ from typing import Any
 import numpy as np
 
 from lm_eval_kprobe.data.ordering import batched
-from lm_eval_kprobe.models.engines.base import BadReplyError, Engine, Question, in_slices, regrouped
+from lm_eval_kprobe.models.engines.base import (
+    MOST_CHOSEN_TOKENS,
+    BadReplyError,
+    Engine,
+    Question,
+    in_slices,
+    regrouped,
+)
 from lm_eval_kprobe.models.engines.client import Client
-from lm_eval_kprobe.models.engines.vllm import MOST_CHOSEN_TOKENS
 from lm_eval_kprobe.models.queries import Floats
 from lm_eval_kprobe.models.tokens import Tokens
 
@@ -58,11 +64,13 @@ class CompletionsServer(Engine):
         try:
             replies = self._post(prompts, logprob_token_ids=tokens, return_tokens_as_token_ids=True)
             return [
-                [reply["top_logprobs"][0][f"token_id:{token}"] for token in own]
+                [float(reply["top_logprobs"][0][f"token_id:{token}"]) for token in own]
                 for reply, (_, own) in zip(replies, call, strict=True)
             ]
         except (LookupError, TypeError, ValueError) as error:
-            raise BadReplyError("it ignores logprob_token_ids, which vLLM has from 0.26") from error
+            raise BadReplyError(
+                "it ignores logprob_token_ids (vLLM has them from 0.26), or gives no numbers"
+            ) from error
 
     def _echoed(self, call: Sequence[Question]) -> list[Floats]:
         try:
@@ -80,5 +88,7 @@ class CompletionsServer(Engine):
 
     def _post(self, prompts: Sequence[Tokens], **asked: object) -> list[Any]:
         body = {"model": self._model, "prompt": prompts, "max_tokens": 1, "temperature": 0}
-        choices = self._client.post(self._url, body | {"logprobs": 1} | asked)["choices"]
-        return [choice["logprobs"] for choice in sorted(choices, key=lambda c: c["index"])]
+        reply = self._client.post(self._url, body | {"logprobs": 1} | asked)
+        if "choices" not in reply:
+            raise BadReplyError(f"{self._url} answers {reply!r:.200}")
+        return [choice["logprobs"] for choice in sorted(reply["choices"], key=lambda c: c["index"])]

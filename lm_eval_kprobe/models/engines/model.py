@@ -9,12 +9,13 @@ from operator import not_
 import numpy as np
 from transformers import PreTrainedModel
 
+from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.ordering import batched
 from lm_eval_kprobe.models.answers import Request
 from lm_eval_kprobe.models.base import Origin
 from lm_eval_kprobe.models.causal import CausalModel
-from lm_eval_kprobe.models.engines.base import Engine, Question
-from lm_eval_kprobe.models.engines.self_check import has_fast_call
+from lm_eval_kprobe.models.engines.base import BadReplyError, Engine, Question
+from lm_eval_kprobe.models.engines.self_check import has_fast_call, require_no_positive
 from lm_eval_kprobe.models.local.checksum import checksum
 from lm_eval_kprobe.models.queries import Floats
 from lm_eval_kprobe.models.tokens import TextEncoder, Tokens
@@ -111,4 +112,12 @@ def _in_calls(
     call: Callable[[Sequence[Question]], list[Floats]], questions: Sequence[Question]
 ) -> Iterator[tuple[Question, Floats]]:
     for part in batched(questions, _QUESTIONS_PER_CALL):
-        yield from zip(part, call(part), strict=True)
+        try:
+            found = call(part)
+            require_no_positive(np.concatenate(found))
+        except BadReplyError as error:
+            raise KprobeError(
+                f"The engine no longer gives scores: {error}. Check its log. With --use_cache, the "
+                "same command goes on where this one stopped."
+            ) from error
+        yield from zip(part, found, strict=True)

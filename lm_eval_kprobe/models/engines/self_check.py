@@ -5,7 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from lm_eval_kprobe.common import KprobeError, log
-from lm_eval_kprobe.models.engines.base import BadReplyError, Engine, token_by_token
+from lm_eval_kprobe.models.engines.base import (
+    MOST_CHOSEN_TOKENS,
+    BadReplyError,
+    Engine,
+    token_by_token,
+)
+from lm_eval_kprobe.models.queries import Floats
 from lm_eval_kprobe.models.tokens import ANCHOR, TextEncoder
 
 # Longer than a block of a prefix cache, so that the second answer is read behind a cached one.
@@ -16,6 +22,7 @@ _CONTEXT = (
 _ANSWERS = (" first to notice", " only one")
 # Mean gap per token. Half precision stays below it; a shifted or unnormalised score is far above.
 _TOLERANCE = 0.25
+_ROUNDING = 1e-3
 
 
 def has_fast_call(engine: Engine, encoder: TextEncoder, name: str) -> bool:
@@ -31,7 +38,9 @@ def has_fast_call(engine: Engine, encoder: TextEncoder, name: str) -> bool:
         return False
     try:
         steps = [step for question in questions for step in token_by_token(question)]
-        gap = np.abs(np.concatenate(engine.next_logprobs(steps)) - np.concatenate(found)).mean()
+        # The last is as long as a question gets, since an engine may have a lower limit.
+        *chosen, _ = engine.next_logprobs([*steps, (context[:2], tuple(range(MOST_CHOSEN_TOKENS)))])
+        gap = np.abs(np.concatenate(chosen) - np.concatenate(found)).mean()
         if not gap <= _TOLERANCE:
             raise BadReplyError(f"its scores of chosen tokens are off by {gap:.2g} in a self-check")
     except BadReplyError as error:
@@ -49,7 +58,11 @@ def has_fast_call(engine: Engine, encoder: TextEncoder, name: str) -> bool:
 def require_log_probabilities(totals: Sequence[float]) -> None:
     if not any(totals):
         raise BadReplyError("every score is 0, as from a server that ignores `echo`")
-    if max(totals) > 0:
+    require_no_positive(np.array(totals))
+
+
+def require_no_positive(scores: Floats) -> None:
+    if (scores > _ROUNDING).any():
         raise BadReplyError("its scores are no log-probabilities: some are above 0")
 
 

@@ -7,11 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from lm_eval_kprobe.models.engines.base import BadReplyError, Engine, Question, in_slices, regrouped
+from lm_eval_kprobe.models.engines.base import (
+    MOST_CHOSEN_TOKENS,
+    BadReplyError,
+    Engine,
+    Question,
+    in_slices,
+    regrouped,
+)
 from lm_eval_kprobe.models.queries import Floats
 from lm_eval_kprobe.models.tokens import Tokens
-
-MOST_CHOSEN_TOKENS = 128
 
 
 class Vllm(Engine):
