@@ -30,15 +30,18 @@ DISAGREEMENT = 0.05
 LOGP = Metric("logp", range=(None, 0))
 # Thousands of tokens in one full run of a local causal model, as benchmarks/cost.py counts them.
 TOKENS = {
-    **{"lama_manual": 1599, "lama_mined": 5933, "lama_paraphrased": 6657, "bear": 706},
-    **{"counterfact_base": 165, "counterfact_prompt": 228, "counterfact_ike": 1941},
-    **{"templama": 2246, "commonsense_pmi": 20, "commonsense_lm": 19, "commonsense_hits": 666},
-    **{"commonsense_opposites": 184, "cats_ca": 4, "cats_wsc": 4.7, "cats_sm": 20, "cats_smr": 80},
-    **{"cats_swag": 57, "cats_hellaswag": 79, "cats_arct1": 23, "cats_arct2": 47},
+    **{"lama_manual": 647, "lama_mined": 3500, "lama_paraphrased": 3985, "bear": 750},
+    **{"counterfact_base": 158, "counterfact_prompt": 236, "counterfact_ike": 1940},
+    **{"templama": 1201, "commonsense_pmi": 22, "commonsense_lm": 20, "commonsense_hits": 108},
+    **{"commonsense_opposites": 18, "cats_ca": 4, "cats_wsc": 4.7, "cats_sm": 20, "cats_smr": 78},
+    **{"cats_swag": 56, "cats_hellaswag": 80, "cats_arct1": 23, "cats_arct2": 47},
     **{"dual_add": 3.1, "dual_del": 2.6, "dual_sub": 2, "dual_swap": 3.1},
 }
+# The part of those that goes to fitting. A training fact is not pruned, so it costs far more.
+FITTING_TOKENS = {"lama_mined": 2967, "lama_paraphrased": 3329, "commonsense_lm": 6.7}
+ENSEMBLE_TRAINING_FACTS = 4100
 TWO_FULL_RUNS = 2 * sum(TOKENS.values())
-TRAINING_ITEMS = {"lama_ensemble": 4100, "commonsense_lm": 1200}
+BUDGET = 0.1
 
 
 class SimulatedTask:
@@ -91,13 +94,13 @@ class SimulatedTask:
 
     def tokens(self, look):
         """Count both models' tokens. An ensemble is fitted once, with the baseline."""
-        training = TRAINING_ITEMS.get(self.task.probe, 0)
-        fitted = 2 * training
+        name, fits = self.task.name.removeprefix("kprobe_"), 2
         if self.task.probe == "lama_ensemble":
             relations = len(self.task.sizes)
-            fitted = relations * items_to_fit_on(self.looks[0].items, relations)
-        per_item = TOKENS[self.task.name.removeprefix("kprobe_")] / (look.total + training)
-        return per_item * (2 * look.items + fitted)
+            facts = relations * items_to_fit_on(self.looks[0].items, relations)
+            fits = facts / ENSEMBLE_TRAINING_FACTS
+        fitting = FITTING_TOKENS.get(name, 0)
+        return fits * fitting + 2 * (TOKENS[name] - fitting) * look.items / look.total
 
 
 def simulated_tasks():
@@ -117,14 +120,14 @@ def check(tasks, drops, random):
 
 
 def equal_models(tasks, suites, random):
-    """Return the share of each verdict, each suite's share of the tokens, and the mean items."""
-    verdicts, costs, items = Counter(), [], Counter()
+    """Return each suite's verdict, its share of the tokens, and the mean items of each task."""
+    verdicts, costs, items = [], [], Counter()
     for _ in range(suites):
         verdict, looks = check(tasks, {}, random)
-        verdicts[verdict] += 1 / suites
+        verdicts.append(verdict)
         costs.append(sum(tasks[name].tokens(look) for name, look in looks.items()) / TWO_FULL_RUNS)
         items.update({name: look.items / suites for name, look in looks.items()})
-    return verdicts, costs, items
+    return np.array(verdicts), np.array(costs), items
 
 
 def false_passes(task, trials, random):
@@ -144,8 +147,10 @@ def main():
     verdicts, costs, items = equal_models(tasks, arguments.suites, random)
     print(f"{arguments.suites:,} suites of equal models that disagree on {DISAGREEMENT:.0%}")
     for verdict in ("pass", "inconclusive", "fail"):
-        print(f"  {verdict:14}{verdicts[verdict]:6.1%}")
-    print(f"  tokens of two full runs: mean {np.mean(costs):.1%}, largest {max(costs):.1%}\n")
+        print(f"  {verdict:14}{np.mean(verdicts == verdict):6.1%}")
+    print(f"  tokens of two full runs: mean {np.mean(costs):.1%}, largest {max(costs):.1%}")
+    cheap_passes = np.mean((verdicts == "pass") & (costs <= BUDGET))
+    print(f"  a pass on at most {BUDGET:.0%} of them: {cheap_passes:.1%}\n", flush=True)
     print(f"{'':28}{'tolerance':>10}{'items':>8}{'scored':>8}  a drop of the tolerance passes")
     for name, task in with_headlines(tasks).items():
         sizes = f"{task.tolerance:10.2f}{len(task.order):8,}{items[name]:8,.0f}"

@@ -4,7 +4,7 @@ import os
 import sqlite3
 import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, redirect_stdout
+from contextlib import ExitStack, closing, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -19,7 +19,7 @@ from lm_eval_kprobe.cli.compare import (
 )
 from lm_eval_kprobe.cli.loading import TaskOptions, parse_options
 from lm_eval_kprobe.cli.runs import patterns
-from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.common import KprobeError, digest
 from lm_eval_kprobe.data.cache import cache_folder, unwritable
 from lm_eval_kprobe.results.compare.policy import chosen_policy
 from lm_eval_kprobe.results.runs import Run, read_run
@@ -66,8 +66,10 @@ def check(
     if output:
         _prepare(output, stored)
 
+    unfinished = cache_folder() / f"check-{digest([baseline, candidate, model_args])}.db"
     # Backends print as they load, and standard output is the verdict's.
-    with redirect_stdout(sys.stderr), _remembered() as store:
+    with redirect_stdout(sys.stderr), ExitStack() as stores:
+        shared = stores.enter_context(_remembered(cache_folder() / "checks.db"))
         from lm_eval_kprobe.harness.catalog import find_tasks, shipped_tasks
         from lm_eval_kprobe.harness.named_model import NamedModel
         from lm_eval_kprobe.harness.runners import runner_for
@@ -76,7 +78,11 @@ def check(
         from lm_eval_kprobe.running.plan import LoadedTask
 
         def side(role: str, text: str) -> ModelSide:
-            model = NamedModel.parse(text, model_args)
+            model, store = NamedModel.parse(text, model_args), shared
+            # Known only by a few answers, it could be taken for the baseline or for the last
+            # candidate, and pass on their answers. So it has a store that ends with the check.
+            if role == "candidate" and not model.is_local:
+                store = stores.enter_context(_remembered(unfinished))
             return ModelSide(role, lambda: runner_for(model.load(), store))
 
         before = StoredSide(stored) if stored else side("baseline", baseline)
@@ -87,6 +93,7 @@ def check(
         rules = rules.narrowed([definition.name for definition in definitions], known)
         staged = StagedCheck(before, after, list(map(LoadedTask, definitions)), rules, seed)
         comparison = staged.run(examples, output)
+    unfinished.unlink(missing_ok=True)
     announce(comparison, output_format)
 
 
@@ -112,11 +119,10 @@ def _prepare(output: Path, stored: Run | None) -> None:
 
 
 @contextmanager
-def _remembered() -> Iterator["Store"]:
-    """Open what all checks have scored, so that one resumes, and the next reuses its baseline."""
+def _remembered(path: Path) -> Iterator["Store"]:
+    """Open what was scored, so that a check resumes, and the next one reuses its baseline."""
     from sqlitedict import SqliteDict
 
-    path = cache_folder() / "checks.db"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         # SqliteDict would meet a damaged file in a thread, which prints a traceback.

@@ -39,8 +39,13 @@ class NamedModel:
             raise KprobeError("A model has no name. Write [BACKEND:]NAME[,KEY=VALUE...].")
         return cls(backend or "kprobe", arguments | named)
 
+    @property
+    def is_local(self) -> bool:
+        """Whether transformers runs it in this process, where its weights can be hashed."""
+        return self.backend in ("kprobe", "hf")
+
     def load(self) -> LM:
-        defaults = {"device": "auto"} if self.backend in ("kprobe", "hf") else {}
+        defaults = {"device": "auto"} if self.is_local else {}
         try:
             return get_model(self.backend).create_from_arg_obj(defaults | self.arguments)
         # Backends report a bad name, argument or device, or a missing package, with any of these.

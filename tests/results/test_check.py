@@ -174,6 +174,23 @@ def test_a_run_of_the_first_release_can_be_the_baseline(check, tmp_path):
     assert kprobe("compare", tmp_path / "baseline", tmp_path / "candidate").code == FAIL
 
 
+def test_a_baseline_without_any_logp_cannot_pass_a_candidate(check, tmp_path):
+    (policy := tmp_path / "policy.toml").write_text("format_version = 1\ntolerance = 0.9")
+    flags = "--tasks", "kprobex_mini_lama", "--policy", policy
+    found = check(ROOT / "tests/released/v1/mini", "old", *flags)
+    gated = {m["metric"]: m["reason"] for m in found.json["tasks"][0]["metrics"] if m["verdict"]}
+    assert found.code == INCONCLUSIVE
+    assert gated == {"acc": None, "logp": "the baseline's run has no logp; repeat that run"}
+
+
+def test_a_rule_on_macro_accuracy_takes_all_items(check, tmp_path):
+    (policy := tmp_path / "policy.toml").write_text(
+        "format_version = 1\n[tasks.'*'.acc_macro]\ntolerance = 0.2"
+    )
+    found = check("old", "copy", "--policy", policy)
+    assert (found.code, found.json["tasks"][0]["items_scored"]) == (PASS, FACTS)
+
+
 def test_the_candidate_is_asked_with_the_baseline_s_ensemble(check, folders, tmp_path):
     check("old", "other", "--tasks", "kprobex_mini_lama", "-o", tmp_path)
     old, new = (
@@ -194,6 +211,20 @@ def test_either_side_may_be_behind_a_server(check, folders, monkeypatch):
         found = check(served, f"hf:{folders / 'copy'}", "--tasks", "kprobex_mini_dual")
     assert found.code == PASS
     assert any("differ in backend: local-completions" in note for note in found.json["notes"])
+
+
+def test_a_served_candidate_answers_for_itself_however_like_another_it_seems(
+    check, folders, scored, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    options = json.dumps(own_facts(folders))
+    flags = "--tasks", "kprobe_lama_manual", "--options", options, "--tolerance", 0.25
+    with serving(Completions(tiny.lm("gpt2"))) as address:
+        served = f"local-completions:{folders / 'old'},base_url={address}/v1/completions"
+        for asked_in_all in (2 * 32, 3 * 32):
+            assert check(served, served, *flags).code == PASS
+            assert len(scored) == asked_in_all
+    assert [file.name for file in (tmp_path / "cache").glob("*.db")] == ["checks.db"]
 
 
 def test_a_model_that_is_overwritten_during_the_check_gets_no_verdict(

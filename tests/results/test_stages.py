@@ -9,7 +9,13 @@ from support import ROOT
 
 from lm_eval_kprobe.results.compare.evidence import weigh
 from lm_eval_kprobe.results.compare.policy import Rule
-from lm_eval_kprobe.results.compare.stages import default_tolerance, mixed_order, plan_looks, settle
+from lm_eval_kprobe.results.compare.stages import (
+    can_be_sampled,
+    default_tolerance,
+    mixed_order,
+    plan_looks,
+    settle,
+)
 from lm_eval_kprobe.stats.metrics import Metric
 from lm_eval_kprobe.stats.outcome import Outcome
 
@@ -70,6 +76,11 @@ def test_the_first_items_hold_the_relations_as_the_metric_weighs_them(metric, sm
     assert Counter(o.group for o in mixed_order(UNEVEN, metric, seed=0)[:100])["small"] == small
 
 
+def test_a_sample_that_weighs_relations_alike_does_not_stand_for_a_mean_over_items():
+    assert not can_be_sampled(BY_ITEM, lead=BY_RELATION)
+    assert can_be_sampled(BY_RELATION, lead=BY_ITEM)
+
+
 def test_the_order_depends_on_the_seed_and_not_on_the_file():
     order = mixed_order(UNEVEN, BY_ITEM, seed=0)
     assert order == mixed_order(UNEVEN[::-1], BY_ITEM, seed=0) != mixed_order(UNEVEN, BY_ITEM, 1)
@@ -95,6 +106,6 @@ def test_the_simulated_suite_is_checked_rightly_and_cheaply(monkeypatch):
 
     tasks, random = simulated_tasks(), np.random.default_rng(0)
     verdicts, costs, _ = equal_models(tasks, 20, random)
-    assert verdicts["pass"] > 0.8
+    assert np.mean(verdicts == "pass") > 0.8
     assert np.mean(costs) < 0.1
     assert np.mean([false_passes(task, 4, random) for task in with_headlines(tasks).values()]) < 0.1

@@ -107,14 +107,20 @@ def test_logp_is_gated_though_no_answer_changed(run, policy, logp, text, code):
 
 
 @pytest.mark.parametrize(
-    ("settings", "note"),
-    [({"tokenizer": "b"}, "different tokenizers"), ({}, "does not record its tokenizer")],
+    ("settings", "logp", "text", "code", "said"),
+    [
+        ({"tokenizer": "b"}, -9, "", PASS, "different tokenizers"),
+        ({}, -1, "", PASS, "does not record its tokenizer"),
+        ({}, -9, "", INCONCLUSIVE, "unless the tokenizers differ"),
+        ({}, -9, "[tasks.t.logp]\ntolerance = 0.7", FAIL, "significantly worse"),
+        ({}, -9, "[tasks.t.logp]\ntolerance = 9", PASS, "2 passed"),
+    ],
 )
-def test_logp_is_gated_only_under_one_tokenizer(run, settings, note):
-    old = run("old", with_logp(facts(20, 40), -1))
-    found = kprobe("compare", old, run("new", with_logp(facts(20, 40), -9), settings))
-    assert found.code == PASS
-    assert note in found.out
+def test_logp_fails_only_under_one_tokenizer(run, policy, settings, logp, text, code, said):
+    old = run("old", with_logp(facts(20, 40), -1), settings)
+    found = kprobe("compare", old, run("new", with_logp(facts(20, 40), logp)), *policy(text))
+    assert found.code == code
+    assert said in found.out
 
 
 def test_a_run_without_logp_compares_either_way_but_meets_no_rule_on_it(run, policy):

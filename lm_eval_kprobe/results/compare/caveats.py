@@ -7,6 +7,7 @@ from lm_eval_kprobe.results.compare.evidence import (
     LOGP,
     Answered,
     Evidence,
+    UnsureRule,
     share_a_tokenizer,
 )
 
@@ -31,18 +32,17 @@ def task_caveats(before: Answered, after: Answered, evidence: Sequence[Evidence]
         yield f"Items that only one run scored are left out ({', '.join(unpaired)})"
     if before.is_at_chance:
         yield "The baseline is not above chance, so a model that guesses could match its headline"
+    if any(isinstance(e.rule, UnsureRule) for e in whole_task):
+        yield f"A run does not record its tokenizer, so {LOGP} can withhold a pass, but not fail"
     if not any(e.metric.name == LOGP and e.is_tested for e in whole_task):
         yield from _why_no_logp_gate(before, after)
 
 
 def _why_no_logp_gate(before: Answered, after: Answered) -> Iterator[str]:
-    shared = share_a_tokenizer(before.record, after.record)
-    if shared is False:
+    if share_a_tokenizer(before.record, after.record) is False:
         yield f"The models have different tokenizers, so {LOGP} is not compared"
     elif before.has(LOGP) != after.has(LOGP):
         yield f"Only one of the runs has {LOGP}, so it is not gated"
-    elif before.has(LOGP) and shared is None:
-        yield f"A run does not record its tokenizer, so {LOGP} is not gated"
 
 
 def merged(caveats: Mapping[str, Sequence[str]]) -> list[str]:

@@ -23,6 +23,10 @@ LOGP_TOLERANCE = 0.7
 _ONLY_LOOK = Look(0, 0)
 
 
+class UnsureRule(Rule):
+    """The default rule on `logp` where the tokenizers may differ. It can only withhold a pass."""
+
+
 @dataclass(frozen=True)
 class Answered:
     """What one run has of one task."""
@@ -92,10 +96,12 @@ def share_a_tokenizer(before: TaskRecord, after: TaskRecord) -> bool | None:
 
 
 def with_logp_gate(rules: TaskRules, before: Answered, after: Answered) -> TaskRules:
-    """Give `logp` its default tolerance, where it can be compared and the policy sets none."""
-    comparable = share_a_tokenizer(before.record, after.record)
-    if not (comparable and before.has(LOGP) and after.has(LOGP)):
+    """Give `logp` its default tolerance, where it may be compared and the policy sets none."""
+    shared = share_a_tokenizer(before.record, after.record)
+    if shared is False or not (before.has(LOGP) and after.has(LOGP)):
         return rules
+    if shared is None and rules[LOGP, None] == Rule():
+        return rules | {(LOGP, None): UnsureRule(tolerance=LOGP_TOLERANCE)}
     return with_tolerance(rules, LOGP, LOGP_TOLERANCE)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from lm_eval_kprobe.results.compare.evidence import Evidence
+from lm_eval_kprobe.results.compare.evidence import Evidence, UnsureRule
 from lm_eval_kprobe.results.compare.policy import Rule
 from lm_eval_kprobe.stats.intervals import critical_z
 from lm_eval_kprobe.stats.significance import ALPHA, holm
@@ -80,7 +80,10 @@ def _failure(evidence: Evidence, p_holm: float) -> _Ruling | None:
     rule, value = evidence.rule, evidence.own_value
     if p_holm <= ALPHA and evidence.drop > (rule.tolerance or 0) + ROUNDING:
         beyond = f", beyond the tolerance of {rule.tolerance:g}" if rule.tolerance else ""
-        return _Ruling("fail", f"significantly worse, by {evidence.drop:.4f}{beyond}")
+        reason = f"significantly worse, by {evidence.drop:.4f}{beyond}"
+        if isinstance(rule, UnsureRule):
+            return _Ruling("inconclusive", f"{reason}, unless the tokenizers differ")
+        return _Ruling("fail", reason)
     lowest, highest = evidence.own_reach or (value, value)
     if rule.floor is not None and highest < rule.floor - ROUNDING:
         return _Ruling("fail", f"{value:.4f} is below the floor of {rule.floor:g}")

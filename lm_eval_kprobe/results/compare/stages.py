@@ -16,7 +16,7 @@ from lm_eval_kprobe.stats.sequential import Look, doubling_looks
 _TOLERANCE = 0.03
 _TOLERANCES = {
     "kprobe_lama_manual": 0.02,
-    # An item of these costs 15 to 50 times the tokens of a fact above.
+    # An item of these costs 7 to 70 times the tokens of a fact above.
     "kprobe_lama_mined": 0.08,
     "kprobe_lama_paraphrased": 0.08,
     "kprobe_counterfact_ike": 0.08,
@@ -66,6 +66,13 @@ def plan_looks(rules: TaskRules, total: int) -> list[Look]:
     smallest = min(tolerances, default=math.inf)
     first = math.ceil(_FIRST_LOOK / smallest) if smallest * total > _FIRST_LOOK else total
     return doubling_looks(max(first, _FEWEST_ITEMS), total)
+
+
+def can_be_sampled(metric: Metric, lead: Metric) -> bool:
+    """Whether the first items in the order of `lead` stand for the whole task in `metric` too."""
+    if metric.reducer == "gold_mean":  # a sample lacks most of the rare answers
+        return False
+    return _weighs_relations_alike(metric) or not _weighs_relations_alike(lead)
 
 
 def items_to_fit_on(first_look: int, parts: int) -> int:

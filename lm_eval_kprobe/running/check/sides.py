@@ -111,6 +111,9 @@ class StoredSide:
         self.run = run
         self.results: dict[str, Result] = {}
 
+    def has(self, task: str, metric: str) -> bool:
+        return any(stored.name == metric for stored in self.run.tasks[task].metrics)
+
     def items(self, task: LoadedTask) -> Sequence[Item[Any]]:
         name = task.definition.name
         if name not in self.run.tasks:

@@ -3,8 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from lm_eval_kprobe.common import KprobeError, digest, log
+from lm_eval_kprobe.probes.base import Item
 from lm_eval_kprobe.results.compare.comparison import (
     Comparison,
     Match,
@@ -12,9 +14,17 @@ from lm_eval_kprobe.results.compare.comparison import (
     conclude,
     same_model_notes,
 )
-from lm_eval_kprobe.results.compare.evidence import Answered, Evidence, weigh_task, with_logp_gate
+from lm_eval_kprobe.results.compare.evidence import (
+    LOGP,
+    LOGP_TOLERANCE,
+    Answered,
+    Evidence,
+    weigh_task,
+    with_logp_gate,
+)
 from lm_eval_kprobe.results.compare.policy import Gateable, Policy, Rule, TaskRules, with_tolerance
 from lm_eval_kprobe.results.compare.stages import (
+    can_be_sampled,
     default_tolerance,
     items_to_fit_on,
     mixed_order,
@@ -38,6 +48,23 @@ class _StagedTask:
     looks: list[Look]
 
 
+def _staged(
+    task: LoadedTask, items: Sequence[Item[Any]], rules: TaskRules, seed: int
+) -> _StagedTask:
+    metrics, relations = task.probe.metrics, [item.group for item in items]
+    lead = headline(metrics) or metrics[0]
+    if lead.headline:
+        tolerance = default_tolerance(task.definition.name, lead, relations)
+        rules = with_tolerance(rules, lead.name, tolerance)
+    gated = {name for (name, _), rule in rules.items() if rule != Rule()}
+    if all(can_be_sampled(metric, lead) for metric in metrics if metric.name in gated):
+        looks = plan_looks(rules, len(items))
+    else:
+        looks = [Look(len(items), len(items))]
+    to_fit_on = items_to_fit_on(looks[0].items, len(set(relations)))
+    return _StagedTask(StagedPlan(task, mixed_order(items, lead, seed), to_fit_on), rules, looks)
+
+
 class StagedCheck:
     """Building it refuses a bad policy or baseline, and loads no model."""
 
@@ -52,22 +79,18 @@ class StagedCheck:
         self._baseline, self._candidate = baseline, candidate
         named = {task.definition.name: task for task in tasks}
         items = {name: baseline.items(task) for name, task in named.items()}
-        relations = {name: [item.group for item in items[name]] for name in named}
+        relations = {name: sorted({item.group for item in items[name]} - {""}) for name in named}
         rules = policy.rules(
             {
-                name: Gateable(with_skill(task.probe.metrics), sorted(set(relations[name]) - {""}))
+                name: Gateable(with_skill(task.probe.metrics), relations[name])
                 for name, task in named.items()
             }
         )
-        self._tasks = {}
-        for name, task in sorted(named.items()):
-            if metric := headline(task.probe.metrics):
-                tolerance = default_tolerance(name, metric, relations[name])
-                rules[name] = with_tolerance(rules[name], metric.name, tolerance)
-            order = mixed_order(items[name], metric or task.probe.metrics[0], seed)
-            looks = plan_looks(rules[name], len(order))
-            to_fit_on = items_to_fit_on(looks[0].items, len(set(relations[name])))
-            self._tasks[name] = _StagedTask(StagedPlan(task, order, to_fit_on), rules[name], looks)
+        if isinstance(baseline, StoredSide) and not any(baseline.has(n, LOGP) for n in named):
+            # Nothing would see a candidate that generates nothing. This rule cannot be met.
+            for name in (name for name in named if (LOGP, None) in rules[name]):
+                rules[name] = with_tolerance(rules[name], LOGP, LOGP_TOLERANCE)
+        self._tasks = {n: _staged(named[n], items[n], rules[n], seed) for n in sorted(named)}
         self._stage = 0
 
     def run(self, examples: int, output: Path | None) -> Comparison:
