@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from os.path import lexists
 from typing import Any, Self
 
+import torch
 from lm_eval.api.model import LM
 from lm_eval.api.registry import get_model, model_registry
 from lm_eval.utils import simple_parse_args_string
@@ -45,7 +46,11 @@ class NamedModel:
         return self.backend in ("kprobe", "hf")
 
     def load(self) -> LM:
-        defaults = {"device": "auto"} if self.is_local else {}
+        is_spread = self.backend == "hf" and self.arguments.get("parallelize")
+        if is_spread and not torch.accelerator.is_available():  # hf would put it all on the disk
+            raise KprobeError("parallelize=True needs a GPU, and there is none. Remove it.")
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        defaults = {"device": device} if self.is_local else {}
         try:
             return get_model(self.backend).create_from_arg_obj(defaults | self.arguments)
         # Backends report a bad name, argument or device, or a missing package, with any of these.
@@ -54,6 +59,7 @@ class NamedModel:
             AttributeError,
             ImportError,
             OSError,
+            RuntimeError,
             TypeError,
             ValueError,
         ) as error:
