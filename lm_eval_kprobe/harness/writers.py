@@ -117,7 +117,10 @@ def _noting_cut_replies(lm: TemplateAPI) -> Iterator[set[str]]:
     cut_off: set[str] = set()
 
     def parse_and_note(outputs: Any, **more: Any) -> list[str | None]:
-        texts = parse(outputs=outputs, **more)
+        # Gateways may send an error with the status 200. The harness takes it for an empty reply.
+        if isinstance(outputs, dict) and outputs.get("error"):
+            raise ConnectionError(outputs["error"])
+        texts = list(map(_as_text, parse(outputs=outputs, **more)))
         ends = outputs.get("choices", [outputs]) if isinstance(outputs, dict) else []
         for text, end in zip(texts, sorted(ends, key=lambda e: e.get("index", 0)), strict=False):
             if end.get("finish_reason") == "length" or end.get("stop_reason") == "max_tokens":
@@ -129,3 +132,10 @@ def _noting_cut_replies(lm: TemplateAPI) -> Iterator[set[str]]:
         yield cut_off
     finally:
         del lm.parse_generations
+
+
+def _as_text(content: str | list[dict[str, Any]] | None) -> str | None:
+    """Some APIs give a reply in parts, of which the thinking has no `text`."""
+    if isinstance(content, list):
+        return "".join(part.get("text", "") for part in content)
+    return content

@@ -43,7 +43,7 @@ def api(monkeypatch):
             return 404
         api.requests.append(request)
         reply = api.rule(request["messages"][0]["content"] if "chat" in path else request["prompt"])
-        if isinstance(reply, int):
+        if isinstance(reply, int | dict):
             return reply
         text, reason = reply if isinstance(reply, tuple) else (reply, "stop")
         choice = {"index": 0, "finish_reason": reason, "text": text, "message": {"content": text}}
@@ -105,6 +105,19 @@ def test_the_cache_resumes_a_run_and_tells_two_models_of_one_name_apart(api, tmp
     assert [run(), run()] == [({"France"}, 3), ({"France"}, 0)]
     api.rule = lambda prompt: "Spain"
     assert run() == ({"Spain"}, 8)
+
+
+@pytest.mark.parametrize("concurrent", [1, 4])
+def test_an_error_with_the_status_200_is_not_scored_as_an_empty_reply(api, concurrent):
+    api.rule = lambda prompt: {"error": "no credit"} if len(questions(api)) > 2 else "France"
+    with pytest.raises(KprobeError, match=r"no reply.*no credit"):
+        evaluate(chat_lm(api, num_concurrent=concurrent), TASK, limit=8)
+
+
+def test_a_reply_in_parts_is_read_without_its_thinking(api):
+    thinking = {"type": "thinking", "thinking": [{"type": "text", "text": "Spain?"}]}
+    api.rule = lambda prompt: [thinking, {"type": "text", "text": "France"}]
+    assert replies(evaluate(chat_lm(api), TASK, limit=1)) == ["France"]
 
 
 def test_an_api_that_samples_still_resumes_and_says_what_that_risks(api, tmp_path, logged):
