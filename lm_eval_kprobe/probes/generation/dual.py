@@ -21,9 +21,10 @@ from lm_eval_kprobe.probes.sentences.dual import Dual, DualOptions, DualSetup, P
 from lm_eval_kprobe.stats.outcome import Outcome
 
 _KINDS = get_args(DualSetup.model_fields["test"].annotation)
-# "A" before most words is the article.
+# Where it opens a sentence, "A" before most words is the article.
 _LETTER = re.compile(
-    r"(?<![\w'])(?:B|A(?! +(?!(?:is|makes|does|because|and|or|nor)\b)\w))(?![\w'])|^\W*[ab]\W*$"
+    r"(?<![\w'])(?:B|(?<=[a-z] )A|A(?! +(?!(?:is|makes|does|because|and|or|nor)\b)\w))(?![\w'])"
+    r"|^\W*[ab]\W*$"
 )
 _PLACE = re.compile(r"\b(first|second) (?:sentence|one)\b", re.I)
 _UNDECIDED = re.compile(

@@ -22,6 +22,8 @@ _LEAD_IN = re.compile(
     r"(?: is\b| are\b|\**:)[\s:*]*",
     re.IGNORECASE,
 )
+# A lead-in, the fence of a code block, or the question with its blank still empty.
+_BEFORE_ANSWER = re.compile(r".*:\**|```\w*|\W*sentence\W.*___.*", re.IGNORECASE)
 _ABSTENTION = re.compile(
     r"(?:im |i am )?(?:sorry|not sure|unable)\b|unknown$|i (?:dont|do not) (?:know|have)\b"
     r"|i (?:cant|cannot)\b"
@@ -47,7 +49,7 @@ def answer_line(reply: Reply) -> tuple[str, bool]:
     text = reply.text.rpartition(THINKING_ENDS)[2].partition(THINKING_STARTS)[0]
     *finished, last = (line.strip() for line in text.rstrip("\n").split("\n"))
     for line in finished:
-        if line and not line.rstrip("*").endswith(":"):
+        if line and not _BEFORE_ANSWER.fullmatch(line):
             return _LEAD_IN.sub("", line) or line, False
     return _LEAD_IN.sub("", last) or last, reply.cut_off and not (last and text.endswith("\n"))
 
