@@ -43,7 +43,7 @@ def report(
         typer.Option("--format", help="By default what the file's suffix says."),
     ] = None,
     tasks: Tasks = "*",
-    title: Annotated[str, typer.Option(help="The page's heading.")] = DEFAULT_TITLE,
+    title: Annotated[str, typer.Option(help="The heading. Only the page has one.")] = DEFAULT_TITLE,
     label: Annotated[
         list[str] | None,
         typer.Option(

@@ -30,11 +30,19 @@ class TransformersEncoder(TextEncoder):
         # Mistral's own backend never reads special tokens out of text, and rejects the argument.
         is_mistral = type(tokenizer).__name__ == "MistralCommonBackend"
         self._as_text = {} if is_mistral else {"split_special_tokens": True}
+        self._is_stock = _is_stock(tokenizer)
         if add_special:
             self.find_special_tokens(tokenizer.encode(ANCHOR))
 
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
-        return [tuple(ids) for ids in self._tokenise(texts)["input_ids"]] if texts else []
+        if not self._is_stock:
+            return [tuple(ids) for ids in self._tokenise(texts)["input_ids"]] if texts else []
+        # What transformers does, without the offsets and the checks that take most of its time.
+        core = self.tokenizer.backend_tokenizer
+        core.no_padding()
+        core.no_truncation()
+        core.encode_special_tokens = True
+        return [tuple(e.ids) for e in core.encode_batch_fast(list(texts), add_special_tokens=False)]
 
     def encode_special(self, text: str) -> Tokens:
         return tuple(self.tokenizer.encode(text, add_special_tokens=False))
@@ -74,6 +82,16 @@ class TransformersEncoder(TextEncoder):
             return_attention_mask=False,
             verbose=False,
         )
+
+
+def _is_stock(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Tell whether the `tokenizers` library does all the work, with no Python code before it."""
+    from transformers import PreTrainedTokenizerFast
+
+    return isinstance(tokenizer, PreTrainedTokenizerFast) and all(
+        getattr(type(tokenizer), name, None) is getattr(PreTrainedTokenizerFast, name, None)
+        for name in ("__call__", "_encode_plus")
+    )
 
 
 class FunctionEncoder(TextEncoder):

@@ -117,7 +117,7 @@ def context_tokeniser(encoder: TextEncoder) -> Callable[[str], Tokens]:
     def head_tokens(head: str) -> Tokens:
         return encoder.encode([head])[0]
 
-    @lru_cache(maxsize=64)  # whoever asks whether a text fits then has it scored
+    @lru_cache(maxsize=1024)  # whoever asks whether a batch's texts fit then has them scored
     def tokenise(text: str) -> Tokens:
         if found := _UP_TO_A_SPACE_BETWEEN_WORDS.match(text, endpos=text.rfind("\n")):
             head = head_tokens(found[0])

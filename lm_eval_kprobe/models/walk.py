@@ -45,11 +45,9 @@ class AnswerTree:
         """Ask for the next unknown token of the wanted answers, or for all of them."""
         answers, unknown = self.request.answers, self.scores == UNKNOWN
         stem_list, stem_before = answers.stems
-        ahead = unknown & np.repeat(wanted, answers.lengths)
+        ahead = unknown & wanted.repeat(answers.lengths)
         if not to_the_end:
-            follows_unknown = np.roll(unknown, 1)
-            follows_unknown[answers.starts] = False
-            ahead &= ~follows_unknown
+            ahead[1:] &= ~(unknown[:-1] & (stem_before[1:] > 0))
         is_asked = np.zeros(len(stem_list) + 1, dtype=bool)
         is_asked[stem_before[ahead]] = True
         is_asked[0] |= root
@@ -57,7 +55,8 @@ class AnswerTree:
         return self._asking(unknown & is_asked[stem_before])
 
     def _asking(self, tokens: Bools) -> Request | None:
-        return self.request._replace(places=np.flatnonzero(tokens)) if tokens.any() else None
+        (places,) = tokens.nonzero()
+        return Request(self.request.context, self.request.answers, places) if len(places) else None
 
 
 def score_all(trees: Sequence[AnswerTree], read: Read) -> None:
@@ -83,7 +82,8 @@ _Step = tuple[AnswerTree, Request | None]
 
 
 def _first_steps(ranking: Ranking, trees: Sequence[AnswerTree], keeps_context: bool) -> list[_Step]:
-    always = np.isin(np.arange(len(ranking.gaps[0].answers)), ranking.always)
+    always = np.zeros(len(ranking.gaps[0].answers), dtype=bool)
+    always[list(ranking.always)] = True
     steps = []
     for tree in trees:
         context, answers, _ = tree.request

@@ -179,3 +179,15 @@ def test_a_device_map_that_offloads_layers_changes_no_score(tmp_path):
     assert_equals_naive(load_model(folder), LONG, open_model(lm).score_answers(LONG))
     with pytest.raises(KprobeError, match="offloaded"):
         open_model(lm).require(["weights"], "ROME")
+
+
+@pytest.mark.parametrize("style", ["bytes", "pieces", "words"])
+def test_the_direct_call_gives_the_tokens_that_transformers_gives(style):
+    tokenizer = tiny.tokenizer(style)
+    texts = ["Peru is in Asia. " * 3, "", " é[MASK]<s><|endoftext|>"]
+    tokenizer("a", truncation=True, max_length=4)  # the library remembers this
+    encoder = TransformersEncoder(tokenizer, add_special=False)
+    assert encoder._is_stock
+    found = encoder.encode(texts)
+    expected = tokenizer(texts, add_special_tokens=False, split_special_tokens=True).input_ids
+    assert found == list(map(tuple, expected))

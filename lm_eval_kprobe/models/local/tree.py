@@ -1,13 +1,15 @@
 """A prefix tree of token sequences, cut into rows that a causal model can run."""
 
 from collections.abc import Collection, Iterator, Sequence
-from itertools import chain, count, pairwise
+from functools import reduce
+from itertools import count, pairwise
 
 import numpy as np
 
 from lm_eval_kprobe.models.answers import Request
 from lm_eval_kprobe.models.local.network import Network
 from lm_eval_kprobe.models.local.rows import Readout, Row
+from lm_eval_kprobe.models.queries import Ints
 from lm_eval_kprobe.models.tokens import Tokens, shared_length
 
 _ROOT = -1
@@ -33,7 +35,7 @@ class PrefixTree:
         self._last_context: Tokens = ()
         self._last_path = [_ROOT]
         # Each answer token is read off the node that precedes it.
-        self._read_nodes = np.fromiter(chain.from_iterable(map(self._insert, requests)), np.intp)
+        self._read_nodes = np.concatenate([self._insert(request) for request in requests])
         targets = [request.targets for request in requests]
         self._targets, self._request_sizes = np.concatenate(targets), list(map(len, targets))
         self.longest_path = max(self._depths) + 1
@@ -72,24 +74,23 @@ class PrefixTree:
         in_row_order = Readout.join(network.read(rows, causal=True))
         return in_row_order.take(np.argsort(order)).split(self._request_sizes)
 
-    def _insert(self, request: Request) -> list[int]:
+    def _insert(self, request: Request) -> Ints:
         """Add the context and the stems that are asked. Return the node before each target."""
         shared, path = shared_length(self._last_context, request.context), self._last_path
         del path[shared + 1 :]
         for token in request.context[shared:]:
             path.append(self._child(path[-1], token))
         self._last_context = request.context
-        stems, asked = request.answers.stems[0], request.stems.tolist()
-        nodes = {0: path[-1]}
-        for stem in dict.fromkeys(asked):
-            missing = []
-            while stem not in nodes:
-                missing.append(stem)
-                stem = stems[stem - 1][0]
-            node = nodes[stem]
-            for later in reversed(missing):
-                node = nodes[later] = self._child(node, stems[later - 1][1])
-        return list(map(nodes.__getitem__, asked))
+        stems, asked = request.answers.stems[0], request.stems
+        if isinstance(request.places, slice):
+            nodes = [path[-1]]
+            for earlier, token in stems:
+                nodes.append(self._child(nodes[earlier], token))
+            return np.array(nodes)[asked]
+        node_of = np.full(len(stems) + 1, path[-1])
+        for stem in np.bincount(asked).nonzero()[0].tolist():
+            node_of[stem] = reduce(self._child, request.answers.stem_tokens[stem], path[-1])
+        return node_of[asked]
 
     def _child(self, parent: int, token: int) -> int:
         node = self._children[parent].setdefault(token, len(self._tokens))
