@@ -76,8 +76,8 @@ class ProbeTask(Task):
         if apply_chat_template or system_instruction:
             warn_once(
                 "The chat template flag and the system instruction apply only to the other tasks "
-                "of this run. kprobe tasks are completions, and score raw text unless their option "
-                "chat is true."
+                "of this run. kprobe tasks score raw text unless their option chat is true; those "
+                "that are answered in words use a model's chat template by themselves."
             )
         self.plan = self._loaded.plan(limit=limit, samples=samples)
         if len(self.plan.items) < world_size:

@@ -166,9 +166,10 @@ def test_half_precision_packs_and_stays_near_the_naive_loop(family, dtype, toler
     assert not open_model(lm).take_notes()
 
 
-def test_a_device_map_that_offloads_layers_changes_no_score(tmp_path):
+@pytest.mark.parametrize("embeddings", ["cpu", "disk"])
+def test_a_device_map_that_offloads_layers_changes_no_score(embeddings, tmp_path):
     folder = tiny.save("llama", tmp_path / "model")
-    places = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.rotary_emb"], "cpu")
+    places = {"model.embed_tokens": embeddings, "model.layers.0": "cpu", "model.rotary_emb": "cpu"}
     places |= dict.fromkeys(["model.layers.1", "model.norm", "lm_head"], "disk")
     spread = AutoModelForCausalLM.from_pretrained(
         folder, device_map=places, offload_folder=tmp_path

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from lm_eval_kprobe.models.local.device import upload
+from lm_eval_kprobe.models.local.device import input_device, upload
 from lm_eval_kprobe.models.local.half_precision import widened_products
 from lm_eval_kprobe.models.local.narrowing import Selection, narrowed_layers
 from lm_eval_kprobe.models.local.output_layer import OutputLayer
@@ -54,13 +54,15 @@ class Forward:
             cells = np.zeros(1, dtype=np.intp)
         selection = Selection(cells // width, cells % width - width)
         mostly_unread = 2 * len(cells) < len(rows) * width
-        tokens = _padded([row.tokens for row in rows], width, model.device)
+        tokens = _padded([row.tokens for row in rows], width, input_device(model))
         if past or keep:
             inputs = _continuing(model, len(rows), range(start, start + width), past)
         else:
             inputs = _layout(model, rows, width) | ({"use_cache": False} if self.causal else {})
         with (
-            torch.autocast(model.device.type, self._autocast) if self._autocast else nullcontext(),
+            torch.autocast(input_device(model).type, self._autocast)
+            if self._autocast
+            else nullcontext(),
             widened_products(model, len(rows) * width),
             narrowed_layers(self._final_layers if mostly_unread else (), selection),
             self._output_layer.narrowed(selection) as selected,
@@ -89,17 +91,17 @@ def _continuing(
     """No mask is needed, since padding on the right reaches no score."""
     inputs = {"use_cache": True} | ({past.name: past.cache} if past else {})
     if takes_positions(model):  # not every model counts on from its cache
-        inputs["position_ids"] = upload(np.tile(positions, (rows, 1)), model.device)
+        inputs["position_ids"] = upload(np.tile(positions, (rows, 1)), input_device(model))
     return inputs
 
 
 def _layout(model: PreTrainedModel, rows: Sequence[Row], width: int) -> dict[str, Any]:
     if rows[0].depths is None:
         ones = [[1] * len(row.tokens) for row in rows]
-        return {"attention_mask": _padded(ones, width, model.device)}
+        return {"attention_mask": _padded(ones, width, input_device(model))}
     depths = [row.depths or () for row in rows]
-    ends = _padded([_subtree_ends(own, width) for own in depths], width, model.device)
-    positions = _padded(depths, width, model.device)
+    ends = _padded([_subtree_ends(own, width) for own in depths], width, input_device(model))
+    positions = _padded(depths, width, input_device(model))
     return {"attention_mask": _ancestor_mask(ends, model.dtype), "position_ids": positions}
 
 

@@ -50,6 +50,8 @@ class _Widening(TorchFunctionMode):
         """A quantised tensor, or one in another precision, keeps its own code."""
         if not isinstance(value, Tensor):
             return True
+        if not value.numel():  # as the output layer's own call, whose work is done elsewhere
+            return False
         return type(value) in (Tensor, Parameter) and value.dtype in (self._dtype, torch.bool)
 
 

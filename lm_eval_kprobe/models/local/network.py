@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.data.ordering import grouped
 from lm_eval_kprobe.models.local.checksum import checksum
-from lm_eval_kprobe.models.local.device import upload
+from lm_eval_kprobe.models.local.device import input_device, upload
 from lm_eval_kprobe.models.local.forward import Forward, Pass
 from lm_eval_kprobe.models.local.narrowing import final_layers
 from lm_eval_kprobe.models.local.past import Past
@@ -144,7 +144,7 @@ class Network:
     ) -> tuple[torch.Tensor, Past | None] | None:
         """Return None if memory runs out."""
         try:
-            done = forward(rows, past and past.branch(lines, self.module.device), keep)
+            done = forward(rows, past and past.branch(lines, input_device(self.module)), keep)
             return _scores(done, np.concatenate([row.targets for row in rows])), done.past
         except RuntimeError as error:
             if isinstance(error, torch.OutOfMemoryError) or should_reduce_batch_size(error):
