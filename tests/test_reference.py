@@ -112,10 +112,8 @@ def test_pmi_equals_the_naive_loop():
     options = {"triples": [triple], "sentences": "template"}
     (outcome,) = evaluate(lm, "kprobe_commonsense_pmi", options=options).outcomes
     both, head_only, tail_only, neither = (
-        naive.causal_sentence(
-            lm, outcome.details["sentence"].replace("oven", head).replace("baking", tail)
-        ).sum()
-        for head in ("oven", "something")
+        naive.causal_sentence(lm, f"{head} is used for {tail}.").sum()
+        for head in ("Oven", "Something")
         for tail in ("baking", "something")
     )
     conditional = (both - head_only + both - tail_only) / 2

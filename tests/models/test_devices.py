@@ -75,7 +75,8 @@ def test_rome_warns_of_emulated_float16_and_avoids_its_products(family, widen, m
     lm, seen = load_model(network.half().cpu(), tokenizer=words), set()
 
     def see(func, *args):
-        if func in (aten.mm, aten.addmm, aten.bmm) or "attention" in func.__name__:
+        is_product = func in (aten.mm, aten.addmm, aten.bmm) or "attention" in func.__name__
+        if is_product and args[0].numel():
             seen.add(args[0].dtype)
 
     case = {"prompt": "Peru is in", "subject": "Peru", "new": "Asia", "old": "America"}

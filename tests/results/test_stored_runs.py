@@ -50,7 +50,7 @@ def test_every_metric_is_recomputed_to_what_the_harness_reported():
 def test_a_small_real_run_cannot_meet_a_tolerance():
     compared = kprobe("compare", REAL_RUN, REAL_RUN, "--tolerance", 0.05)
     assert compared.code == 3
-    assert "0 failed, 4 inconclusive, 0 passed" in compared.out
+    assert "0 failed, 4 inconclusive, 1 passed" in compared.out  # the four headlines, and a logp
     assert "Only some items were tested" in compared.out
 
 
