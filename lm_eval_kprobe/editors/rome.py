@@ -17,7 +17,7 @@ from lm_eval_kprobe.editors.projection import Projection, find_projection, gradi
 from lm_eval_kprobe.editors.sampling import sample_tokens
 from lm_eval_kprobe.editors.weights import Layer, WeightEditor
 from lm_eval_kprobe.models.base import Model
-from lm_eval_kprobe.models.local.half_precision import lacks_instructions
+from lm_eval_kprobe.models.local.cpu_kernels import lacks_instructions
 from lm_eval_kprobe.models.local.rows import Row
 from lm_eval_kprobe.models.local.weights import Weights, cross_entropies
 from lm_eval_kprobe.options import Options, Positive, Size

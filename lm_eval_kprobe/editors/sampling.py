@@ -2,7 +2,7 @@
 
 import torch
 
-from lm_eval_kprobe.models.local.half_precision import widened_products
+from lm_eval_kprobe.models.local.cpu_kernels import faster_kernels
 from lm_eval_kprobe.models.local.weights import Weights
 
 # transformers renamed it within version 5.
@@ -23,7 +23,7 @@ def sample_tokens(
     cache: dict[str, object] = {}
     for place in range(length):
         seen = latest.new_ones((texts, len(weights.prefix) + place))
-        with widened_products(model):
+        with faster_kernels(model):
             output = model(input_ids=latest, attention_mask=seen, use_cache=True, **cache)
         cumulative = output.logits[:, -1].float().softmax(dim=-1).cumsum(dim=-1)
         shares = torch.rand((texts, 1), generator=generator).to(cumulative.device)

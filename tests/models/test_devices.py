@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lm_eval_kprobe import edit, load_model
 from lm_eval_kprobe.harness.adapters import open_model
-from lm_eval_kprobe.models.local import half_precision, output_layer
+from lm_eval_kprobe.models.local import cpu_kernels, output_layer
 from lm_eval_kprobe.models.queries import Gap
 
 aten = torch.ops.aten
@@ -69,8 +69,8 @@ def test_a_device_that_keeps_float32_sums_needs_no_converted_copy(monkeypatch):
 
 @pytest.mark.parametrize(("family", "widen"), [("gpt2", "1"), ("llama", "1"), ("llama", "0")])
 def test_rome_warns_of_emulated_float16_and_avoids_its_products(family, widen, monkeypatch, logged):
-    monkeypatch.setattr(half_precision, "_is_emulated", lambda _: True)
-    monkeypatch.setenv("KPROBE_WIDEN", widen)
+    monkeypatch.setattr(cpu_kernels, "_is_emulated", lambda _: True)
+    monkeypatch.setenv("KPROBE_CPU_KERNELS", widen)
     network, words = tiny.model(family)
     lm, seen = load_model(network.half().cpu(), tokenizer=words), set()
 

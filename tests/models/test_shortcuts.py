@@ -14,7 +14,7 @@ from lm_eval_kprobe import KprobeError, edit, load_model
 from lm_eval_kprobe.data.templates import Template
 from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.models.encoders import TransformersEncoder
-from lm_eval_kprobe.models.local import half_precision
+from lm_eval_kprobe.models.local import cpu_kernels
 from lm_eval_kprobe.models.queries import Gap, Sentence
 from lm_eval_kprobe.models.tokens import context_tokeniser
 
@@ -32,7 +32,8 @@ def assert_equals_naive(lm, gaps, scored):
 def test_scoring_leaves_the_model_as_it_was(family):
     lm = tiny.lm(family)
     scored = open_model(lm).score_answers(LONG)
-    assert not any(m._forward_hooks or m._forward_pre_hooks for m in lm.model.modules())
+    for part in lm.model.modules():
+        assert not any([part._forward_hooks, part._forward_pre_hooks, "forward" in vars(part)])
     assert_equals_naive(lm, LONG, scored)
 
 
@@ -46,9 +47,9 @@ def test_scoring_leaves_the_model_as_it_was(family):
     ],
 )
 def test_emulated_products_are_widened_where_that_pays(switch, slowly, tokens, dtype, monkeypatch):
-    monkeypatch.setattr(half_precision, "_is_emulated", lambda _: slowly)
-    monkeypatch.setattr(half_precision, "_is_emulated_with_avx512", lambda _: True)
-    monkeypatch.setenv("KPROBE_WIDEN", switch)
+    monkeypatch.setattr(cpu_kernels, "_is_emulated", lambda _: slowly)
+    monkeypatch.setattr(cpu_kernels, "_is_emulated_with_avx512", lambda _: True)
+    monkeypatch.setenv("KPROBE_CPU_KERNELS", switch)
     module, seen = tiny.model("llama")[0].half().cpu(), []
 
     class Watching(torch.overrides.TorchFunctionMode):
@@ -57,7 +58,7 @@ def test_emulated_products_are_widened_where_that_pays(switch, slowly, tokens, d
                 seen.append(args[1].dtype)
             return func(*args, **(kwargs or {}))
 
-    with Watching(), half_precision.widened_products(module, tokens):
+    with Watching(), cpu_kernels.faster_kernels(module, tokens):
         assert module(torch.tensor([[5, 6]])).logits.dtype == torch.float16
     assert set(seen) == {dtype}
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
+from lm_eval_kprobe.models.local.cpu_kernels import faster_kernels
 from lm_eval_kprobe.models.local.device import input_device, upload
-from lm_eval_kprobe.models.local.half_precision import widened_products
 from lm_eval_kprobe.models.local.narrowing import Selection, narrowed_layers
 from lm_eval_kprobe.models.local.output_layer import OutputLayer
 from lm_eval_kprobe.models.local.past import Past
@@ -63,7 +63,7 @@ class Forward:
             torch.autocast(input_device(model).type, self._autocast)
             if self._autocast
             else nullcontext(),
-            widened_products(model, len(rows) * width),
+            faster_kernels(model, len(rows) * width),
             narrowed_layers(self._final_layers if mostly_unread else (), selection),
             self._output_layer.narrowed(selection) as selected,
         ):

@@ -1,9 +1,9 @@
-"""Half precision on a CPU that lacks it, where torch's own products are many times slower."""
+"""Faster kernels for the same arithmetic, on a CPU. KPROBE_CPU_KERNELS=0 turns them off."""
 
 import os
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,20 +11,28 @@ from torch import Tensor
 from torch.nn import Parameter, functional
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
+from transformers.activations import NewGELUActivation
 
 _PRODUCTS = (torch.addmm, functional.linear, functional.scaled_dot_product_attention)
 # In a shorter pass, converting the weights takes longer than the faster products save.
 _TOKENS_WORTH_WIDENING = 64
 
 
-def widened_products(module: PreTrainedModel, tokens: int = 1) -> AbstractContextManager[Any]:
-    """Sum products in float32 and round them, as a GPU does. KPROBE_WIDEN=0 turns it off."""
-    is_wanted = os.environ.get("KPROBE_WIDEN") != "0" and not torch.is_autocast_enabled("cpu")
-    if not is_wanted or module.device.type != "cpu":
-        return nullcontext()
-    dtype, is_long = module.dtype, tokens >= _TOKENS_WORTH_WIDENING
-    is_faster = _is_emulated(dtype) or (is_long and _is_emulated_with_avx512(dtype))
-    return _Widening(dtype) if is_faster else nullcontext()
+@contextmanager
+def faster_kernels(module: PreTrainedModel, tokens: int = 1) -> Iterator[None]:
+    """Use them inside the `with` block. The model is left as it was."""
+    with ExitStack() as stack:
+        if module.device.type == "cpu" and os.environ.get("KPROBE_CPU_KERNELS") != "0":
+            for part in module.modules():
+                # GPT-2's activation is written as eight operations, and torch has it as one.
+                if type(part) is NewGELUActivation and "forward" not in vars(part):
+                    part.forward = partial(functional.gelu, approximate="tanh")
+                    stack.callback(delattr, part, "forward")
+            dtype, is_long = module.dtype, tokens >= _TOKENS_WORTH_WIDENING
+            is_slow = _is_emulated(dtype) or (is_long and _is_emulated_with_avx512(dtype))
+            if is_slow and not torch.is_autocast_enabled("cpu"):
+                stack.enter_context(_Widening(dtype))
+        yield
 
 
 def lacks_instructions(module: PreTrainedModel) -> bool:
@@ -34,6 +42,8 @@ def lacks_instructions(module: PreTrainedModel) -> bool:
 
 
 class _Widening(TorchFunctionMode):
+    """Sums half-precision products in float32 and rounds them, as a GPU does."""
+
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
 
