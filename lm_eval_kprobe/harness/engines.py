@@ -3,7 +3,6 @@
 import re
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,7 +16,7 @@ from lm_eval.utils import RemoteTokenizer
 from transformers import PreTrainedTokenizerBase
 
 from lm_eval_kprobe.common import KprobeError, log
-from lm_eval_kprobe.harness.requests import has_module, loglikelihood
+from lm_eval_kprobe.harness.requests import has_module, loglikelihood, without_dropout
 from lm_eval_kprobe.models.base import Model, Origin
 from lm_eval_kprobe.models.encoders import FunctionEncoder, TransformersEncoder
 from lm_eval_kprobe.models.engines.base import BadReplyError, Engine, Question
@@ -29,7 +28,6 @@ from lm_eval_kprobe.models.engines.model import EngineModel
 from lm_eval_kprobe.models.engines.text import TextRequestModel
 from lm_eval_kprobe.models.engines.totals import TotalsEngine
 from lm_eval_kprobe.models.engines.vllm import Vllm
-from lm_eval_kprobe.models.local.network import evaluating
 from lm_eval_kprobe.models.tokens import ANCHOR, TELLING_TEXTS, TextEncoder, Tokens
 
 _FEWEST_IN_FLIGHT = 4
@@ -197,7 +195,7 @@ def _token_loglikelihood(lm: TemplateLM, questions: Sequence[Question]) -> list[
     """Without a pair of texts as its key, the harness caches no answer."""
     requests = [(None, list(context), list(answer)) for context, answer in questions]
     try:
-        with evaluating(lm.model) if has_module(lm) else nullcontext():
+        with without_dropout(lm):
             return [score for score, _ in lm._loglikelihood_tokens(requests, disable_tqdm=True)]
     except (KeyError, TypeError) as error:
         if not isinstance(lm, TemplateAPI):

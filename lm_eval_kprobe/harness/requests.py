@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -22,13 +22,17 @@ def has_module(lm: LM) -> bool:
     return isinstance(lm, HFLM) and isinstance(lm.model, torch.nn.Module)
 
 
+def without_dropout(lm: LM) -> AbstractContextManager[None]:
+    return evaluating(lm.model) if has_module(lm) else nullcontext()
+
+
 def send(lm: LM, kind: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
     method = getattr(lm, kind)
     quiet = {"disable_tqdm": True} if "disable_tqdm" in inspect.signature(method).parameters else {}
     # The harness would cache every answer, under keys that ignore which model gave it.
     hook, lm.cache_hook = getattr(lm, "cache_hook", CacheHook(None)), CacheHook(None)
     try:
-        with evaluating(lm.model) if has_module(lm) else nullcontext():
+        with without_dropout(lm):
             return list(method([Instance(kind, {}, own, 0) for own in arguments], **quiet))
     finally:
         lm.cache_hook = hook

@@ -19,6 +19,7 @@ from lm_eval_kprobe.models.queries import (
     Ranking,
     Scores,
     Sentence,
+    as_tuple,
 )
 from lm_eval_kprobe.models.tokens import TextEncoder
 from lm_eval_kprobe.models.writing import DEFAULT_MAX_TOKENS, Decoding, Writer
@@ -95,8 +96,8 @@ class Model(ABC):
 
         A chat API continues nothing: it replies to the prompt.
         """
-        decoding = Decoding(max_tokens, _texts(stop), chat=self.writer.only_chats)
-        return [reply.text for reply in self.writer.write(_texts(prompts), decoding)]
+        decoding = Decoding(max_tokens, as_tuple(stop), chat=self.writer.only_chats)
+        return [reply.text for reply in self.writer.write(as_tuple(prompts), decoding)]
 
     @property
     def writer(self) -> Writer:
@@ -166,11 +167,6 @@ class Model(ABC):
         self.require(["tokenizer"], "This task")
         assert self.encoder
         return [tokens is not None and len(tokens) == 1 for tokens in self.encoder.spell(words)]
-
-
-def _texts(texts: Sequence[str]) -> tuple[str, ...]:
-    # A lone text would else be taken letter by letter.
-    return (texts,) if isinstance(texts, str) else tuple(texts)
 
 
 _USES: dict[Capability, str] = {
