@@ -20,7 +20,7 @@ from lm_eval_kprobe.results.compare.stages import (
     default_tolerance,
     items_to_fit_on,
     mixed_order,
-    plan_looks,
+    plan_stages,
     settle,
 )
 from lm_eval_kprobe.stats.metrics import Metric, headline
@@ -53,7 +53,7 @@ class SimulatedTask:
         self.tolerance = default_tolerance(task.name, self.metric, [item.group for item in items])
         tolerances = {self.metric.name: self.tolerance, LOGP.name: LOGP_TOLERANCE}
         self.rules = {(name, None): Rule(tolerance=value) for name, value in tolerances.items()}
-        self.looks = plan_looks(self.rules, len(items))
+        self.stages = plan_stages(self.rules, len(items))
 
     def draw(self, drop, random):
         """Return for each gated metric the baseline's values and the candidate's, in order."""
@@ -80,27 +80,27 @@ class SimulatedTask:
         shifted = logp + random.normal(size=(items, 1)) * np.where(changed, 1, 0.1)[:, None]
         return {self.metric: values, LOGP: [logp, shifted]}
 
-    def weigh(self, drawn, look):
-        groups = self.groups[: look.items]
+    def weigh(self, drawn, stage):
+        groups = self.groups[: stage.items]
         return [
             weigh_tables(
                 metric,
                 self.rules[metric.name, None],
-                *(Table(values[: look.items], groups, groups, metric.range) for values in sides),
-                look,
+                *(Table(values[: stage.items], groups, groups, metric.range) for values in sides),
+                stage,
             )
             for metric, sides in drawn.items()
         ]
 
-    def tokens(self, look):
+    def tokens(self, stage):
         """Count both models' tokens. An ensemble is fitted once, with the baseline."""
         name, fits = self.task.name.removeprefix("kprobe_"), 2
         if self.task.probe == "lama_ensemble":
             relations = len(self.task.sizes)
-            facts = relations * items_to_fit_on(self.looks[0].items, relations)
+            facts = relations * items_to_fit_on(self.stages[0].items, relations)
             fits = facts / ENSEMBLE_TRAINING_FACTS
         fitting = FITTING_TOKENS.get(name, 0)
-        return fits * fitting + 2 * (TOKENS[name] - fitting) * look.items / look.total
+        return fits * fitting + 2 * (TOKENS[name] - fitting) * stage.items / stage.total
 
 
 def simulated_tasks():
@@ -114,8 +114,10 @@ def with_headlines(tasks):
 def check(tasks, drops, random):
     drawn = {name: task.draw(drops.get(name, 0.0), random) for name, task in tasks.items()}
     return settle(
-        {name: task.looks for name, task in tasks.items()},
-        lambda looks: {name: tasks[name].weigh(drawn[name], look) for name, look in looks.items()},
+        {name: task.stages for name, task in tasks.items()},
+        lambda stages: {
+            name: tasks[name].weigh(drawn[name], stage) for name, stage in stages.items()
+        },
     )
 
 
@@ -123,10 +125,12 @@ def equal_models(tasks, suites, random):
     """Return each suite's verdict, its share of the tokens, and the mean items of each task."""
     verdicts, costs, items = [], [], Counter()
     for _ in range(suites):
-        verdict, looks = check(tasks, {}, random)
+        verdict, stages = check(tasks, {}, random)
         verdicts.append(verdict)
-        costs.append(sum(tasks[name].tokens(look) for name, look in looks.items()) / TWO_FULL_RUNS)
-        items.update({name: look.items / suites for name, look in looks.items()})
+        costs.append(
+            sum(tasks[name].tokens(stage) for name, stage in stages.items()) / TWO_FULL_RUNS
+        )
+        items.update({name: stage.items / suites for name, stage in stages.items()})
     return np.array(verdicts), np.array(costs), items
 
 

@@ -21,7 +21,7 @@ from lm_eval_kprobe.harness.catalog import find_task
 from lm_eval_kprobe.models.base import Origin
 from lm_eval_kprobe.models.engines.base import MOST_CHOSEN_TOKENS, Engine, in_slices
 from lm_eval_kprobe.models.engines.model import EngineModel
-from lm_eval_kprobe.models.local.rows import Readout
+from lm_eval_kprobe.models.local.forward import Readout
 from lm_eval_kprobe.running.plan import LoadedTask
 from lm_eval_kprobe.running.runner import Runner
 

@@ -12,8 +12,8 @@ from operator import eq
 from lm_eval.api.registry import get_model
 from lm_eval.utils import simple_parse_args_string
 
+from lm_eval_kprobe.harness.adapters import runner_for
 from lm_eval_kprobe.harness.catalog import find_task
-from lm_eval_kprobe.harness.runners import runner_for
 from lm_eval_kprobe.running.plan import LoadedTask
 
 

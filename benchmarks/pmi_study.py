@@ -11,7 +11,7 @@ from sklearn.metrics import roc_auc_score
 
 from lm_eval_kprobe import load_model
 from lm_eval_kprobe.data.ordering import hash_order
-from lm_eval_kprobe.harness.runners import runner_for
+from lm_eval_kprobe.harness.adapters import runner_for
 from lm_eval_kprobe.running.definition import define_task
 from lm_eval_kprobe.running.plan import LoadedTask
 from lm_eval_kprobe.wording.sentences import Method

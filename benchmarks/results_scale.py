@@ -18,8 +18,7 @@ from pydantic_core import to_json
 from synthetic_suite import SUITE
 
 from lm_eval_kprobe.common import digest
-from lm_eval_kprobe.results.format import FORMAT_VERSION, ModelRecord, TaskRecord
-from lm_eval_kprobe.results.signature import Signature
+from lm_eval_kprobe.results.format import FORMAT_VERSION, ModelRecord, Signature, TaskRecord
 from lm_eval_kprobe.stats.metrics import headline
 
 TIME = "2026-01-01T00-00-00.000000"

@@ -22,7 +22,7 @@ from lm_eval_kprobe import load_model
 from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.harness.catalog import find_tasks
 from lm_eval_kprobe.models.local import network
-from lm_eval_kprobe.models.local.rows import Readout
+from lm_eval_kprobe.models.local.forward import Readout
 from lm_eval_kprobe.models.queries import Gap
 from lm_eval_kprobe.running.plan import LoadedTask
 from lm_eval_kprobe.running.runner import Runner

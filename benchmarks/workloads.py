@@ -13,11 +13,11 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 from measuring import Arithmetic
+from more_itertools import chunked
 
-from lm_eval_kprobe.data.ordering import batched
 from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.harness.catalog import find_task
-from lm_eval_kprobe.models.transcript import Transcript
+from lm_eval_kprobe.models.dry_run import DryRun
 from lm_eval_kprobe.running.plan import LoadedTask
 from lm_eval_kprobe.running.runner import Runner
 
@@ -64,7 +64,7 @@ def bear(lm, scale, _):
         # It scores one fact's statements at a time. The template here is the whole statement.
         return [
             score
-            for fact in batched(pairs, answers_per_fact)
+            for fact in chunked(pairs, answers_per_fact)
             for score in quiz.evaluate_instance(
                 template="[Y]",
                 answers=[text for _, text in fact],
@@ -115,7 +115,7 @@ def pseudo_likelihood(lm, scale, _):
 
     def by_minicons(batch_size):
         total = partial(minicons.sequence_score, reduction=lambda scores: scores.sum(0).item())
-        return [score for batch in batched(texts, batch_size) for score in total(batch)]
+        return [score for batch in chunked(texts, batch_size) for score in total(batch)]
 
     lengths = [len(lm.tokenizer.tokenize(text)) for text in texts]
     return Workload(
@@ -130,7 +130,7 @@ def pseudo_likelihood(lm, scale, _):
 def _questions(lm, plan):
     """List what a task asks this model."""
     scorer = open_model(lm)
-    Runner(transcript := Transcript(scorer.kind, scorer)).run([plan])[0]
+    Runner(transcript := DryRun(scorer.kind, scorer)).run([plan])[0]
     return transcript.queries
 
 

@@ -9,8 +9,9 @@ from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import Any, Generic, TypeVar, get_args
 
+from more_itertools import map_reduce
+
 from lm_eval_kprobe.common import KprobeError, digest, first_line, suggestion, warn_once
-from lm_eval_kprobe.data.ordering import grouped
 from lm_eval_kprobe.models.base import Capability
 from lm_eval_kprobe.options import Options
 
@@ -52,7 +53,7 @@ class Registry(Generic[T]):
 
     @cached_property
     def _installed(self) -> dict[str, list[EntryPoint]]:
-        return grouped(entry_points(group=self._group), lambda entry: entry.name)
+        return map_reduce(entry_points(group=self._group), lambda entry: entry.name)
 
     def _find(self, name: str) -> type[T]:
         if ours := self._built_in.get(name):

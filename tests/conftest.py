@@ -9,7 +9,7 @@ from hypothesis import settings
 from support import missing
 
 from lm_eval_kprobe.common import log, warn_once
-from lm_eval_kprobe.data import store
+from lm_eval_kprobe.data import sources
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.probes.facts import ensemble, single
 
@@ -24,7 +24,7 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True, scope="session")
 def _isolated(tmp_path_factory):
     """Keep the tests out of the user's cache, and away from the addresses of published data."""
-    download = store._download
+    download = sources._download
 
     def download_from_loopback(file):
         assert all(urlsplit(url).hostname == "127.0.0.1" for url in file.urls), file.path
@@ -32,7 +32,7 @@ def _isolated(tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KPROBE_CACHE", str(tmp_path_factory.mktemp("cache")))
-        patch.setattr(store, "_download", download_from_loopback)
+        patch.setattr(sources, "_download", download_from_loopback)
         yield
 
 

@@ -4,15 +4,15 @@ from functools import cache
 
 import numpy as np
 import tiny
+from more_itertools import map_reduce
 from support import missing
 
 from lm_eval_kprobe import KprobeError, load_model
 from lm_eval_kprobe.common import digest
 from lm_eval_kprobe.data.facts import Fact, Prompt, Relation
-from lm_eval_kprobe.data.ordering import grouped
 from lm_eval_kprobe.harness.catalog import find_task
+from lm_eval_kprobe.models.dry_run import DryRun
 from lm_eval_kprobe.models.queries import checked
-from lm_eval_kprobe.models.transcript import Transcript
 from lm_eval_kprobe.running.plan import LoadedTask
 from lm_eval_kprobe.running.runner import Runner
 
@@ -42,7 +42,7 @@ def fit_part(probe, scorer, part, training):
 def run_probe(probe, scorer):
     """Fit and score a probe directly. Return its outcomes by id, and its fits by part."""
     outcomes, fits = [], {}
-    for part, items in grouped(probe.items, probe.part).items():
+    for part, items in map_reduce(probe.items, probe.part).items():
         fits[part] = fit_part(probe, scorer, part, probe.training_items(part))
         outcomes += probe.score(scorer, items, fits[part])
     return {outcome.id: outcome for outcome in outcomes}, fits
@@ -52,7 +52,7 @@ def values(result):
     return {name: estimate.value for name, estimate in result.metrics.items()}
 
 
-class ScriptedModel(Transcript):
+class ScriptedModel(DryRun):
     """Scores an answer by `rule(text before the gap, answer)`, and a piece likewise."""
 
     def __init__(self, rule, kind="causal"):

@@ -17,7 +17,7 @@ from support import ROOT
 
 import lm_eval_kprobe
 from lm_eval_kprobe import EditedModel, Editor, KprobeError, Probe, evaluate
-from lm_eval_kprobe.editors.registry import EDITORS
+from lm_eval_kprobe.editors.base import EDITORS
 from lm_eval_kprobe.models.queries import Gap, Sentence
 from lm_eval_kprobe.probes.base import Fit, Item
 from lm_eval_kprobe.probes.registry import PROBES

@@ -15,17 +15,17 @@ import torch
 from accelerate.utils import gather_object
 from transformers import Trainer, TrainerCallback
 
-from lm_eval_kprobe.api.evaluation import load_model
 from lm_eval_kprobe.api.records import RunOptions, records_as_files
 from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.harness.adapters import open_as
 from lm_eval_kprobe.harness.catalog import TaskName, find_tasks
+from lm_eval_kprobe.harness.loading import load_model
 from lm_eval_kprobe.models.queries import UnscorableTextError
 from lm_eval_kprobe.results.format import TrainingStep
-from lm_eval_kprobe.results.in_memory import Results
+from lm_eval_kprobe.results.store import Results
 from lm_eval_kprobe.running.plan import LoadedTask
-from lm_eval_kprobe.running.ranks import Ranks
 from lm_eval_kprobe.running.runner import Runner
+from lm_eval_kprobe.running.task_run import Ranks
 
 _CHEAP_TASKS = ("kprobe_lama_manual", "kprobe_bear", "kprobe_cats_sm")
 

@@ -5,15 +5,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, cast
 
-from lm_eval_kprobe.api.evaluation import as_lm
 from lm_eval_kprobe.api.records import RunOptions, records_as_files
 from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.editors.base import Edit, Editor
+from lm_eval_kprobe.editors.base import EDITORS, Edit, Editor
 from lm_eval_kprobe.editors.cases import BatchOptions, CaseOptions, load_cases
 from lm_eval_kprobe.editors.demonstrations import NewFact
-from lm_eval_kprobe.editors.registry import EDITORS
 from lm_eval_kprobe.harness.adapters import model_for
+from lm_eval_kprobe.harness.loading import as_lm
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.edited import EditedModel
 from lm_eval_kprobe.models.queries import Gap

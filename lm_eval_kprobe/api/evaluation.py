@@ -1,42 +1,17 @@
-"""Loads models, and runs tasks."""
+"""Runs tasks on a model."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any, overload
 
-import torch
-
 from lm_eval_kprobe.api.records import RunOptions, records_as_files
-from lm_eval_kprobe.common import KprobeError, first_line
-from lm_eval_kprobe.harness.adapters import LM
-from lm_eval_kprobe.harness.backend import KprobeLM
+from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.harness.adapters import runner_for
 from lm_eval_kprobe.harness.catalog import TaskName, find_tasks, is_one_task
-from lm_eval_kprobe.harness.runners import runner_for
+from lm_eval_kprobe.harness.loading import as_lm
 from lm_eval_kprobe.models.base import Model
-from lm_eval_kprobe.models.local.network import evaluating
-from lm_eval_kprobe.results.in_memory import Result, Results
+from lm_eval_kprobe.results.store import Result, Results
 from lm_eval_kprobe.running.plan import LoadedTask
 from lm_eval_kprobe.running.runner import Runner
-
-
-def load_model(pretrained: Any, *, device: str | None = None, **model_args: Any) -> LM:
-    """Load a causal or a masked model, as `--model kprobe` does.
-
-    `pretrained` is a name, a folder or a transformers model. The device is a GPU if there is one.
-    `model_args` are those of the harness's `hf` backend, such as `dtype` or `batch_size`.
-    """
-    # The harness would take a model that is being trained out of that mode for good.
-    is_module = isinstance(pretrained, torch.nn.Module)
-    try:
-        with evaluating(pretrained) if is_module else nullcontext():
-            return KprobeLM(pretrained, device=device or "auto", **model_args)
-    # transformers reports a bad name, argument or device, or a missing package, with any of these.
-    except (AssertionError, AttributeError, ImportError, OSError, TypeError, ValueError) as error:
-        name = getattr(pretrained, "name_or_path", pretrained)
-        raise KprobeError(
-            f"Could not load {name} ({first_line(error)}). "
-            "Check the name or the folder, the model's arguments, and the network."
-        ) from error
 
 
 @overload
@@ -77,7 +52,3 @@ def evaluate(
     for files in (result.record.own_files for result in results):
         files.update({option: labels[file] for option, file in files.items() if file in labels})
     return results[0] if is_one_task(task) else Results(results)
-
-
-def as_lm(model: Any) -> LM:
-    return model if isinstance(model, LM) else load_model(model)

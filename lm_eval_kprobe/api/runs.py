@@ -9,9 +9,8 @@ from lm_eval_kprobe.data.cache import write_atomically
 from lm_eval_kprobe.results.compare.comparison import Comparison, compare_runs
 from lm_eval_kprobe.results.compare.comparison_text import as_markdown
 from lm_eval_kprobe.results.compare.policy import chosen_policy
-from lm_eval_kprobe.results.in_memory import Result, Results
 from lm_eval_kprobe.results.report.page import DEFAULT_TITLE, report_page
-from lm_eval_kprobe.results.runs import Run, read_run
+from lm_eval_kprobe.results.store import Result, Results, Run, read_run
 
 AnyRun = Result | Results | str | os.PathLike[str]
 _EXAMPLES = 3

@@ -4,14 +4,14 @@ from typing import Annotated
 
 import typer
 
-from lm_eval_kprobe.cli.loading import ModelArgs, ModelName, open_named_model
+from lm_eval_kprobe.cli.arguments import ModelArgs, ModelName, open_named_model
 from lm_eval_kprobe.cli.output import console, table
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.facts import Prompt, with_both_slots
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.lama import read_common_vocabulary, read_trex
 from lm_eval_kprobe.data.text import tidy
-from lm_eval_kprobe.probes.candidates import Answers, Candidates, leaders
+from lm_eval_kprobe.probes.candidates import Candidates, CandidateSource, leaders
 from lm_eval_kprobe.probes.facts.asking import Asker
 
 
@@ -28,7 +28,7 @@ def ask(
         list[str] | None, typer.Option(help="An answer to rank; may be repeated.")
     ] = None,
     answers: Annotated[
-        Answers | None,
+        CandidateSource | None,
         typer.Option(help="The relation's objects, or else LAMA's common vocabulary."),
     ] = None,
     top: Annotated[int, typer.Option(min=1, help="How many answers to print.")] = 5,
@@ -47,7 +47,7 @@ def ask(
         offered = data.prompts
     else:
         raise KprobeError('Give a --relation, or a --prompt such as "[X] was born in [Y].".')
-    kind: Answers = "typed"
+    kind: CandidateSource = "typed"
     if candidate:
         words = tuple(dict.fromkeys(tidy(word.strip()) for word in candidate))
     elif data and answers != "vocab":

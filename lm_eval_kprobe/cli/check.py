@@ -10,22 +10,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from lm_eval_kprobe.cli.compare import (
-    Examples,
-    Format,
-    PolicyFile,
-    Tolerance,
-    announce,
-)
-from lm_eval_kprobe.cli.loading import TaskOptions, parse_options
-from lm_eval_kprobe.cli.runs import patterns
+from lm_eval_kprobe.cli.arguments import TaskOptions, parse_options, patterns
+from lm_eval_kprobe.cli.compare import Examples, Format, PolicyFile, Tolerance, announce
 from lm_eval_kprobe.common import KprobeError, digest
 from lm_eval_kprobe.data.cache import cache_folder, unwritable
 from lm_eval_kprobe.results.compare.policy import chosen_policy
-from lm_eval_kprobe.results.runs import Run, read_run
+from lm_eval_kprobe.results.store import Run, read_run
 
 if TYPE_CHECKING:
-    from lm_eval_kprobe.running.cache import Store
+    from lm_eval_kprobe.running.outcome_cache import Store
 
 _MODEL = "[BACKEND:]NAME[,KEY=VALUE...]"
 _MODEL_FILES = ("config.json", "adapter_config.json")
@@ -70,9 +63,9 @@ def check(
     # Backends print as they load, and standard output is the verdict's.
     with redirect_stdout(sys.stderr), ExitStack() as stores:
         shared = stores.enter_context(_remembered(cache_folder() / "checks.db"))
+        from lm_eval_kprobe.harness.adapters import runner_for
         from lm_eval_kprobe.harness.catalog import find_tasks, shipped_tasks
-        from lm_eval_kprobe.harness.named_model import NamedModel
-        from lm_eval_kprobe.harness.runners import runner_for
+        from lm_eval_kprobe.harness.loading import NamedModel
         from lm_eval_kprobe.running.check.sides import ModelSide, StoredSide
         from lm_eval_kprobe.running.check.staged import StagedCheck
         from lm_eval_kprobe.running.plan import LoadedTask

@@ -9,13 +9,13 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from lm_eval_kprobe.cli.arguments import Tasks, patterns, write_out
 from lm_eval_kprobe.cli.output import table
-from lm_eval_kprobe.cli.runs import Tasks, patterns, write_out
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.results.compare.comparison import Comparison, compare_runs, compare_tasks
 from lm_eval_kprobe.results.compare.comparison_text import as_markdown, conclusion, details, summary
 from lm_eval_kprobe.results.compare.policy import chosen_policy
-from lm_eval_kprobe.results.runs import read_run
+from lm_eval_kprobe.results.store import read_run
 from lm_eval_kprobe.results.text import Block, printable, versioned_json
 
 _EXIT_CODES = {"pass": 0, "fail": 1, "inconclusive": 3}

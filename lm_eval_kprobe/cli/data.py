@@ -9,9 +9,8 @@ from rich.progress import track
 
 from lm_eval_kprobe.cli.output import console, table
 from lm_eval_kprobe.common import KprobeError, shipped_folder, suggestion
-from lm_eval_kprobe.data import store
 from lm_eval_kprobe.data.cache import write_atomically
-from lm_eval_kprobe.data.sources import Source, sources
+from lm_eval_kprobe.data.sources import Source, download_folder, fetch, is_intact, locate, sources
 from lm_eval_kprobe.models import auxiliary
 
 _MODELS = "models"
@@ -29,11 +28,11 @@ def list_sources(context: typer.Context) -> None:
         for name, source in sources().items()
     ]
     console.print(table(["Source", "Content", "Licence", "Size", "State"], rows))
-    console.print(f"Downloads go to {store.download_folder()}", soft_wrap=True)
+    console.print(f"Downloads go to {download_folder()}", soft_wrap=True)
 
 
-@app.command()
-def fetch(
+@app.command("fetch")
+def fetch_sources(
     names: Annotated[
         list[str] | None,
         typer.Argument(help=f"Sources, or '{_MODELS}' for the helper models. Default: all."),
@@ -50,7 +49,7 @@ def fetch(
             raise KprobeError(f"There is no source {name!r}. {suggestion(name, known)}")
     files = [file for name in wanted if name != _MODELS for file in sources()[name].files.values()]
     for file in track(files, "Fetching", console=console, transient=True):
-        copy = store.fetch(file)
+        copy = fetch(file)
         if to:
             write_atomically(to / file.path, copy.read_bytes())
     if files:
@@ -71,8 +70,8 @@ def _size(source: Source) -> str:
 
 
 def _state(source: Source) -> str:
-    found = [(file, copy) for file in source.files.values() if (copy := store.locate(file))]
-    if damaged := sum(not store.is_intact(file, copy) for file, copy in found):
+    found = [(file, copy) for file in source.files.values() if (copy := locate(file))]
+    if damaged := sum(not is_intact(file, copy) for file, copy in found):
         return f"{damaged} damaged"
     if len(found) == len(source.files):
         return "ready"

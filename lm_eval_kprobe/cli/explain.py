@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
-from lm_eval_kprobe.cli.loading import ModelArgs, ModelName, open_named_model
+from lm_eval_kprobe.cli.arguments import ModelArgs, ModelName, open_named_model
 from lm_eval_kprobe.cli.output import console, table
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.models.queries import Pll
@@ -22,7 +22,7 @@ def explain(
 ) -> None:
     """Show which words made a model prefer one sentence: green for RIGHT, red for WRONG."""
     from lm_eval_kprobe.probes.sentences.choice import choose
-    from lm_eval_kprobe.probes.sentences.contributions import by_word, contributions, shared_total
+    from lm_eval_kprobe.probes.sentences.dual import by_word, contributions, shared_total
 
     if not (right.strip() and wrong.strip()):
         raise KprobeError("A sentence is empty. Give the right sentence and then the wrong one.")

@@ -8,8 +8,14 @@ from typing import Annotated, Any, Literal
 import typer
 import yaml
 
-from lm_eval_kprobe.cli.layout import Columns, MaxBadRecords, Separator, file_options
-from lm_eval_kprobe.cli.loading import TaskOptions, parse_options
+from lm_eval_kprobe.cli.arguments import (
+    ColumnsFlag,
+    MaxBadRecords,
+    Separator,
+    TaskOptions,
+    file_options,
+    parse_options,
+)
 from lm_eval_kprobe.cli.output import console, table
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.cache import require_new, write_atomically
@@ -17,9 +23,9 @@ from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.prompt_sets import read_prompts
 from lm_eval_kprobe.options import FileOptions
 
-Kind = Literal["facts", "edits", "triples", "choices", "pairs"]
+FileKind = Literal["facts", "edits", "triples", "choices", "pairs"]
 
-_PROBES: dict[Kind, str] = {
+_PROBES: dict[FileKind, str] = {
     "facts": "lama",
     "edits": "counterfact_ike",
     "triples": "commonsense_pmi",
@@ -30,13 +36,13 @@ _EXAMPLES = 3
 
 
 def new(
-    kind: Annotated[Kind, typer.Argument(help="What the file holds.")],
+    kind: Annotated[FileKind, typer.Argument(help="What the file holds.")],
     file: Path,
     name: Annotated[str, typer.Option(help="The task's name. NAME.yaml is written.")],
     prompts: Annotated[
         Path | None, typer.Option(help="For facts. Several per relation make an ensemble.")
     ] = None,
-    columns: Columns = None,
+    columns: ColumnsFlag = None,
     separator: Separator = None,
     max_bad_records: MaxBadRecords = None,
     folder: Annotated[Path, typer.Option(help="Where to write the task.")] = Path(),

@@ -1,19 +1,30 @@
-"""`kprobe mine` and `kprobe paraphrase`: from one prompt to a set."""
+"""`kprobe mine`, `kprobe paraphrase` and `kprobe fit`: from one prompt to a weighted set."""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, cast
 
 import typer
+from more_itertools import map_reduce
 from tqdm import tqdm
 
-from lm_eval_kprobe.cli.layout import Columns, MaxBadRecords, Separator, file_options
+from lm_eval_kprobe.cli.arguments import (
+    ColumnsFlag,
+    MaxBadRecords,
+    ModelArgs,
+    ModelName,
+    Separator,
+    Task,
+    TaskOptions,
+    file_options,
+    load_lm,
+    load_task,
+)
 from lm_eval_kprobe.cli.output import Output, console, table
 from lm_eval_kprobe.common import KprobeError, log
-from lm_eval_kprobe.data.cache import require_new
+from lm_eval_kprobe.data.cache import require_new, write_atomically
 from lm_eval_kprobe.data.corpus import corpus_files, passages
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.data.ordering import grouped
 from lm_eval_kprobe.data.own_facts import ONLY_RELATION, read_facts
 from lm_eval_kprobe.data.prompt_sets import PromptRow, PromptSet, read_prompts, write_prompts
 from lm_eval_kprobe.mining.paraphrasing import DEFAULT_TRANSLATOR, beam_translator, paraphrases
@@ -38,7 +49,7 @@ def mine(
     top: Top = 40,
     seed: Annotated[int, typer.Option(help="Divides the facts, as in the task.")] = 0,
     processes: Annotated[int, typer.Option(min=1)] = 1,
-    columns: Columns = None,
+    columns: ColumnsFlag = None,
     separator: Separator = None,
     max_bad_records: MaxBadRecords = None,
 ) -> None:
@@ -98,7 +109,7 @@ def paraphrase(
     beams: Annotated[int, typer.Option(min=2, help="Translations in each direction.")] = 7,
     top: Top = 40,
     device: Annotated[str | None, typer.Option(help="Default: a GPU if there is one.")] = None,
-    columns: Columns = None,
+    columns: ColumnsFlag = None,
     max_bad_records: MaxBadRecords = None,
 ) -> None:
     """Paraphrase each relation's first prompt by translating it there and back."""
@@ -126,9 +137,52 @@ def _require_prompt_file(output: Path) -> None:
 
 def _finish(output: Path, given: PromptSet, made: Sequence[PromptRow]) -> None:
     new = write_prompts(output, given, made)
-    by_relation = grouped(made, lambda row: row.relation or "(all)")
+    by_relation = map_reduce(made, lambda row: row.relation or "(all)")
     rows = [(name, row.prompt) for name, found in by_relation.items() for row in found[:_SHOWN]]
     console.print(table(["Relation", "First prompts"], rows))
     console.print(
         f"\nWrote {len(given.entries)} given and {new} new prompts to {output}.", soft_wrap=True
     )
+
+
+def fit(
+    task: Task,
+    model: ModelName,
+    output: Output,
+    options: TaskOptions = "{}",
+    model_args: ModelArgs = "",
+) -> None:
+    """Rank and weight an ensemble's prompts for a model, and save them for the option `fit`."""
+    from lm_eval_kprobe.harness.adapters import runner_for
+    from lm_eval_kprobe.probes.facts.ensemble import Ensemble, LamaEnsemble
+    from lm_eval_kprobe.probes.facts.fitting import FORMAT_VERSION, SavedFit, fact_hash
+
+    require_new(output)
+    plan = load_task(task, options).plan()
+    if not isinstance(probe := plan.task.probe, LamaEnsemble) or probe.saved_fit:
+        raise KprobeError(f"{task} has no prompts to fit. Name an ensemble without a saved fit.")
+    run = runner_for(load_lm(model, model_args)).start(plan)
+    fits = cast(dict[str, Ensemble], run.fit())
+    saved = SavedFit(
+        format_version=FORMAT_VERSION,
+        model=run.model_record.name,
+        fingerprint=run.model_record.fingerprint,
+        relations={name: chosen.prompts for name, chosen in fits.items()},
+        training_facts=[
+            fact_hash(item.record) for items in plan.training.values() for item in items
+        ],
+    )
+    write_atomically(output, saved.model_dump_json(indent=2).encode() + b"\n")
+    rows = [
+        (name, entry.prompt, _share(entry.train_acc), _share(entry.weight))
+        for name, ranked in saved.relations.items()
+        for entry in ranked[:_SHOWN]
+    ]
+    console.print(table(["Relation", "Best prompts", "Training accuracy", "Weight"], rows))
+    if unfitted := [name for name, chosen in fits.items() if not chosen.train_facts]:
+        log.warning("No usable prompt or training fact, so no fit, for: %s.", ", ".join(unfitted))
+    console.print(f"\nWrote {output}.", soft_wrap=True)
+
+
+def _share(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3f}"

@@ -5,20 +5,20 @@ from typing import Annotated, Literal
 
 import typer
 
-from lm_eval_kprobe.cli.runs import Tasks, patterns, write_out
+from lm_eval_kprobe.cli.arguments import Tasks, patterns, write_out
 from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.data.cache import write_atomically
-from lm_eval_kprobe.results.report.entrants import read_field
+from lm_eval_kprobe.results.report.entries import read_report_data
 from lm_eval_kprobe.results.report.leaderboard import rank_models
 from lm_eval_kprobe.results.report.leaderboard_text import leaderboard_csv, leaderboard_markdown
 from lm_eval_kprobe.results.report.page import DEFAULT_TITLE, report_page
-from lm_eval_kprobe.results.runs import read_run
+from lm_eval_kprobe.results.store import read_run
 from lm_eval_kprobe.results.text import printable, versioned_json
 
-Format = Literal["html", "csv", "json", "markdown"]
+ReportFormat = Literal["html", "csv", "json", "markdown"]
 
 _DEFAULT_PAGE = Path("report.html")
-_FORMAT_OF_SUFFIX: dict[str, Format] = {
+_FORMAT_OF_SUFFIX: dict[str, ReportFormat] = {
     ".html": "html",
     ".csv": "csv",
     ".json": "json",
@@ -39,7 +39,7 @@ def report(
         ),
     ] = None,
     output_format: Annotated[
-        Format | None,
+        ReportFormat | None,
         typer.Option("--format", help="By default what the file's suffix says."),
     ] = None,
     tasks: Tasks = "*",
@@ -63,7 +63,7 @@ def report(
     if chosen == "html":
         text, output = report_page(found, patterns(tasks), title, labels), output or _DEFAULT_PAGE
     else:
-        leaderboard = rank_models(read_field(found, patterns(tasks), labels=labels))
+        leaderboard = rank_models(read_report_data(found, patterns(tasks), labels=labels))
         text = _WRITERS[chosen](leaderboard)
         if chosen == "csv":  # It has no place for the notes.
             for note in leaderboard.notes:

@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from lm_eval_kprobe.cli.loading import ModelArgs, Task, TaskOptions, load_task, open_named_model
+from lm_eval_kprobe.cli.arguments import ModelArgs, Task, TaskOptions, load_task, open_named_model
 from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.models.dry_run import DryRun, GenerationRequest, Query
 from lm_eval_kprobe.models.queries import Gap, ModelKind, Passage, Sentence
-from lm_eval_kprobe.models.transcript import Query, Request, Transcript
 
 _ANSWERS_SHOWN = 20
 
@@ -24,7 +24,7 @@ def show(
     all_answers: Annotated[bool, typer.Option("--all-answers", help="List every answer.")] = False,
 ) -> None:
     """Print exactly the texts that a model is given for one item of a task."""
-    from lm_eval_kprobe.models.chat import USER_TURN
+    from lm_eval_kprobe.models.causal import USER_TURN
     from lm_eval_kprobe.probes.generation.base import ReplyProbe
 
     plan = load_task(task, options).plan(samples=[item])
@@ -34,7 +34,7 @@ def show(
     kind: ModelKind = asked.kind if asked else "masked" if masked else "causal"
 
     probe, ((part, training),) = plan.task.probe, plan.training.items()
-    unheard = Transcript(kind, asked)
+    unheard = DryRun(kind, asked)
     if "generation" in probe.needs:
         unheard.require(["generation"], task)
     if isinstance(probe, ReplyProbe):
@@ -42,10 +42,10 @@ def show(
     elif asked and kind == "reader":
         asked.require(probe.needs, task)
     fit = probe.fit(unheard, part, ((i, probe.measure(unheard, [i])[0]) for i in training))
-    (outcome,) = probe.score(transcript := Transcript(kind, asked), plan.items, fit)
+    (outcome,) = probe.score(transcript := DryRun(kind, asked), plan.items, fit)
 
     print(f"{task}, item {item}, for a {kind} model\nid: {outcome.id}\ngold: {outcome.gold}")
-    requests = [query for query in transcript.queries if isinstance(query, Request)]
+    requests = [query for query in transcript.queries if isinstance(query, GenerationRequest)]
     if not asked and any(request.decoding.chat for request in requests):
         print("A chat model gets each text as a user's turn, and any other model as it is.")
     elif plan.task.definition.options.chat and not requests:
@@ -58,7 +58,7 @@ def show(
 
 
 def _as_text(query: Query, kind: ModelKind, most_answers: int | None) -> str:
-    if isinstance(query, Request):
+    if isinstance(query, GenerationRequest):
         return f"{query.text}\n  the model writes up to {query.decoding.max_tokens} tokens"
     if isinstance(query, Passage):
         return f"{query.text}\n  the model marks the answer to: {query.question}"

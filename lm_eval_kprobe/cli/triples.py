@@ -6,14 +6,20 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
+from more_itertools import chunked
 from tqdm import tqdm
 
-from lm_eval_kprobe.cli.layout import Columns, MaxBadRecords, file_options
-from lm_eval_kprobe.cli.loading import ModelArgs, ModelName, open_named_model
+from lm_eval_kprobe.cli.arguments import (
+    ColumnsFlag,
+    MaxBadRecords,
+    ModelArgs,
+    ModelName,
+    file_options,
+    open_named_model,
+)
 from lm_eval_kprobe.cli.output import console, table
-from lm_eval_kprobe.data.grids import as_csv
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.data.ordering import batched
+from lm_eval_kprobe.data.rows import as_csv
 from lm_eval_kprobe.data.triples import read_own_triples
 from lm_eval_kprobe.models.auxiliary import DEFAULT_COHERENCY_MODEL
 from lm_eval_kprobe.probes.commonsense.pmi import DEFAULT_LAMBDA, Pmi, pmi_terms
@@ -35,7 +41,7 @@ def triples(
     ] = DEFAULT_LAMBDA,
     output_format: Annotated[Literal["table", "csv", "json"], typer.Option("--format")] = "table",
     model_args: ModelArgs = "",
-    columns: Columns = None,
+    columns: ColumnsFlag = None,
     max_bad_records: MaxBadRecords = None,
 ) -> None:
     """Rank triples by PMI, the most plausible first, each with the sentence chosen for it."""
@@ -47,7 +53,7 @@ def triples(
 
     rows = []
     with tqdm(total=len(found), unit="triple", leave=False) as progress:
-        for batch in batched(found, Pmi.batch_size):
+        for batch in chunked(found, Pmi.batch_size):
             wordings = maker.word(batch)
             conditional, marginal = pmi_terms(asked, wordings)
             scores = (weight * conditional - marginal).round(3).tolist()

@@ -12,8 +12,13 @@ from typing import Annotated, Any, Literal
 import typer
 from tqdm import tqdm
 
-from lm_eval_kprobe.cli.layout import Columns, MaxBadRecords, file_options
-from lm_eval_kprobe.cli.loading import ModelArgs, load_lm
+from lm_eval_kprobe.cli.arguments import (
+    ColumnsFlag,
+    MaxBadRecords,
+    ModelArgs,
+    file_options,
+    load_lm,
+)
 from lm_eval_kprobe.cli.output import console
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.cache import new_folder
@@ -22,7 +27,7 @@ from lm_eval_kprobe.data.knowledge import read_knowledge
 from lm_eval_kprobe.data.squad import open_questions, read_questions
 from lm_eval_kprobe.data.tables import Layout
 from lm_eval_kprobe.models.auxiliary import DEFAULT_COHERENCY_MODEL
-from lm_eval_kprobe.training.examples import true_triples, with_corruptions
+from lm_eval_kprobe.training.margin import true_triples, with_corruptions
 from lm_eval_kprobe.wording.sentences import Method, SentenceMaker
 
 RECORD_FILE = "kprobe_tuning.json"
@@ -90,7 +95,7 @@ def tune(
     ] = False,
     seed: int = 0,
     model_args: ModelArgs = "",
-    columns: Columns = None,
+    columns: ColumnsFlag = None,
     max_bad_records: MaxBadRecords = None,
 ) -> None:
     """Train a model with commonsense triples, and save it."""

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, model_validator
 from lm_eval_kprobe.data.columns import column, plain
 from lm_eval_kprobe.data.parsing import InputFile
 from lm_eval_kprobe.data.rows import format_of
-from lm_eval_kprobe.data.tables import Layout, Table
+from lm_eval_kprobe.data.tables import Layout, RecordReader
 from lm_eval_kprobe.data.text import Text
 
 _CATS_SEPARATOR = "\x01"
@@ -58,7 +58,7 @@ def read_choices(file: InputFile, layout: Layout | None = None) -> list[Choice]:
     if _is_cats(file):
         return [_cats_choice(file, n, line.split(_CATS_SEPARATOR)) for n, line in file.lines()]
     models: tuple[type[_RightWrongRow | _ListedRow], ...] = (_RightWrongRow, _ListedRow)
-    table = Table(file, *models, layout=layout)
+    table = RecordReader(file, *models, layout=layout)
     choices = [row.choice() for _, row in table]
     # Release 0.1.0 read two columns, and wrong2 to wrong5.
     if sum(not re.fullmatch("wrong_?[2-5]", plain(name)) for name in table.used) > 2:
@@ -71,7 +71,7 @@ def read_pairs(file: InputFile, layout: Layout | None = None) -> list[tuple[Choi
     if not _is_cats(file):
         return [
             (Choice((row.right, row.wrong), 0), Choice((row.dual_right, row.dual_wrong), 0))
-            for _, row in Table(file, _PairRow, layout=layout)
+            for _, row in RecordReader(file, _PairRow, layout=layout)
         ]
     pairs = []
     for number, line in file.lines():

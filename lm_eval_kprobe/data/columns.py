@@ -10,9 +10,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cache, lru_cache
-from typing import Any, Generic, get_origin
+from typing import Annotated, Any, Generic, Literal, get_args, get_origin
 
-from pydantic import AliasChoices, BaseModel, Field
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
 
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.ordering import listing
@@ -21,6 +21,14 @@ from lm_eval_kprobe.data.parsing import ModelT
 ColumnMap = Mapping[str, str | Sequence[str] | None]
 """From a field to the file's column or columns for it, or to None for no column."""
 _NUMBERED = re.compile(r"(\D+?)_?(\d{1,9})")
+
+_SPELLINGS = {
+    "training": "train",
+    "testing": "test",
+    "val": "dev",
+    "valid": "dev",
+    "validation": "dev",
+}
 
 
 def column(*names: str, default: Any = ...) -> Any:
@@ -40,7 +48,7 @@ def _names(model: type[BaseModel]) -> dict[str, list[str]]:
 
 
 @dataclass(frozen=True)
-class Match(Generic[ModelT]):
+class ColumnMatch(Generic[ModelT]):
     model: type[ModelT]
     sources: list[tuple[str, list[str], bool]]
     """For each field found: the model's name for it, its columns, and whether it is a tuple."""
@@ -81,11 +89,11 @@ class Columns(Generic[ModelT]):
             else:
                 yield name, value
 
-    def _best_match(self, columns: tuple[str, ...]) -> Match[ModelT]:
+    def _best_match(self, columns: tuple[str, ...]) -> ColumnMatch[ModelT]:
         matches = (self._match(model, {plain(c): c for c in columns}) for model in self._models)
         return min(matches, key=lambda match: len(match.missing) / match.required)
 
-    def _match(self, model: type[ModelT], columns: Mapping[str, str]) -> Match[ModelT]:
+    def _match(self, model: type[ModelT], columns: Mapping[str, str]) -> ColumnMatch[ModelT]:
         unless: Mapping[str, str] = getattr(model, "ignored_beside", {})
         free = [c for c in columns if c not in self.mapped and unless.get(c) not in columns]
         numbered = sorted((int(m[2]), m[1], c) for c in free if (m := _NUMBERED.fullmatch(c)))
@@ -101,9 +109,9 @@ class Columns(Generic[ModelT]):
             elif info.is_required():
                 missing.append(field)
         required = sum(info.is_required() for info in model.model_fields.values())
-        return Match(model, sources, missing, required)
+        return ColumnMatch(model, sources, missing, required)
 
-    def advice(self, match: Match[ModelT], columns: Collection[str]) -> str:
+    def advice(self, match: ColumnMatch[ModelT], columns: Collection[str]) -> str:
         """Say which columns there are, and guess the mapping that would supply what is missing."""
         used = {name for _, names, _ in match.sources for name in names}
         spare = {_sorted_words(plain(c)): c for c in columns if c and c not in used}
@@ -129,3 +137,34 @@ def leaves(record: Mapping[str, Any], depth: int = 3) -> Iterable[str]:
         inner = value[0] if value and isinstance(value, list) else value
         below = list(leaves(inner, depth - 1)) if depth and isinstance(inner, dict) else []
         yield from [f"{key}.{name}" for name in below] or [key]
+
+
+def _standard(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    name = value.strip().casefold()
+    return _SPELLINGS.get(name, name) or None
+
+
+SplitName = Literal["train", "dev", "test"]
+SplitField = Annotated[SplitName | None, BeforeValidator(_standard)]
+
+
+def split_named(name: str) -> SplitName | None:
+    """Return the split that a file's name stands for, if any."""
+    return next((split for split in get_args(SplitName) if split == _standard(name)), None)
+
+
+def uses_splits(places: Mapping[SplitName | None, str]) -> bool:
+    """Tell whether records name their splits, given the place where each split is first found.
+
+    Either all must, with some to test, or none.
+    """
+    if not any(places):
+        return False
+    if None in places:
+        raise KprobeError(f"{places[None]}: field 'split' is empty; expected train, dev or test.")
+    if "test" not in places:
+        first = next(iter(places.values()))
+        raise KprobeError(f"{first}: no record has the split 'test'. Mark those to test.")
+    return True

@@ -6,12 +6,11 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, model_validator
 
-from lm_eval_kprobe.data.columns import column, plain
+from lm_eval_kprobe.data.columns import SplitField, SplitName, column, plain, uses_splits
 from lm_eval_kprobe.data.edits import SUBJECT_SLOT, Consequence, EditRecord, Neighbour, fill
 from lm_eval_kprobe.data.ordering import unique_ids
 from lm_eval_kprobe.data.parsing import InputFile
-from lm_eval_kprobe.data.splits import SplitField, SplitName, uses_splits
-from lm_eval_kprobe.data.tables import Layout, Table
+from lm_eval_kprobe.data.tables import Layout, RecordReader
 from lm_eval_kprobe.data.text import OptionalText, Text, VerbatimText
 
 
@@ -170,7 +169,7 @@ def read_edits(
     case_ids, splits, is_counterfact = [], [], True
     places: dict[int, str] = {}
     first_of_split: dict[SplitName | None, str] = {}
-    table = Table(file, *models, layout=layout, each="requested_rewrite")
+    table = RecordReader(file, *models, layout=layout, each="requested_rewrite")
     for place, row in table:
         case_id = len(records) if row.case_id is None else row.case_id
         if (other := places.setdefault(case_id, place)) != place:

@@ -4,10 +4,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from more_itertools import map_reduce
 from pydantic import AliasPath, BaseModel, Field
 
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.data.ordering import grouped
 from lm_eval_kprobe.data.parsing import InputFile
 from lm_eval_kprobe.data.tables import read_records
 
@@ -120,7 +120,7 @@ def without_lead_ins(records: Sequence[EditRecord]) -> tuple[list[EditRecord], i
     What stays is the longest ending that is one of the relation's prompts, filled with the
     subject. Also returns the number of paraphrases that have no such ending and stay whole.
     """
-    by_relation = grouped(records, lambda record: record.relation)
+    by_relation = map_reduce(records, lambda record: record.relation)
     patterns = {name: {record.pattern for record in group} for name, group in by_relation.items()}
     cleaned, unmatched = [], 0
     for record in records:

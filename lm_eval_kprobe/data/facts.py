@@ -5,8 +5,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from more_itertools import map_reduce
+
 from lm_eval_kprobe.common import KprobeError
-from lm_eval_kprobe.data.ordering import grouped, listing
+from lm_eval_kprobe.data.ordering import listing
 
 
 class UnknownRelationError(KprobeError):
@@ -77,7 +79,7 @@ class Relation:
 
     @cached_property
     def _objects_by_question(self) -> dict[tuple[str, Prompt | None], set[str]]:
-        asked = grouped((*self.test, *self.untested), lambda fact: (fact.subject, fact.prompt))
+        asked = map_reduce((*self.test, *self.untested), lambda fact: (fact.subject, fact.prompt))
         return {question: {fact.object for fact in facts} for question, facts in asked.items()}
 
     def prompt_of(self, fact: Fact) -> Prompt:

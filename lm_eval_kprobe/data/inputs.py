@@ -5,9 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from lm_eval_kprobe.common import KprobeError, digest
-from lm_eval_kprobe.data import store
 from lm_eval_kprobe.data.parsing import MAX_FILE_BYTES, InputFile, too_large
-from lm_eval_kprobe.data.sources import pinned_file, source_of
+from lm_eval_kprobe.data.sources import fetch, pinned_file, source_of
 
 _LEFT_OUT = ("bad_records", "aliases_dropped", "neighbours_without_answer")
 
@@ -20,7 +19,7 @@ class Inputs:
         self._tallies: defaultdict[str, Counter[str]] = defaultdict(Counter)
 
     def published(self, path: str) -> InputFile:
-        file = self.open(source_of(path), store.fetch(pinned_file(path)))
+        file = self.open(source_of(path), fetch(pinned_file(path)))
         return replace(file, origin="published")
 
     def mini(self, name: str) -> InputFile:

@@ -5,9 +5,10 @@ from collections.abc import Collection, Iterable
 from functools import cache
 from pathlib import Path
 
+from more_itertools import map_reduce
+
 from lm_eval_kprobe.common import log
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.data.ordering import grouped
 from lm_eval_kprobe.data.tables import Layout
 from lm_eval_kprobe.data.triples import Triple, read_known_triples, read_own_triples
 
@@ -43,7 +44,7 @@ class TripleIndex:
             for triple in dict.fromkeys(plain)
             if triple.head != triple.tail and _can_match(triple.head) and _can_match(triple.tail)
         ]
-        self._by_head = grouped(self.triples, lambda triple: triple.head)
+        self._by_head = map_reduce(self.triples, lambda triple: triple.head)
 
     def within(self, question: str, passage: str) -> list[Triple]:
         """Return first the triples that lead from the question to the passage, or back."""

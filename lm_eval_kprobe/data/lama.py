@@ -2,7 +2,8 @@
 
 import io
 import tarfile
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from typing import Literal
 
 from pydantic import BaseModel
@@ -18,6 +19,11 @@ from lm_eval_kprobe.data.text import VerbatimText
 
 PublishedPrompts = Literal["manual", "mine", "paraphrase", "manual_paraphrase", "pararel"]
 TrainingSet = Literal["autoprompt", "lpaqa"]
+
+Names = Mapping[str, Sequence[str]]
+
+# Shorter ones are codes such as "it" and "no", with which any reply might begin.
+_SHORTEST_ALIAS = 3
 
 
 class _FactRow(BaseModel):
@@ -126,3 +132,23 @@ def _training_facts(
             if (name := members.get(member.name)) and (stream := archive.extractfile(member)):
                 facts[name] = _facts(InputFile(member.name, stream.read(), "published"), name)
     return facts
+
+
+def read_entity_names(inputs: Inputs) -> Names:
+    """Map each name to all names of its entity: of several, the one with the lowest id."""
+    rows = [line.split("\t") for _, line in inputs.published("aliases/trex-en.txt").lines()]
+    rows.sort(key=lambda row: -int(row[0].removeprefix("Q")))
+    return {name: names for _, *names in rows for name in names}
+
+
+def aliases_among(candidates: Sequence[str], entity_names: Names) -> dict[str, tuple[str, ...]]:
+    """Return each candidate's aliases, without those that might mean another."""
+    uses = Counter(name for own in candidates for name in {own, *entity_names.get(own, ())})
+    return {
+        own: tuple(
+            name
+            for name in entity_names.get(own, ())
+            if name != own and uses[name] == 1 and len(name) >= _SHORTEST_ALIAS
+        )
+        for own in candidates
+    }

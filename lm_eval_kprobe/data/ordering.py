@@ -1,13 +1,13 @@
 """Item ids and orders that do not depend on how a file happens to be sorted."""
 
 import hashlib
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from itertools import chain
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol, TypeVar
 
+from more_itertools import interleave_longest, map_reduce
+
 T = TypeVar("T")
-K = TypeVar("K", bound=Hashable)
 
 
 class _Grouped(Protocol):
@@ -34,23 +34,10 @@ def hash_order(items: Iterable[T], name: Callable[[T], str]) -> list[T]:
     return sorted(items, key=lambda item: hashlib.sha256(name(item).encode()).digest())
 
 
-def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
-    groups: defaultdict[K, list[T]] = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return dict(groups)
-
-
-def round_robin(groups: Iterable[Iterable[T]]) -> list[T]:
-    """Deal one item from each group in turn, so that any first N are a fair mix."""
-    turns = grouped(chain.from_iterable(map(enumerate, groups)), lambda entry: entry[0])
-    return [item for turn in turns.values() for _, item in turn]
-
-
-def dealt(items: Iterable[GroupedT]) -> list[GroupedT]:
-    """Deal the groups' items in turn, each group in the hash order of its ids."""
-    groups = grouped(items, lambda item: item.group).values()
-    return round_robin(hash_order(group, lambda item: item.id) for group in groups)
+def interleave_groups(items: Iterable[GroupedT]) -> list[GroupedT]:
+    """Take one item from each group in turn, in hash order, so that any first N are a fair mix."""
+    groups = map_reduce(items, lambda item: item.group).values()
+    return list(interleave_longest(*(hash_order(group, lambda item: item.id) for group in groups)))
 
 
 def in_proportion(groups: Iterable[Sequence[T]]) -> list[T]:
@@ -64,7 +51,3 @@ def listing(names: Iterable[str], most: int = 50) -> str:
     shown = [name[:60] for name in names]
     more = f" and {len(shown) - most:,} more" if len(shown) > most else ""
     return ", ".join(shown[:most]) + more
-
-
-def batched(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
-    return (items[start : start + size] for start in range(0, len(items), size))

@@ -7,20 +7,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated
 
+from more_itertools import map_reduce
 from pydantic import AfterValidator, BaseModel
 
 from lm_eval_kprobe.common import warn_once
 from lm_eval_kprobe.data.cache import write_atomically
 from lm_eval_kprobe.data.columns import column
-from lm_eval_kprobe.data.fact_rows import RELATION_COLUMNS
 from lm_eval_kprobe.data.facts import Prompt, with_both_slots
-from lm_eval_kprobe.data.folders import open_members
-from lm_eval_kprobe.data.grids import UnreadableCell, delimited
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.data.ordering import grouped
+from lm_eval_kprobe.data.own_facts import RELATION_COLUMNS
 from lm_eval_kprobe.data.parsing import InputFile, readable_version
-from lm_eval_kprobe.data.rows import format_of
-from lm_eval_kprobe.data.tables import Layout, Table
+from lm_eval_kprobe.data.rows import UnreadableCell, delimited, format_of
+from lm_eval_kprobe.data.tables import Layout, RecordReader, open_members
 from lm_eval_kprobe.data.text import OptionalText, Text
 
 _FORMAT_VERSION = 1
@@ -44,7 +42,7 @@ class PromptSet:
 
     @cached_property
     def _places(self) -> dict[str, list[int]]:
-        return grouped(range(len(self.entries)), lambda place: self.entries[place].relation)
+        return map_reduce(range(len(self.entries)), lambda place: self.entries[place].relation)
 
     def relations(self) -> list[str]:
         return list(self._places)
@@ -73,7 +71,7 @@ def read_prompts(path: Path, inputs: Inputs, layout: Layout | None = None) -> Pr
 def prompt_rows(file: InputFile, layout: Layout | None = None) -> list[PromptRow]:
     is_plain = format_of(file) == "text" and file.suffix not in (".csv", ".tsv")
     if not (is_plain and re.match(r"[^\r\n]*\[[XYxy]\]", file.opening)):
-        return [row for _, row in Table(file, PromptRow, layout=layout)]
+        return [row for _, row in RecordReader(file, PromptRow, layout=layout)]
     rows = []
     for place, cells in delimited(file, "\t"):  # which undoes a spreadsheet's quotes
         prompt, *others = filter(str.strip, cells)

@@ -2,15 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Generic
 
-from lm_eval_kprobe.common import KprobeError, warn_once
-from lm_eval_kprobe.data.columns import ColumnMap, Columns, leaves, plain
-from lm_eval_kprobe.data.grids import UnreadableCell
+from lm_eval_kprobe.common import KprobeError, digest, warn_once
+from lm_eval_kprobe.data.columns import ColumnMap, Columns, SplitName, leaves, plain, split_named
+from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.ordering import listing
 from lm_eval_kprobe.data.parsing import MAX_HELD_BYTES, MAX_RECORDS, InputFile, ModelT, too_large
-from lm_eval_kprobe.data.rows import rows
+from lm_eval_kprobe.data.rows import UnreadableCell, rows
 from lm_eval_kprobe.data.text import as_list
+
+_SUFFIXES = (".csv", ".json", ".jsonl", ".parquet", ".tsv", ".txt", ".xlsx")
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Layout:
         return replace(self, columns={"question": None, **columns})
 
 
-class Table(Generic[ModelT]):
+class RecordReader(Generic[ModelT]):
     """Yields each record with its place, as the first of `models` whose columns it has.
 
     `positional` names the columns of a file without a header, if such files are allowed. A record
@@ -129,4 +132,39 @@ class Table(Generic[ModelT]):
 
 
 def read_records(file: InputFile, model: type[ModelT]) -> list[ModelT]:
-    return [record for _, record in Table(file, model)]
+    return [record for _, record in RecordReader(file, model)]
+
+
+@dataclass(frozen=True)
+class Member:
+    """A file, and what its path says of the records that do not say it themselves."""
+
+    file: InputFile
+    relation: str = ""
+    split: SplitName | None = None
+
+
+def open_members(path: Path, role: str, inputs: Inputs) -> Iterator[Member]:
+    """Open one file, or a folder of RELATION.*, RELATION/SPLIT.* or SPLIT/RELATION.* files."""
+    if not path.is_dir():
+        yield Member(inputs.open(role, path))
+        return
+    contents = []
+    for table in filter(_is_table, sorted(path.rglob("*"))):
+        file = replace(inputs.open(role, table), folder=str(path))
+        relation, parent = Path(table.name.removesuffix(".gz")).stem, table.resolve().parent.name
+        if split := split_named(relation):
+            relation = parent
+        elif table.parent != path:
+            split = split_named(parent)
+        contents.append((relation, split, file.sha256))
+        yield Member(file, relation, split)
+    if not contents:
+        raise KprobeError(f"{path} holds no tables ({', '.join(_SUFFIXES)}). Name a file.")
+    # Which file has which name matters too, and the files' own hashes do not cover it.
+    inputs.record(role, digest(contents))
+
+
+def _is_table(path: Path) -> bool:
+    name = path.name.lower().removesuffix(".gz")
+    return path.is_file() and name.endswith(_SUFFIXES) and not name.startswith((".", "~"))

@@ -1,4 +1,4 @@
-"""The types of a record's text fields."""
+"""Text in records: the types of text fields, and scripts that put no spaces between words."""
 
 import ast
 import json
@@ -10,6 +10,19 @@ from unicodedata import normalize
 from pydantic import AfterValidator, BeforeValidator, StringConstraints, ValidationInfo
 
 _PRINTED_LIST = re.compile(r"""\[[\s\[]*["'].*["'][\s\]]*\]""", re.DOTALL)
+
+UNSPACED = (
+    "\u0e00-\u0fff"  # Thai, Lao, Tibetan
+    "\u1000-\u109f"  # Myanmar
+    "\u1780-\u17ff"  # Khmer
+    "\u3001-\u30ff"  # Chinese and Japanese punctuation, kana
+    "\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"  # Han
+    "\uff01-\uff9f"  # full-width forms, half-width kana
+)
+"""The inside of a character class."""
+
+_CHARACTER = re.compile(f"[{UNSPACED}]")
+_ENDING = re.compile(rf"[{UNSPACED}][\W\d]{{0,20}}\Z")
 
 
 def tidy(text: str) -> str:
@@ -46,3 +59,12 @@ def as_list(cell: Any, separator: str | None) -> list[Any]:
             is_python = repr(items := ast.literal_eval(text)) == text
             return list(items if is_python else json.loads(text))
     return [part for part in (cell.split(separator) if separator else [cell]) if part.strip()]
+
+
+def has_unspaced_text(text: str) -> bool:
+    return not text.isascii() and bool(_CHARACTER.search(text))
+
+
+def space_after(prompt: str) -> str:
+    """Return what stands between a prompt and its answer. The prompt's last letter decides."""
+    return " " if prompt.isascii() or not _ENDING.search(prompt) else ""

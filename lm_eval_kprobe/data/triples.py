@@ -8,11 +8,10 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, BeforeValidator
 
 from lm_eval_kprobe.common import suggestion
-from lm_eval_kprobe.data.columns import column
+from lm_eval_kprobe.data.columns import SplitField, SplitName, column, uses_splits
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.parsing import InputFile
-from lm_eval_kprobe.data.splits import SplitField, SplitName, uses_splits
-from lm_eval_kprobe.data.tables import Layout, Table
+from lm_eval_kprobe.data.tables import Layout, RecordReader
 from lm_eval_kprobe.data.text import Text
 
 PublishedSplit = Literal["test", "dev1"]
@@ -78,7 +77,9 @@ def read_own_triples(
     layout: Layout | None = None,
 ) -> list[Triple]:
     """Read a table of triples. If `relations` is given, no others are allowed."""
-    table = Table(file, _TripleRow, layout=layout, positional=("relation", "head", "tail", "label"))
+    table = RecordReader(
+        file, _TripleRow, layout=layout, positional=("relation", "head", "tail", "label")
+    )
     triples = []
     splits: dict[SplitName | None, str] = {}
     for place, row in table:

@@ -12,10 +12,11 @@ from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.editors.cases import Cases
 from lm_eval_kprobe.editors.demonstrations import NewFact
 from lm_eval_kprobe.models.base import Capability, Model
+from lm_eval_kprobe.models.dry_run import DryRun
 from lm_eval_kprobe.models.edited import EditedModel
 from lm_eval_kprobe.models.queries import Gap
-from lm_eval_kprobe.models.transcript import Transcript
 from lm_eval_kprobe.options import Options
+from lm_eval_kprobe.plugins import Registry
 
 
 @dataclass(frozen=True)
@@ -66,12 +67,12 @@ class Editor(ABC):
     @contextmanager
     def applied(self, model: Model, edit: Edit) -> Iterator[EditedModel]:
         """Call `apply` as a task does."""
-        if isinstance(model, Transcript) and "weights" in self.needs:
+        if isinstance(model, DryRun) and "weights" in self.needs:
             yield EditedModel(model)  # it only lists the questions, which such an edit leaves alone
             return
         name = type(self).__name__
         before = None if self._leaves_no_trace or self.only_adds_context else model.weights_hash()
-        with model.remembering(None), ExitStack() as stack:
+        with model.using_score_cache(None), ExitStack() as stack:
             with _learning(model) if "weights" in self.needs else nullcontext():
                 applying = self.apply(model, edit)
                 is_context = isinstance(applying, AbstractContextManager)
@@ -103,3 +104,20 @@ class NoEdit(Editor):
     @contextmanager
     def apply(self, model: Model, edit: Edit) -> Iterator[EditedModel]:
         yield EditedModel(model)
+
+
+# By name, since most of them import torch.
+_BUILT_IN = {
+    "none": "base:NoEdit",
+    "prompt": "context:PromptEditor",
+    "ike": "ike:Ike",
+    "ike_paper": "ike:AuthorsIke",
+    "ft": "finetuning:FineTuning",
+    "ft_l": "finetuning:ConstrainedFineTuning",
+    "rome": "rome:Rome",
+    "memit": "memit:Memit",
+    "mend": "mend.editor:Mend",
+}
+EDITORS: Registry[Editor] = Registry(
+    "editor", Editor, {name: f"{__package__}.{place}" for name, place in _BUILT_IN.items()}
+)

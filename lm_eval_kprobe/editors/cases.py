@@ -14,7 +14,7 @@ from lm_eval_kprobe.data.edit_files import EditFile, read_edits
 from lm_eval_kprobe.data.edits import EditRecord, without_lead_ins
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.parsing import InputFile
-from lm_eval_kprobe.data.scripts import space_after
+from lm_eval_kprobe.data.text import space_after
 from lm_eval_kprobe.editors.demonstrations import Ratio
 from lm_eval_kprobe.options import FileOptions, Options, Positive
 

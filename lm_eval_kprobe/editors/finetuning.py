@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 import torch
+from more_itertools import chunked
 from torch import Tensor
 
-from lm_eval_kprobe.data.ordering import batched
 from lm_eval_kprobe.editors.demonstrations import NewFact
 from lm_eval_kprobe.editors.projection import Projection, gradients
 from lm_eval_kprobe.editors.weights import EDITS_PER_PASS, Layer, WeightEditor
@@ -34,7 +34,7 @@ class FineTuning(WeightEditor):
     ) -> list[Tensor]:
         (projection,) = projections
         rows = [weights.answer_row(fact.prompt, fact.answer) for fact in facts]
-        batches = [weights.batch(part) for part in batched(rows, EDITS_PER_PASS)]
+        batches = [weights.batch(part) for part in chunked(rows, EDITS_PER_PASS)]
         # The change is kept apart, in float32, since half precision would round small steps away.
         change = torch.zeros_like(projection.weight, dtype=torch.float32, requires_grad=True)
         optimiser = torch.optim.Adam([change], self.options.learning_rate)

@@ -13,14 +13,13 @@ from transformers import PreTrainedModel
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.cache import cached
 from lm_eval_kprobe.editors.demonstrations import NewFact
-from lm_eval_kprobe.editors.projection import Projection, find_projection
-from lm_eval_kprobe.editors.states import read_states
+from lm_eval_kprobe.editors.projection import Projection, find_projection, read_states
 from lm_eval_kprobe.editors.subject import Contexts, SubjectEditor, SubjectOptions, shifting
 from lm_eval_kprobe.editors.weights import Layers, layer_range, with_progress
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.local.checksum import checksum
+from lm_eval_kprobe.models.local.forward import ANY_ROW
 from lm_eval_kprobe.models.local.network import evaluating
-from lm_eval_kprobe.models.local.rows import ANY_ROW
 from lm_eval_kprobe.models.local.weights import Weights
 from lm_eval_kprobe.options import Size
 

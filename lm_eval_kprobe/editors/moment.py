@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from more_itertools import chunked, map_reduce, sliced
 from numpy.typing import NDArray
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -16,12 +17,10 @@ from lm_eval_kprobe.common import KprobeError, digest, log, warn_once
 from lm_eval_kprobe.data.cache import cached
 from lm_eval_kprobe.data.corpus import opening_passages
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.data.ordering import batched, grouped
-from lm_eval_kprobe.editors.projection import Projection
+from lm_eval_kprobe.editors.projection import Projection, read_states
 from lm_eval_kprobe.editors.sampling import sample_tokens
-from lm_eval_kprobe.editors.states import read_states
 from lm_eval_kprobe.models.local.checksum import checksum
-from lm_eval_kprobe.models.local.rows import Row
+from lm_eval_kprobe.models.local.forward import Row
 from lm_eval_kprobe.models.local.weights import Weights
 from lm_eval_kprobe.models.queries import Ints
 from lm_eval_kprobe.options import Options, Positive
@@ -68,7 +67,7 @@ class OrdinaryText:
             stream = cached("samples", key, partial(self._sample, weights, length)).tolist()
         else:
             stream = [token for text in weights.encoder.encode(self.passages) for token in text]
-        return list(batched(stream[: self.tokens], length))
+        return list(sliced(stream[: self.tokens], length))
 
     def _sample(self, weights: Weights, length: int) -> Ints:
         generator, texts = self.generator(), []
@@ -104,8 +103,8 @@ def _measure(weights: Weights, projection: Projection, texts: Sequence[Sequence[
     width, count = projection.weight.shape[1], sum(map(len, texts))
     total = projection.weight.new_zeros((width, width), dtype=torch.float32)
     # Equal lengths need no padding, whose keys would count too.
-    alike = grouped(texts, len).values()
-    passes = [batch for group in alike for batch in batched(group, _TEXTS_PER_PASS)]
+    alike = map_reduce(texts, len).values()
+    passes = [batch for group in alike for batch in chunked(group, _TEXTS_PER_PASS)]
     for batch in tqdm(passes, "Measuring keys", leave=False):
         rows = [Row.continuing((*weights.prefix, *text), (0,)) for text in batch]
         keys = read_states(weights.batch(rows, packed=False), projection).keys

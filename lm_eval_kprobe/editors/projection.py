@@ -1,9 +1,9 @@
 """Finds the matrices of a layer's MLP, and changes their weights for a while."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,8 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from lm_eval_kprobe.common import KprobeError
-from lm_eval_kprobe.models.local.narrowing import blocks
+from lm_eval_kprobe.models.local.forward import blocks
+from lm_eval_kprobe.models.local.weights import Batch
 
 
 @dataclass(frozen=True)
@@ -125,3 +126,34 @@ def gradients(loss: Tensor, variables: Sequence[Tensor]) -> Sequence[Tensor]:
     if not loss.isfinite():
         raise KprobeError("An edit's loss is not finite. Lower learning_rate, or avoid float16.")
     return torch.autograd.grad(loss, variables)
+
+
+@dataclass(frozen=True)
+class States:
+    """Each has a line per cell, in float32."""
+
+    keys: Tensor
+    """The projection's input."""
+    outputs: Tensor
+    """The whole layer's output."""
+
+
+class _LayerDoneError(Exception):
+    """Ends a pass early."""
+
+
+@torch.no_grad()
+def read_states(batch: Batch, projection: Projection) -> States:
+    seen: list[Tensor] = []
+
+    def finish(_: object, __: object, output: Tensor | tuple[Tensor, ...]) -> NoReturn:
+        seen.append(output[0] if isinstance(output, tuple) else output)
+        raise _LayerDoneError
+
+    with (
+        projection.module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])),
+        projection.block.register_forward_hook(finish),
+        suppress(_LayerDoneError),
+    ):
+        batch.logits()
+    return States(*(states.flatten(end_dim=-2).float() for states in seen))

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from lm_eval_kprobe.editors.demonstrations import NewFact
-from lm_eval_kprobe.editors.projection import Projection
-from lm_eval_kprobe.editors.states import read_states
+from lm_eval_kprobe.editors.projection import Projection, read_states
 from lm_eval_kprobe.editors.subject import SubjectEditor, SubjectOptions
 from lm_eval_kprobe.editors.weights import Layer
 from lm_eval_kprobe.models.local.weights import Weights

@@ -17,9 +17,8 @@ from lm_eval_kprobe.editors.projection import Projection, gradients
 from lm_eval_kprobe.editors.sampling import sample_tokens
 from lm_eval_kprobe.editors.weights import WeightEditor
 from lm_eval_kprobe.models.base import Model
-from lm_eval_kprobe.models.local.batch import Batch
 from lm_eval_kprobe.models.local.cpu_kernels import lacks_instructions
-from lm_eval_kprobe.models.local.weights import Weights
+from lm_eval_kprobe.models.local.weights import Batch, Weights
 from lm_eval_kprobe.options import Positive, Size
 
 _PREFIX_LENGTHS = (5, 5, 10, 10)

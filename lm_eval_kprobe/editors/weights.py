@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Annotated, TypeVar
 
+from more_itertools import chunked
 from pydantic import AfterValidator, Field
 from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
-from lm_eval_kprobe.data.ordering import batched
 from lm_eval_kprobe.editors.base import Edit, Editor
 from lm_eval_kprobe.editors.demonstrations import NewFact
 from lm_eval_kprobe.editors.projection import Projection, find_projection, layer_number
@@ -76,7 +76,7 @@ class WeightEditor(Editor):
         weights = model.weights
         projections = self.projections(weights.module)
         self.prepare(weights, projections)
-        batches = list(batched(edit.facts, 1 if self.learns_one_by_one else edit.at_once))
+        batches = list(chunked(edit.facts, 1 if self.learns_one_by_one else edit.at_once))
         with ExitStack() as held:
             for facts in with_progress(batches, "Editing"):
                 matrices = self.edited_weights(weights, projections, facts)

@@ -1,29 +1,36 @@
 """Presents a model of the harness as one of ours, on the fastest path that it allows."""
 
+import os
 from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import Any
 
 from lm_eval.api.model import LM
 from lm_eval.api.registry import model_registry
 from lm_eval.models.huggingface import HFLM
 from lm_eval.models.mistral3 import Mistral3LM
 from lm_eval.utils import simple_parse_args_string as parse_model_args
+from torch import distributed
 from transformers import PretrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.common import KprobeError, warn_once
 from lm_eval_kprobe.harness.engines import served_model, served_origin
+from lm_eval_kprobe.harness.generators import generator_for, is_chat_api, is_seq2seq
 from lm_eval_kprobe.harness.requests import has_module
-from lm_eval_kprobe.harness.writers import is_chat_api, is_seq2seq, writer_for
 from lm_eval_kprobe.models.base import Model, Origin
 from lm_eval_kprobe.models.causal import CausalModel
-from lm_eval_kprobe.models.encoders import TransformersEncoder
-from lm_eval_kprobe.models.local.causal import LocalCausalModel
+from lm_eval_kprobe.models.local.decoder import LocalCausalModel
 from lm_eval_kprobe.models.local.masked import MaskedModel, is_masked
 from lm_eval_kprobe.models.local.network import DEFAULT_TOKENS_PER_PASS, Network
 from lm_eval_kprobe.models.reading.reader import ReaderModel, is_reader
 from lm_eval_kprobe.models.text_only import TextOnlyModel
-from lm_eval_kprobe.models.tokens import NO_CHAT_TEMPLATE
+from lm_eval_kprobe.models.tokens import NO_CHAT_TEMPLATE, TransformersEncoder
 from lm_eval_kprobe.options import Options
+from lm_eval_kprobe.running.outcome_cache import Store
+from lm_eval_kprobe.running.runner import Runner
+from lm_eval_kprobe.running.task_run import Ranks
 
 __all__ = [
     "LM",
@@ -134,13 +141,13 @@ def _build_local_model(lm: HFLM) -> Model:
     if is_reader(lm.config):
         if lm.mixed_precision_dtype:
             raise KprobeError("A reader takes no mixed_precision_dtype. Give dtype in its place.")
-        origin = replace(_origin(lm), writer=None)
+        origin = replace(_origin(lm), generator=None)
         return ReaderModel(
             lm.model, lm.tokenizer, origin, window=lm.max_length, tokens_per_pass=tokens
         )
     network = Network(lm.model, tokens_per_pass=tokens, autocast=lm.mixed_precision_dtype)
     if is_masked(lm.config):
-        encoder, origin = TransformersEncoder(lm.tokenizer), replace(_origin(lm), writer=None)
+        encoder, origin = TransformersEncoder(lm.tokenizer), replace(_origin(lm), generator=None)
         return MaskedModel(network, encoder, origin, window=lm.max_length)
     encoder = TransformersEncoder(lm.tokenizer, add_special=lm.add_bos_token is not False)
     return LocalCausalModel(
@@ -159,7 +166,7 @@ def _require_head(lm: HFLM, kind: str, *endings: str) -> None:
 
 
 def _origin(lm: LM) -> Origin:
-    return Origin(model_name(lm), _backend_name(lm), writer_for(lm))
+    return Origin(model_name(lm), _backend_name(lm), generator_for(lm))
 
 
 def _backend_name(lm: LM) -> str:
@@ -183,3 +190,34 @@ def model_name(lm: LM) -> str:
     if isinstance(served, str):
         return served
     return str(getattr(getattr(lm, "tokenizer", None), "name_or_path", type(lm).__name__))
+
+
+def runner_for(lm: LM, store: Store | None = None) -> Runner:
+    """Without a `store`, the cache is that of `--use_cache`, if there is one."""
+    if isinstance(lm, HFLM):
+        _check_ranks(lm)
+    if store is None:
+        store = getattr(getattr(lm, "cache_hook", None), "dbdict", None)
+    return Runner(
+        partial(open_as, lm),
+        store,
+        Ranks(lm.rank, lm.world_size, _gather_everywhere if lm.world_size > 1 else list),
+    )
+
+
+def _check_ranks(lm: HFLM) -> None:
+    # Under tp_plan, which makes no accelerator, the processes are rightly one model.
+    could_share = lm.device.type == "cpu" or hasattr(lm, "accelerator")
+    if could_share and lm.world_size < int(os.environ.get("WORLD_SIZE", "1")):
+        warn_once("--model hf repeats all the work in each process. --model kprobe shares it.")
+    if lm.world_size > 1 and len(set(_gather_everywhere([lm.rank]))) < lm.world_size:
+        raise KprobeError(
+            "--model hf numbers its processes anew on each machine, so some items would be scored "
+            "twice and others never. Use --model kprobe, with the same --model_args."
+        )
+
+
+def _gather_everywhere(mine: list[Any]) -> list[Any]:
+    gathered: list[Any] = [None] * distributed.get_world_size()
+    distributed.all_gather_object(gathered, mine)
+    return list(chain.from_iterable(gathered))

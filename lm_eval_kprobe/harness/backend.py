@@ -10,6 +10,7 @@ import torch
 from accelerate import PartialState
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
+from more_itertools import chunked
 from tqdm.auto import tqdm
 from transformers import (
     AutoModelForImageTextToText,
@@ -21,12 +22,11 @@ from transformers import (
 from transformers.models.auto import modeling_auto
 
 from lm_eval_kprobe.common import KprobeError, log, print_errors_plainly
-from lm_eval_kprobe.data.ordering import batched
 from lm_eval_kprobe.harness.adapters import local_model
-from lm_eval_kprobe.models.answers import AnswerTokens, Request
-from lm_eval_kprobe.models.local.causal import LocalCausalModel
+from lm_eval_kprobe.models.answers import AnswerTokens, ScoreRequest
+from lm_eval_kprobe.models.local.decoder import LocalCausalModel
+from lm_eval_kprobe.models.local.forward import Readout
 from lm_eval_kprobe.models.local.masked import MaskedModel, is_masked
-from lm_eval_kprobe.models.local.rows import Readout
 from lm_eval_kprobe.models.queries import Sentence
 from lm_eval_kprobe.models.reading.reader import is_reader
 
@@ -115,7 +115,7 @@ class KprobeLM(HFLM):
 
         def read(pairs: Sequence[tuple[tuple[int, ...], tuple[int, ...]]]) -> list[Readout]:
             return model.read_out(
-                [Request(start, AnswerTokens([answer])) for start, answer in pairs]
+                [ScoreRequest(start, AnswerTokens([answer])) for start, answer in pairs]
             )
 
         pairs = [self._within_window(context, answer) for _, context, answer in requests]
@@ -163,7 +163,7 @@ class KprobeLM(HFLM):
         order = sorted(range(len(pairs)), key=pairs.__getitem__)
         answers = {}
         with tqdm(total=len(order), desc="Scoring", disable=quiet or self.rank > 0) as progress:
-            for step in batched(order, _REQUESTS_PER_STEP):
+            for step in chunked(order, _REQUESTS_PER_STEP):
                 for i, readout in zip(step, read([pairs[i] for i in step]), strict=True):
                     answers[i] = (float(readout.logprobs.sum()), bool(readout.is_greedy.all()))
                     if cache_keys[i] is not None:

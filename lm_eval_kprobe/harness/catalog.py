@@ -13,8 +13,7 @@ from yaml import YAMLError
 
 from lm_eval_kprobe.common import KprobeError, shipped_folder, suggestion
 from lm_eval_kprobe.probes.registry import PROBES
-from lm_eval_kprobe.running.definition import TaskDefinition, define_task
-from lm_eval_kprobe.running.option_checks import check_names, check_use
+from lm_eval_kprobe.running.definition import TaskDefinition, check_names, check_use, define_task
 
 TaskName = str | os.PathLike[str] | type
 

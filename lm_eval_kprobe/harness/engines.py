@@ -18,17 +18,21 @@ from transformers import PreTrainedTokenizerBase
 from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.harness.requests import has_module, loglikelihood, without_dropout
 from lm_eval_kprobe.models.base import Model, Origin
-from lm_eval_kprobe.models.encoders import FunctionEncoder, TransformersEncoder
-from lm_eval_kprobe.models.engines.base import BadReplyError, Engine, Question
+from lm_eval_kprobe.models.engines.base import BadReplyError, Engine, TokenQuery, TotalsEngine
 from lm_eval_kprobe.models.engines.client import Client
 from lm_eval_kprobe.models.engines.completions import CompletionsServer
-from lm_eval_kprobe.models.engines.llama_cpp import LlamaServer
-from lm_eval_kprobe.models.engines.llama_writer import llama_writer
+from lm_eval_kprobe.models.engines.llama_cpp import LlamaServer, llama_generator
 from lm_eval_kprobe.models.engines.model import EngineModel
 from lm_eval_kprobe.models.engines.text import TextRequestModel
-from lm_eval_kprobe.models.engines.totals import TotalsEngine
 from lm_eval_kprobe.models.engines.vllm import Vllm
-from lm_eval_kprobe.models.tokens import ANCHOR, TELLING_TEXTS, TextEncoder, Tokens
+from lm_eval_kprobe.models.tokens import (
+    ANCHOR,
+    TELLING_TEXTS,
+    FunctionEncoder,
+    TextEncoder,
+    Tokens,
+    TransformersEncoder,
+)
 
 _FEWEST_IN_FLIGHT = 4
 
@@ -45,7 +49,7 @@ def served_origin(lm: LM, origin: Origin) -> Origin:
         return origin
     client = _client(lm)
     name = _model_card(client, None).get("id", origin.name)
-    return replace(origin, name=name, writer=llama_writer(client, client.optional("/props")))
+    return replace(origin, name=name, generator=llama_generator(client, client.optional("/props")))
 
 
 def served_model(lm: LM, origin: Origin, *, force_harness: bool) -> Model:
@@ -206,11 +210,11 @@ def _text_model(lm: LM, encoder: TextEncoder | None, origin: Origin) -> TextRequ
     )
 
 
-def _is_greedy(lm: TemplateLM, questions: Sequence[Question]) -> list[bool]:
+def _is_greedy(lm: TemplateLM, questions: Sequence[TokenQuery]) -> list[bool]:
     return [is_greedy for _, is_greedy in _by_tokens(lm, questions)]
 
 
-def _by_tokens(lm: TemplateLM, questions: Sequence[Question]) -> list[tuple[float, bool]]:
+def _by_tokens(lm: TemplateLM, questions: Sequence[TokenQuery]) -> list[tuple[float, bool]]:
     """Without a pair of texts as its key, the harness caches no answer."""
     requests = [(None, list(context), list(answer)) for context, answer in questions]
     try:

@@ -9,7 +9,7 @@ from typing import Any
 
 from lm_eval.api.group import Group
 
-from lm_eval_kprobe.results.saving import as_reported
+from lm_eval_kprobe.results.store import as_reported
 from lm_eval_kprobe.stats.index import FAMILIES, skills_by_task, summary
 from lm_eval_kprobe.stats.metrics import SKILL, Estimate
 

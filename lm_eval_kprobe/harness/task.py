@@ -13,18 +13,15 @@ from lm_eval.config.task import TaskConfig
 from lm_eval.filters import build_filter_ensemble
 
 from lm_eval_kprobe.common import KprobeError, log, print_errors_plainly, warn_once
+from lm_eval_kprobe.harness.adapters import runner_for
 from lm_eval_kprobe.harness.catalog import check_options, tags_of
 from lm_eval_kprobe.harness.index import fill_in_the_index
-from lm_eval_kprobe.harness.runners import runner_for
 from lm_eval_kprobe.probes.base import Item
 from lm_eval_kprobe.results.format import sample_doc
-from lm_eval_kprobe.results.in_memory import Result
-from lm_eval_kprobe.results.saving import as_reported
-from lm_eval_kprobe.running.definition import define_task
-from lm_eval_kprobe.running.option_checks import check_names, check_wrapping
+from lm_eval_kprobe.results.store import Result, as_reported
+from lm_eval_kprobe.running.definition import check_names, check_wrapping, define_task
 from lm_eval_kprobe.running.plan import LoadedTask, Plan
-from lm_eval_kprobe.stats.metrics import with_skill
-from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.stats.metrics import Outcome, with_skill
 
 REQUEST_TYPE = "kprobe"
 

@@ -59,7 +59,7 @@ class AnswerTokens:
         return {int(n): np.flatnonzero(length_of_token == n) for n in np.unique(self.lengths)}
 
 
-class Request(NamedTuple):
+class ScoreRequest(NamedTuple):
     """Asks a causal model how likely the tokens of some answers are, behind a context."""
 
     context: Tokens

@@ -34,10 +34,10 @@ def load_coherency_model(name: str) -> AuxiliaryModel[Model]:
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    from lm_eval_kprobe.models.encoders import TransformersEncoder
-    from lm_eval_kprobe.models.local.causal import LocalCausalModel
+    from lm_eval_kprobe.models.local.decoder import LocalCausalModel
     from lm_eval_kprobe.models.local.masked import is_masked
     from lm_eval_kprobe.models.local.network import Network
+    from lm_eval_kprobe.models.tokens import TransformersEncoder
 
     option = "coherency_model"
     model = _load(

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Literal
 
 from lm_eval_kprobe.common import KprobeError
-from lm_eval_kprobe.models.memory import Memory, no_memory
+from lm_eval_kprobe.models.generation import DEFAULT_MAX_TOKENS, Decoding, Generator
 from lm_eval_kprobe.models.queries import (
     NO_TOKENIZER,
     Bools,
@@ -24,8 +24,8 @@ from lm_eval_kprobe.models.queries import (
     Sentence,
     as_tuple,
 )
+from lm_eval_kprobe.models.score_cache import ScoreCache, no_score_cache
 from lm_eval_kprobe.models.tokens import TextEncoder
-from lm_eval_kprobe.models.writing import DEFAULT_MAX_TOKENS, Decoding, Writer
 
 if TYPE_CHECKING:
     from lm_eval_kprobe.models.local.weights import Weights
@@ -39,7 +39,7 @@ class Origin:
 
     name: str = ""
     backend: str = ""
-    writer: Writer | None = None
+    generator: Generator | None = None
 
 
 class Model(ABC):
@@ -53,7 +53,7 @@ class Model(ABC):
     def __init__(self, encoder: TextEncoder | None, origin: Origin) -> None:
         self.encoder = encoder
         self.origin = origin
-        self._memory = no_memory()
+        self._score_cache = no_score_cache()
 
     def __repr__(self) -> str:
         return f"<{self.kind} model {self.name}>"
@@ -107,15 +107,20 @@ class Model(ABC):
 
         A chat API continues nothing: it replies to the prompt.
         """
-        decoding = Decoding(max_tokens, as_tuple(stop), chat=self.writer.only_chats)
-        return [reply.text for reply in self.writer.write(as_tuple(prompts), decoding)]
+        decoding = Decoding(max_tokens, as_tuple(stop), chat=self.generator.only_chats)
+        return [reply.text for reply in self.generator.write(as_tuple(prompts), decoding)]
 
     @property
-    def writer(self) -> Writer:
+    def generator(self) -> Generator:
         """What `generate` uses. It also knows the chat template, and which replies were cut off."""
-        if self.origin.writer is None:
+        if self.origin.generator is None:
             raise self.refusal("generation", "This call")
-        return self.origin.writer
+        return self.origin.generator
+
+    @property
+    def writer(self) -> Generator:
+        """The name that `generator` has in earlier releases."""
+        return self.generator
 
     @property
     def weights(self) -> "Weights":
@@ -130,7 +135,7 @@ class Model(ABC):
             return "this one is no question-answering checkpoint under --model kprobe."
         if capability == "token_ranks":
             return "this model or backend does not tell. Use a causal model under hf or vLLM."
-        if capability == "generation" and self.origin.writer is None:
+        if capability == "generation" and self.origin.generator is None:
             return "this one cannot write text. Use a causal model."
         if capability == "weights" and self.kind == "masked":
             return "this one is masked. Use a causal model, such as GPT-2."
@@ -162,13 +167,13 @@ class Model(ABC):
         return {}
 
     @contextmanager
-    def remembering(self, memory: Memory | None) -> Iterator[None]:
+    def using_score_cache(self, memory: ScoreCache | None) -> Iterator[None]:
         """Answer from a memory, and fill it. With None, ask everything anew."""
-        usual, self._memory = self._memory, memory or no_memory()
+        usual, self._score_cache = self._score_cache, memory or no_score_cache()
         try:
             yield
         finally:
-            self._memory = usual
+            self._score_cache = usual
 
     def weights_hash(self) -> str | None:
         """Hash the weights as they are now, if they can be seen."""

@@ -7,10 +7,11 @@ from itertools import chain, pairwise
 from typing import Any, Self
 
 import numpy as np
+from jinja2 import TemplateError
 
-from lm_eval_kprobe.models.answers import AnswerTokens, Request, answer_tokeniser
+from lm_eval_kprobe.common import KprobeError, digest, first_line
+from lm_eval_kprobe.models.answers import AnswerTokens, ScoreRequest, answer_tokeniser
 from lm_eval_kprobe.models.base import Model, Origin
-from lm_eval_kprobe.models.chat import ReplyEncoder
 from lm_eval_kprobe.models.queries import (
     Floats,
     Gap,
@@ -32,6 +33,50 @@ from lm_eval_kprobe.models.tokens import (
     split_trailing_space,
 )
 from lm_eval_kprobe.models.walk import AnswerTree, score_all, score_what_matters
+
+USER_TURN = "Write some text."
+_REPLY_MARK = "90001"
+_SAMPLE_REPLY = "Peru is"
+
+
+class ReplyEncoder(TextEncoder):
+    """Gives a text the tokens that it has behind all that the template puts before a reply."""
+
+    def __init__(self, plain: TextEncoder, template_args: Mapping[str, Any]) -> None:
+        self._plain, self.unknown_id = plain, plain.unknown_id
+        before_reply = _before_reply(plain, template_args)
+        text = before_reply.rstrip(" ")
+        self._space = before_reply[len(text) :]  # tokenizers attach it to the reply's first word
+        written = plain.encode_special(text)
+        # Most templates write BOS themselves.
+        self.opening = written if written[:1] == plain.opening[:1] else plain.opening + written
+        # Users' text must not be searched for special tokens, so it cannot be tokenised behind
+        # the template's own. Find a plain text that has the same effect on what follows it.
+        real = plain.encode_special(before_reply + _SAMPLE_REPLY)[len(written) :]
+        anchors = (text[-20:], "", "\n", ANCHOR)
+        alike = (a for a in anchors if plain.behind(a, [self._space + _SAMPLE_REPLY]) == [real])
+        self._anchor = next(alike, anchors[0])
+
+    def encode(self, texts: Sequence[str]) -> list[Tokens]:
+        return self._plain.behind(self._anchor, [text and self._space + text for text in texts])
+
+    def may_merge_with_space(self, token: int) -> bool:
+        return self._plain.may_merge_with_space(token)
+
+    def settings(self) -> dict[str, str]:
+        return self._plain.settings() | {"chat": digest(self.opening)}
+
+
+def _before_reply(encoder: TextEncoder, template_args: Mapping[str, Any]) -> str:
+    turns = [{"role": "user", "content": USER_TURN}, {"role": "assistant", "content": _REPLY_MARK}]
+    try:
+        rendered = encoder.render_chat(turns, template_args)
+        return rendered[: rendered.rindex(_REPLY_MARK)]
+    except (TemplateError, ValueError) as error:
+        raise KprobeError(
+            f"The model's chat template cannot write a reply to one user turn "
+            f"({first_line(error)}). Remove the option chat."
+        ) from error
 
 
 class CausalModel(Model):
@@ -55,7 +100,7 @@ class CausalModel(Model):
         self._context_tokens = context_tokeniser(encoder)
 
     @abstractmethod
-    def read(self, requests: Sequence[Request]) -> list[Floats]:
+    def read(self, requests: Sequence[ScoreRequest]) -> list[Floats]:
         """Give the log-probabilities of the tokens that each request asks for."""
 
     def in_chat(self, template_args: Mapping[str, Any]) -> Self:
@@ -89,11 +134,11 @@ class CausalModel(Model):
             for sentence, own, (_, bounds) in zip(sentences, trees, splits, strict=True)
         ]
 
-    def tokenise(self, gap: Gap) -> Request:
+    def tokenise(self, gap: Gap) -> ScoreRequest:
         """Return the tokens that the model is given for a gap. They fit its window."""
         return self._within_window(gap.before, self._request(gap))
 
-    def tokenise_sentence(self, sentence: Sentence) -> Request:
+    def tokenise_sentence(self, sentence: Sentence) -> ScoreRequest:
         return self._splits([sentence])[0][0]
 
     def fits(self, gap: Gap) -> bool:
@@ -102,48 +147,48 @@ class CausalModel(Model):
     def settings(self) -> dict[str, str]:
         return super().settings() | {"window": str(self.window)}
 
-    def _tree(self, request: Request) -> AnswerTree:
-        return AnswerTree(request, self._memory.scores(request.answers, request.context))
+    def _tree(self, request: ScoreRequest) -> AnswerTree:
+        return AnswerTree(request, self._score_cache.scores(request.answers, request.context))
 
-    def _splits(self, sentences: Sequence[Sentence]) -> list[tuple[Request, list[int]]]:
+    def _splits(self, sentences: Sequence[Sentence]) -> list[tuple[ScoreRequest, list[int]]]:
         """Tokenise sentences, and find the bounds of their pieces."""
         found, splits = self.encoder.split_each([s.prefixes() for s in sentences]), []
         for sentence, (tokens, bounds) in zip(sentences, found, strict=True):
             given, scored = tokens[: bounds[0]], tokens[bounds[0] :]
             require_tokens(sentence.text, len(scored))
-            request = Request(self.prefix + given, AnswerTokens([scored]))
+            request = ScoreRequest(self.prefix + given, AnswerTokens([scored]))
             splits.append((self._within_window(sentence.text, request), bounds))
         return splits
 
-    def _parts(self, sentence: Request, bounds: Sequence[int]) -> list[Request]:
+    def _parts(self, sentence: ScoreRequest, bounds: Sequence[int]) -> list[ScoreRequest]:
         if not self.asks_piece_by_piece:
             return [sentence]
         (tokens,), cuts = sentence.answers.answers, sorted({end - bounds[0] for end in bounds})
         return [
-            Request(sentence.context + tokens[:start], AnswerTokens([tokens[start:end]]))
+            ScoreRequest(sentence.context + tokens[:start], AnswerTokens([tokens[start:end]]))
             for start, end in pairwise(cuts)
         ]
 
-    def _within_window(self, text: str, request: Request) -> Request:
+    def _within_window(self, text: str, request: ScoreRequest) -> ScoreRequest:
         if request.input_length > self.window:
             raise too_long(text, request.input_length, self.window)
         return request
 
-    def _request(self, gap: Gap) -> Request:
+    def _request(self, gap: Gap) -> ScoreRequest:
         """Give each answer the tokens that it has in the whole text."""
         text, space = split_trailing_space(gap.before)
         context = self._context_tokens(text)
         if not context:
-            request = Request(self.prefix, self._shared_answers("", space, gap.answers))
+            request = ScoreRequest(self.prefix, self._shared_answers("", space, gap.answers))
         elif space == " " and not self.encoder.may_merge_with_space(context[-1]):
             answers = self._shared_answers(ANCHOR, space, gap.answers)
-            request = Request(self.encoder.opening + context, answers)
+            request = ScoreRequest(self.encoder.opening + context, answers)
         else:
             wholes = self.encoder.encode([gap.before + answer for answer in gap.answers])
             # If one answer shares a token with the context, all are scored from before that token.
             join = min(shared_length(context, whole) for whole in wholes)
             start = self.encoder.opening + context[:join] or self.prefix
-            request = Request(start, AnswerTokens([whole[join:] for whole in wholes]))
+            request = ScoreRequest(start, AnswerTokens([whole[join:] for whole in wholes]))
         require_tokens(f"{gap.before}[answer]", request.answers.lengths.min())
         return request
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from lm_eval_kprobe.common import KprobeError, digest
 from lm_eval_kprobe.models.base import Capability, Model
-from lm_eval_kprobe.models.memory import Memory
+from lm_eval_kprobe.models.generation import Generator
 from lm_eval_kprobe.models.queries import (
     Bools,
     Floats,
@@ -18,8 +18,8 @@ from lm_eval_kprobe.models.queries import (
     Scores,
     Sentence,
 )
+from lm_eval_kprobe.models.score_cache import ScoreCache
 from lm_eval_kprobe.models.tokens import split_trailing_space
-from lm_eval_kprobe.models.writing import Writer
 
 if TYPE_CHECKING:
     from lm_eval_kprobe.models.local.weights import Weights
@@ -68,8 +68,8 @@ class EditedModel(Model):
         return self._open.ranks_first([self.in_context(gap) for gap in gaps])
 
     @property
-    def writer(self) -> Writer:
-        inner = self._open.writer
+    def generator(self) -> Generator:
+        inner = self._open.generator
         return replace(inner, context=lambda prompt: inner.context(self._start(prompt)))
 
     def fits(self, gap: Gap) -> bool:
@@ -92,8 +92,8 @@ class EditedModel(Model):
         return self._open.take_notes()
 
     @contextmanager
-    def remembering(self, memory: Memory | None) -> Iterator[None]:
-        with self._open.remembering(memory):
+    def using_score_cache(self, memory: ScoreCache | None) -> Iterator[None]:
+        with self._open.using_score_cache(memory):
             yield
 
     def weights_hash(self) -> str | None:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from transformers import PreTrainedModel
 
 from lm_eval_kprobe.models.base import Capability, Model, Origin
+from lm_eval_kprobe.models.generation import Decoding
 from lm_eval_kprobe.models.local.checksum import checksum
 from lm_eval_kprobe.models.queries import Gap, Pll, Scores, Sentence
-from lm_eval_kprobe.models.writing import Decoding
 
 
 class TextOnlyModel(Model):
@@ -30,12 +30,12 @@ class TextOnlyModel(Model):
         raise self.refusal("scores", "This call")
 
     def fits(self, gap: Gap) -> bool:
-        return self.writer.fits(gap.before, Decoding(chat=self.writer.only_chats))
+        return self.generator.fits(gap.before, Decoding(chat=self.generator.only_chats))
 
     def settings(self) -> dict[str, str]:
         settings = super().settings()
-        if self.writer.window:
-            settings["window"] = str(self.writer.window)
+        if self.generator.window:
+            settings["window"] = str(self.generator.window)
         if self._module is not None:
             settings["dtype"] = str(self._module.dtype).removeprefix("torch.")
         return settings

@@ -10,11 +10,11 @@ from itertools import chain, compress
 
 import numpy as np
 
-from lm_eval_kprobe.models.answers import Request
-from lm_eval_kprobe.models.memory import UNKNOWN, TokenScores
+from lm_eval_kprobe.models.answers import ScoreRequest
 from lm_eval_kprobe.models.queries import Bools, Floats, Ranking
+from lm_eval_kprobe.models.score_cache import UNKNOWN, TokenScores
 
-Read = Callable[[Sequence[Request]], list[Floats]]
+Read = Callable[[Sequence[ScoreRequest]], list[Floats]]
 """Gives the log-probabilities of the tokens that each request asks for."""
 
 _LONG_CONTEXT = 32
@@ -24,7 +24,7 @@ _LONG_CONTEXT = 32
 class AnswerTree:
     """One question, and what is known so far of its answers' tokens."""
 
-    request: Request
+    request: ScoreRequest
     scores: TokenScores
 
     def logprobs(self) -> Floats:
@@ -37,11 +37,11 @@ class AnswerTree:
     def exact(self) -> Bools:
         return np.logical_and.reduceat(self.scores != UNKNOWN, self.request.answers.starts)
 
-    def rest(self) -> Request | None:
+    def rest(self) -> ScoreRequest | None:
         unknown = self.scores == UNKNOWN
         return self.request if unknown.all() else self._asking(unknown)
 
-    def step(self, wanted: Bools, *, to_the_end: bool, root: bool = False) -> Request | None:
+    def step(self, wanted: Bools, *, to_the_end: bool, root: bool = False) -> ScoreRequest | None:
         """Ask for the next unknown token of the wanted answers, or for all of them."""
         answers, unknown = self.request.answers, self.scores == UNKNOWN
         stem_list, stem_before = answers.stems
@@ -54,9 +54,13 @@ class AnswerTree:
         # The pass that scores one token behind a stem scores all the others there too.
         return self._asking(unknown & is_asked[stem_before])
 
-    def _asking(self, tokens: Bools) -> Request | None:
+    def _asking(self, tokens: Bools) -> ScoreRequest | None:
         (places,) = tokens.nonzero()
-        return Request(self.request.context, self.request.answers, places) if len(places) else None
+        return (
+            ScoreRequest(self.request.context, self.request.answers, places)
+            if len(places)
+            else None
+        )
 
 
 def score_all(trees: Sequence[AnswerTree], read: Read) -> None:
@@ -78,7 +82,7 @@ def score_what_matters(
         steps = list(chain.from_iterable(following))
 
 
-_Step = tuple[AnswerTree, Request | None]
+_Step = tuple[AnswerTree, ScoreRequest | None]
 
 
 def _first_steps(ranking: Ranking, trees: Sequence[AnswerTree], keeps_context: bool) -> list[_Step]:

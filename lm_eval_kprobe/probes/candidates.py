@@ -12,13 +12,16 @@ from numpy.typing import ArrayLike
 
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.models.base import Model
-from lm_eval_kprobe.models.queries import Floats, Ints, ModelKind, Scores
+from lm_eval_kprobe.models.queries import Bools, Floats, Ints, ModelKind, Scores
 
-Answers = Literal["typed", "vocab"]
+CandidateSource = Literal["typed", "vocab"]
 Aliases = tuple[tuple[str, tuple[str, ...]], ...]
 """Words, each with its other names."""
 LEADERS = 5
 """How many of the best answers a sample logs."""
+
+# Far above the rounding of a sum, so that an answer that might tie is always scored.
+_MARGIN = 1e-4
 
 
 class Candidates:
@@ -29,7 +32,7 @@ class Candidates:
     """
 
     def __init__(
-        self, model: Model, words: Sequence[str], answers: Answers, aliases: Aliases = ()
+        self, model: Model, words: Sequence[str], answers: CandidateSource, aliases: Aliases = ()
     ) -> None:
         self._one_token_only = answers == "vocab"
         others = dict(aliases)
@@ -134,3 +137,24 @@ def leaders(words: Sequence[str], scores: Floats, count: int = LEADERS) -> list[
     """Return the best few words with their scores, rounded for a log."""
     order = np.argsort(-scores, kind="stable")[:count]
     return [(words[place], round(float(scores[place]), 4)) for place in order]
+
+
+def contenders(bounds: Floats, exact: Bools, best: int) -> Bools:
+    """Mark, in each row, the answers that may be among the best few, or tie with them."""
+    place = max(0, bounds.shape[-1] - best)
+    cut = np.partition(np.where(exact, bounds, -np.inf), place)[..., place, None]
+    # While too few are exact, go on with the likeliest.
+    cut = np.where(cut == -np.inf, np.partition(bounds, place)[..., place, None], cut)
+    return np.asarray(bounds >= cut - _MARGIN)
+
+
+def rivals(bounds: Floats, answer: int) -> Bools:
+    """Mark the answers that may stand before one whose score is exact, or tie with it."""
+    return np.asarray(bounds >= bounds[..., answer, None] - _MARGIN)
+
+
+def contenders_of_sum(bounds: Floats, exact: Bools, weights: Floats, best: int) -> Bools:
+    """Mark what the best few need under a weighted sum of the first rows. No weight is negative."""
+    rows, marked = slice(len(weights)), np.zeros_like(exact)
+    marked[rows] = contenders(weights @ bounds[rows], np.asarray(exact[rows].all(axis=0)), best)
+    return marked

@@ -3,16 +3,61 @@
 Users keep these files, so a change here needs a new version and a migration from the old one.
 """
 
-from dataclasses import asdict
-from typing import Any, Literal
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
-from lm_eval_kprobe.results.signature import Signature
-from lm_eval_kprobe.stats.metrics import Metric
-from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.stats.metrics import Metric, Outcome
+
+# An option that cannot change a score is signed with one fixed value. These are the values that
+# stored runs have by default, so they must stay as they are even if a default changes.
+_HELPER_NAMES = {
+    "encoder": "sentence-transformers/all-MiniLM-L6-v2",
+    "coherency_model": "openai-community/gpt2",
+}
+_DEMONSTRATION_OPTIONS = {
+    "k": 32,
+    "ratio": [1, 3, 4],
+    "seed": 0,
+    "selection": "nearest",
+    "order": "similarity",
+    "encoder": _HELPER_NAMES["encoder"],
+}
+BATCH_OPTIONS = ("edits_at_once", "sequential")
+_TEMPLAMA_WITHOUT_DEMONSTRATIONS = ("none", "prompt", "ft", "ft_l", "rome")
 
 FORMAT_VERSION = 2
+
+
+class Signature(BaseModel):
+    """What was asked. Runs with equal signatures can be compared, whatever their models."""
+
+    task_version: int
+    probe: str
+    setup: dict[str, Any]
+    options: dict[str, Any]
+    """Those that change scores. An option that names a file is under `inputs` instead."""
+    inputs: dict[str, str]
+    """Hashes of the data, templates and helper models."""
+    items: str
+    """A hash of the ids of the tested items."""
+
+    @model_validator(mode="after")
+    def _sign_only_what_changes_scores(self) -> Self:
+        # A helper model is signed by its weights, under `inputs`, wherever it lies.
+        fixed: dict[str, Any] = {k: v for k, v in _HELPER_NAMES.items() if k in self.inputs}
+        editor = self.options.get("editor")
+        if self.probe == "templama" and editor in _TEMPLAMA_WITHOUT_DEMONSTRATIONS:
+            fixed |= _DEMONSTRATION_OPTIONS
+            if editor == "rome":
+                del fixed["seed"]  # it decides the text that ROME samples
+        if self.probe == "lama_ensemble" and "facts" not in self.inputs:
+            fixed["seed"] = 0  # it divides only the user's own facts
+        self.options = self.options | fixed
+        if editor == "none" or self.probe == "counterfact_base":
+            self.options = {k: v for k, v in self.options.items() if k not in BATCH_OPTIONS}
+        return self
 
 
 class ModelRecord(BaseModel):
@@ -63,3 +108,35 @@ class TaskRecord(BaseModel):
 
 def sample_doc(outcome: Outcome) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, **asdict(outcome)}
+
+
+@dataclass(frozen=True)
+class EditCount:
+    at_once: int = 1
+    together: int = 1
+    """How many edits held when a question was asked."""
+
+    @classmethod
+    def of(cls, record: TaskRecord) -> Self:
+        options = record.signature.options
+        if editor_of(record) in (None, "none"):
+            return cls()
+        at_once = min(options.get("edits_at_once", 1), record.tested)
+        return cls(at_once, record.tested if options.get("sequential") else at_once)
+
+    @property
+    def way(self) -> str:
+        """Empty for edits that were made one at a time."""
+        if self.together == self.at_once:
+            return "at once" if self.together > 1 else ""
+        return f"in batches of {self.at_once:,}" if self.at_once > 1 else "in sequence"
+
+    def __str__(self) -> str:
+        return f"{self.together:,} {self.way}".strip()
+
+
+def editor_of(record: TaskRecord) -> str | None:
+    family, _, fixed = record.signature.probe.partition("_")
+    if family == "counterfact" and fixed:
+        return "none" if fixed == "base" else fixed
+    return record.signature.options.get("editor")

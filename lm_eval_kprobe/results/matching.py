@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from lm_eval_kprobe.common import KprobeError, suggestion
-from lm_eval_kprobe.results.runs import Run
+from lm_eval_kprobe.results.store import Run
 
 
 def matching_tasks(patterns: Sequence[str], tasks: Collection[str], source: str) -> list[str]:

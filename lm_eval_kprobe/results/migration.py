@@ -7,8 +7,7 @@ from statistics import fmean
 
 from lm_eval_kprobe.results.format import FORMAT_VERSION, TaskRecord
 from lm_eval_kprobe.stats import standard
-from lm_eval_kprobe.stats.metrics import Metric, with_skill
-from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.stats.metrics import Metric, Outcome, with_skill
 
 _FACT_PROBES = ("lama", "lama_ensemble", "bear")
 _EDITORS = ("prompt", "ike", "ike_paper", "ft", "ft_l", "rome")

@@ -5,13 +5,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 
-from lm_eval_kprobe.data.ordering import grouped
-from lm_eval_kprobe.results.editing import EditCount
-from lm_eval_kprobe.results.format import TaskRecord
-from lm_eval_kprobe.results.runs import Run
+from more_itertools import map_reduce
+
+from lm_eval_kprobe.results.format import EditCount, TaskRecord
+from lm_eval_kprobe.results.store import Run
 from lm_eval_kprobe.stats.intervals import is_above_chance, value_interval
-from lm_eval_kprobe.stats.metrics import Metric, estimate
-from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.stats.metrics import Metric, Outcome, estimate
 
 _NEARLY_ALL = 0.8
 # With fewer answers, or with right answers that are almost as alike, likeness is no symptom.
@@ -57,7 +56,7 @@ def _sameness(scored: Sequence[Outcome]) -> Iterator[str]:
         # A probe that predicts nothing has no ties either.
         if answer is not None or any(outcome.counts.get("tied") for outcome in scored):
             yield f"{alike} predictions are {same}."
-    elif alike := _alike(list(grouped(scored, lambda outcome: outcome.group).values())):
+    elif alike := _alike(list(map_reduce(scored, lambda outcome: outcome.group).values())):
         yield f"{alike} predictions are the same answer as the rest of their relation."
 
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from lm_eval_kprobe.common import digest, warn_once
 from lm_eval_kprobe.models.base import Model
+from lm_eval_kprobe.models.dry_run import DryRun
+from lm_eval_kprobe.models.generation import Decoding, Reply
 from lm_eval_kprobe.models.queries import Gap
-from lm_eval_kprobe.models.transcript import Transcript
-from lm_eval_kprobe.models.writing import Decoding, Reply
-from lm_eval_kprobe.running.cache import CacheSection, Store
+from lm_eval_kprobe.running.outcome_cache import CacheSection, Store
 
 T = TypeVar("T")
 Vet = Callable[[Sequence[Reply]], None]
@@ -51,7 +51,7 @@ def fingerprint(
     model: Model, store: Store | None, decoding: Decoding | None = None, vet: Vet | None = None
 ) -> str:
     """`decoding` says how to ask a model that gives no scores, and `vet` may refuse its replies."""
-    if isinstance(model, Transcript):  # it stands in for a model, and would list these questions
+    if isinstance(model, DryRun):  # it stands in for a model, and would list these questions
         return ""
     weights = model.weights_hash()
     if not model.lacks("reading"):
@@ -73,7 +73,7 @@ def fingerprint(
 
 
 def _by_replies(model: Model, store: Store | None, decoding: Decoding, vet: Vet | None) -> str:
-    replies = model.writer.write(_PROMPTS, decoding)
+    replies = model.generator.write(_PROMPTS, decoding)
     if vet:
         vet(replies)
     texts = [reply.text for reply in replies]
@@ -111,7 +111,7 @@ def _scores(model: Model, gaps: Sequence[Gap]) -> list[float]:
 
 
 def _replies(model: Model, prompts: Sequence[str], decoding: Decoding) -> list[str]:
-    return [reply.text for reply in model.writer.write(prompts, decoding)]
+    return [reply.text for reply in model.generator.write(prompts, decoding)]
 
 
 def _distance(one: list[float], other: list[float]) -> float:

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, cast
 
+from more_itertools import map_reduce
+
 from lm_eval_kprobe.common import KprobeError, digest
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.data.ordering import grouped
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.probes.base import Item, Probe
 from lm_eval_kprobe.probes.generation.base import ReplyProbe
-from lm_eval_kprobe.results.signature import Signature
+from lm_eval_kprobe.results.format import Signature
 from lm_eval_kprobe.running.definition import TaskDefinition
 
 
@@ -70,7 +71,7 @@ class Plan:
         probe = self.task.probe
         return {
             part: probe.training_items(part)[: len(tested) if self.partial else None]
-            for part, tested in grouped(self.items, probe.part).items()
+            for part, tested in map_reduce(self.items, probe.part).items()
         }
 
     @cached_property

@@ -7,18 +7,17 @@ from typing import Any
 
 from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.models.base import Model
-from lm_eval_kprobe.models.memory import Memory
-from lm_eval_kprobe.models.writing import Decoding
+from lm_eval_kprobe.models.generation import Decoding
+from lm_eval_kprobe.models.score_cache import ScoreCache
 from lm_eval_kprobe.probes.base import Probe
 from lm_eval_kprobe.probes.generation.base import ReplyProbe
 from lm_eval_kprobe.results.format import ModelRecord
-from lm_eval_kprobe.results.in_memory import Result
 from lm_eval_kprobe.results.notes import cautions
-from lm_eval_kprobe.running.cache import Store
+from lm_eval_kprobe.results.store import Result
 from lm_eval_kprobe.running.identity import fingerprint
+from lm_eval_kprobe.running.outcome_cache import Store
 from lm_eval_kprobe.running.plan import Plan
-from lm_eval_kprobe.running.ranks import Ranks
-from lm_eval_kprobe.running.task_run import StoredFits, TaskRun
+from lm_eval_kprobe.running.task_run import Ranks, StoredFits, TaskRun
 
 OpenModel = Callable[[bool, bool, bool], Model]
 """Returns the model as `scorer: "harness"` and `chat` would have it asked, or only to write."""
@@ -60,15 +59,15 @@ class Runner:
         models = [self.check(plan) for plan in plans]
         for plan, model in zip(plans, models, strict=True):
             self._announce(plan, model)
-        memories, results = {model: Memory() for model in models}, []
+        memories, results = {model: ScoreCache() for model in models}, []
         for place, (plan, model) in enumerate(zip(plans, models, strict=True)):
             memories[model].takes_more &= model in models[place + 1 :]
             results.append(self._run(plan, model, memories[model]))
         return results
 
-    def _run(self, plan: Plan, model: Model, memory: Memory) -> Result:
+    def _run(self, plan: Plan, model: Model, memory: ScoreCache) -> Result:
         run, sent_before = self.start(plan), model.requests_sent
-        with model.remembering(memory):
+        with model.using_score_cache(memory):
             run.score(plan.items)
         if sent := model.requests_sent - sent_before:
             self._tell(f"{plan.name} sent {sent:,} requests.")
@@ -86,13 +85,14 @@ class Runner:
             if probe.asks_in_words(model):
                 decoding, vet = probe.decoding(model), probe.require_answers
         elif _only_writes(probe):
-            decoding = Decoding(chat=model.writer.only_chats)
+            decoding = Decoding(chat=model.generator.only_chats)
         if (model, decoding) not in self._records:
             self._records[model, decoding] = ModelRecord(
                 name=model.name,
                 kind="generative" if decoding else model.kind,
                 fingerprint=fingerprint(model, self._store, decoding, vet),
-                settings=model.settings() | (model.writer.settings(decoding) if decoding else {}),
+                settings=model.settings()
+                | (model.generator.settings(decoding) if decoding else {}),
                 parameters=model.parameters(),
             )
         return self._records[model, decoding]

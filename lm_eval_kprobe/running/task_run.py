@@ -1,33 +1,111 @@
 """One task under one model: fits and scores in batches, but nothing that the cache has."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
+from importlib.metadata import version
+from math import isnan
 from typing import Any, TypeVar
 
+from more_itertools import chunked, map_reduce
 from tqdm.auto import tqdm
 
-from lm_eval_kprobe.common import KprobeError
-from lm_eval_kprobe.data.ordering import batched, grouped
+from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.queries import UnscorableTextError
-from lm_eval_kprobe.probes.base import Fit, Item, Measurement
-from lm_eval_kprobe.probes.contract import check_declarations, checked_fit, checked_outcomes
-from lm_eval_kprobe.results.format import ModelRecord
-from lm_eval_kprobe.results.in_memory import Result
-from lm_eval_kprobe.running.cache import CacheSection, Store, TaskCache
+from lm_eval_kprobe.probes.base import (
+    Fit,
+    Item,
+    Measurement,
+    check_declarations,
+    checked_fit,
+    checked_outcomes,
+    finished,
+)
+from lm_eval_kprobe.results.format import ModelRecord, TaskRecord
+from lm_eval_kprobe.results.store import Result
+from lm_eval_kprobe.running.outcome_cache import CacheSection, Store, TaskCache
 from lm_eval_kprobe.running.plan import Plan
-from lm_eval_kprobe.running.ranks import Ranks
-from lm_eval_kprobe.running.result import summarise
-from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.stats.metrics import Metric, Outcome, estimate, with_skill
 
 T = TypeVar("T")
+
 Items = Sequence[Item[Any]]
 StoredFits = Mapping[str, Mapping[str, Any]]
 """By part, as a task's record holds them."""
 
 # A kill loses the batch in hand, so with a cache a step has at least this many.
 _FEWEST_CACHED_BATCHES = 25
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """As one of them sees it. The default is a process on its own."""
+
+    rank: int = 0
+    count: int = 1
+    gather: Callable[[list[Any]], list[Any]] = list
+    """Joins the lists of all ranks. Every rank must call it equally often."""
+
+    def share(self, items: Sequence[T]) -> Sequence[T]:
+        return items[self.rank :: self.count]
+
+
+def summarise(
+    plan: Plan,
+    items: Sequence[Item[Any]],
+    outcomes: list[Outcome],
+    fits: Mapping[str, Fit],
+    model: ModelRecord,
+    seconds: float,
+) -> Result:
+    probe = plan.task.probe
+    declared = with_skill(probe.metrics)
+    outcomes, overall = finished(probe, outcomes)
+    counts = Counter(probe.counts)
+    for more in [f.counts for f in (*fits.values(), overall)] + [o.counts for o in outcomes]:
+        counts.update(more)
+    chosen = {part: fit.chosen() for part, fit in fits.items()}
+    chosen["all"] = chosen.get("all", {}) | overall.chosen()
+    record = TaskRecord(
+        kprobe_version=version("lm-eval-kprobe"),
+        signature=plan.signature(items),
+        model=model,
+        metrics=declared,
+        tested=len(outcomes),
+        partial=len(items) < len(probe.items),
+        limit=_limit(items, probe.items),
+        own_files=plan.task.definition.own_files(),
+        counts=dict(sorted((+counts).items())),
+        groups=_by_group(declared, outcomes),
+        fits={part: values for part, values in chosen.items() if values},
+        seconds=round(seconds, 2),
+    )
+    metrics = {metric.name: estimate(metric, outcomes) for metric in declared}
+    if empty := [metric.name for metric in probe.metrics if not metrics[metric.name].items]:
+        log.warning("%s: no item has a value for %s.", plan.name, ", ".join(empty))
+    return Result(metrics, outcomes, record, plan.name)
+
+
+def _limit(tested: Sequence[Item[Any]], offered: Sequence[Item[Any]]) -> int | None:
+    """Return the limit that would choose these items, if one is needed and any would."""
+    count = len(tested)
+    are_first = count < len(offered) and {i.id for i in tested} == {i.id for i in offered[:count]}
+    return count if are_first else None
+
+
+def _by_group(
+    metrics: Sequence[Metric], outcomes: Sequence[Outcome]
+) -> dict[str, dict[str, float | None]]:
+    summaries: dict[str, dict[str, float | None]] = {}
+    for group, members in map_reduce(outcomes, lambda outcome: outcome.group).items():
+        if group:
+            values = {metric.name: estimate(metric, members).value for metric in metrics}
+            summaries[group] = {"items": len(members)}
+            summaries[group] |= {name: None if isnan(v) else v for name, v in values.items()}
+    return summaries
 
 
 class TaskRun:
@@ -61,7 +139,7 @@ class TaskRun:
     def score(self, items: Items) -> list[Outcome]:
         """Score items of the plan, after fitting their parts if that is still to do."""
         new = [item for item in items if item.id not in self._outcomes]
-        self._step(list(grouped(new, self._probe.part)), new)
+        self._step(list(map_reduce(new, self._probe.part)), new)
         self._asked.update(item.id for item in items)
         return [self._outcomes[item.id] for item in items]
 
@@ -93,7 +171,7 @@ class TaskRun:
         with tqdm(total=total, desc=self.plan.name, unit="item", disable=hidden) as self._progress:
             self._fits |= {part: self._fit(part, own) for part, own in training.items()}
             mine = [outcome for own in share(sets) for outcome in self._score_linked(own)]
-            for part, own in grouped(share(lone), self._probe.part).items():
+            for part, own in map_reduce(share(lone), self._probe.part).items():
                 score = partial(self._score, self._fits[part])
                 mine += self._recall_or_do(score, own, self._cache.outcomes(self._fits[part]))
         self._outcomes |= {outcome.id: outcome for outcome in self._ranks.gather(mine)}
@@ -133,7 +211,7 @@ class TaskRun:
     ) -> Iterator[tuple[Item[Any], Measurement]]:
         """Measure a batch on each rank at a time, so that a part never has to fit in memory."""
         measure = partial(self._probe.measure, self._model)
-        for step in batched(training, self._batch_size * self._ranks.count):
+        for step in chunked(training, self._batch_size * self._ranks.count):
             items = self._ranks.share(step)
             found = self._recall_or_do(measure, items, section)
             mine = [(item.id, measurement) for item, measurement in zip(items, found, strict=True)]
@@ -145,7 +223,7 @@ class TaskRun:
     ) -> list[T]:
         found = {item.id: value for item in items if (value := section.get(item.id)) is not None}
         self._progress.update(len(found))
-        for batch in batched([item for item in items if item.id not in found], self._batch_size):
+        for batch in chunked([item for item in items if item.id not in found], self._batch_size):
             for item, value in zip(batch, _naming_the_item(work, batch), strict=True):
                 found[item.id] = value
                 section.put(item.id, value)

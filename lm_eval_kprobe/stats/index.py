@@ -7,28 +7,26 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lm_eval_kprobe.stats.intervals import value_interval
-from lm_eval_kprobe.stats.metrics import Estimate, Metric, tabulate
-from lm_eval_kprobe.stats.outcome import Outcome
-from lm_eval_kprobe.stats.reducers import Floats, Labels
+from lm_eval_kprobe.stats.metrics import Estimate, Metric, Outcome, tabulate
+from lm_eval_kprobe.stats.reducers import Floats, Labels, linearise
 from lm_eval_kprobe.stats.significance import ALPHA, sign_flip_p
-from lm_eval_kprobe.stats.skill import linearise
 
-Weights = Mapping[str, float]
+TaskWeights = Mapping[str, float]
 """By task. They sum to 1."""
 
 # An untrained model can have this much skill, by copying tokens from its prompt.
 _NEGLIGIBLE = 0.05
 
 
-def evenly(tasks: Sequence[str]) -> Weights:
+def evenly(tasks: Sequence[str]) -> TaskWeights:
     return dict.fromkeys(tasks, 1 / len(tasks))
 
 
-def _tasks(names: str) -> Weights:
+def _tasks(names: str) -> TaskWeights:
     return evenly([f"kprobe_{name}" for name in names.split()])
 
 
-def _mean_of(*parts: Weights) -> Weights:
+def _mean_of(*parts: TaskWeights) -> TaskWeights:
     return {task: weight / len(parts) for part in parts for task, weight in part.items()}
 
 
@@ -85,7 +83,7 @@ def skills_by_task(
     }
 
 
-def mean_skill(weights: Weights, skills: Mapping[str, Skill]) -> Estimate:
+def mean_skill(weights: TaskWeights, skills: Mapping[str, Skill]) -> Estimate:
     """Average the floored skills. An item that several tasks ask errs in all of them at once."""
     parts = [(weight, skills[task]) for task, weight in weights.items()]
     errors = _sum_by_item((skill.items, weight * skill.errors) for weight, skill in parts)
@@ -102,7 +100,7 @@ def mean_interval(mean: Estimate) -> tuple[float, float]:
     return max(0.0, low), high
 
 
-def shows_skill(weights: Weights, skills: Mapping[str, Skill]) -> bool:
+def shows_skill(weights: TaskWeights, skills: Mapping[str, Skill]) -> bool:
     """Tell whether one of the tasks, or their mean, is clearly above chance."""
     lows = [value_interval(skills[task].estimate, ALPHA / len(weights))[0] for task in weights]
     mean = mean_skill(weights, skills)
@@ -121,7 +119,7 @@ def summary(skills: Mapping[str, Skill]) -> dict[str, Estimate]:
     }
 
 
-def paired_p(weights: Weights, one: Mapping[str, Skill], other: Mapping[str, Skill]) -> float:
+def paired_p(weights: TaskWeights, one: Mapping[str, Skill], other: Mapping[str, Skill]) -> float:
     """Test whether two runs differ in mean skill, by swapping them item by item."""
     changes = _sum_by_item(
         (run[task].items, sign * weight * run[task].shares)

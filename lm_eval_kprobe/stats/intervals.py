@@ -6,8 +6,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from lm_eval_kprobe.stats.metrics import Estimate, Metric, estimate
-from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.stats.metrics import Estimate, Metric, Outcome, estimate
 from lm_eval_kprobe.stats.significance import ALPHA
 
 _BISECTIONS = 50

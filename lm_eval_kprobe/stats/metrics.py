@@ -2,17 +2,47 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import numpy as np
 
 from lm_eval_kprobe.common import KprobeError
-from lm_eval_kprobe.stats.outcome import Outcome
-from lm_eval_kprobe.stats.reducers import Answers, Floats, Labels, Range, Reducer, Table, labels
-from lm_eval_kprobe.stats.skill import linearise
+from lm_eval_kprobe.stats.reducers import (
+    AnswerLabels,
+    Floats,
+    Labels,
+    Range,
+    Reducer,
+    Table,
+    labels,
+    linearise,
+)
 
 SKILL = "skill"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One item's result. It is what a logged sample holds under `doc`."""
+
+    id: str
+    """Stable across runs, models and `--limit`."""
+    group: str
+    """The item's relation, or the empty string."""
+    question: str
+    gold: str
+    prediction: str | None = None
+    """None for a tie, or for an item that was not scored."""
+    values: dict[str, float] = field(default_factory=dict)
+    """The numbers that metrics reduce. An item counts only for the metrics it has values for."""
+    counts: dict[str, int] = field(default_factory=dict)
+    """What was dropped, shortened or tied, by reason."""
+    details: dict[str, Any] = field(default_factory=dict)
+    answers: dict[str, list[str]] = field(default_factory=dict)
+    """For each value that judges something other than `prediction`, the answers that it judges."""
+    golds: list[str] = field(default_factory=list)
+    """The right answers, where values are the share found of several."""
 
 
 @dataclass(frozen=True)
@@ -130,7 +160,7 @@ def estimate(metric: Metric, outcomes: Sequence[Outcome]) -> Estimate:
     return Estimate(reduced.value, reduced.stderr(), len(rows), reduced.range)
 
 
-def _chances(metric: Metric, outcomes: Sequence[Outcome]) -> Floats | Answers:
+def _chances(metric: Metric, outcomes: Sequence[Outcome]) -> Floats | AnswerLabels:
     if metric.chance == "per_item":
         return np.array([outcome.values.get("chance", math.nan) for outcome in outcomes])
     if metric.chance != "blind":
@@ -148,4 +178,4 @@ def _chances(metric: Metric, outcomes: Sequence[Outcome]) -> Floats | Answers:
     given = [
         o.answers.get(judged, [] if o.prediction is None else [o.prediction]) for o in outcomes
     ]
-    return Answers(numbered(given), numbered([o.golds or [o.gold] for o in outcomes]))
+    return AnswerLabels(numbered(given), numbered([o.golds or [o.gold] for o in outcomes]))

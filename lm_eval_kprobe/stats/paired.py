@@ -6,9 +6,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lm_eval_kprobe.stats.intervals import critical_z, difference_interval
-from lm_eval_kprobe.stats.reducers import REDUCERS, Floats, Linearised, Reducer, Table
+from lm_eval_kprobe.stats.reducers import (
+    REDUCERS,
+    Floats,
+    Linearised,
+    Reducer,
+    Table,
+    item_chances,
+    linearise,
+)
 from lm_eval_kprobe.stats.significance import ALPHA, resampled_p, sign_flip_p
-from lm_eval_kprobe.stats.skill import item_chances, linearise
 
 _ROUNDING = 1e-9
 

@@ -1,7 +1,7 @@
-"""Looks at a growing sample several times, with the error rate of a single look.
+"""Looks at a growing sample several times, with the error rate of a single stage.
 
-Each look has an interval at a stricter level, so that all of them hold together with 95%: the
-repeated confidence intervals of Jennison and Turnbull (1989). Each look may spend an equal share
+Each stage has an interval at a stricter level, so that all of them hold together with 95%: the
+repeated confidence intervals of Jennison and Turnbull (1989). Each stage may spend an equal share
 of the 5%, as in Slud and Wei (1982).
 """
 
@@ -20,19 +20,19 @@ _erfc = np.vectorize(math.erfc)
 
 
 @dataclass(frozen=True)
-class Look:
+class Stage:
     """One analysis, of the first so many items."""
 
     items: int
     total: int
-    """The items of the last look."""
+    """The items of the last stage."""
     alpha: float = ALPHA
-    """The chance that this look's interval, taken alone, misses the truth."""
+    """The chance that this stage's interval, taken alone, misses the truth."""
     planned: int = 1
-    """How many looks there are in all."""
+    """How many stages there are in all."""
 
 
-def doubling_looks(first: int, total: int) -> list[Look]:
+def doubling_stages(first: int, total: int) -> list[Stage]:
     """Start with `first` items and double them. A short last step joins the one before."""
     sizes = []
     while 1.5 * first <= total:
@@ -41,16 +41,16 @@ def doubling_looks(first: int, total: int) -> list[Look]:
     sizes.append(total)
     bounds = boundaries(sizes, [ALPHA / len(sizes)] * len(sizes))
     return [
-        Look(size, total, math.erfc(z / math.sqrt(2)), len(sizes))
+        Stage(size, total, math.erfc(z / math.sqrt(2)), len(sizes))
         for size, z in zip(sizes, bounds, strict=True)
     ]
 
 
 def boundaries(sizes: Sequence[int], spent: Sequence[float]) -> list[float]:
-    """Return each look's critical z, which is first exceeded there with the chance `spent`.
+    """Return each stage's critical z, which is first exceeded there with the chance `spent`.
 
     The sum of the items is a random walk. Its distribution among the walks that have not stopped
-    is carried from look to look on a grid (Armitage, McPherson and Rowe 1969).
+    is carried from stage to stage on a grid (Armitage, McPherson and Rowe 1969).
     """
     sums, chances, seen, bounds = np.zeros(1), np.ones(1), 0, []
     for size, allowed in zip(sizes, spent, strict=True):

@@ -6,19 +6,18 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from more_itertools import chunked, map_reduce
 from numpy.typing import NDArray
 from torch import Tensor
 
 from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.data.cache import cached
-from lm_eval_kprobe.data.ordering import batched, grouped
 from lm_eval_kprobe.data.squad import Question
 from lm_eval_kprobe.data.triples import Triple
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.queries import Passage, Span
 from lm_eval_kprobe.models.reading.c2t import KnowledgeLayers
-from lm_eval_kprobe.models.reading.reader import ReaderModel
-from lm_eval_kprobe.models.reading.windows import Window
+from lm_eval_kprobe.models.reading.reader import ReaderModel, Window
 
 _MAX_GRADIENT_NORM = 1.0
 
@@ -74,8 +73,8 @@ def into_batches(
         log.info(
             "Every question has an answer, so a reader of SQuAD 2.0 would unlearn giving none."
         )
-    alike = grouped(examples, lambda example: len(example.window)).values()
-    return [batch for own in alike for batch in batched(own, size)]
+    alike = map_reduce(examples, lambda example: len(example.window)).values()
+    return [batch for own in alike for batch in chunked(own, size)]
 
 
 def _answer_span(question: Question) -> Span | None:

@@ -1,10 +1,13 @@
 """The four ways to turn a triple into a sentence (Davison, Feldman and Rush 2019)."""
 
 from collections.abc import Collection, Sequence
+from functools import cache
 from itertools import islice, product
 from typing import Literal
 
+import inflect
 import numpy as np
+from lemminflect import getAllLemmas, getInflection
 
 from lm_eval_kprobe.common import log
 from lm_eval_kprobe.data.cache import cached_each
@@ -22,9 +25,60 @@ from lm_eval_kprobe.wording.patterns import (
     read_patterns,
 )
 
+_DETERMINERS = frozenset(
+    {"a", "all", "an", "any", "each", "every", "her", "his", "it", "its", "many", "much", "my"}
+    | {"no", "not", "our", "some", "that", "the", "their", "this", "your"}
+)
+_PRONOUNS = frozenset(
+    {"anyone", "anything", "everyone", "everything", "he", "i", "nobody", "nothing", "she"}
+    | {"somebody", "someone", "something", "they", "we", "you"}
+)
+_NUMBERS = frozenset(
+    {"two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"}
+    | {"twenty", "thirty", "forty", "fifty", "sixty", "hundred", "thousand", "million"}
+)
+_ENGLISH = inflect.engine()
+
 Method = Literal["concat", "template", "grammar", "coherency"]
 
 _LENGTH_EXPONENT = 0.2
+
+
+@cache
+def forms(phrase: str) -> tuple[Form, ...]:
+    """Return every form, the likeliest by rule first. The bare phrase is always among them."""
+    first, *rest = phrase.split()
+    lower, bare = first.lower(), Form(phrase)
+    if rest and _is_plural_number(lower):
+        return _distinct(Form(" ".join([first, *rest[:-1], _plural(rest[-1])])), bare)
+    if lower in _DETERMINERS | _PRONOUNS or not first[0].isalpha():
+        return (bare,)
+
+    # The lexicon lists each part of speech that a word can have. A word that it lacks is a noun.
+    parts = set(getAllLemmas(lower)) or {"NOUN"}
+    with_article, as_gerund = [], []
+    if parts & {"NOUN", "ADJ"}:
+        indefinite = _ENGLISH.a(first).split()[0]
+        with_article = [Form(phrase, f"{indefinite} "), Form(phrase, "the ")]
+    if parts & {"VERB", "AUX"} and not lower.endswith("ing"):
+        as_gerund = [Form(" ".join([getInflection(first, "VBG")[0], *rest]))]
+    # "play" alone is taken for a noun, "play chess" for a verb, and "light bulb" for an adjective.
+    if rest and "ADJ" not in parts:
+        return _distinct(*as_gerund, *with_article, bare)
+    return _distinct(*with_article, *as_gerund, bare)
+
+
+def _is_plural_number(word: str) -> bool:
+    return word.partition("-")[0] in _NUMBERS or (word.isdigit() and word != "1")
+
+
+def _plural(noun: str) -> str:
+    lemma = getAllLemmas(noun, "NOUN").get("NOUN", (noun,))[0]
+    return _ENGLISH.plural_noun(lemma)
+
+
+def _distinct(*candidates: Form) -> tuple[Form, ...]:
+    return tuple(dict.fromkeys(candidates))
 
 
 def known_relations(method: Method, inputs: Inputs) -> Collection[str] | None:
@@ -61,7 +115,7 @@ class SentenceMaker:
         if self._method in ("concat", "template") or Slot(role) not in pattern:
             return [Form(phrase)]
         # Imported here, since its libraries take seconds to load.
-        from lm_eval_kprobe.wording.word_forms import forms
+        from lm_eval_kprobe.wording.sentences import forms
 
         return forms(phrase)
 

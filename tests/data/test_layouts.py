@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from pydantic import BaseModel
 
 from lm_eval_kprobe import KprobeError
-from lm_eval_kprobe.cli.layout import file_options
+from lm_eval_kprobe.cli.arguments import file_options
 from lm_eval_kprobe.common import digest
 from lm_eval_kprobe.data.choices import Choice, read_choices
 from lm_eval_kprobe.data.edit_files import read_edits

@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -12,9 +13,9 @@ from lm_eval_kprobe.data.choices import read_choices, read_pairs
 from lm_eval_kprobe.data.edit_files import read_edits
 from lm_eval_kprobe.data.edits import read_wrong_relations, without_lead_ins
 from lm_eval_kprobe.data.facts import Prompt
-from lm_eval_kprobe.data.grids import as_csv
-from lm_eval_kprobe.data.ordering import round_robin, unique_ids
+from lm_eval_kprobe.data.ordering import interleave_groups, unique_ids
 from lm_eval_kprobe.data.parsing import InputFile
+from lm_eval_kprobe.data.rows import as_csv
 from lm_eval_kprobe.data.text import tidy
 from lm_eval_kprobe.data.triples import Triple, read_own_triples
 
@@ -156,4 +157,5 @@ def test_a_subject_is_never_read_as_a_slot(subject):
 
 def test_repeats_get_their_own_ids_and_groups_take_turns():
     assert unique_ids("aba") == ["a", "b", "a#2"]
-    assert round_robin([[0, 3, 5], [1], [2, 4]]) == [0, 1, 2, 3, 4, 5]
+    items = [SimpleNamespace(id=str(n), group=group) for n, group in enumerate("aaabcc")]
+    assert "".join(item.group for item in interleave_groups(items)) == "abcaca"

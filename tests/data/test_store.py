@@ -15,9 +15,9 @@ from typer.testing import CliRunner
 
 from lm_eval_kprobe import KprobeError, data
 from lm_eval_kprobe.cli import app
-from lm_eval_kprobe.data import store
+from lm_eval_kprobe.data import sources
 from lm_eval_kprobe.data.cache import write_atomically
-from lm_eval_kprobe.data.sources import PinnedFile, sources
+from lm_eval_kprobe.data.sources import PinnedFile
 
 EDITS = Path(data.__file__).parent / "mini" / "edits.jsonl"
 CONTENT = json.dumps([json.loads(line) for line in EDITS.read_text().splitlines()]).encode()
@@ -77,30 +77,30 @@ def files_in(folder):
 
 def test_addresses_are_tried_in_order_and_the_file_is_fetched_once(server):
     file = pinned(server.server_port, "gone", "altered", "good", "unused")
-    assert store.fetch(file).read_bytes() == store.fetch(file).read_bytes() == CONTENT
+    assert sources.fetch(file).read_bytes() == sources.fetch(file).read_bytes() == CONTENT
     assert server.requested == ["/gone", "/altered", "/good"]
 
 
 @pytest.mark.parametrize("route", ["cut", "altered"])
 def test_a_bad_download_is_a_checksum_error_and_leaves_nothing(server, cache, route):
     with pytest.raises(KprobeError, match="checksum"):
-        store.fetch(pinned(server.server_port, route))
+        sources.fetch(pinned(server.server_port, route))
     assert files_in(cache) == []
 
 
 def test_a_busy_server_is_asked_again_but_not_for_ever(server, monkeypatch):
-    monkeypatch.setattr(store, "_BACKOFF_SECONDS", 0)
-    store.fetch(pinned(server.server_port, "busy")).unlink()
+    monkeypatch.setattr(sources, "_BACKOFF_SECONDS", 0)
+    sources.fetch(pinned(server.server_port, "busy")).unlink()
     assert server.requested == ["/busy"] * 6
     server.requested.clear()
     with pytest.raises(KprobeError, match="503 Server Error"):
-        store.fetch(pinned(server.server_port, "down"))
+        sources.fetch(pinned(server.server_port, "down"))
     assert server.requested == ["/down"] * 6
 
 
 def test_eight_ranks_with_an_empty_cache_download_once(server):
     with ThreadPoolExecutor(8) as ranks:
-        paths = list(ranks.map(store.fetch, [pinned(server.server_port, "slow")] * 8))
+        paths = list(ranks.map(sources.fetch, [pinned(server.server_port, "slow")] * 8))
     assert [path.read_bytes() for path in paths] == [CONTENT] * 8
     assert server.requested == ["/slow"]
 
@@ -110,15 +110,15 @@ def test_no_network_names_the_file_the_address_and_the_ways_out():
         never_listens.bind(("127.0.0.1", 0))
         file = pinned(never_listens.getsockname()[1], "good")
         with pytest.raises(KprobeError) as raised:
-            store.fetch(file)
+            sources.fetch(file)
     for part in (PATH, file.urls[0], "no connection", "KPROBE_DATA", "kprobex_mini"):
         assert part in str(raised.value)
 
 
 def test_a_damaged_cache_is_repaired_aloud(server, logged):
     file = pinned(server.server_port, "good")
-    store.fetch(file).write_bytes(b"damaged")
-    assert store.fetch(file).read_bytes() == CONTENT
+    sources.fetch(file).write_bytes(b"damaged")
+    assert sources.fetch(file).read_bytes() == CONTENT
     assert "fails its checksum" in logged.text
 
 
@@ -126,34 +126,38 @@ def test_kprobe_data_comes_first_and_is_checked_but_never_written(server, tmp_pa
     file, copy = pinned(server.server_port, "good"), tmp_path / "data" / PATH
     write_atomically(copy, CONTENT)
     monkeypatch.setenv("KPROBE_DATA", str(tmp_path / "data"))
-    assert store.fetch(file) == copy
+    assert sources.fetch(file) == copy
     copy.write_bytes(b"other data")
     with pytest.raises(KprobeError, match="not the published file"):
-        store.fetch(file)
+        sources.fetch(file)
     assert (copy.read_bytes(), server.requested) == (b"other data", [])
 
 
 def test_a_mistyped_kprobe_data_is_an_error(server, tmp_path, monkeypatch):
     monkeypatch.setenv("KPROBE_DATA", str(tmp_path / "nowhere"))
     with pytest.raises(KprobeError, match="no folder"):
-        store.fetch(pinned(server.server_port, "good"))
+        sources.fetch(pinned(server.server_port, "good"))
 
 
 def test_an_unwritable_cache_names_the_variable(server, cache):
     cache.write_text("a file where the folder should be")
     with pytest.raises(KprobeError, match="KPROBE_CACHE"):
-        store.fetch(pinned(server.server_port, "good"))
+        sources.fetch(pinned(server.server_port, "good"))
 
 
 def test_counterfact_is_downloaded_when_no_file_is_named(server, monkeypatch):
-    monkeypatch.setitem(sources()["counterfact"].files, PATH, pinned(server.server_port, "good"))
+    monkeypatch.setitem(
+        sources.sources()["counterfact"].files, PATH, pinned(server.server_port, "good")
+    )
     task = load_task("kprobe_counterfact_base", test_cases=5)
     assert [item.id for item in task.probe.items] == ["0", "1", "2", "3", "4"]
     assert (list(task.input_hashes), server.requested) == (["counterfact"], ["/good"])
 
 
 def test_the_command_lists_fetches_and_copies(server, tmp_path, monkeypatch):
-    monkeypatch.setitem(sources()["counterfact"].files, PATH, pinned(server.server_port, "good"))
+    monkeypatch.setitem(
+        sources.sources()["counterfact"].files, PATH, pinned(server.server_port, "good")
+    )
     kprobe = partial(CliRunner().invoke, app)
     listing = kprobe(["data"]).output
     assert "GPL-3.0" in listing
@@ -165,7 +169,7 @@ def test_the_command_lists_fetches_and_copies(server, tmp_path, monkeypatch):
 
 
 def test_every_published_file_has_a_secure_address():
-    for source in sources().values():
+    for source in sources.sources().values():
         assert source.files
         for file in source.files.values():
             assert file.urls
@@ -173,7 +177,7 @@ def test_every_published_file_has_a_secure_address():
 
 
 def fetch_and_rewrite(file, shared):
-    assert store.fetch(file).read_bytes() == CONTENT
+    assert sources.fetch(file).read_bytes() == CONTENT
     for byte in range(50):
         write_atomically(shared, bytes([byte]) * 1_000_000)
         content = shared.read_bytes()

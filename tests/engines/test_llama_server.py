@@ -13,7 +13,7 @@ from support import missing
 
 from lm_eval_kprobe import KprobeError
 from lm_eval_kprobe.harness.adapters import open_model
-from lm_eval_kprobe.models.chat import USER_TURN
+from lm_eval_kprobe.models.causal import USER_TURN
 from lm_eval_kprobe.models.queries import Gap
 
 pytestmark = pytest.mark.slow

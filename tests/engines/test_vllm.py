@@ -21,7 +21,7 @@ from support import ROOT
 from lm_eval_kprobe import KprobeError, evaluate
 from lm_eval_kprobe.common import digest
 from lm_eval_kprobe.models.engines import vllm
-from lm_eval_kprobe.results.runs import read_run
+from lm_eval_kprobe.results.store import read_run
 
 pytestmark = pytest.mark.slow
 

@@ -15,7 +15,7 @@ from lm_eval.models.optimum_lm import OptimumLM
 from probing import noise
 
 from lm_eval_kprobe import KprobeError, evaluate, load_model
-from lm_eval_kprobe.harness import runners
+from lm_eval_kprobe.harness import adapters
 from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.models.queries import Gap
 
@@ -185,6 +185,6 @@ def test_another_runtime_gets_plain_requests(backend, wrap, tiny_checkpoints, mo
 def test_hf_on_several_machines_is_refused(monkeypatch):
     network, words = tiny.model("gpt2")
     (lm := HFLM(network, tokenizer=words))._world_size = 4
-    monkeypatch.setattr(runners, "_gather_everywhere", lambda _: [0, 1, 0, 1])
+    monkeypatch.setattr(adapters, "_gather_everywhere", lambda _: [0, 1, 0, 1])
     with pytest.raises(KprobeError, match="anew on each machine"):
         evaluate(lm, "kprobex_mini_lama", limit=4)

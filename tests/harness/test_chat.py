@@ -12,9 +12,9 @@ from transformers import LlamaTokenizer
 
 from lm_eval_kprobe import KprobeError, load_model
 from lm_eval_kprobe.harness.adapters import open_model
-from lm_eval_kprobe.models.chat import USER_TURN, ReplyEncoder
-from lm_eval_kprobe.models.encoders import TransformersEncoder
+from lm_eval_kprobe.models.causal import USER_TURN, ReplyEncoder
 from lm_eval_kprobe.models.queries import Gap, Sentence
+from lm_eval_kprobe.models.tokens import TransformersEncoder
 
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DUAL = "kprobex_mini_dual"

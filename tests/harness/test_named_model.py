@@ -4,7 +4,7 @@ import torch
 from lm_eval.models.huggingface import HFLM
 
 from lm_eval_kprobe import KprobeError
-from lm_eval_kprobe.harness.named_model import NamedModel
+from lm_eval_kprobe.harness.loading import NamedModel
 
 
 def test_hf_gets_a_device_that_it_takes_together_with_parallelize(monkeypatch):

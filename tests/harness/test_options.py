@@ -4,7 +4,7 @@ from harness_run import harness
 
 from lm_eval_kprobe import KprobeError
 from lm_eval_kprobe.harness.catalog import find_task
-from lm_eval_kprobe.running.option_checks import check_wrapping
+from lm_eval_kprobe.running.definition import check_wrapping
 
 
 def test_the_task_s_scope_beats_the_tag_s_which_beats_plain_options_and_the_yaml():

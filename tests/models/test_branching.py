@@ -16,8 +16,8 @@ from transformers import DynamicCache
 
 from lm_eval_kprobe import load_model
 from lm_eval_kprobe.harness.adapters import open_model
-from lm_eval_kprobe.models.answers import AnswerTokens, Request
-from lm_eval_kprobe.models.local.tree import PrefixTree
+from lm_eval_kprobe.models.answers import AnswerTokens, ScoreRequest
+from lm_eval_kprobe.models.local.prefix_tree import PrefixTree
 from lm_eval_kprobe.models.queries import Gap
 
 BRANCHING = ["qwen3_next", "nemotron_h", "gpt_oss", "gemma3_text", "bloom"]
@@ -84,7 +84,7 @@ def _requests(draw):
     answers = AnswerTokens(draw(st.lists(_TOKENS, min_size=1, max_size=3)))
     places = draw(st.sets(st.integers(0, len(answers.flat) - 1), min_size=1))
     context = tuple(range(10, draw(st.sampled_from([10, 12, 40])))) + draw(_TOKENS)
-    return Request(context, answers, np.array(sorted(places)))
+    return ScoreRequest(context, answers, np.array(sorted(places)))
 
 
 @pytest.mark.parametrize("family", ["qwen3_next", "gemma3_text"])
@@ -139,7 +139,7 @@ def test_longrope_scores_follow_each_text_s_own_length(window):
     lm = tiny.lm("phi3", config=config | {"sliding_window": window})
     answers = AnswerTokens([(5, 6, 7, 8), (5, 9), (5, 6, 7), (9,)])
     # The second straddles the limit. Of the third, only tokens before the limit are asked.
-    requests = [Request(tuple(range(10, 10 + length)), answers) for length in (4, 30, 31, 60)]
+    requests = [ScoreRequest(tuple(range(10, 10 + length)), answers) for length in (4, 30, 31, 60)]
     requests[2] = requests[2]._replace(places=np.array([0, 4]))
     for together in (requests, *([request] for request in requests)):
         assert_reads_as_naive(lm, together, open_model(lm).read(together))

@@ -9,7 +9,7 @@ from probing import pretrained
 
 from lm_eval_kprobe import KprobeError, load_model
 from lm_eval_kprobe.harness.adapters import open_model
-from lm_eval_kprobe.models.local import packing
+from lm_eval_kprobe.models.local import prefix_tree
 from lm_eval_kprobe.models.queries import Gap, Sentence
 
 ANSWERS = ("Paris", "South America", "South Africa", "Ouagadougou", "a")
@@ -73,7 +73,7 @@ def test_self_check_catches_a_kernel_that_ignores_the_mask():
 
 @pytest.mark.parametrize("family", UNPACKED)
 def test_self_check_alone_would_catch_what_the_configuration_tells(family, monkeypatch):
-    monkeypatch.setattr(packing, "_design_obstacle", lambda _: None)
+    monkeypatch.setattr(prefix_tree, "_design_obstacle", lambda _: None)
     lm = tiny.lm(family)
     assert_equals_naive(lm, SHORT)
     assert fallback(lm)

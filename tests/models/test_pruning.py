@@ -14,7 +14,7 @@ from probing import load_task, noise, relation, run_probe
 from lm_eval_kprobe import evaluate
 from lm_eval_kprobe.common import digest
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.harness.runners import runner_for
+from lm_eval_kprobe.harness.adapters import runner_for
 from lm_eval_kprobe.models.base import Origin
 from lm_eval_kprobe.models.engines.base import Engine, token_by_token
 from lm_eval_kprobe.models.engines.model import EngineModel

@@ -13,10 +13,9 @@ from transformers import AutoModelForCausalLM
 from lm_eval_kprobe import KprobeError, edit, load_model
 from lm_eval_kprobe.data.templates import Template
 from lm_eval_kprobe.harness.adapters import open_model
-from lm_eval_kprobe.models.encoders import TransformersEncoder
 from lm_eval_kprobe.models.local import cpu_kernels
 from lm_eval_kprobe.models.queries import Gap, Sentence
-from lm_eval_kprobe.models.tokens import context_tokeniser
+from lm_eval_kprobe.models.tokens import TransformersEncoder, context_tokeniser
 
 TRUNK = "New Fact: The city of Lyon lies in France.\n" * 12
 LONG = [Gap(f"{TRUNK}{subject} is in ", ("Asia", "South Africa")) for subject in ("Peru", "Kenya")]

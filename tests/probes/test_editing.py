@@ -17,10 +17,10 @@ from lm_eval_kprobe.editors import retrieval
 from lm_eval_kprobe.editors.demonstrations import apportion, drawn
 from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.models.auxiliary import AuxiliaryModel
-from lm_eval_kprobe.results.signature import Signature
-from lm_eval_kprobe.running.ranks import Ranks
+from lm_eval_kprobe.results.format import Signature
 from lm_eval_kprobe.running.runner import Runner
-from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.running.task_run import Ranks
+from lm_eval_kprobe.stats.metrics import Outcome
 
 
 def record(number, **changes):

@@ -6,7 +6,7 @@ import pytest
 from probing import ScriptedModel, fit_part, load_task, noise, relation, run_probe, run_task
 from scipy.special import log_softmax
 
-from lm_eval_kprobe.models.transcript import Transcript
+from lm_eval_kprobe.models.dry_run import DryRun
 from lm_eval_kprobe.probes.facts import asking, fitting
 from lm_eval_kprobe.probes.facts.ensemble import LamaEnsemble
 
@@ -142,7 +142,7 @@ def test_memory_does_not_grow_with_the_number_of_facts(fact_probe, monkeypatch):
         data = relation(test, prompts=PROMPTS, train=train)
         probe = fact_probe(LamaEnsemble, data, vocabulary=vocabulary)
         tracemalloc.start()
-        run_probe(probe, Transcript("causal"))
+        run_probe(probe, DryRun("causal"))
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return most
@@ -158,7 +158,7 @@ def test_memory_does_not_grow_with_the_number_of_facts(fact_probe, monkeypatch):
 )
 def test_each_published_prompt_set_runs_and_reports_the_manual_prompt(published, task):
     plan = load_task(task, relations=["P19"]).plan(limit=1)
-    probe, scorer = plan.task.probe, Transcript("masked")
+    probe, scorer = plan.task.probe, DryRun("masked")
     fit = fit_part(probe, scorer, "P19", plan.training["P19"])
     (outcome,) = probe.score(scorer, plan.items, fit)
     assert len(fit.chosen()["prompts"]) > 5

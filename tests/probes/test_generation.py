@@ -8,9 +8,9 @@ from typer.testing import CliRunner
 from lm_eval_kprobe import KprobeError
 from lm_eval_kprobe.cli import app
 from lm_eval_kprobe.models.base import Origin
+from lm_eval_kprobe.models.dry_run import DryRun
+from lm_eval_kprobe.models.generation import Generator, Reply
 from lm_eval_kprobe.models.text_only import TextOnlyModel
-from lm_eval_kprobe.models.transcript import Transcript
-from lm_eval_kprobe.models.writing import Reply, Writer
 from lm_eval_kprobe.probes.base import Fit
 
 MINI = ROOT / "lm_eval_kprobe" / "data" / "mini"
@@ -28,7 +28,7 @@ def scripted(rule, **more):
         replies = [rule(text) if text in asked else "Hello" for text in texts]
         return [reply if isinstance(reply, Reply) else Reply(reply) for reply in replies]
 
-    model = TextOnlyModel(Origin("scripted", writer=Writer(send, **more)), "it is scripted")
+    model = TextOnlyModel(Origin("scripted", generator=Generator(send, **more)), "it is scripted")
     model.asked = []
     return model
 
@@ -105,7 +105,7 @@ def test_published_facts_have_aliases_and_examples_from_the_training_facts(publi
 
 
 def test_ike_is_asked_in_the_prompt_that_is_scored():
-    ranked, transcript = load_task("kprobe_counterfact_ike", **EDITS).probe, Transcript("causal")
+    ranked, transcript = load_task("kprobe_counterfact_ike", **EDITS).probe, DryRun("causal")
     ranked.score(transcript, ranked.items, Fit())
     model = scripted(lambda _: "Nothing")
     result = run_task("kprobex_generate_ike", model, **EDITS)

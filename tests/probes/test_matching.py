@@ -2,17 +2,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lm_eval_kprobe.data.aliases import aliases_among, read_entity_names
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.models.writing import Reply
+from lm_eval_kprobe.data.lama import aliases_among, read_entity_names
+from lm_eval_kprobe.models.generation import Reply
 from lm_eval_kprobe.probes.generation.dual import chosen_sentence
-from lm_eval_kprobe.probes.generation.matching import (
-    Blank,
-    Matcher,
-    Reading,
-    abstains,
-    answer_line,
-)
+from lm_eval_kprobe.probes.generation.matching import Blank, Matcher, Reading, abstains, answer_line
 
 PLACES = Matcher(
     [

@@ -19,12 +19,12 @@ from lm_eval_kprobe.cli import app
 from lm_eval_kprobe.data.squad import Answer, Question
 from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.models.base import Origin
+from lm_eval_kprobe.models.dry_run import DryRun
+from lm_eval_kprobe.models.generation import Generator, Reply
 from lm_eval_kprobe.models.queries import Extract, Passage
-from lm_eval_kprobe.models.reading.windows import Window, best_extract
+from lm_eval_kprobe.models.reading.reader import Window, best_extract
 from lm_eval_kprobe.models.text_only import TextOnlyModel
-from lm_eval_kprobe.models.transcript import Transcript
-from lm_eval_kprobe.models.writing import Reply, Writer
-from lm_eval_kprobe.probes.reading.scoring import exact_match, overlap
+from lm_eval_kprobe.probes.reading.squad import exact_match, overlap
 
 ONE, TWO = "kprobex_squad1", "kprobex_squad2"
 FORGE = "The forge on the river closed in 1931. Ada Brook kept its wheel."
@@ -58,8 +58,8 @@ def writing(reply, window=None):
     def send(texts, decoding):
         return [Reply(reply(text)) for text in texts]
 
-    writer = Writer(send, count_tokens=lambda text: len(text.split()), window=window)
-    return TextOnlyModel(Origin("writer", writer=writer), "it only writes")
+    writer = Generator(send, count_tokens=lambda text: len(text.split()), window=window)
+    return TextOnlyModel(Origin("writer", generator=writer), "it only writes")
 
 
 @pytest.mark.parametrize(
@@ -241,7 +241,7 @@ def test_paraphrases_put_a_passage_word_in_and_the_surest_answer_counts(tmp_path
         "shed": Extract("1931", -3),
     }
 
-    class Reader(Transcript):
+    class Reader(DryRun):
         def __init__(self, variant):
             super().__init__("reader")
             self._answers = answers | {"forge": variant}

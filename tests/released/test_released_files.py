@@ -14,7 +14,7 @@ from results.stored_runs import kprobe
 from support import ROOT
 
 import lm_eval_kprobe
-from lm_eval_kprobe.results.signature import Signature
+from lm_eval_kprobe.results.format import Signature
 
 V1 = Path(__file__).parent / "v1"
 MODEL = "distilbert/distilgpt2"

@@ -9,14 +9,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest.mock import patch
 
+from more_itertools import map_reduce
+
 from lm_eval_kprobe.cli import main
 from lm_eval_kprobe.common import digest
-from lm_eval_kprobe.data.ordering import grouped
-from lm_eval_kprobe.results.format import ModelRecord, TaskRecord, sample_doc
-from lm_eval_kprobe.results.signature import Signature
+from lm_eval_kprobe.results.format import ModelRecord, Signature, TaskRecord, sample_doc
 from lm_eval_kprobe.stats.index import INDEX
-from lm_eval_kprobe.stats.metrics import Metric, estimate, with_skill
-from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.stats.metrics import Metric, Outcome, estimate, with_skill
 
 REAL_RUN = Path(__file__).parent / "run_v1"
 TIME = "2026-01-01T00-00-00.000000"
@@ -58,7 +57,7 @@ def write_run(folder, tasks, *, model=None, kind="causal", metrics=(ACC, FORGOTT
         signature = Signature(**asked | changes, items=digest(sorted(o.id for o in outcomes)))
         groups = {
             group: {"items": len(members)} | {m.name: estimate(m, members).value for m in metrics}
-            for group, members in grouped(outcomes, lambda outcome: outcome.group).items()
+            for group, members in map_reduce(outcomes, lambda outcome: outcome.group).items()
         }
         fields = {"partial": False, "own_files": {}, "counts": {}, "fits": {}, "seconds": 0}
         record = TaskRecord(

@@ -12,7 +12,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments, default_da
 
 from lm_eval_kprobe import KprobeCallback, KprobeError, evaluate, load_model
 from lm_eval_kprobe.probes.sentences.dual import Dual
-from lm_eval_kprobe.results.runs import read_run
+from lm_eval_kprobe.results.store import read_run
 
 TASKS = ["kprobex_mini_lama", "kprobex_mini_dual"]
 ACC = "eval_kprobex_mini_lama_acc"

@@ -4,10 +4,9 @@ import pytest
 from stored_runs import write_run
 
 from lm_eval_kprobe.results.notes import cautions
-from lm_eval_kprobe.results.runs import read_run
+from lm_eval_kprobe.results.store import read_run
 from lm_eval_kprobe.stats import standard
-from lm_eval_kprobe.stats.metrics import with_skill
-from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.stats.metrics import Outcome, with_skill
 
 
 @pytest.fixture

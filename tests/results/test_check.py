@@ -10,9 +10,9 @@ from stored_runs import kprobe
 from support import ROOT
 
 from lm_eval_kprobe import evaluate
-from lm_eval_kprobe.harness.named_model import NamedModel
+from lm_eval_kprobe.harness.loading import NamedModel
 from lm_eval_kprobe.probes.facts.single import SinglePromptProbe
-from lm_eval_kprobe.results.runs import read_run
+from lm_eval_kprobe.results.store import read_run
 
 PASS, FAIL, CANNOT_COMPARE, INCONCLUSIVE = range(4)
 ANSWERS = ("Paris", "turkey", "Answer")  # each is one token

@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 from stored_runs import ACC, FORGOTTEN, facts, kprobe, write_run
 
-from lm_eval_kprobe.results.report.entrants import read_field
+from lm_eval_kprobe.results.report.entries import read_report_data
 from lm_eval_kprobe.results.report.mistakes import Mistakes
-from lm_eval_kprobe.results.runs import read_run
+from lm_eval_kprobe.results.store import read_run
 
 
 @pytest.fixture
@@ -131,7 +131,7 @@ def test_errors_that_do_not_fit_are_dropped_evenly(tmp_path):
         tmp_path / "m", {"large": facts(0, 900), "small": facts(7, 10)}, metrics=[ACC]
     )
     mistakes = Mistakes()
-    read_field([read_run(folder)], ["*"], [mistakes.add])
+    read_report_data([read_run(folder)], ["*"], [mistakes.add])
     kept = mistakes.rows(["m"], room=5000)
     assert (len(mistakes), len(kept["small"])) == (903, 3)
     assert 4500 < len(json.dumps(kept, separators=(",", ":"))) < 5050

@@ -7,7 +7,7 @@ from probing import ScriptedModel, noise, run_task
 from stored_runs import REAL_RUN, kprobe
 
 from lm_eval_kprobe.results.migration import migrated_outcome
-from lm_eval_kprobe.results.runs import read_run
+from lm_eval_kprobe.results.store import read_run
 
 FEW_FACTS = {"relations": ["P176", "P30"], "test_facts": 15}
 TASKS = {

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 from stored_runs import facts, write_run
 
-from lm_eval_kprobe.results.report.entrants import read_field
+from lm_eval_kprobe.results.report.entries import read_report_data
 from lm_eval_kprobe.results.report.page import report_page
 from lm_eval_kprobe.results.report.provenance import provenance
-from lm_eval_kprobe.results.runs import Launch, read_run
+from lm_eval_kprobe.results.store import Launch, read_run
 
 
 @pytest.fixture
@@ -19,7 +19,7 @@ def run(tmp_path):
 
 
 def flags(run):
-    (command,) = provenance(*read_field([run], ["*"]).entrants).commands
+    (command,) = provenance(*read_report_data([run], ["*"]).entries).commands
     _, *words, _ = shlex.split(command)
     return dict(zip(words[::2], words[1::2], strict=True))
 

@@ -8,7 +8,7 @@ import pytest
 from stored_runs import ACC, COIN, facts, kprobe, suite_run, write_run
 
 from lm_eval_kprobe.results.report.page import report_page
-from lm_eval_kprobe.results.runs import read_run
+from lm_eval_kprobe.results.store import read_run
 from lm_eval_kprobe.stats.metrics import with_skill
 
 

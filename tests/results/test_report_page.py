@@ -9,7 +9,7 @@ from stored_runs import HOSTILE, REAL_RUN, facts, kprobe, suite_run, write_run
 from support import missing
 
 from lm_eval_kprobe.results.report.page import report_page
-from lm_eval_kprobe.results.runs import read_run
+from lm_eval_kprobe.results.store import read_run
 from lm_eval_kprobe.stats.standard import EDITED, UNEDITED
 
 OFFLINE = [

@@ -13,11 +13,10 @@ from lm_eval_kprobe.results.compare.stages import (
     can_be_sampled,
     default_tolerance,
     mixed_order,
-    plan_looks,
+    plan_stages,
     settle,
 )
-from lm_eval_kprobe.stats.metrics import Metric
-from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.stats.metrics import Metric, Outcome
 
 BY_RELATION = Metric("acc", "group_mean", headline=True, range=(0, 1))
 BY_ITEM = Metric("acc", headline=True, range=(0, 1))
@@ -33,14 +32,16 @@ def staged(rule, unscored=(), **candidates):
     }
     asked = []
 
-    def weigh_tasks(looks):
-        asked.append({task: look.items for task, look in looks.items()})
+    def weigh_tasks(stages):
+        asked.append({task: stage.items for task, stage in stages.items()})
         return {
-            task: [weigh(BY_RELATION, rule, before[: look.items], after[task][: look.items], look)]
-            for task, look in looks.items()
+            task: [
+                weigh(BY_RELATION, rule, before[: stage.items], after[task][: stage.items], stage)
+            ]
+            for task, stage in stages.items()
         }
 
-    plans = dict.fromkeys(candidates, plan_looks({("acc", None): rule}, 4000))
+    plans = dict.fromkeys(candidates, plan_stages({("acc", None): rule}, 4000))
     return settle(plans, weigh_tasks)[0], asked
 
 

@@ -12,7 +12,7 @@ from stored_runs import REAL_RUN, kprobe
 from support import ROOT
 
 from lm_eval_kprobe.results.compare.policy import read_policy
-from lm_eval_kprobe.results.runs import read_run
+from lm_eval_kprobe.results.store import read_run
 
 
 @pytest.fixture

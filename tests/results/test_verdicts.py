@@ -6,8 +6,7 @@ from dataclasses import replace
 import pytest
 from stored_runs import REAL_RUN, TIME, facts, kprobe, write_run
 
-from lm_eval_kprobe.stats.metrics import Metric, with_skill
-from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.stats.metrics import Metric, Outcome, with_skill
 
 PASS, FAIL, CANNOT_COMPARE, INCONCLUSIVE = range(4)
 ACC = Metric("acc", "group_mean", unit="fact", headline=True, range=(0, 1))

@@ -6,8 +6,7 @@ from scipy.stats import hmean, norm
 from lm_eval_kprobe.stats import standard
 from lm_eval_kprobe.stats.index import FAMILIES, INDEX, mean_interval, summary, task_skill
 from lm_eval_kprobe.stats.intervals import value_interval
-from lm_eval_kprobe.stats.metrics import with_skill
-from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.stats.metrics import Outcome, with_skill
 
 # How common a relation's answers are, and how the model guesses when it does not know.
 GOLDS = np.array([0.4, 0.25, 0.15, 0.1, 0.06, 0.04])

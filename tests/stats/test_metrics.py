@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn.metrics import f1_score, roc_auc_score
 
-from lm_eval_kprobe.stats.metrics import Metric, estimate
-from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.stats.metrics import Metric, Outcome, estimate
 
 
 def reduce(reducer, *columns, groups=None, golds=None):

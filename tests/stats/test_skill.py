@@ -23,8 +23,14 @@ from lm_eval_kprobe.stats.index import (
     task_skill,
 )
 from lm_eval_kprobe.stats.intervals import value_interval
-from lm_eval_kprobe.stats.metrics import Metric, chance_level, estimate, tabulate, with_skill
-from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.stats.metrics import (
+    Metric,
+    Outcome,
+    chance_level,
+    estimate,
+    tabulate,
+    with_skill,
+)
 from lm_eval_kprobe.stats.paired import paired_difference
 
 ACC, BLIND, *_, SKILL = with_skill(standard.LAMA)

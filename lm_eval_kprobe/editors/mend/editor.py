@@ -1,22 +1,24 @@
 """MEND as an editor. Its network is trained on first use, and kept."""
 
+import io
+import pickle
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
+from more_itertools import chunked, sliced
 from pydantic import Field
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from lm_eval_kprobe.common import KprobeError, digest, log
-from lm_eval_kprobe.data.cache import cache_folder, locked
+from lm_eval_kprobe.data.cache import cache_folder, locked, write_atomically
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.data.ordering import batched
 from lm_eval_kprobe.editors.cases import Cases, training_records
 from lm_eval_kprobe.editors.demonstrations import NewFact
-from lm_eval_kprobe.editors.mend.checkpoint import Checkpoint
 from lm_eval_kprobe.editors.mend.network import Rewriter, gradient_factors
 from lm_eval_kprobe.editors.mend.training import UNRELATED_TOKENS, Training
 from lm_eval_kprobe.editors.moment import TextOptions, ordinary_text
@@ -27,7 +29,54 @@ from lm_eval_kprobe.models.local.checksum import checksum
 from lm_eval_kprobe.models.local.weights import Weights
 from lm_eval_kprobe.options import Positive, Size
 
+_FORMAT_VERSION = 1
+_WAY_OUT = "Name another file as the option checkpoint, or delete this one to train anew."
+
 _SECONDS_BETWEEN_SAVES = 60
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    weights: str
+    """The hash of the model's weights."""
+    recipe: dict[str, Any]
+    """All else that decides the training, by what a message calls it."""
+
+    def write(self, step: int, network: torch.nn.Module, optimiser: torch.optim.Optimizer) -> None:
+        stored = {
+            "format_version": _FORMAT_VERSION,
+            "weights": self.weights,
+            "recipe": self.recipe,
+            "step": step,
+            "network": network.state_dict(),
+            "optimiser": optimiser.state_dict(),
+        }
+        torch.save(stored, content := io.BytesIO())
+        write_atomically(self.path, content.getvalue())
+
+    def read(self) -> dict[str, Any] | None:
+        """Return None if there is no file yet. Refuse one that belongs to another training."""
+        if not self.path.exists():
+            return None
+        try:
+            stored = dict(torch.load(self.path, map_location="cpu", weights_only=True))
+            version, weights, recipe = (stored[k] for k in ("format_version", "weights", "recipe"))
+        except (
+            *(EOFError, LookupError, OSError, RuntimeError, TypeError, ValueError),
+            pickle.UnpicklingError,
+        ) as error:
+            raise KprobeError(f"{self.path} is no whole MEND checkpoint. {_WAY_OUT}") from error
+        if version != _FORMAT_VERSION:
+            raise KprobeError(f"{self.path} is from a later release. Upgrade lm-eval-kprobe.")
+        if weights != self.weights:
+            raise KprobeError(
+                f"{self.path} was trained for other weights than this model's, or in another "
+                f"dtype. {_WAY_OUT}"
+            )
+        if others := [name for name, value in self.recipe.items() if recipe.get(name) != value]:
+            raise KprobeError(f"{self.path} was trained with other {', '.join(others)}. {_WAY_OUT}")
+        return stored
 
 
 class MendOptions(TextOptions):
@@ -71,7 +120,7 @@ class Mend(WeightEditor):
         assert self._trained
         matrices = [projection.weight.to(torch.float32, copy=True) for projection in projections]
         rows = [weights.answer_row(fact.prompt, fact.answer) for fact in facts]
-        for part in batched(rows, EDITS_PER_PASS):
+        for part in chunked(rows, EDITS_PER_PASS):
             found = gradient_factors(weights.batch(part), projections)
             with torch.no_grad():
                 for matrix, change in zip(matrices, self._trained[1].changes(found), strict=True):
@@ -115,7 +164,7 @@ class Mend(WeightEditor):
             "Training MEND on %d records, from step %d of %d. It is kept in %s.",
             *(len(self._records), steps.start, steps.stop, checkpoint.path),
         )
-        texts = [t for text in self._text.texts(weights) for t in batched(text, UNRELATED_TOKENS)]
+        texts = [t for text in self._text.texts(weights) for t in sliced(text, UNRELATED_TOKENS)]
         training = Training(weights, projections, self._records, texts, self.options.seed)
         if not stored:
             training.measure_statistics(rewriter)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lm_eval_kprobe.editors.projection import Projection, gradients
-from lm_eval_kprobe.models.local.batch import Batch
+from lm_eval_kprobe.models.local.weights import Batch
 
 _DEPTH = 2
 # Negative, so that the untrained edit is a step downhill.

@@ -14,9 +14,8 @@ from lm_eval_kprobe.data.ordering import hash_order
 from lm_eval_kprobe.editors.demonstrations import shuffled
 from lm_eval_kprobe.editors.mend.network import Factors, Rewriter, gradient_factors
 from lm_eval_kprobe.editors.projection import Projection, gradients
-from lm_eval_kprobe.models.local.batch import Batch
-from lm_eval_kprobe.models.local.rows import Row
-from lm_eval_kprobe.models.local.weights import Weights
+from lm_eval_kprobe.models.local.forward import Row
+from lm_eval_kprobe.models.local.weights import Batch, Weights
 
 EDITS_PER_STEP = 10
 UNRELATED_TOKENS = 12

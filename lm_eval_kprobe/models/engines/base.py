@@ -1,17 +1,17 @@
 """What an engine, a program that runs a causal model, can be asked."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from types import MappingProxyType
 
 import numpy as np
+from more_itertools import sliced
 
 from lm_eval_kprobe.common import KprobeError
-from lm_eval_kprobe.data.ordering import batched
 from lm_eval_kprobe.models.queries import Floats
 from lm_eval_kprobe.models.tokens import Tokens
 
-Question = tuple[Tokens, Tokens]
+TokenQuery = tuple[Tokens, Tokens]
 """A prefix and some tokens: those that may come next, or one answer's."""
 
 MOST_CHOSEN_TOKENS = 128
@@ -31,15 +31,15 @@ class Engine:
     """If so, an answer's whole score stands at its last token, and 0 at the others."""
     requests_sent = 0
 
-    def next_logprobs(self, questions: Sequence[Question]) -> list[Floats]:
+    def next_logprobs(self, questions: Sequence[TokenQuery]) -> list[Floats]:
         """Give each token's log-probability at the one position behind the prefix."""
         raise BadReplyError("it has no call for chosen tokens")
 
-    def answer_logprobs(self, questions: Sequence[Question]) -> list[Floats]:
+    def answer_logprobs(self, questions: Sequence[TokenQuery]) -> list[Floats]:
         """Give each token's log-probability behind the prefix and the tokens before it."""
         raise BadReplyError("it does not echo a prompt's log-probabilities")
 
-    def reference_logprobs(self, questions: Sequence[Question]) -> list[Floats]:
+    def reference_logprobs(self, questions: Sequence[TokenQuery]) -> list[Floats]:
         """Do that in the plainest way, for the other call to be checked against."""
         return self.answer_logprobs(questions)
 
@@ -48,21 +48,35 @@ class Engine:
         return type(self).answer_logprobs is not Engine.answer_logprobs
 
 
-def token_by_token(question: Question) -> list[Question]:
+def token_by_token(question: TokenQuery) -> list[TokenQuery]:
     prefix, answer = question
     return [(prefix + answer[:place], (token,)) for place, token in enumerate(answer)]
 
 
-def in_slices(questions: Sequence[Question], most_tokens: int) -> list[Question]:
+def in_slices(questions: Sequence[TokenQuery], most_tokens: int) -> list[TokenQuery]:
     """Split questions for an engine that takes only so many tokens in one."""
     return [
         (prefix, tuple(part))
         for prefix, tokens in questions
-        for part in batched(tokens, most_tokens)
+        for part in sliced(tokens, most_tokens)
     ]
 
 
-def regrouped(found: Iterable[Sequence[float]], questions: Sequence[Question]) -> list[Floats]:
+def regrouped(found: Iterable[Sequence[float]], questions: Sequence[TokenQuery]) -> list[Floats]:
     """Join what `in_slices` split."""
     scores = np.fromiter(chain.from_iterable(found), dtype=np.float64)
     return np.split(scores, np.cumsum([len(tokens) for _, tokens in questions])[:-1])
+
+
+class TotalsEngine(Engine):
+    gives_totals_only = True
+
+    def __init__(self, totals: Callable[[Sequence[TokenQuery]], Sequence[float]]) -> None:
+        self._totals = totals
+
+    def answer_logprobs(self, questions: Sequence[TokenQuery]) -> list[Floats]:
+        self.requests_sent += len(questions)
+        return [
+            np.append(np.zeros(len(answer) - 1), total)
+            for (_, answer), total in zip(questions, self._totals(questions), strict=True)
+        ]

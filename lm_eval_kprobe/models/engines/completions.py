@@ -5,13 +5,13 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+from more_itertools import chunked
 
-from lm_eval_kprobe.data.ordering import batched
 from lm_eval_kprobe.models.engines.base import (
     MOST_CHOSEN_TOKENS,
     BadReplyError,
     Engine,
-    Question,
+    TokenQuery,
     in_slices,
     regrouped,
 )
@@ -31,7 +31,7 @@ class CompletionsServer(Engine):
         self._batch = max(batch, _PROMPTS_PER_CALL) if engine.startswith("vllm") else batch
         self.settings = {"engine": engine}
 
-    def next_logprobs(self, questions: Sequence[Question]) -> list[Floats]:
+    def next_logprobs(self, questions: Sequence[TokenQuery]) -> list[Floats]:
         slices = in_slices(questions, MOST_CHOSEN_TOKENS)
         calls = list(self._calls(slices))
         self.requests_sent += len(slices)
@@ -39,13 +39,13 @@ class CompletionsServer(Engine):
         found = dict(zip(chain(*calls), chain(*replies), strict=True))
         return regrouped((found[question] for question in slices), questions)
 
-    def answer_logprobs(self, questions: Sequence[Question]) -> list[Floats]:
+    def answer_logprobs(self, questions: Sequence[TokenQuery]) -> list[Floats]:
         self.requests_sent += len(questions)
-        return list(chain(*self._client.each(self._echoed, list(batched(questions, self._batch)))))
+        return list(chain(*self._client.each(self._echoed, list(chunked(questions, self._batch)))))
 
-    def _calls(self, questions: Sequence[Question]) -> Iterator[list[Question]]:
+    def _calls(self, questions: Sequence[TokenQuery]) -> Iterator[list[TokenQuery]]:
         """Bring long lists together with their like, and leave the others in their order."""
-        call: list[Question] = []
+        call: list[TokenQuery] = []
         tokens: set[int] = set()
         for question in sorted(questions, key=lambda q: q[1] if len(q[1]) > _JOINED_TOKENS else ()):
             joined = tokens.union(question[1])
@@ -58,7 +58,7 @@ class CompletionsServer(Engine):
             tokens = joined
         yield call
 
-    def _chosen(self, call: Sequence[Question]) -> list[list[float]]:
+    def _chosen(self, call: Sequence[TokenQuery]) -> list[list[float]]:
         tokens = sorted({token for _, own in call for token in own})
         prompts = [prefix for prefix, _ in call]
         try:
@@ -72,7 +72,7 @@ class CompletionsServer(Engine):
                 "it ignores logprob_token_ids (vLLM has them from 0.26), or gives no numbers"
             ) from error
 
-    def _echoed(self, call: Sequence[Question]) -> list[Floats]:
+    def _echoed(self, call: Sequence[TokenQuery]) -> list[Floats]:
         try:
             replies = self._post([prefix + answer for prefix, answer in call], echo=True)
             found = []

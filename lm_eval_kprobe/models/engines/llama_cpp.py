@@ -3,15 +3,17 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain, starmap, takewhile
 from typing import Any
 
 import numpy as np
+from more_itertools import chunked
 from scipy.special import logsumexp
 
-from lm_eval_kprobe.data.ordering import batched
-from lm_eval_kprobe.models.engines.base import BadReplyError, Engine, Question, token_by_token
+from lm_eval_kprobe.models.engines.base import BadReplyError, Engine, TokenQuery, token_by_token
 from lm_eval_kprobe.models.engines.client import Client
+from lm_eval_kprobe.models.generation import Decoding, Generator, Reply
 from lm_eval_kprobe.models.queries import Floats
 from lm_eval_kprobe.models.tokens import ANCHOR, TextEncoder, Tokens
 
@@ -20,6 +22,9 @@ _MOST_FORCED_TOKENS = 6
 _FORCE = 1000
 # No token has this number, and the server passes numbers through its tokenizer unchanged.
 _SEPARATOR = -1
+
+# llama-server shows this template, its own, for a file that has none.
+_STAND_IN_TEMPLATE = "{%- for message in messages -%}\n  {{- '<|im_start|>' + message.role"
 
 
 class LlamaEncoder(TextEncoder):
@@ -58,14 +63,14 @@ class LlamaServer(Engine):
         )
         ((self._any_word,),) = self.encoder.encode([ANCHOR])
 
-    def next_logprobs(self, questions: Sequence[Question]) -> list[Floats]:
+    def next_logprobs(self, questions: Sequence[TokenQuery]) -> list[Floats]:
         self._learn_pieces({token for _, tokens in questions for token in tokens})
         self.requests_sent += sum(len(t) if self._can_force(t) else 1 for _, t in questions)
         # Each slot remembers its last prompt, so each gets a run of neighbours.
-        runs = list(batched(questions, math.ceil(len(questions) / self._client.in_flight)))
+        runs = list(chunked(questions, math.ceil(len(questions) / self._client.in_flight)))
         return list(chain(*self._client.each(lambda run: list(starmap(self._next, run)), runs)))
 
-    def reference_logprobs(self, questions: Sequence[Question]) -> list[Floats]:
+    def reference_logprobs(self, questions: Sequence[TokenQuery]) -> list[Floats]:
         return [
             np.concatenate([self._from_all(*step) for step in token_by_token(question)])
             for question in questions
@@ -110,3 +115,34 @@ class LlamaServer(Engine):
                 "tokens"
             ]:
                 self._is_text[entry["id"]] = isinstance(entry["piece"], str)
+
+
+def llama_generator(client: Client, properties: Mapping[str, Any]) -> Generator:
+    """`properties` are llama-server's. Other servers of GGUF files have none, and get raw text."""
+    if not properties:
+        return Generator(partial(_write, client))
+    encoder, template = LlamaEncoder(client), properties.get("chat_template")
+
+    def as_turn(prompt: str) -> str:
+        return encoder.render_chat([{"role": "user", "content": prompt}], {})
+
+    return Generator(
+        partial(_write, replace(client, in_flight=properties["total_slots"])),
+        as_turn=as_turn if template and not template.startswith(_STAND_IN_TEMPLATE) else None,
+        count_tokens=lambda text: len(encoder.opening + encoder.encode_special(text)),
+        window=properties["default_generation_settings"]["n_ctx"],
+        special_tokens=set(filter(None, (properties["bos_token"], properties["eos_token"]))),
+    )
+
+
+def _write(client: Client, texts: Sequence[str], decoding: Decoding) -> list[Reply]:
+    settings = {"max_tokens": decoding.max_tokens, "stop": decoding.stop}
+    greedy = {"temperature": 0, "repeat_penalty": 1}
+
+    def ask(text: str) -> Reply:
+        (choice,) = client.post("/v1/completions", {"prompt": text, **settings, **greedy})[
+            "choices"
+        ]
+        return Reply(choice["text"], cut_off=choice["finish_reason"] == "length")
+
+    return client.each(ask, texts)

@@ -7,14 +7,14 @@ from itertools import chain, compress
 from operator import not_
 
 import numpy as np
+from more_itertools import chunked
 from transformers import PreTrainedModel
 
 from lm_eval_kprobe.common import KprobeError
-from lm_eval_kprobe.data.ordering import batched
-from lm_eval_kprobe.models.answers import Request
+from lm_eval_kprobe.models.answers import ScoreRequest
 from lm_eval_kprobe.models.base import Capability, Origin
 from lm_eval_kprobe.models.causal import CausalModel
-from lm_eval_kprobe.models.engines.base import BadReplyError, Engine, Question, token_by_token
+from lm_eval_kprobe.models.engines.base import BadReplyError, Engine, TokenQuery, token_by_token
 from lm_eval_kprobe.models.engines.self_check import has_fast_call, require_no_positive
 from lm_eval_kprobe.models.local.checksum import checksum
 from lm_eval_kprobe.models.queries import Bools, Floats, Gap
@@ -42,7 +42,7 @@ class EngineModel(CausalModel):
         prefix: Tokens,
         length: int,
         module: PreTrainedModel | None = None,
-        is_greedy: Callable[[Sequence[Question]], list[bool]] | None = None,
+        is_greedy: Callable[[Sequence[TokenQuery]], list[bool]] | None = None,
     ) -> None:
         """`length` is the most tokens that the engine holds, with the one that it generates.
 
@@ -80,7 +80,7 @@ class EngineModel(CausalModel):
     def weights_hash(self) -> str | None:
         return None if self._module is None else checksum(self._module)
 
-    def read(self, requests: Sequence[Request]) -> list[Floats]:
+    def read(self, requests: Sequence[ScoreRequest]) -> list[Floats]:
         before = self._engine.requests_sent
         by_node = [self._is_cheaper_by_node(request) for request in requests]
         nodes = iter(self._by_node(list(compress(requests, by_node))))
@@ -88,7 +88,7 @@ class EngineModel(CausalModel):
         self.requests_sent += self._engine.requests_sent - before
         return [next(nodes if is_by_node else answers) for is_by_node in by_node]
 
-    def _is_cheaper_by_node(self, request: Request) -> bool:
+    def _is_cheaper_by_node(self, request: ScoreRequest) -> bool:
         if not (self.can_prune and self._engine.scores_answers):
             return self.can_prune
         if request.input_length + 2 > self._length:
@@ -98,7 +98,7 @@ class EngineModel(CausalModel):
         node = _REQUEST_COST + min(_UNCACHED_TOKENS, request.input_length)
         return context + len(np.unique(request.stems)) * node < by_answer
 
-    def _by_node(self, requests: Sequence[Request]) -> list[Floats]:
+    def _by_node(self, requests: Sequence[ScoreRequest]) -> list[Floats]:
         wanted: defaultdict[Tokens, dict[int, float]] = defaultdict(dict)
         cells = []
         for request in requests:
@@ -117,7 +117,7 @@ class EngineModel(CausalModel):
             wanted[prefix].update(zip(tokens, found.tolist(), strict=True))
         return [np.array([node[token] for node, token in own]) for own in cells]
 
-    def _by_answer(self, requests: Sequence[Request]) -> list[Floats]:
+    def _by_answer(self, requests: Sequence[ScoreRequest]) -> list[Floats]:
         pairs = [[(r.context, answer) for answer in r.answers.answers] for r in requests]
         questions = sorted(set(chain.from_iterable(pairs)))
         found = dict(_in_calls(self._engine.answer_logprobs, questions))
@@ -128,9 +128,9 @@ class EngineModel(CausalModel):
 
 
 def _in_calls(
-    call: Callable[[Sequence[Question]], list[Floats]], questions: Sequence[Question]
-) -> Iterator[tuple[Question, Floats]]:
-    for part in batched(questions, _QUESTIONS_PER_CALL):
+    call: Callable[[Sequence[TokenQuery]], list[Floats]], questions: Sequence[TokenQuery]
+) -> Iterator[tuple[TokenQuery, Floats]]:
+    for part in chunked(questions, _QUESTIONS_PER_CALL):
         try:
             found = call(part)
             require_no_positive(np.concatenate(found))

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
+from more_itertools import chunked
 
-from lm_eval_kprobe.data.ordering import batched
 from lm_eval_kprobe.models.base import Model, Origin
 from lm_eval_kprobe.models.engines.base import BadReplyError
 from lm_eval_kprobe.models.engines.self_check import require_log_probabilities, without_scores
@@ -26,8 +26,8 @@ from lm_eval_kprobe.models.tokens import (
     split_trailing_space,
 )
 
-Pair = tuple[str, str]
-Loglikelihood = Callable[[Sequence[Pair]], Sequence[float]]
+ContextAndAnswer = tuple[str, str]
+Loglikelihood = Callable[[Sequence[ContextAndAnswer]], Sequence[float]]
 
 _REQUESTS_PER_CALL = 4096
 
@@ -77,7 +77,7 @@ class TextRequestModel(Model):
     def settings(self) -> dict[str, str]:
         return {"scorer": "harness", "window": str(self._window), **super().settings()}
 
-    def _plan(self, gap: Gap) -> tuple[list[Pair], list[int] | None, int]:
+    def _plan(self, gap: Gap) -> tuple[list[ContextAndAnswer], list[int] | None, int]:
         """Return the gap's requests, its answers' token counts and its longest input."""
         text, space = split_trailing_space(gap.before)
         if self.encoder is None:
@@ -107,12 +107,12 @@ class TextRequestModel(Model):
         if self._window is not None and length > self._window:
             raise too_long(text, length, self._window)
 
-    def _ask(self, groups: Sequence[Sequence[Pair]]) -> list[Floats]:
+    def _ask(self, groups: Sequence[Sequence[ContextAndAnswer]]) -> list[Floats]:
         distinct = list(dict.fromkeys(pair for group in groups for pair in group))
         for pair in distinct:
             require_plain_text("".join(pair), self._special_tokens)
-        answers: dict[Pair, float] = {}
-        for chunk in batched(distinct, _REQUESTS_PER_CALL):
+        answers: dict[ContextAndAnswer, float] = {}
+        for chunk in chunked(distinct, _REQUESTS_PER_CALL):
             answers.update(zip(chunk, self._loglikelihood(chunk), strict=True))
         if distinct and not self.requests_sent:
             self._check(list(answers.values()))
@@ -127,5 +127,5 @@ class TextRequestModel(Model):
             raise without_scores(self.name, error) from error
 
 
-def _pairs(gap: Gap, cut: int) -> list[Pair]:
+def _pairs(gap: Gap, cut: int) -> list[ContextAndAnswer]:
     return [(gap.before[:cut], gap.before[cut:] + answer) for answer in gap.answers]

@@ -11,7 +11,7 @@ from lm_eval_kprobe.models.engines.base import (
     MOST_CHOSEN_TOKENS,
     BadReplyError,
     Engine,
-    Question,
+    TokenQuery,
     in_slices,
     regrouped,
 )
@@ -27,7 +27,7 @@ class Vllm(Engine):
         dtype = str(llm.llm_engine.model_config.dtype).removeprefix("torch.")
         self.settings = {"engine": f"vllm {version('vllm')}", "dtype": dtype}
 
-    def next_logprobs(self, questions: Sequence[Question]) -> list[Floats]:
+    def next_logprobs(self, questions: Sequence[TokenQuery]) -> list[Floats]:
         slices = in_slices(questions, MOST_CHOSEN_TOKENS)
         try:
             outputs = self._generate([(p, {"logprob_token_ids": list(ids)}) for p, ids in slices])
@@ -39,7 +39,7 @@ class Vllm(Engine):
             raise BadReplyError(f"it has no working logprob_token_ids ({error!r:.80})") from error
         return regrouped(found, questions)
 
-    def answer_logprobs(self, questions: Sequence[Question]) -> list[Floats]:
+    def answer_logprobs(self, questions: Sequence[TokenQuery]) -> list[Floats]:
         outputs = self._generate([(p + answer, {"prompt_logprobs": 0}) for p, answer in questions])
         return [
             np.array([output.prompt_logprobs[i][t].logprob for i, t in enumerate(answer, len(p))])

@@ -1,22 +1,259 @@
-"""One pass of rows through a model, with the output layer run only where it is read."""
+"""One forward pass: its rows of tokens, its KV cache, and the scores that are read from it."""
 
 import inspect
-from collections.abc import Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from itertools import accumulate, pairwise
+from typing import Any, Self
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from lm_eval_kprobe.models.local.cpu_kernels import faster_kernels
-from lm_eval_kprobe.models.local.device import input_device, upload
-from lm_eval_kprobe.models.local.narrowing import Selection, narrowed_layers
-from lm_eval_kprobe.models.local.output_layer import OutputLayer
-from lm_eval_kprobe.models.local.past import Past
-from lm_eval_kprobe.models.local.rows import Row
-from lm_eval_kprobe.models.queries import Ints
+from lm_eval_kprobe.models.queries import Bools, Floats, Ints
+from lm_eval_kprobe.models.tokens import Tokens
+
+# transformers renamed it within version 5.
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+
+# What decoders and BERT's family call a block's MLP, and its attention's query and output.
+_OWN_POSITION_ONLY = {"mlp", "intermediate", "output", "query", "q_proj", "o_proj", "c_proj"}
+
+_HALF = (torch.float16, torch.bfloat16)
+
+
+def input_device(model: PreTrainedModel) -> torch.device:
+    """A model whose first layers are offloaded gives "meta" as its device, and runs on another."""
+    hooks = (getattr(part, "_hf_hook", None) for part in model.modules())
+    runs_on = (getattr(hook, "execution_device", None) for hook in hooks)
+    if model.device.type == "meta":
+        return torch.device(next((device for device in runs_on if device is not None), "meta"))
+    return torch.device(model.device)
+
+
+def upload(numbers: Ints, device: torch.device) -> torch.Tensor:
+    tensor = torch.from_numpy(numbers)
+    if device.type == "cuda":  # a copy from ordinary memory would wait for every earlier pass
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+@dataclass(frozen=True)
+class Row:
+    """One input sequence, and the question "how likely is this target at this column?"."""
+
+    tokens: Sequence[int]
+    columns: Ints
+    targets: Ints
+    depths: Sequence[int] | None = None
+    """Set if the row is a tree in depth-first order: each token's distance from its root."""
+    parent: int | None = None
+    """The number of the row that this one continues, from the state that the model cached."""
+
+    @staticmethod
+    def continuing(context: Tokens, answer: Tokens) -> "Row":
+        """Ask a causal model for each token of an answer."""
+        columns = len(context) - 1 + np.arange(len(answer))
+        return Row(context + answer[:-1], columns, np.array(answer))
+
+    def first_read(self) -> "Row":
+        """Keep only the first question of a plain row, and the tokens that it needs."""
+        return Row(self.tokens[: self.columns[0] + 1], self.columns[:1], self.targets[:1])
+
+
+ANY_ROW = Row.continuing(tuple(range(10, 18)), (0,))
+"""For self-checks in which the words do not matter."""
+
+
+@dataclass(frozen=True)
+class Readout:
+    """For each token that was asked for, its score and whether no other token has a higher."""
+
+    logprobs: Floats
+    is_greedy: Bools
+
+    @staticmethod
+    def join(parts: Sequence["Readout"]) -> "Readout":
+        return Readout(
+            np.concatenate([part.logprobs for part in parts]),
+            np.concatenate([part.is_greedy for part in parts]),
+        )
+
+    def take(self, order: Ints) -> "Readout":
+        return Readout(self.logprobs[order], self.is_greedy[order])
+
+    def split(self, sizes: Sequence[int]) -> list["Readout"]:
+        spans = pairwise(accumulate(sizes, initial=0))
+        return [Readout(self.logprobs[a:b], self.is_greedy[a:b]) for a, b in spans]
+
+
+@dataclass(frozen=True)
+class KvCache:
+    name: str
+    """The argument under which the model takes its cache."""
+    cache: Any
+    length: int
+    """The number of tokens behind each of the cache's lines."""
+
+    @staticmethod
+    def left_by(output: Any, length: int) -> "KvCache":
+        for name in _CACHE_NAMES:
+            if name in output:
+                return KvCache(name, output[name], length)
+        raise ValueError("the model returns no cache")
+
+    def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yield what the cache's layers hold for their lines, each under the name of its kind."""
+        for layer in getattr(self.cache, "layers", ()):
+            for kind, field in vars(layer).items():
+                for value in field.values() if isinstance(field, dict) else (field,):
+                    if isinstance(value, torch.Tensor) and value.dim() > 1:
+                        yield kind, value
+
+    def branch(self, lines: Sequence[int], device: torch.device) -> Self:
+        """Return a copy with the given lines, which may repeat. A pass uses up its copy."""
+        # Reordering replaces these tensors, so they need not be copied first.
+        cache = deepcopy(self.cache, {id(tensor): tensor for _, tensor in self.tensors()})
+        cache.reorder_cache(upload(np.array(lines), device))
+        return replace(self, cache=cache)
+
+
+class Selection:
+    def __init__(self, rows: Ints, columns: Ints) -> None:
+        """Columns count from the right, since prompt tuning adds positions on the left."""
+        self._cells = np.stack([rows, columns])
+        self._uploaded: dict[torch.device, tuple[Tensor, ...]] = {}
+
+    def on(self, device: torch.device) -> tuple[Tensor, ...]:
+        if device not in self._uploaded:  # a model's layers may lie on several
+            self._uploaded[device] = tuple(upload(self._cells, device))
+        return self._uploaded[device]
+
+    def of(self, states: Tensor) -> Tensor:
+        return states[self.on(states.device)]
+
+
+def is_plain(layer: nn.Module | None) -> bool:
+    """Tell a linear layer from a quantised or adapted one, which may not even have a `weight`."""
+    weight = getattr(layer, "weight", None)
+    return (
+        type(layer) in (nn.Linear, Conv1D)
+        and type(weight) is nn.Parameter
+        and weight.is_floating_point()
+        and not hasattr(layer, "quantization_scheme")
+    )
+
+
+def blocks(model: PreTrainedModel) -> nn.ModuleList:
+    """Return the model's stack of layers, or an empty one if it has no such thing."""
+    depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    stacks = (m for m in model.get_decoder().modules() if isinstance(m, nn.ModuleList))
+    return next((stack for stack in stacks if len(stack) == depth), nn.ModuleList())
+
+
+def final_layers(model: PreTrainedModel) -> list[nn.Module]:
+    """Return the last block's plain linear layers whose results no other position reads."""
+    return [
+        module
+        for block in blocks(model)[-1:]
+        for name, module in block.named_modules()
+        if _OWN_POSITION_ONLY.intersection(name.split(".")) and is_plain(module)
+    ]
+
+
+@contextmanager
+def narrowed_layers(layers: Sequence[nn.Module], selection: Selection) -> Iterator[None]:
+    """Make linear layers compute only the selected positions, and give zero at the others."""
+    shapes: dict[nn.Module, torch.Size] = {}
+
+    def before(layer: nn.Module, args: tuple[Tensor, ...]) -> Tensor | None:
+        if args[0].dim() != 3:
+            return None
+        shapes[layer] = args[0].shape[:2]
+        return selection.of(args[0])
+
+    def after(layer: nn.Module, _: object, output: Tensor) -> Tensor:
+        if layer not in shapes:
+            return output
+        whole = output.new_zeros((*shapes.pop(layer), output.shape[-1]))
+        whole[selection.on(whole.device)] = output
+        return whole
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(before))
+            hooks.enter_context(layer.register_forward_hook(after))
+        yield
+
+
+class OutputLayer:
+    """Serves any number of passes, as long as the weights stay as they are."""
+
+    def __init__(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
+        self._layer: Any = model.get_output_embeddings()
+        # Half-precision logits often tie. A quantised, adapted, sharded or offloaded layer keeps
+        # its own code all the same.
+        self._widens = (
+            dtype in _HALF
+            and is_plain(self._layer)
+            and not self._layer.weight.is_meta
+            and len(self._layer.weight) == model.config.get_text_config().vocab_size
+        )
+
+    @contextmanager
+    def narrowed(self, selection: Selection) -> Iterator[list[Tensor]]:
+        """Compute only the selected positions.
+
+        Hooks keep whatever the model does to its logits afterwards, such as soft-capping. The
+        yielded list stays empty if the model does not call the layer on a batch of rows.
+        """
+        selected: list[Tensor] = []
+
+        def before(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor | None:
+            if args[0].dim() != 3:
+                return None
+            selected.append(selection.of(args[0]))
+            return selected[0][None, :0] if self._widens else selected[0][None]
+
+        def after(*_: object) -> Tensor | None:
+            return self._wide_logits(selected[0])[None] if self._widens and selected else None
+
+        with ExitStack() as hooks:
+            if self._layer is not None:
+                hooks.enter_context(self._layer.register_forward_pre_hook(before))
+                hooks.enter_context(self._layer.register_forward_hook(after))
+            yield selected
+
+    def _wide_logits(self, states: Tensor) -> Tensor:
+        weight, bias = self._layer.weight, self._layer.bias
+        with torch.autocast(weight.device.type, enabled=False):
+            if not torch.is_grad_enabled() and _gives_float32(weight.device, weight.dtype):
+                logits = torch.mm(states.to(weight), weight.T, out_dtype=torch.float32)
+            else:
+                logits = states.to(self._wide_weight) @ self._wide_weight.T
+        return logits if bias is None else logits.add_(bias)
+
+    @cached_property
+    def _wide_weight(self) -> Tensor:
+        weight: Tensor = self._layer.weight
+        return weight.float()
+
+
+@cache
+def _gives_float32(device: torch.device, dtype: torch.dtype) -> bool:
+    """Tell whether a half-precision product can keep its float32 sums, as CUDA's can."""
+    ones = torch.ones((8, 8), device=device, dtype=dtype)
+    try:
+        torch.mm(ones, ones, out_dtype=torch.float32)
+    except (RuntimeError, TypeError):  # another device, or a torch before 2.8
+        return False
+    return dtype in _HALF
 
 
 @dataclass(frozen=True)
@@ -25,7 +262,7 @@ class Pass:
     """In float32, for the distinct columns that are read."""
     places: Ints
     """Each read's line of the logits."""
-    past: Past | None
+    kv_cache: KvCache | None
 
 
 class Forward:
@@ -44,10 +281,12 @@ class Forward:
         self._model, self._autocast, self._final_layers = model, autocast, final_layers
         self._output_layer = OutputLayer(model, autocast or model.dtype)
 
-    def __call__(self, rows: Sequence[Row], past: Past | None = None, keep: bool = False) -> Pass:
-        """Go on from `past`, which has a line for each row. `keep` needs rows of one length."""
+    def __call__(
+        self, rows: Sequence[Row], kv_cache: KvCache | None = None, keep: bool = False
+    ) -> Pass:
+        """Go on from `kv_cache`, which has a line for each row. `keep` needs rows of one length."""
         model, width = self._model, max(len(row.tokens) for row in rows)
-        start = past.length if past else 0
+        start = kv_cache.length if kv_cache else 0
         read = np.concatenate([number * width + row.columns for number, row in enumerate(rows)])
         cells, places = np.unique(read, return_inverse=True)
         if not len(cells):  # some kernels take no empty input
@@ -55,8 +294,8 @@ class Forward:
         selection = Selection(cells // width, cells % width - width)
         mostly_unread = 2 * len(cells) < len(rows) * width
         tokens = _padded([row.tokens for row in rows], width, input_device(model))
-        if past or keep:
-            inputs = _continuing(model, len(rows), range(start, start + width), past)
+        if kv_cache or keep:
+            inputs = _continuing(model, len(rows), range(start, start + width), kv_cache)
         else:
             inputs = _layout(model, rows, width) | ({"use_cache": False} if self.causal else {})
         with (
@@ -69,7 +308,9 @@ class Forward:
         ):
             output = model(input_ids=tokens, **inputs)
         logits = output.logits[0] if selected else selection.of(output.logits)
-        return Pass(logits.float(), places, Past.left_by(output, start + width) if keep else None)
+        return Pass(
+            logits.float(), places, KvCache.left_by(output, start + width) if keep else None
+        )
 
 
 def takes_positions(model: PreTrainedModel) -> bool:
@@ -86,10 +327,10 @@ def _padded(sequences: Sequence[Sequence[int]], width: int, device: torch.device
 
 
 def _continuing(
-    model: PreTrainedModel, rows: int, positions: range, past: Past | None
+    model: PreTrainedModel, rows: int, positions: range, kv_cache: KvCache | None
 ) -> dict[str, Any]:
     """No mask is needed, since padding on the right reaches no score."""
-    inputs = {"use_cache": True} | ({past.name: past.cache} if past else {})
+    inputs = {"use_cache": True} | ({kv_cache.name: kv_cache.cache} if kv_cache else {})
     if takes_positions(model):  # not every model counts on from its cache
         inputs["position_ids"] = upload(np.tile(positions, (rows, 1)), input_device(model))
     return inputs

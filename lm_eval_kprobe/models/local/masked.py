@@ -9,10 +9,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.models.answers import AnswerTokens, answer_tokeniser
 from lm_eval_kprobe.models.base import Model, Origin
-from lm_eval_kprobe.models.encoders import TransformersEncoder
+from lm_eval_kprobe.models.local.forward import Readout, Row
 from lm_eval_kprobe.models.local.network import Network
-from lm_eval_kprobe.models.local.rows import Readout, Row
-from lm_eval_kprobe.models.memory import UNKNOWN
 from lm_eval_kprobe.models.queries import (
     Floats,
     Gap,
@@ -26,7 +24,8 @@ from lm_eval_kprobe.models.queries import (
     require_tokens,
     too_long,
 )
-from lm_eval_kprobe.models.tokens import ANCHOR, Tokens, split_trailing_space
+from lm_eval_kprobe.models.score_cache import UNKNOWN
+from lm_eval_kprobe.models.tokens import ANCHOR, Tokens, TransformersEncoder, split_trailing_space
 
 # The tokens left of a gap, its answers, and the tokens right of it.
 _Frame = tuple[Tokens, AnswerTokens, Tokens]
@@ -66,7 +65,9 @@ class MaskedModel(Model):
         frames = self._frames(gaps)
         # Prompts that differ only in spacing or case often become the same tokens.
         distinct = dict(zip(frames, gaps, strict=True))
-        known = {frame: self._memory.scores(frame[1], frame[0], frame[2]) for frame in distinct}
+        known = {
+            frame: self._score_cache.scores(frame[1], frame[0], frame[2]) for frame in distinct
+        }
         rows, filling = [], []
         for frame, gap in distinct.items():
             left, answers, right = frame

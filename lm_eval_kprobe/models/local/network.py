@@ -2,22 +2,28 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from itertools import chain
 
 import numpy as np
 import torch
 from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
+from more_itertools import map_reduce
 from transformers import PreTrainedModel
 
 from lm_eval_kprobe.common import KprobeError, log
-from lm_eval_kprobe.data.ordering import grouped
 from lm_eval_kprobe.models.local.checksum import checksum
-from lm_eval_kprobe.models.local.device import input_device, upload
-from lm_eval_kprobe.models.local.forward import Forward, Pass
-from lm_eval_kprobe.models.local.narrowing import final_layers
-from lm_eval_kprobe.models.local.past import Past
-from lm_eval_kprobe.models.local.quantised import quantisation, unquantised_size
-from lm_eval_kprobe.models.local.rows import ANY_ROW, Readout, Row
+from lm_eval_kprobe.models.local.forward import (
+    ANY_ROW,
+    Forward,
+    KvCache,
+    Pass,
+    Readout,
+    Row,
+    final_layers,
+    input_device,
+    upload,
+)
 from lm_eval_kprobe.models.queries import Ints
 
 DEFAULT_TOKENS_PER_PASS = 1024
@@ -26,6 +32,21 @@ _CACHED_TOKENS_PER_TOKEN = 8
 # As a share of the largest logit.
 _ROUNDING = {torch.float16: 2e-3, torch.bfloat16: 2e-2}
 _FULL_PRECISION_ROUNDING = 1e-5
+
+
+def quantisation(model: PreTrainedModel) -> str | None:
+    """Return the name of the method, if the model is quantised."""
+    if not (config := getattr(model.config, "quantization_config", None)):
+        return None
+    method = (config if isinstance(config, dict) else vars(config)).get("quant_method", "unknown")
+    return str(getattr(method, "value", method))
+
+
+def unquantised_size(model: PreTrainedModel) -> int:
+    """Count the original's parameters, since packed weights and their scales would miscount."""
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    with torch.device("meta"):
+        return int(type(base)(deepcopy(base.config)).num_parameters())
 
 
 @contextmanager
@@ -89,7 +110,7 @@ class Network:
             if self._final_layers is None:
                 self._final_layers = self._checked_final_layers(causal)
             forward = self.forward(causal, self._final_layers)
-            following = grouped(range(len(rows)), lambda index: rows[index].parent)
+            following = map_reduce(range(len(rows)), lambda index: rows[index].parent)
             batches, scores = zip(
                 *self._passes(forward, rows, following, [None], None), strict=True
             )
@@ -114,22 +135,24 @@ class Network:
         rows: Sequence[Row],
         following: Mapping[int | None, Sequence[int]],
         parents: Sequence[int | None],
-        past: Past | None,
+        kv_cache: KvCache | None,
     ) -> Iterator[tuple[list[int], torch.Tensor]]:
-        """Run all that follows the parents, which are the lines of `past`. Yield rows' scores."""
+        """Run the rows that continue the parents in `kv_cache`, and yield their scores."""
         line_of = {row: line for line, parent in enumerate(parents) for row in following[parent]}
-        for keep, alike in grouped(line_of, following.__contains__).items():
+        for keep, alike in map_reduce(line_of, following.__contains__).items():
             waiting = sorted(alike, key=lambda index: -len(rows[index].tokens))
             # Padding on the right cannot reach a causal model's scores, but it spoils its state.
             # A masked model may leak.
             least_share = 0.75 if forward.causal and not keep else 1
             while waiting:
                 width = len(rows[waiting[0]].tokens)
-                load = width + (_state_load(past) if past or keep else 0)
+                load = width + (_state_load(kv_cache) if kv_cache or keep else 0)
                 fitting = waiting[: max(1, self._tokens_per_pass // load)]
                 batch = [i for i in fitting if len(rows[i].tokens) >= least_share * width]
                 lines = [line_of[index] for index in batch]
-                done = self._attempt(forward, [rows[index] for index in batch], past, lines, keep)
+                done = self._attempt(
+                    forward, [rows[index] for index in batch], kv_cache, lines, keep
+                )
                 if done is None:
                     self._halve(len(batch), width, load)
                     continue
@@ -140,12 +163,19 @@ class Network:
                 del done  # or its state would stay in memory during the next pass
 
     def _attempt(
-        self, forward: Forward, rows: list[Row], past: Past | None, lines: list[int], keep: bool
-    ) -> tuple[torch.Tensor, Past | None] | None:
+        self,
+        forward: Forward,
+        rows: list[Row],
+        kv_cache: KvCache | None,
+        lines: list[int],
+        keep: bool,
+    ) -> tuple[torch.Tensor, KvCache | None] | None:
         """Return None if memory runs out."""
         try:
-            done = forward(rows, past and past.branch(lines, input_device(self.module)), keep)
-            return _scores(done, np.concatenate([row.targets for row in rows])), done.past
+            done = forward(
+                rows, kv_cache and kv_cache.branch(lines, input_device(self.module)), keep
+            )
+            return _scores(done, np.concatenate([row.targets for row in rows])), done.kv_cache
         except RuntimeError as error:
             if isinstance(error, torch.OutOfMemoryError) or should_reduce_batch_size(error):
                 return None
@@ -170,9 +200,11 @@ class Network:
         return []
 
 
-def _state_load(past: Past | None) -> int:
+def _state_load(kv_cache: KvCache | None) -> int:
     """Estimate the memory that a row's cached state takes, in tokens of a pass."""
-    return _TOKENS_PER_RUNNING_STATE + (past.length if past else 0) // _CACHED_TOKENS_PER_TOKEN
+    return (
+        _TOKENS_PER_RUNNING_STATE + (kv_cache.length if kv_cache else 0) // _CACHED_TOKENS_PER_TOKEN
+    )
 
 
 def _scores(done: Pass, targets: Ints) -> torch.Tensor:

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from more_itertools import interleave_longest, map_reduce
+
 from lm_eval_kprobe.common import log
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.data.ordering import dealt, grouped, round_robin, unique_ids
+from lm_eval_kprobe.data.ordering import interleave_groups, unique_ids
 from lm_eval_kprobe.data.triples import (
     PublishedSplit,
     Triple,
@@ -54,7 +56,8 @@ def as_items(triples: Sequence[Triple]) -> list[Item[Triple]]:
         Item(name, t.relation, f"({t.head}, {t.relation}, {t.tail})", verdict(t.is_true), t)
         for name, t in zip(ids, triples, strict=True)
     )
-    return round_robin(map(dealt, grouped(items, lambda item: item.gold).values()))
+    by_label = map(interleave_groups, map_reduce(items, lambda item: item.gold).values())
+    return list(interleave_longest(*by_label))
 
 
 def verdict(is_true: bool | None) -> str:

@@ -18,7 +18,7 @@ from lm_eval_kprobe.probes.commonsense.base import (
     verdict,
 )
 from lm_eval_kprobe.stats import standard
-from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.stats.metrics import Outcome
 
 
 class LikelihoodOptions(SentenceOptions):

@@ -9,27 +9,28 @@ from pathlib import Path
 from statistics import fmean
 
 import numpy as np
+from more_itertools import interleave_longest
 
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.lama import read_common_vocabulary
-from lm_eval_kprobe.data.ordering import hash_order, round_robin
+from lm_eval_kprobe.data.ordering import hash_order
 from lm_eval_kprobe.data.triples import read_known_triples, read_own_triples
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.queries import Floats, Gap, Ranking, Scores
 from lm_eval_kprobe.options import FileOptions, HowMany, first
 from lm_eval_kprobe.probes.base import Fit, Item, Probe, Setup
 from lm_eval_kprobe.probes.candidates import (
-    Answers,
     Candidates,
+    CandidateSource,
     answer_scores,
+    contenders,
     leaders,
     logp,
     per_token,
     ranks,
 )
-from lm_eval_kprobe.probes.pruning import contenders
 from lm_eval_kprobe.stats import standard
-from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.stats.metrics import Outcome
 from lm_eval_kprobe.wording.patterns import Form, Wording, read_patterns
 
 _CANDIDATES = 1000
@@ -44,7 +45,7 @@ _OPPOSITES = (
 
 class TailOptions(FileOptions):
     triples: Path | None = None
-    answers: Answers = "typed"
+    answers: CandidateSource = "typed"
     test_heads: HowMany = 200
 
 
@@ -92,7 +93,8 @@ class TailProbe(Probe[Queries]):
                 self._tails[triple.relation][triple.head].add(triple.tail)
                 self._uses[triple.relation][triple.tail] += 1
         self._commonest_overall = _commonest(sum(self._uses.values(), Counter()))
-        self.items = round_robin(self._items(relations) for relations in self._groups())
+        by_relation = (self._items(relations) for relations in self._groups())
+        self.items = list(interleave_longest(*by_relation))
 
     @abstractmethod
     def _groups(self) -> Iterable[Sequence[str]]: ...

@@ -10,14 +10,13 @@ from pydantic import BeforeValidator, create_model
 
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.data.scripts import space_after
-from lm_eval_kprobe.editors.base import Edit, Editor
+from lm_eval_kprobe.data.text import space_after
+from lm_eval_kprobe.editors.base import EDITORS, Edit, Editor
 from lm_eval_kprobe.editors.cases import Cases
-from lm_eval_kprobe.editors.registry import EDITORS
 from lm_eval_kprobe.models.base import Model
+from lm_eval_kprobe.models.dry_run import DryRun
 from lm_eval_kprobe.models.edited import EditedModel
 from lm_eval_kprobe.models.queries import Floats, Gap, Scores
-from lm_eval_kprobe.models.transcript import Transcript
 from lm_eval_kprobe.options import Options
 from lm_eval_kprobe.probes.base import Probe, RecordT
 
@@ -70,7 +69,7 @@ class EditingProbe(Probe[RecordT]):
         self.batch_size = 32 if self.editor.only_adds_context else 1
 
     def check(self, model: Model) -> None:
-        if not isinstance(model, Transcript):
+        if not isinstance(model, DryRun):
             self.editor.check(model)
 
     def plugins(self) -> list[type]:

@@ -6,16 +6,16 @@ from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
+from more_itertools import chunked, map_reduce
 
 from lm_eval_kprobe.data.edits import EditRecord, fill, read_wrong_relations
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.data.ordering import batched, grouped
 from lm_eval_kprobe.editors.base import Edit, NoEdit
 from lm_eval_kprobe.editors.cases import COUNTERFACT, BatchOptions, CaseOptions, load_cases
 from lm_eval_kprobe.editors.demonstrations import NewFact
 from lm_eval_kprobe.models.base import Model
+from lm_eval_kprobe.models.dry_run import DryRun
 from lm_eval_kprobe.models.queries import Floats, Gap
-from lm_eval_kprobe.models.transcript import Transcript
 from lm_eval_kprobe.options import Options
 from lm_eval_kprobe.probes.base import Fit, Item, Setup
 from lm_eval_kprobe.probes.candidates import logp, readable, winner
@@ -27,14 +27,15 @@ from lm_eval_kprobe.probes.edits.base import (
     joined,
     question,
 )
-from lm_eval_kprobe.probes.edits.measures import MeasureOptions, Measures
-from lm_eval_kprobe.probes.edits.metrics import editing_metrics
-from lm_eval_kprobe.probes.edits.side_effects import (
+from lm_eval_kprobe.probes.edits.measures import (
+    MeasureOptions,
+    Measures,
     SideEffectOptions,
+    editing_metrics,
     forgetting,
     over_editing,
 )
-from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.stats.metrics import Outcome
 
 OLD, NEW = 0, -1
 
@@ -89,7 +90,7 @@ class CounterFact(EditingProbe[EditRecord]):
         return read_wrong_relations(inputs.published("ike/relations.jsonl"))
 
     def check(self, model: Model) -> None:
-        if not isinstance(model, Transcript):
+        if not isinstance(model, DryRun):
             self._measures.check(model)
         super().check(model)
 
@@ -106,7 +107,7 @@ class CounterFact(EditingProbe[EditRecord]):
         tested = {item.id for item in items}
         in_order = [item for item in self.items if item.id in tested]
         size = len(items) if self._options.sequential else self._options.edits_at_once
-        return list(batched(in_order, size))
+        return list(chunked(in_order, size))
 
     def score(self, model: Model, items: Sequence[Item[EditRecord]], fit: Fit) -> list[Outcome]:
         records = [item.record for item in items]
@@ -115,10 +116,10 @@ class CounterFact(EditingProbe[EditRecord]):
         before = {r.id: scores.means[0] for r, scores in zip(with_old, scored, strict=True)}
         answers = [
             own
-            for asked in batched(self._edits_to_make(records), self.batch_size)
+            for asked in chunked(self._edits_to_make(records), self.batch_size)
             for own in ask_under_edits(model, self.editor, asked)
         ]
-        by_case = batched(answers, len(answers) // len(items))
+        by_case = chunked(answers, len(answers) // len(items))
         clashes = _contradicted(records) if self._combines and self._edits else set()
         return [
             self._judge(model, item, own, before.get(item.id), item.id in clashes)
@@ -231,7 +232,7 @@ class KnowEdit(CounterFact):
 
 def _contradicted(records: Sequence[EditRecord]) -> set[str]:
     """Find the cases whose prompt another of these cases gives another new answer."""
-    alike = grouped(records, lambda record: record.prompt).values()
+    alike = map_reduce(records, lambda record: record.prompt).values()
     return {r.id for own in alike if len({r.new for r in own}) > 1 for r in own}
 
 

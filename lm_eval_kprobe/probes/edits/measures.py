@@ -1,25 +1,39 @@
-"""The measures that are harder to please, and cost more passes."""
+"""The metrics of an edit: which a file of edits allows, side effects, and the stricter measures."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import partial
 from statistics import fmean
 from typing import Annotated, Literal, get_args
 
 import numpy as np
+from more_itertools import map_reduce
 from pydantic import BeforeValidator, Field
 
-from lm_eval_kprobe.common import KprobeError, digest
+from lm_eval_kprobe.common import KprobeError, digest, log
 from lm_eval_kprobe.data.edits import Consequence, EditRecord
-from lm_eval_kprobe.data.ordering import grouped
-from lm_eval_kprobe.data.scripts import UNSPACED, space_after
+from lm_eval_kprobe.data.text import UNSPACED, space_after
 from lm_eval_kprobe.models.base import Capability, Model
 from lm_eval_kprobe.models.edited import EditedModel
-from lm_eval_kprobe.models.queries import Gap
+from lm_eval_kprobe.models.queries import Floats, Gap
 from lm_eval_kprobe.options import Options, expecting
 from lm_eval_kprobe.probes.edits.base import Findings, Quiz, question
 from lm_eval_kprobe.probes.generation.matching import words
+from lm_eval_kprobe.stats import standard
+from lm_eval_kprobe.stats.metrics import Metric
+
+_NEEDING_OLD = ("es", "em", "ps", "pm", "score", "prob_drop", "forgotten")
+_OVER_EDITING = ("cka", "cka_false")
+_WITHOUT_OLD = tuple(
+    Metric(name, unit="case", range=(0.0, 1.0), label=label, description=description)
+    for name, label, description in [
+        ("p_new", "new answer", "The new answer's probability per token."),
+        ("p_new_reworded", "new answer, reworded", "The same when the question is reworded."),
+    ]
+)
 
 Measure = Literal["ns_primed", "es_generated", "ps_generated", "portability", "fluency"]
 MEASURES: tuple[Measure, ...] = get_args(Measure)
@@ -34,6 +48,59 @@ _SPARE_TOKENS = 3
 _SAMPLED_TOKENS = 100
 _SAMPLED_FROM = 5
 _WORD = re.compile(rf"[^\W{UNSPACED}]+|\S")
+
+
+def editing_metrics(
+    tested: Sequence[EditRecord],
+    measures: Collection[str],
+    *,
+    edited: bool,
+    wrong_relations: Collection[str] | None,
+) -> list[Metric]:
+    """Warn of those that are left out. Without `wrong_relations`, none are expected."""
+    lacking: dict[str, tuple[str, ...]] = {}
+    if not any(record.old for record in tested):
+        lacking["old answers"] = _NEEDING_OLD if edited else (*_NEEDING_OLD, "logp")
+    if not any(record.paraphrases for record in tested):
+        lacking["paraphrases"] = ("ps", "pm", "score", "p_new_reworded", "ps_generated")
+    if not any(record.neighbours for record in tested):
+        lacking["neighbours"] = ("ns", "nm", "score", "ns_primed")
+    if not any(record.consequences for record in tested):
+        lacking["portability questions"] = ("portability",)
+    offered = [
+        *(standard.EDITED if edited else standard.UNEDITED),
+        *(() if all(record.old for record in tested) else _WITHOUT_OLD),
+        *(metric for metric in standard.STRICTER if metric.name in measures),
+    ]
+    if wrong_relations is None:
+        offered = [metric for metric in offered if metric.name not in _OVER_EDITING]
+    elif not any(record.relation in wrong_relations for record in tested):
+        lacking["known wrong relations"] = _OVER_EDITING
+    kept = {metric.name: metric for metric in offered}
+    for what, names in lacking.items():
+        if gone := [name for name in names if kept.pop(name, None)]:
+            log.warning("The edits have no %s, so %s are left out.", what, ", ".join(gone))
+    choices = ("score", "es", "p_new") if edited else ("ns",)
+    headline = next((name for name in choices if name in kept), None)
+    return [replace(metric, headline=name == headline) for name, metric in kept.items()]
+
+
+class SideEffectOptions(Options):
+    cka_threshold: Annotated[float, Field(gt=0)] = 1.0
+
+
+def forgetting(old_before: float, old_after: float) -> dict[str, float]:
+    """Compare the old answer's mean token log-probabilities."""
+    before, after = math.exp(old_before), math.exp(old_after)
+    return {"prob_drop": before - after, "forgotten": float(after < before / 2)}
+
+
+def over_editing(new: float, under_wrong: Sequence[Floats], threshold: float) -> dict[str, float]:
+    """Compare the new answer's score with those that it has under wrong relations, if any."""
+    if not under_wrong:
+        return {}
+    log_mean = np.logaddexp.reduce(np.concatenate(under_wrong)) - math.log(len(under_wrong))
+    return {"log_cka": new - log_mean, "cka_false": float(new - log_mean < math.log(threshold))}
 
 
 def _listed(value: object) -> object:
@@ -119,7 +186,7 @@ def _portability(record: EditRecord, model: Model) -> Findings:
         "portability_blank": len(record.consequences) - len(asked),
     }
     ranks = model.ranks_first([question(c.prompt, c.answer) for c in asked])
-    kinds = grouped(zip(asked, ranks, strict=True), lambda pair: pair[0].kind)
+    kinds = map_reduce(zip(asked, ranks, strict=True), lambda pair: pair[0].kind)
     shares = {kind: fmean(first.mean() for _, first in own) for kind, own in kinds.items()}
     values = {"portability": fmean(shares.values())} if shares else {}
     return Findings(values, counts, {"portability": shares})

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Sequence
 
+from more_itertools import chunked
+
 from lm_eval_kprobe.data.edits import Chain, read_chains
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.data.ordering import batched, dealt
+from lm_eval_kprobe.data.ordering import interleave_groups
 from lm_eval_kprobe.editors.base import Edit
 from lm_eval_kprobe.editors.cases import Cases
 from lm_eval_kprobe.editors.demonstrations import NewFact
@@ -21,7 +23,7 @@ from lm_eval_kprobe.probes.edits.base import (
     question,
 )
 from lm_eval_kprobe.stats import standard
-from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.stats.metrics import Outcome
 
 
 class TempLama(EditingProbe[Chain]):
@@ -29,7 +31,7 @@ class TempLama(EditingProbe[Chain]):
 
     def __init__(self, setup: Setup, options: Options, inputs: Inputs) -> None:
         chains = read_chains(inputs)
-        self.items = dealt(
+        self.items = interleave_groups(
             Item(chain.id, chain.relation, f"{chain.question} ___", _by_year(chain.answers), chain)
             for chain in chains
         )
@@ -41,7 +43,7 @@ class TempLama(EditingProbe[Chain]):
 
     def score(self, model: Model, items: Sequence[Item[Chain]], fit: Fit) -> list[Outcome]:
         asked = [edit for item in items for edit in _edits(item.record)]
-        answers = batched(ask_under_edits(model, self.editor, asked), 2)
+        answers = chunked(ask_under_edits(model, self.editor, asked), 2)
         return [self._judge(model, item, *own) for item, own in zip(items, answers, strict=True)]
 
     def _judge(

@@ -18,7 +18,7 @@ Needed = tuple[Sequence[int], Unsettled]
 
 
 @dataclass(frozen=True)
-class Question:
+class FactQuery:
     subject: str
     prompts: Sequence[Prompt]
     answers: tuple[str, ...]
@@ -75,10 +75,10 @@ class Asker:
         answers: tuple[str, ...],
     ) -> Floats:
         """Return log P(answer | subject, prompt), indexed [subject, prompt, answer]."""
-        questions = [Question(subject, prompts, answers) for subject in subjects]
+        questions = [FactQuery(subject, prompts, answers) for subject in subjects]
         return np.array([scores for scores, _ in self.tables(model, questions)])
 
-    def tables(self, model: Model, questions: Sequence[Question]) -> list[tuple[Floats, Floats]]:
+    def tables(self, model: Model, questions: Sequence[FactQuery]) -> list[tuple[Floats, Floats]]:
         """Return each one's (prompt x answer) scores, and the mean token log-probabilities."""
         gaps = [question.gaps() for question in questions]
         if self.scoring == "cloze":

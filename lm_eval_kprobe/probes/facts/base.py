@@ -1,24 +1,28 @@
 """What the probes of relational facts share: options, items and candidates."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
+from more_itertools import chunked, interleave_longest
 from pydantic import AfterValidator, Field
 
-from lm_eval_kprobe.common import KprobeError
-from lm_eval_kprobe.data.facts import Fact, Prompt, Relation
-from lm_eval_kprobe.data.ordering import batched, hash_order, round_robin, unique_ids
+from lm_eval_kprobe.common import KprobeError, log
+from lm_eval_kprobe.data.facts import Fact, Prompt, Relation, UnknownRelationError, select_relations
+from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.data.ordering import hash_order, listing, unique_ids
+from lm_eval_kprobe.data.own_facts import read_facts
+from lm_eval_kprobe.data.prompt_sets import PromptSet, read_prompts
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.queries import Bools, Floats, Pll
 from lm_eval_kprobe.options import FileOptions, HowMany, expecting, first
 from lm_eval_kprobe.probes.base import Fit, Item, Probe
-from lm_eval_kprobe.probes.candidates import Answers, Candidates, logp
-from lm_eval_kprobe.probes.facts.asking import Asker, Question, Scoring
-from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.probes.candidates import Candidates, CandidateSource, logp
+from lm_eval_kprobe.probes.facts.asking import Asker, FactQuery, Scoring
+from lm_eval_kprobe.stats.metrics import Outcome
 from lm_eval_kprobe.stats.standard import is_cued
 
 _Relations = Annotated[
@@ -33,6 +37,10 @@ _Relations = Annotated[
 JudgeNeeds = Callable[[Sequence[int], Floats, Bools], Bools]
 """From the golds' places, bounds and which are exact, to the cells that a judge needs exact."""
 
+ReadPublished = Callable[[Collection[str] | None], list[Relation]]
+# It stands in the results file where a relation's prompt would, and is never asked.
+_OWN_WORDS = Prompt("(each fact's own sentence on [X] and [Y])")
+
 
 class RelationOptions(FileOptions):
     facts: Path | None = None
@@ -43,7 +51,7 @@ class RelationOptions(FileOptions):
 
 
 class LamaOptions(RelationOptions):
-    answers: Answers = "typed"
+    answers: CandidateSource = "typed"
     scoring: Scoring = "cloze"
 
 
@@ -59,14 +67,14 @@ class Asked(NamedTuple):
     prompts: Sequence[Prompt]
     candidates: Candidates
 
-    def question(self, unsettled: JudgeNeeds | None) -> Question:
+    def question(self, unsettled: JudgeNeeds | None) -> FactQuery:
         item, prompts, candidates = self
         golds = [candidates.index[item.gold]] if item.gold in candidates.index else []
         # The rules for pruning take each name for a candidate of its own.
         needed = None
         if unsettled and not candidates.has_aliases:
             needed = golds, partial(unsettled, golds)
-        return Question(item.record.subject, prompts, candidates.names, needed)
+        return FactQuery(item.record.subject, prompts, candidates.names, needed)
 
 
 class FactProbe(Probe[Fact]):
@@ -89,10 +97,11 @@ class FactProbe(Probe[Fact]):
             self.needs = ("scores", "tokenizer")
         # Relations are scored one after the other, and with `vocab` all have the same words.
         self._candidates_among = Candidates.remembering_last()
-        self.items = round_robin(
+        by_relation = (
             first(hash_order(as_items(relation, relation.test), lambda i: i.id), test_facts)
             for relation in relations
         )
+        self.items = list(interleave_longest(*by_relation))
 
     def part(self, item: Item[Fact]) -> str:
         return item.group
@@ -122,7 +131,7 @@ class FactProbe(Probe[Fact]):
 
     def _candidates(self, model: Model, relation: str, own: tuple[str, ...] = ()) -> Candidates:
         """Return the relation's candidates, or else a fact's `own`."""
-        answers: Answers = "vocab" if self._vocabulary and not own else "typed"
+        answers: CandidateSource = "vocab" if self._vocabulary and not own else "typed"
         words, known = own or self._words(relation), self._relations[relation].aliases
         aliases = tuple((word, known[word]) for word in words if word in known) if known else ()
         return self._candidates_among(model, words, answers, aliases)
@@ -141,7 +150,7 @@ class FactProbe(Probe[Fact]):
         questions = [one.question(unsettled) for one in asked]
         largest = max((question.size for question in questions), default=1)
         step = min(max(1, self._asker.scores_per_call // largest), self.batch_size)
-        for batch, some in zip(batched(asked, step), batched(questions, step), strict=True):
+        for batch, some in zip(chunked(asked, step), chunked(questions, step), strict=True):
             for one, tables in zip(batch, self._asker.tables(model, some), strict=True):
                 yield one, *one.candidates.by_word(*tables)
 
@@ -191,3 +200,68 @@ def as_items(relation: Relation, facts: Sequence[Fact]) -> list[Item[Fact]]:
         )
         for name, fact in zip(ids, facts, strict=True)
     ]
+
+
+def load_relations(
+    published: ReadPublished,
+    inputs: Inputs,
+    options: RelationOptions,
+    seed: int | None = None,
+) -> list[Relation]:
+    """`seed` divides facts that name no split, for probes that need some to fit on."""
+    relations, layout = options.relations, options.layout()
+    own_prompts = None
+    if options.prompts:
+        own_layout = layout.for_prompts() if options.facts else layout
+        own_prompts = read_prompts(options.prompts, inputs, own_layout)
+    if not options.facts:
+        if own_prompts is None:
+            return published(relations)
+        named = None if "" in own_prompts.relations() else own_prompts.relations()
+        found = published(relations or named)
+        prompts = {r.name: _own_prompts(r.name, own_prompts) for r in found}
+        return [replace(r, manual=prompts[r.name][0], prompts=prompts[r.name][1]) for r in found]
+
+    facts = read_facts(options.facts, inputs, seed, layout.for_facts() if own_prompts else layout)
+    names = select_relations(facts, relations)
+    unworded = [name for name in names if not all(fact.prompt for fact in facts[name].test)]
+    if own_prompts is None:
+        found = _published_prompts(published, unworded) if unworded else []
+        prompts = {r.name: (r.manual, r.prompts) for r in found}
+    else:
+        if idle := sorted(set(own_prompts.relations()) - {"", *facts}):
+            log.warning("Prompts for relations without facts are unused: %s.", listing(idle))
+        prompts = {name: _own_prompts(name, own_prompts) for name in unworded}
+    if worded := [name for name in names if name not in prompts]:
+        log.info("The facts of %s are asked in their own words.", listing(worded))
+        prompts |= dict.fromkeys(worded, (_OWN_WORDS, ()))
+    return [
+        Relation(
+            *(name, manual, facts[name].test, all_prompts, facts[name].train),
+            answer_list=facts[name].answers,
+            aliases=facts[name].aliases,
+            untested=facts[name].untested,
+        )
+        for name, (manual, all_prompts) in prompts.items()
+    ]
+
+
+def _own_prompts(relation: str, prompt_set: PromptSet) -> tuple[Prompt, tuple[Prompt, ...]]:
+    """Return a relation's manual prompt, and all its prompts."""
+    if not (prompts := prompt_set.of(relation)):
+        raise KprobeError(
+            f"No prompt is given for the relation {relation!r}; there are some for "
+            f"{listing(prompt_set.relations())}. Add one, or leave it out with `relations`."
+        )
+    return prompts[0], prompts
+
+
+def _published_prompts(published: ReadPublished, names: Collection[str]) -> list[Relation]:
+    try:
+        return published(names)
+    except UnknownRelationError as error:
+        raise KprobeError(
+            f"There is no published prompt for {listing(error.names)}. Give a file of prompts, "
+            'such as "[X] was founded in [Y].", as `prompts`, or give each fact a sentence '
+            "with a gap, or a question."
+        ) from error

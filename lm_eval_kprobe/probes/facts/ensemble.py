@@ -22,7 +22,13 @@ from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.queries import Bools, Floats
 from lm_eval_kprobe.options import HowMany, first
 from lm_eval_kprobe.probes.base import Item, Measured, Measurement, Setup
-from lm_eval_kprobe.probes.candidates import LEADERS, Candidates, leaders
+from lm_eval_kprobe.probes.candidates import (
+    LEADERS,
+    Candidates,
+    contenders,
+    contenders_of_sum,
+    leaders,
+)
 from lm_eval_kprobe.probes.facts.asking import Asker
 from lm_eval_kprobe.probes.facts.base import (
     Asked,
@@ -30,18 +36,19 @@ from lm_eval_kprobe.probes.facts.base import (
     FactProbe,
     LamaOptions,
     as_items,
+    load_relations,
 )
 from lm_eval_kprobe.probes.facts.fitting import (
+    RankedPrompt,
+    SavedFit,
     TrainingScores,
     accuracies,
     optimal_weights,
+    read_fit,
     weighted_sum,
 )
-from lm_eval_kprobe.probes.facts.loading import load_relations
-from lm_eval_kprobe.probes.facts.saved_fit import RankedPrompt, SavedFit, read_fit
-from lm_eval_kprobe.probes.pruning import contenders, contenders_of_sum
 from lm_eval_kprobe.stats import standard
-from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.stats.metrics import Outcome
 
 
 class EnsembleSetup(Setup):
@@ -68,6 +75,7 @@ class LamaEnsemble(FactProbe):
     setup_type = EnsembleSetup
     options_type = EnsembleOptions
     fit_type = Ensemble
+    shares_fit = True
     metrics = standard.ENSEMBLE
     batch_size = 32
 

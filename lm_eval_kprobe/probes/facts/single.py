@@ -11,18 +11,17 @@ from lm_eval_kprobe.data.lama import read_bear, read_common_vocabulary, read_min
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.queries import Bools, Floats
 from lm_eval_kprobe.probes.base import Fit, Item, Measured, Setup
-from lm_eval_kprobe.probes.candidates import LEADERS, Candidates, leaders
+from lm_eval_kprobe.probes.candidates import LEADERS, Candidates, contenders, leaders, rivals
 from lm_eval_kprobe.probes.facts.asking import Asker
 from lm_eval_kprobe.probes.facts.base import (
     Coverage,
     FactProbe,
     LamaOptions,
     RelationOptions,
+    load_relations,
 )
-from lm_eval_kprobe.probes.facts.loading import load_relations
-from lm_eval_kprobe.probes.pruning import contenders, rivals
 from lm_eval_kprobe.stats import standard
-from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.stats.metrics import Outcome
 
 
 class OnePrompt(Coverage):

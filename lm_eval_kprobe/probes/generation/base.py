@@ -14,11 +14,12 @@ from lm_eval_kprobe.common import KprobeError, shipped_folder
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.templates import Template
 from lm_eval_kprobe.models.base import Capability, Model
-from lm_eval_kprobe.models.writing import DEFAULT_MAX_TOKENS, Decoding, Reply
+from lm_eval_kprobe.models.generation import DEFAULT_MAX_TOKENS, Decoding, Reply
 from lm_eval_kprobe.options import Options, Positive
 from lm_eval_kprobe.probes.base import Fit, Item, Probe, RecordT
 from lm_eval_kprobe.probes.generation.matching import abstains, answer_line
-from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.stats import standard
+from lm_eval_kprobe.stats.metrics import Metric, Outcome
 
 _CHARACTERS_PER_TOKEN = 4
 # Fewer replies may all be empty by chance.
@@ -60,13 +61,13 @@ class ReplyProbe(Probe[RecordT]):
         return True
 
     def decoding(self, model: Model) -> Decoding:
-        return model.writer.for_answers(self.options.max_tokens, self.options.chat)
+        return model.generator.for_answers(self.options.max_tokens, self.options.chat)
 
     def check(self, model: Model) -> None:
         self.decoding(model)
 
     def describe_cost(self, model: Model, items: Sequence[Item[RecordT]]) -> str:
-        writer, decoding = model.writer, self.decoding(model)
+        writer, decoding = model.generator, self.decoding(model)
         count = writer.count_tokens or (lambda text: len(text) // _CHARACTERS_PER_TOKEN)
         lengths = [
             count(writer.as_sent(prompt, decoding))
@@ -83,8 +84,8 @@ class ReplyProbe(Probe[RecordT]):
         asked = [self.questions(model, item) for item in items]
         prompts = [prompt for questions in asked for prompt in questions.prompts]
         for prompt in prompts:
-            model.writer.require_plain_text(prompt)
-        replies = iter(model.writer.write(prompts, self.decoding(model)))
+            model.generator.require_plain_text(prompt)
+        replies = iter(model.generator.write(prompts, self.decoding(model)))
         return [
             self._outcome(item, questions, list(islice(replies, len(questions.prompts))))
             for item, questions in zip(items, asked, strict=True)
@@ -131,3 +132,34 @@ def load_template(inputs: Inputs, own: Path | None, shipped: str, **marks: objec
         if isinstance(mark, str) and mark not in text:
             raise KprobeError(f"{file.name} must print {variable}, and does not.")
     return template
+
+
+def _like(ranked: Sequence[Metric], name: str, **changes: Any) -> Metric:
+    return replace(next(metric for metric in ranked if metric.name == name), **changes)
+
+
+FACTS = (
+    *standard.fact_accuracy(
+        _like(standard.LAMA, "acc", description="How often the reply is the right answer.")
+    ),
+    _like(standard.LAMA, "acc_macro"),
+    _like(standard.LAMA, "acc_filtered"),
+)
+
+# Among all that a model could write, guessing never finds the new answer.
+EDITS = tuple(
+    _like(standard.EDITED, name, chance=chance, **({"description": text} if text else {}))
+    for name, chance, text in [
+        ("es", 0.0, "How often the reply is the new answer."),
+        ("ps", 0.0, "How often the reply to a reworded question is the new answer."),
+        ("ns", None, "How often the reply for another, similar subject is not the new answer."),
+        ("score", 0.0, ""),
+    ]
+)
+
+# A question is right only if both of its orders are.
+DUAL = (
+    _like(standard.DUAL, "acc", chance=1 / 4),
+    _like(standard.DUAL, "acc_dual", chance=1 / 4),
+    _like(standard.DUAL, "acc_both", chance=1 / 16),
+)

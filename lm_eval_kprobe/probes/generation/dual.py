@@ -4,21 +4,22 @@ import re
 from collections.abc import Sequence
 from typing import get_args
 
+from more_itertools import interleave_longest
+
 from lm_eval_kprobe.data.choices import Choice
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.data.ordering import round_robin
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.probes.base import Item, Setup
 from lm_eval_kprobe.probes.generation.base import (
+    DUAL,
     Questions,
     ReplyOptions,
     ReplyProbe,
     load_template,
 )
 from lm_eval_kprobe.probes.generation.matching import contains, words
-from lm_eval_kprobe.probes.generation.metrics import DUAL
-from lm_eval_kprobe.probes.sentences.dual import Dual, DualOptions, DualSetup, Pair
-from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.probes.sentences.dual import Dual, DualOptions, DualPair, DualSetup
+from lm_eval_kprobe.stats.metrics import Outcome
 
 _KINDS = get_args(DualSetup.model_fields["test"].annotation)
 # Where it opens a sentence, "A" before most words is the article.
@@ -36,7 +37,7 @@ class GeneratedDualOptions(ReplyOptions, DualOptions):
     pass
 
 
-class GeneratedDual(ReplyProbe[Pair]):
+class GeneratedDual(ReplyProbe[DualPair]):
     options_type = GeneratedDualOptions
     metrics = DUAL
     batch_size = 32
@@ -48,19 +49,20 @@ class GeneratedDual(ReplyProbe[Pair]):
             self.items = Dual(DualSetup(data=setup.data), options, inputs).items
             self.counts = inputs.counts()
             return
-        self.items = round_robin(
+        by_kind = (
             [
                 Item(f"{kind}/{item.id}", kind, item.question, item.gold, item.record)
                 for item in Dual(DualSetup(test=kind), options, inputs).items
             ]
             for kind in _KINDS
         )
+        self.items = list(interleave_longest(*by_kind))
 
-    def questions(self, model: Model, item: Item[Pair]) -> Questions:
+    def questions(self, model: Model, item: Item[DualPair]) -> Questions:
         orders = [order for half in item.record for order in _orders(half)]
         return Questions([self._template.render(a=a, b=b).strip() for a, b in orders])
 
-    def judge(self, item: Item[Pair], lines: Sequence[str]) -> Outcome:
+    def judge(self, item: Item[DualPair], lines: Sequence[str]) -> Outcome:
         orders = [order for half in item.record for order in _orders(half)]
         chosen = [chosen_sentence(*pair) for pair in zip(lines, orders, strict=True)]
         halves = [chosen[:2], chosen[2:]]

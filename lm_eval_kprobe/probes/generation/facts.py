@@ -4,25 +4,25 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cache
 
-from lm_eval_kprobe.data.aliases import aliases_among, read_entity_names
+from more_itertools import interleave_longest
+
 from lm_eval_kprobe.data.facts import Fact, Relation
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.data.lama import read_mini_facts, read_trex
-from lm_eval_kprobe.data.ordering import hash_order, round_robin
+from lm_eval_kprobe.data.lama import aliases_among, read_entity_names, read_mini_facts, read_trex
+from lm_eval_kprobe.data.ordering import hash_order
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.options import first
 from lm_eval_kprobe.probes.base import Item, Setup
-from lm_eval_kprobe.probes.facts.base import RelationOptions, as_items
-from lm_eval_kprobe.probes.facts.loading import load_relations
+from lm_eval_kprobe.probes.facts.base import RelationOptions, as_items, load_relations
 from lm_eval_kprobe.probes.generation.base import (
+    FACTS,
     Questions,
     ReplyOptions,
     ReplyProbe,
     load_template,
 )
 from lm_eval_kprobe.probes.generation.matching import Blank, Matcher, mentions
-from lm_eval_kprobe.probes.generation.metrics import FACTS
-from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.stats.metrics import Outcome
 from lm_eval_kprobe.stats.standard import is_cued
 
 _EXAMPLES = 5
@@ -57,10 +57,11 @@ class GeneratedFacts(ReplyProbe[Fact]):
         self._relations = {relation.name: relation for relation in relations}
         self._matcher = cache(self._build_matcher)
         self._pool = cache(self._build_pool)
-        self.items = round_robin(
+        by_relation = (
             first(hash_order(as_items(r, r.test), lambda item: item.id), options.test_facts)
             for r in relations
         )
+        self.items = list(interleave_longest(*by_relation))
 
     def questions(self, model: Model, item: Item[Fact]) -> Questions:
         examples: dict[str, Item[Fact]] = {}

@@ -13,13 +13,12 @@ from lm_eval_kprobe.editors.demonstrations import NewFact
 from lm_eval_kprobe.editors.ike import Ike, IkeOptions
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.edited import EditedModel
+from lm_eval_kprobe.models.generation import Decoding
 from lm_eval_kprobe.models.queries import Gap
-from lm_eval_kprobe.models.writing import Decoding
 from lm_eval_kprobe.probes.base import Item, Setup
-from lm_eval_kprobe.probes.generation.base import Questions, ReplyOptions, ReplyProbe
+from lm_eval_kprobe.probes.generation.base import EDITS, Questions, ReplyOptions, ReplyProbe
 from lm_eval_kprobe.probes.generation.matching import Blank, Matcher, mentions
-from lm_eval_kprobe.probes.generation.metrics import EDITS
-from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.stats.metrics import Outcome
 
 
 class GeneratedIkeOptions(ReplyOptions, CaseOptions, IkeOptions):
@@ -87,4 +86,4 @@ class _WithRoomToReply(EditedModel):
         self._decoding = decoding
 
     def fits(self, gap: Gap) -> bool:
-        return self.writer.fits(gap.before, self._decoding)
+        return self.generator.fits(gap.before, self._decoding)

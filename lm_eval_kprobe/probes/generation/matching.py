@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from itertools import combinations
 from types import MappingProxyType
 
-from lm_eval_kprobe.data.ordering import grouped
-from lm_eval_kprobe.data.scripts import UNSPACED
-from lm_eval_kprobe.models.writing import THINKING_ENDS, THINKING_STARTS, Reply
+from more_itertools import map_reduce
+
+from lm_eval_kprobe.data.text import UNSPACED
+from lm_eval_kprobe.models.generation import THINKING_ENDS, THINKING_STARTS, Reply
 
 Words = tuple[str, ...]
 
@@ -91,8 +92,8 @@ class Matcher:
     ) -> None:
         own = [(name, name) for name in dict.fromkeys(candidates)]
         others = [(alias, name) for name, _ in own for alias in aliases.get(name, ())]
-        self._own = grouped(own, lambda pair: words(pair[0]))
-        self._all = grouped(others, lambda pair: words(pair[0])) | self._own
+        self._own = map_reduce(own, lambda pair: words(pair[0]))
+        self._all = map_reduce(others, lambda pair: words(pair[0])) | self._own
 
     def read(self, line: str, blank: Blank) -> Reading:
         said = _without(words(blank.before), words(line))

@@ -11,16 +11,17 @@ from lm_eval_kprobe.data.knowledge import read_knowledge, stop_words
 from lm_eval_kprobe.models.queries import Extract
 from lm_eval_kprobe.options import FileOptions
 from lm_eval_kprobe.probes.base import Item
-from lm_eval_kprobe.probes.reading.scoring import HARD_BELOW, exact_match
 from lm_eval_kprobe.probes.reading.squad import (
+    HARD_BELOW,
     NO_ANSWER,
     RatedQuestion,
     Squad,
     SquadOptions,
     SquadSetup,
+    exact_match,
 )
-from lm_eval_kprobe.stats import reading
-from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.stats import standard
+from lm_eval_kprobe.stats.metrics import Outcome
 
 # As for the difficulty, a word has two characters or more.
 _WORD = re.compile(r"\w\w+")
@@ -36,7 +37,7 @@ class ParaphrasedSquad(Squad):
 
     def __init__(self, setup: SquadSetup, options: ParaphraseOptions, inputs: Inputs) -> None:
         super().__init__(setup, options, inputs)
-        self.metrics = reading.PARAPHRASE
+        self.metrics = standard.PARAPHRASE
         self._related: defaultdict[str, set[str]] = defaultdict(set)
         for triple in read_knowledge(options.triples, options.layout(), inputs):
             if triple.relation in _RELATIONS:

@@ -1,6 +1,7 @@
 """SQuAD, by how many words a question shares with its passage."""
 
 import re
+import string
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,31 +9,75 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
+from more_itertools import map_reduce
+
 from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.data.ordering import grouped, hash_order, in_proportion
+from lm_eval_kprobe.data.ordering import hash_order, in_proportion
 from lm_eval_kprobe.data.squad import Question, open_questions, read_questions
 from lm_eval_kprobe.models.base import Model
-from lm_eval_kprobe.models.queries import Extract, Passage
+from lm_eval_kprobe.models.queries import Extract, Floats, Passage
 from lm_eval_kprobe.probes.base import Fit, Item, Setup
 from lm_eval_kprobe.probes.generation.base import Questions, ReplyOptions, ReplyProbe, load_template
 from lm_eval_kprobe.probes.generation.matching import abstains
-from lm_eval_kprobe.probes.reading.scoring import (
-    HARD_BELOW,
-    bin_of,
-    exact_match,
-    normalised,
-    overlap,
-    similarities,
-)
-from lm_eval_kprobe.stats import reading
-from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.stats import standard
+from lm_eval_kprobe.stats.metrics import Outcome
+
+HARD_BELOW = 0.2
+_LAST_BIN = 6
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_ARTICLE = re.compile(r"\b(?:a|an|the)\b")
 
 NO_ANSWER = "(no answer)"
 _REFUSAL = re.compile(
     r"\bunanswerable\b|^(there is )?no answer\b|^not (mentioned|stated|specified|given)\b"
     r"|^(passage|text) (does not|doesnt)\b"
 )
+
+
+def normalised(text: str) -> tuple[str, ...]:
+    return tuple(_ARTICLE.sub(" ", text.lower().translate(_NO_PUNCTUATION)).split())
+
+
+def exact_match(answer: str, question: Question) -> bool:
+    return normalised(answer) in _golds(question)
+
+
+def overlap(answer: str, question: Question) -> float:
+    """Return the F1 of the words, at its best over the gold answers."""
+    given = Counter(normalised(answer))
+
+    def f1(gold: Counter[str]) -> float:
+        words = given.total() + gold.total()
+        return 2 * (given & gold).total() / words if words else 1.0
+
+    return max(f1(Counter(gold)) for gold in _golds(question))
+
+
+def _golds(question: Question) -> list[tuple[str, ...]]:
+    return [words for a in question.answers if (words := normalised(a.text))] or [()]
+
+
+def similarities(questions: Sequence[Question]) -> Floats:
+    """Return the cosine of each question's and its passage's TF-IDF vectors."""
+    from sklearn.feature_extraction.text import TfidfVectorizer
+
+    lines = {text: n for n, text in enumerate(dict.fromkeys(q.passage for q in questions))}
+    vectoriser = TfidfVectorizer()
+    try:
+        passages = vectoriser.fit_transform(list(lines))
+    except ValueError as error:
+        raise KprobeError(
+            "The passages hold no words. Check each paragraph's 'context'."
+        ) from error
+    asked = vectoriser.transform([question.text for question in questions])
+    cosines: Floats = asked.multiply(passages[[lines[q.passage] for q in questions]]).sum(axis=1).A1
+    return cosines
+
+
+def bin_of(cosine: float) -> str:
+    tenths = min(int(10 * cosine), _LAST_BIN)
+    return f"{tenths / 10}-{1.0 if tenths == _LAST_BIN else (tenths + 1) / 10}"
 
 
 class SquadSetup(Setup):
@@ -88,9 +133,9 @@ class Squad(ReplyProbe[RatedQuestion]):
         rated = map(RatedQuestion, questions, similarities(questions).tolist())
         items = hash_order(map(_item, filter(self._is_tested, rated)), lambda item: item.id)
         # In proportion, so that a limit's mean is that of the whole file.
-        strata = grouped(items, lambda item: (not item.record.question.answers, item.group))
+        strata = map_reduce(items, lambda item: (not item.record.question.answers, item.group))
         self.items = in_proportion(strata[key] for key in sorted(strata))
-        self.metrics = reading.SQUAD2 if self._may_lack_answer else reading.SQUAD1
+        self.metrics = standard.SQUAD2 if self._may_lack_answer else standard.SQUAD1
 
     def asks_in_words(self, model: Model) -> bool:
         return bool(model.lacks("reading"))
@@ -129,7 +174,7 @@ class Squad(ReplyProbe[RatedQuestion]):
         prompts = [
             self._template.render(question=q, **shared).strip() for q in self._wordings(item)
         ]
-        fit = all(model.writer.fits(prompt, self.decoding(model)) for prompt in prompts)
+        fit = all(model.generator.fits(prompt, self.decoding(model)) for prompt in prompts)
         return Questions(prompts if fit else [])
 
     def judge(self, item: Item[RatedQuestion], lines: Sequence[str]) -> Outcome:

@@ -10,15 +10,15 @@ import numpy as np
 
 from lm_eval_kprobe.data.choices import Choice, read_choices
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.data.ordering import dealt
-from lm_eval_kprobe.data.scripts import UNSPACED, has_unspaced_text
+from lm_eval_kprobe.data.ordering import interleave_groups
+from lm_eval_kprobe.data.text import UNSPACED, has_unspaced_text
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.queries import Pll, Scores, Sentence
 from lm_eval_kprobe.options import FileOptions
 from lm_eval_kprobe.probes.base import Fit, Item, Probe, Setup
 from lm_eval_kprobe.probes.candidates import winner
 from lm_eval_kprobe.stats import standard
-from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.stats.metrics import Outcome
 
 _WORD_OR_MARK = re.compile(rf"\s*(?:[^\W{UNSPACED}]+|\S)")
 
@@ -49,7 +49,7 @@ class SentenceChoice(Probe[Choice]):
             file = inputs.open("choices", options.choices)
         else:
             file = inputs.published(f"cats/commonsense_ability_test/{setup.test}.txt")
-        self.items = dealt(
+        self.items = interleave_groups(
             Item(str(line), "", " | ".join(choice.sentences), choice.sentences[choice.gold], choice)
             for line, choice in enumerate(read_choices(file, options.layout()), start=1)
         )

@@ -1,22 +1,70 @@
 """Dual tests: a question, and the same with one word added, deleted, changed or moved."""
 
+import re
 from collections.abc import Sequence
+from dataclasses import dataclass
+from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any, Literal
 
 from lm_eval_kprobe.data.choices import Choice, read_pairs
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.data.ordering import dealt
+from lm_eval_kprobe.data.ordering import interleave_groups
+from lm_eval_kprobe.data.text import UNSPACED
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.queries import Scores, Sentence
 from lm_eval_kprobe.probes.base import Fit, Item, Probe, Setup
 from lm_eval_kprobe.probes.candidates import logp
 from lm_eval_kprobe.probes.sentences.choice import PllOptions, choose
-from lm_eval_kprobe.probes.sentences.contributions import by_word, contributions, shared_total
 from lm_eval_kprobe.stats import standard
-from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.stats.metrics import Outcome
 
-Pair = tuple[Choice, Choice]
+DualPair = tuple[Choice, Choice]
+
+
+@dataclass(frozen=True)
+class Contribution:
+    """A word that both sentences have, or the words in which they differ at one place."""
+
+    right: str
+    wrong: str
+    q: float
+    """log P(these words | the right sentence) - log P(these words | the wrong sentence)."""
+
+
+def by_word(text: str) -> Sentence:
+    """Divide a text at its spaces, and a script that has none into its characters."""
+    return Sentence(tuple(re.findall(rf"\s*(?:[^\s{UNSPACED}]+|\S)", text)))
+
+
+def contributions(sentences: Sequence[Sentence], scores: Sequence[Scores]) -> list[Contribution]:
+    """Align the words of the right sentence, which comes first, with those of the wrong one."""
+    right, wrong = ([piece.strip() for piece in sentence.pieces] for sentence in sentences)
+    blocks = []
+    for tag, i, i_end, j, j_end in SequenceMatcher(
+        None, right, wrong, autojunk=False
+    ).get_opcodes():
+        if tag == "equal":
+            blocks += [(slice(i + n, i + n + 1), slice(j + n, j + n + 1)) for n in range(i_end - i)]
+        else:
+            blocks.append((slice(i, i_end), slice(j, j_end)))
+    return [
+        Contribution(
+            _text(sentences[0].pieces[a]),
+            _text(sentences[1].pieces[b]),
+            float(scores[0].totals[a].sum() - scores[1].totals[b].sum()),
+        )
+        for a, b in blocks
+    ]
+
+
+def _text(pieces: Sequence[str]) -> str:
+    return " ".join("".join(pieces).split())
+
+
+def shared_total(parts: Sequence[Contribution]) -> float:
+    """Return Q, the sum over the words that both sentences have."""
+    return sum(part.q for part in parts if part.right == part.wrong)
 
 
 class DualSetup(Setup):
@@ -27,7 +75,7 @@ class DualOptions(PllOptions):
     pairs: Path | None = None
 
 
-class Dual(Probe[Pair]):
+class Dual(Probe[DualPair]):
     setup_type = DualSetup
     options_type = DualOptions
     needs = ("scores", "tokenizer")
@@ -53,17 +101,17 @@ class Dual(Probe[Pair]):
             for line, pair in enumerate(read_pairs(file, options.layout()), start=1)
         ]
         # Published files are sorted. The mini set is not, and stored runs have its first items.
-        self.items = items if setup.data == "mini" else dealt(items)
+        self.items = items if setup.data == "mini" else interleave_groups(items)
         self.counts = inputs.counts()
 
-    def cost(self, item: Item[Pair], model: Model) -> int:
+    def cost(self, item: Item[DualPair], model: Model) -> int:
         sentences = [by_word(text) for half in item.record for text in half.sentences]
         return sum(len(s.pieces) if model.asks_piece_by_piece else 1 for s in sentences)
 
-    def in_scoring_order(self, items: Sequence[Item[Pair]]) -> Sequence[Item[Pair]]:
+    def in_scoring_order(self, items: Sequence[Item[DualPair]]) -> Sequence[Item[DualPair]]:
         return sorted(items, key=lambda item: int(item.id))
 
-    def score(self, model: Model, items: Sequence[Item[Pair]], fit: Fit) -> list[Outcome]:
+    def score(self, model: Model, items: Sequence[Item[DualPair]], fit: Fit) -> list[Outcome]:
         texts = dict.fromkeys(t for item in items for half in item.record for t in half.sentences)
         sentences = {text: by_word(text) for text in texts}
         scored = model.score_sentences(list(sentences.values()), self._pll)

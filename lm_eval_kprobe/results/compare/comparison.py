@@ -5,22 +5,28 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 
 from lm_eval_kprobe.common import KprobeError, suggestion
-from lm_eval_kprobe.results.compare.causes import Causes, find_causes
-from lm_eval_kprobe.results.compare.caveats import merged, task_caveats
-from lm_eval_kprobe.results.compare.changes import Changes, find_changes, scored_pairs
 from lm_eval_kprobe.results.compare.evidence import (
-    Answered,
+    TaskOutcomes,
     metrics_of,
     weigh_task,
     with_logp_gate,
+)
+from lm_eval_kprobe.results.compare.explanation import (
+    Causes,
+    Changes,
+    find_causes,
+    find_changes,
+    merged,
+    scored_pairs,
+    task_caveats,
 )
 from lm_eval_kprobe.results.compare.gate import Finding, Verdict, judge, overall
 from lm_eval_kprobe.results.compare.policy import Gateable, Policy, TaskRules
 from lm_eval_kprobe.results.matching import matching_tasks, require_equal_signatures
 from lm_eval_kprobe.results.notes import data_notes
-from lm_eval_kprobe.results.runs import Run
+from lm_eval_kprobe.results.store import Run
 from lm_eval_kprobe.stats.metrics import headline
-from lm_eval_kprobe.stats.sequential import Look
+from lm_eval_kprobe.stats.sequential import Stage
 
 
 @dataclass(frozen=True)
@@ -58,14 +64,14 @@ class Comparison:
 
 
 @dataclass(frozen=True)
-class Match:
+class TaskPair:
     """One task's two sides, and what is asked of them."""
 
     task: str
-    before: Answered
-    after: Answered
+    before: TaskOutcomes
+    after: TaskOutcomes
     rules: TaskRules
-    look: Look
+    stage: Stage
 
 
 def compare_runs(
@@ -86,9 +92,11 @@ def compare_runs(
         }
     )
 
-    def match(task: str) -> Match:
+    def match(task: str) -> TaskPair:
         before, after = _answered(baseline, task), _answered(candidate, task)
-        return Match(task, before, after, with_logp_gate(rules[task], before, after), _once(before))
+        return TaskPair(
+            task, before, after, with_logp_gate(rules[task], before, after), _once(before)
+        )
 
     notes = same_model_notes(baseline, candidate)
     if left_out := sorted((baseline.tasks | candidate.tasks).keys() - set(tasks)):
@@ -122,25 +130,29 @@ def compare_tasks(
         replace(side(run), model=f"{run.model.name} on {task}")
         for run, task in zip((baseline, candidate), pair, strict=True)
     ]
-    match = Match(second, before, after, rules, _once(before))
+    match = TaskPair(second, before, after, rules, _once(before))
     return conclude(sides[0], sides[1], [match], examples, notes)
 
 
 def conclude(
-    baseline: Side, candidate: Side, matches: Iterable[Match], examples: int, notes: Sequence[str]
+    baseline: Side,
+    candidate: Side,
+    matches: Iterable[TaskPair],
+    examples: int,
+    notes: Sequence[str],
 ) -> Comparison:
     """Judge and explain all tasks. Only one task's outcomes are needed at a time."""
     evidence, caveats, unjudged = {}, {}, []
     for match in matches:
-        task, before, after, look = match.task, match.before, match.after, match.look
-        evidence[task] = list(weigh_task(task, before, after, match.rules, look))
+        task, before, after, stage = match.task, match.before, match.after, match.stage
+        evidence[task] = list(weigh_task(task, before, after, match.rules, stage))
         caveats[task] = list(task_caveats(before, after, evidence[task]))
         metrics = [found.metric for found in evidence[task]]
         metric = headline(metrics) or metrics[0]
         pairs = scored_pairs(metric, before.outcomes, after.outcomes)
         changes = find_changes(metric, pairs, examples)
         causes = find_causes(metric, pairs, changes.relations)
-        unjudged.append(TaskComparison(task, look.items, look.total, [], [], changes, causes))
+        unjudged.append(TaskComparison(task, stage.items, stage.total, [], [], changes, causes))
     findings = judge(list(chain(*evidence.values())))
     in_turn = iter(findings)
     compared = [_judged(task, list(islice(in_turn, len(evidence[task.task])))) for task in unjudged]
@@ -159,12 +171,12 @@ def same_model_notes(baseline: Run, candidate: Run) -> list[str]:
     return []
 
 
-def _answered(run: Run, task: str) -> Answered:
-    return Answered(run.tasks[task], run.outcomes(task))
+def _answered(run: Run, task: str) -> TaskOutcomes:
+    return TaskOutcomes(run.tasks[task], run.outcomes(task))
 
 
-def _once(answered: Answered) -> Look:
-    return Look(len(answered.outcomes), len(answered.outcomes))
+def _once(answered: TaskOutcomes) -> Stage:
+    return Stage(len(answered.outcomes), len(answered.outcomes))
 
 
 def _judged(task: TaskComparison, findings: Sequence[Finding]) -> TaskComparison:

@@ -5,9 +5,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from html import escape
 
-from lm_eval_kprobe.results.compare.causes import Causes
-from lm_eval_kprobe.results.compare.changes import Answer, Changes, ItemChange, RelationChange
 from lm_eval_kprobe.results.compare.comparison import Comparison, TaskComparison
+from lm_eval_kprobe.results.compare.explanation import (
+    Causes,
+    Changes,
+    GradedAnswer,
+    ItemChange,
+    RelationChange,
+)
 from lm_eval_kprobe.results.compare.gate import Finding
 from lm_eval_kprobe.results.text import Block, Grid, markdown, markdown_text, number, printable
 
@@ -159,7 +164,7 @@ def _examples(title: str, items: Sequence[ItemChange]) -> Iterator[Grid]:
         yield Grid((title, "gold", "baseline", "candidate"), rows)
 
 
-def _answer(answer: Answer) -> str:
+def _answer(answer: GradedAnswer) -> str:
     text = "(tie)" if answer.prediction is None else _short(answer.prediction)
     return text if answer.credit in (0, 1) else f"{text} ({answer.credit:.2f})"
 

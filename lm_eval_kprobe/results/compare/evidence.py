@@ -11,16 +11,15 @@ from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.results.compare.policy import Rule, TaskRules, with_tolerance
 from lm_eval_kprobe.results.format import TaskRecord
 from lm_eval_kprobe.stats.intervals import is_above_chance, value_interval
-from lm_eval_kprobe.stats.metrics import Metric, estimate, tabulate
-from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.stats.metrics import Metric, Outcome, estimate, tabulate
 from lm_eval_kprobe.stats.paired import Difference, paired_difference
 from lm_eval_kprobe.stats.reducers import Table
-from lm_eval_kprobe.stats.sequential import Look
+from lm_eval_kprobe.stats.sequential import Stage
 
 LOGP = "logp"
 LOGP_TOLERANCE = 0.7
 """In nats: the right answers may keep half their probability."""
-_ONLY_LOOK = Look(0, 0)
+_ONLY_STAGE = Stage(0, 0)
 
 
 class UnsureRule(Rule):
@@ -28,7 +27,7 @@ class UnsureRule(Rule):
 
 
 @dataclass(frozen=True)
-class Answered:
+class TaskOutcomes:
     """What one run has of one task."""
 
     record: TaskRecord
@@ -59,7 +58,7 @@ class Evidence:
     """The items on which the baseline has anything to lose."""
     rewards_guessing: bool = False
     """Whether a model that knows nothing could match the baseline here."""
-    look: Look = _ONLY_LOOK
+    stage: Stage = _ONLY_STAGE
 
     @property
     def is_tested(self) -> bool:
@@ -95,7 +94,7 @@ def share_a_tokenizer(before: TaskRecord, after: TaskRecord) -> bool | None:
     return first == second if first and second else None
 
 
-def with_logp_gate(rules: TaskRules, before: Answered, after: Answered) -> TaskRules:
+def with_logp_gate(rules: TaskRules, before: TaskOutcomes, after: TaskOutcomes) -> TaskRules:
     """Give `logp` its default tolerance, where it may be compared and the policy sets none."""
     shared = share_a_tokenizer(before.record, after.record)
     if shared is False or not (before.has(LOGP) and after.has(LOGP)):
@@ -106,7 +105,7 @@ def with_logp_gate(rules: TaskRules, before: Answered, after: Answered) -> TaskR
 
 
 def weigh_task(
-    task: str, before: Answered, after: Answered, rules: TaskRules, look: Look
+    task: str, before: TaskOutcomes, after: TaskOutcomes, rules: TaskRules, stage: Stage
 ) -> Iterator[Evidence]:
     """Yield the evidence on each metric that the runs share, and on each that has a rule."""
     metrics = {metric.name: metric for metric in metrics_of(before.record, after.record)}
@@ -121,7 +120,7 @@ def weigh_task(
             [outcome for outcome in side.outcomes if relation in (None, outcome.group)]
             for side in (before, after)
         ]
-        evidence = replace(weigh(metric, rule, sides[0], sides[1], look), relation=relation)
+        evidence = replace(weigh(metric, rule, sides[0], sides[1], stage), relation=relation)
         # To have scored none of a task's items is to lack the task.
         difference = evidence.difference
         if metric.headline and not relation and difference.unpaired and not difference.paired:
@@ -135,18 +134,18 @@ def weigh_task(
 
 
 def weigh(
-    metric: Metric, rule: Rule, before: Sequence[Outcome], after: Sequence[Outcome], look: Look
+    metric: Metric, rule: Rule, before: Sequence[Outcome], after: Sequence[Outcome], stage: Stage
 ) -> Evidence:
-    evidence = weigh_tables(metric, rule, tabulate(metric, before), tabulate(metric, after), look)
+    evidence = weigh_tables(metric, rule, tabulate(metric, before), tabulate(metric, after), stage)
     if not evidence.has_limit:
         return evidence
     own = estimate(metric, after)
-    reach = value_interval(own, alpha=look.alpha) if look.items < look.total else None
+    reach = value_interval(own, alpha=stage.alpha) if stage.items < stage.total else None
     return replace(evidence, own_value=own.value, own_reach=reach)
 
 
-def weigh_tables(metric: Metric, rule: Rule, before: Table, after: Table, look: Look) -> Evidence:
-    difference = paired_difference(metric.reducer, before, after, alpha=look.alpha)
+def weigh_tables(metric: Metric, rule: Rule, before: Table, after: Table, stage: Stage) -> Evidence:
+    difference = paired_difference(metric.reducer, before, after, alpha=stage.alpha)
     scored_before, scored_after = (~np.isnan(table.values) for table in (before, after))
     unscored = (scored_before & ~scored_after).any(axis=1).sum()
     worst = 0 if metric.higher_is_better else 1
@@ -157,16 +156,16 @@ def weigh_tables(metric: Metric, rule: Rule, before: Table, after: Table, look: 
         difference.candidate,
         obstacle=f"{unscored:,} of the baseline's items were not scored" if unscored else None,
         losable=int((scored_before & scored_after & (before.values != worst)).any(axis=1).sum()),
-        look=look,
+        stage=stage,
     )
 
 
-def _differ(before: Answered, after: Answered) -> bool:
+def _differ(before: TaskOutcomes, after: TaskOutcomes) -> bool:
     pairs = zip(before.outcomes, after.outcomes, strict=True)
     return any(first.prediction != second.prediction for first, second in pairs)
 
 
-def _why_incomparable(metric: str, before: Answered, after: Answered) -> str | None:
+def _why_incomparable(metric: str, before: TaskOutcomes, after: TaskOutcomes) -> str | None:
     for role, side in (("baseline", before), ("candidate", after)):
         if not side.has(metric):
             return f"the {role}'s run has no {metric}; repeat that run"

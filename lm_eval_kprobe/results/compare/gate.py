@@ -55,14 +55,14 @@ class _Ruling:
 
 def judge(all_evidence: Sequence[Evidence]) -> list[Finding]:
     """Judge the metrics of all tasks together, as one family of tests."""
-    # Each look at a growing sample is one more chance of a false alarm.
-    p_values = [e.difference.p * e.look.planned if e.is_tested else math.nan for e in all_evidence]
+    # Each stage at a growing sample is one more chance of a false alarm.
+    p_values = [e.difference.p * e.stage.planned if e.is_tested else math.nan for e in all_evidence]
     adjusted = holm(p_values)
     tests = sum(not math.isnan(p) for p in adjusted)
     findings = []
     for place, (evidence, p_holm) in enumerate(zip(all_evidence, adjusted, strict=True)):
         # The worst result is to lose all that can be lost, and k losses in a row have p = 2 / 2^k.
-        least_p = evidence.look.planned * 2 * 0.5**evidence.losable
+        least_p = evidence.stage.planned * 2 * 0.5**evidence.losable
         could_fail = holm([*p_values[:place], least_p, *p_values[place + 1 :]])[place] <= ALPHA
         ruling = _failure(evidence, p_holm) or _doubt(evidence, tests, could_fail)
         findings.append(_finding(evidence, ruling, p_holm, tests, could_fail))
@@ -106,7 +106,7 @@ def _doubt(evidence: Evidence, tests: int, could_fail: bool) -> _Ruling:
     if not evidence.is_tested:
         return _Ruling("pass")
 
-    losses_to_fail = math.ceil(math.log2(2 * max(tests, 1) * evidence.look.planned / ALPHA))
+    losses_to_fail = math.ceil(math.log2(2 * max(tests, 1) * evidence.stage.planned / ALPHA))
     if rule.tolerance is not None:
         if math.isnan(largest_drop):
             return _Ruling("inconclusive", "these items do not define an interval")
@@ -138,7 +138,7 @@ def _is_surely_worse(evidence: Evidence) -> bool:
 
 
 def _growth_to_fail(evidence: Evidence, tests: int, losses_to_fail: int) -> float:
-    difference, z = evidence.difference, critical_z(ALPHA / tests / evidence.look.planned)
+    difference, z = evidence.difference, critical_z(ALPHA / tests / evidence.stage.planned)
     by_noise = (z * difference.stderr / evidence.drop) ** 2
     return max(by_noise, losses_to_fail * difference.step / evidence.drop)
 
@@ -147,7 +147,7 @@ def _growth_to_pass(evidence: Evidence, tolerance: float) -> float:
     """An interval's reach has a part that shrinks as the root of the items, and one as they do."""
     if (room := tolerance - evidence.drop) <= ROUNDING:
         return math.inf
-    noise = critical_z(evidence.look.alpha) * evidence.difference.stderr
+    noise = critical_z(evidence.stage.alpha) * evidence.difference.stderr
     rest = max(0.0, evidence.largest_drop - evidence.drop - noise)
     return ((noise + math.sqrt(noise**2 + 4 * room * rest)) / (2 * room)) ** 2
 
@@ -170,7 +170,7 @@ def _finding(
     metric, difference = evidence.metric, evidence.difference
     detectable = math.nan
     if could_fail and not math.isnan(p_holm):
-        detectable = difference.smallest_detectable(tests * evidence.look.planned)
+        detectable = difference.smallest_detectable(tests * evidence.stage.planned)
     return Finding(
         metric=metric.name,
         relation=evidence.relation,

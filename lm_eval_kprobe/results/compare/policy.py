@@ -16,7 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from lm_eval_kprobe.common import KprobeError, suggestion
 from lm_eval_kprobe.data.parsing import InputFile, explain
 from lm_eval_kprobe.results.matching import matching_tasks
-from lm_eval_kprobe.results.runs import too_new
+from lm_eval_kprobe.results.store import too_new
 from lm_eval_kprobe.stats.metrics import Metric
 
 _VERSION = 1

@@ -5,13 +5,15 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, islice
 
+from more_itertools import map_reduce
+
 from lm_eval_kprobe.common import digest
-from lm_eval_kprobe.data.ordering import GroupedT, grouped, hash_order
+from lm_eval_kprobe.data.ordering import GroupedT, hash_order
 from lm_eval_kprobe.results.compare.evidence import Evidence
 from lm_eval_kprobe.results.compare.gate import Finding, Verdict, judge, overall
 from lm_eval_kprobe.results.compare.policy import TaskRules
 from lm_eval_kprobe.stats.metrics import Metric
-from lm_eval_kprobe.stats.sequential import Look, doubling_looks
+from lm_eval_kprobe.stats.sequential import Stage, doubling_stages
 
 _TOLERANCE = 0.03
 _TOLERANCES = {
@@ -25,13 +27,13 @@ _TOLERANCES = {
 _LARGEST_TOLERANCE = 0.2
 # Equal models that disagree on 5% of n items pass a tolerance of this / sqrt(n) 99 times in 100.
 _DECIDABLE = 1.3
-# They pass about half the time on this / tolerance items, so an earlier look would be wasted.
-_FIRST_LOOK = 8
+# They pass about half the time on this / tolerance items, so an earlier stage would be wasted.
+_FIRST_STAGE = 8
 _FEWEST_ITEMS = 32
 _FEWEST_TO_FIT = 5
 
-Weigher = Callable[[Mapping[str, Look]], Mapping[str, Sequence[Evidence]]]
-"""Scores the given tasks as far as their looks, and returns the evidence on each."""
+Weigher = Callable[[Mapping[str, Stage]], Mapping[str, Sequence[Evidence]]]
+"""Scores the given tasks as far as their stages, and returns the evidence on each."""
 
 
 def _weighs_relations_alike(metric: Metric) -> bool:
@@ -41,7 +43,7 @@ def _weighs_relations_alike(metric: Metric) -> bool:
 def mixed_order(items: Sequence[GroupedT], metric: Metric, seed: int) -> list[GroupedT]:
     """Shuffle the items, so that any first n hold the relations as the metric weighs them."""
     places = {}
-    for relation, members in grouped(items, lambda item: item.group).items():
+    for relation, members in map_reduce(items, lambda item: item.group).items():
         start = int(digest([seed, relation]), 16) / 16**16
         pace = 1 if _weighs_relations_alike(metric) else len(members)
         for rank, item in enumerate(hash_order(members, lambda item: f"{seed}/{item.id}")):
@@ -61,11 +63,11 @@ def default_tolerance(task: str, metric: Metric, relations: Sequence[str]) -> fl
     return min(max(_TOLERANCES.get(task, _TOLERANCE), decidable), _LARGEST_TOLERANCE)
 
 
-def plan_looks(rules: TaskRules, total: int) -> list[Look]:
+def plan_stages(rules: TaskRules, total: int) -> list[Stage]:
     tolerances = [rule.tolerance for rule in rules.values() if rule.tolerance is not None]
     smallest = min(tolerances, default=math.inf)
-    first = math.ceil(_FIRST_LOOK / smallest) if smallest * total > _FIRST_LOOK else total
-    return doubling_looks(max(first, _FEWEST_ITEMS), total)
+    first = math.ceil(_FIRST_STAGE / smallest) if smallest * total > _FIRST_STAGE else total
+    return doubling_stages(max(first, _FEWEST_ITEMS), total)
 
 
 def can_be_sampled(metric: Metric, lead: Metric) -> bool:
@@ -75,18 +77,20 @@ def can_be_sampled(metric: Metric, lead: Metric) -> bool:
     return _weighs_relations_alike(metric) or not _weighs_relations_alike(lead)
 
 
-def items_to_fit_on(first_look: int, parts: int) -> int:
+def items_to_fit_on(first_stage: int, parts: int) -> int:
     """Per part. Any fit makes a fair comparison, so a small one will do."""
-    return max(_FEWEST_TO_FIT, first_look // parts)
+    return max(_FEWEST_TO_FIT, first_stage // parts)
 
 
-def settle(plans: Mapping[str, Sequence[Look]], weigh: Weigher) -> tuple[Verdict, dict[str, Look]]:
-    """Take each task from look to look until it has a verdict, and return where each stopped."""
-    ahead = {task: iter(looks) for task, looks in plans.items()}
-    reached: dict[str, Look] = {}
+def settle(
+    plans: Mapping[str, Sequence[Stage]], weigh: Weigher
+) -> tuple[Verdict, dict[str, Stage]]:
+    """Take each task from stage to stage until it has a verdict, and return where each stopped."""
+    ahead = {task: iter(stages) for task, stages in plans.items()}
+    reached: dict[str, Stage] = {}
     evidence: dict[str, Sequence[Evidence]] = {}
     undecided = list(plans)
-    while wanted := {task: look for task in undecided if (look := next(ahead[task], None))}:
+    while wanted := {task: stage for task in undecided if (stage := next(ahead[task], None))}:
         reached |= wanted
         evidence |= weigh(wanted)
         # All tasks are judged anew, since Holm's correction ties each to the others.

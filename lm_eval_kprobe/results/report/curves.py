@@ -8,9 +8,8 @@ from dataclasses import dataclass
 
 from lm_eval_kprobe.results.compare.evidence import LOGP, LOGP_TOLERANCE
 from lm_eval_kprobe.results.format import TaskRecord, TrainingStep
-from lm_eval_kprobe.results.report.entrants import Entrant, League, Score
-from lm_eval_kprobe.stats.metrics import Metric, tabulate
-from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.results.report.entries import BoardKey, Entry, Score
+from lm_eval_kprobe.stats.metrics import Metric, Outcome, tabulate
 from lm_eval_kprobe.stats.paired import paired_difference
 from lm_eval_kprobe.stats.reducers import Table
 from lm_eval_kprobe.stats.significance import ALPHA
@@ -56,24 +55,24 @@ class Trainings:
     """Collects the points while the runs are read."""
 
     def __init__(self) -> None:
-        self._points: dict[tuple[str, League], dict[tuple[str, str], list[Point]]]
+        self._points: dict[tuple[str, BoardKey], dict[tuple[str, str], list[Point]]]
         self._points = defaultdict(lambda: defaultdict(list))
         self._metrics: dict[tuple[str, str], Metric] = {}
 
-    def add(self, entrant: Entrant, task: str, lead: Metric, outcomes: Sequence[Outcome]) -> None:
-        record = entrant.records[task]
+    def add(self, entry: Entry, task: str, lead: Metric, outcomes: Sequence[Outcome]) -> None:
+        record = entry.records[task]
         if (place := _place_in_training(record)) is None:
             return
         for metric in (lead, *(m for m in record.metrics if m.name == LOGP != lead.name)):
-            if not math.isnan((score := entrant.scores[task][metric.name]).value):
+            if not math.isnan((score := entry.scores[task][metric.name]).value):
                 point = Point(place.step, score, tabulate(metric, outcomes))
-                self._points[place.run, entrant.league][task, metric.name].append(point)
+                self._points[place.run, entry.board_key][task, metric.name].append(point)
                 self._metrics[task, metric.name] = metric
 
     def curves(self) -> list[tuple[str, list[Curve]]]:
         """Return each training that has several steps, with its curves."""
         trainings = []
-        for (name, league), by_metric in self._points.items():
+        for (name, board_key), by_metric in self._points.items():
             drawn = {
                 key: sorted(points, key=lambda point: point.step)
                 for key, points in by_metric.items()
@@ -87,7 +86,7 @@ class Trainings:
                 for metric in [self._metrics[key]]
             ]
             if curves:
-                trainings.append((f"{name} (as chat)" if league.chat else name, curves))
+                trainings.append((f"{name} (as chat)" if board_key.chat else name, curves))
         return trainings
 
 

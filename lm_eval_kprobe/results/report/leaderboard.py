@@ -1,30 +1,39 @@
 """The leaderboard: a board for each way of asking, with the index, the families and the tasks."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
+from statistics import fmean
 from typing import Literal
 
+import numpy as np
+from more_itertools import map_reduce
+
 from lm_eval_kprobe.common import KprobeError
-from lm_eval_kprobe.data.ordering import grouped
 from lm_eval_kprobe.results.notes import data_notes
-from lm_eval_kprobe.results.report import ranking
-from lm_eval_kprobe.results.report.entrants import Entrant, Field, League, Score
+from lm_eval_kprobe.results.report.entries import BoardKey, Entry, ReportData, Score
 from lm_eval_kprobe.results.report.names import board_title
 from lm_eval_kprobe.stats.index import (
     FAMILIES,
     INDEX,
-    Weights,
+    TaskWeights,
     evenly,
     mean_interval,
     mean_skill,
+    paired_p,
     shows_skill,
 )
 from lm_eval_kprobe.stats.metrics import SKILL, Metric
+from lm_eval_kprobe.stats.paired import midranks, paired_difference
+from lm_eval_kprobe.stats.significance import ALPHA, holm
+
+_FAR_LESS_LIKELY = 2.0
+"""In nats per token. An untrained model is 5 to 10 below a trained one."""
 
 
 @dataclass(frozen=True)
-class Row:
+class BoardRow:
     rank: int
     model: str
     mean_rank: float
@@ -49,7 +58,7 @@ class Board:
     """The tasks in which all of these models have a value."""
     overall_on: list[str]
     """Those of them that are in `overall`."""
-    rows: list[Row]
+    rows: list[BoardRow]
     leaders: dict[str, list[str]]
     """By family, the best model and those that it does not beat. Empty if it is at chance."""
 
@@ -66,7 +75,7 @@ class Board:
         return sorted({task for row in self.rows for task in row.scores})
 
     @property
-    def sized(self) -> list[Row]:
+    def sized(self) -> list[BoardRow]:
         """The rows that can be plotted against size, if there are several."""
         rows = [row for row in self.rows if row.parameters and row.overall]
         return rows if rows[1:] else []
@@ -82,55 +91,57 @@ class Leaderboard:
     notes: list[str]
 
 
-def rank_models(field: Field) -> Leaderboard:
-    if not field.headlines:
+def rank_models(data: ReportData) -> Leaderboard:
+    if not data.headlines:
         raise KprobeError(
-            f"Nothing can be ranked, for want of a headline metric in {', '.join(field.tasks)}. "
+            f"Nothing can be ranked, for want of a headline metric in {', '.join(data.tasks)}. "
             "Add a task that has one."
         )
-    leagues = grouped(field.entrants, lambda entrant: entrant.league)
-    boards = [_board(league, leagues[league], field.headlines) for league in sorted(leagues)]
-    headlines = {task: metric.name for task, metric in field.headlines.items()}
-    return Leaderboard(headlines, boards, list(dict.fromkeys(_notes(field, boards))))
+    by_board = map_reduce(data.entries, lambda entry: entry.board_key)
+    boards = [
+        _board(board_key, by_board[board_key], data.headlines) for board_key in sorted(by_board)
+    ]
+    headlines = {task: metric.name for task, metric in data.headlines.items()}
+    return Leaderboard(headlines, boards, list(dict.fromkeys(_notes(data, boards))))
 
 
-def _board(league: League, entrants: Sequence[Entrant], headlines: Mapping[str, Metric]) -> Board:
-    shared = _shared_tasks(league, entrants, headlines)
-    skilled = [task for task in shared if all(task in entrant.skills for entrant in entrants)]
-    weights: Weights = {}
+def _board(board_key: BoardKey, entries: Sequence[Entry], headlines: Mapping[str, Metric]) -> Board:
+    shared = _shared_tasks(board_key, entries, headlines)
+    skilled = [task for task in shared if all(task in entry.skills for entry in entries)]
+    weights: TaskWeights = {}
     if not skilled:
-        ranks = ranking.rank_by_mean_rank(entrants, shared)
+        ranks = rank_by_mean_rank(entries, shared)
     else:
         weights = INDEX if INDEX.keys() <= set(skilled) else evenly(skilled)
-        ranks = ranking.rank_by_skill(entrants, weights)
-    mean_ranks = ranking.mean_ranks(entrants, shared)
+        ranks = rank_by_skill(entries, weights)
+    means = mean_ranks(entries, shared)
     return Board(
-        *league,
+        *board_key,
         ranked_by="index" if weights is INDEX else "mean_skill" if weights else "mean_rank",
         ranked_on=list(shared),
         overall_on=sorted(weights),
-        rows=[_row(e, rank, mean_ranks[e], headlines, weights) for e, rank in ranks.items()],
+        rows=[_row(e, rank, means[e], headlines, weights) for e, rank in ranks.items()],
         leaders={
-            family: [entrant.name for entrant in ranking.leaders(whole, parts)]
+            family: [entry.name for entry in leaders(whole, parts)]
             for family, parts in FAMILIES.items()
-            if (whole := [entrant for entrant in ranks if parts.keys() <= entrant.skills.keys()])
+            if (whole := [entry for entry in ranks if parts.keys() <= entry.skills.keys()])
         },
     )
 
 
 def _shared_tasks(
-    league: League, entrants: Sequence[Entrant], headlines: Mapping[str, Metric]
+    board_key: BoardKey, entries: Sequence[Entry], headlines: Mapping[str, Metric]
 ) -> Mapping[str, Metric]:
     shared = headlines
-    for entrant in entrants:
+    for entry in entries:
         shared = {
             task: metric
             for task, metric in shared.items()
-            if task in entrant.tables and not math.isnan(entrant.scores[task][metric.name].value)
+            if task in entry.tables and not math.isnan(entry.scores[task][metric.name].value)
         }
         if not shared:
             raise KprobeError(
-                f"{board_title(*league)} cannot be ranked: once {entrant.name} is among them, no "
+                f"{board_title(*board_key)} cannot be ranked: once {entry.name} is among them, no "
                 "task has a headline metric with a value in all of their runs. Leave it out, or "
                 "run them on the same tasks and on enough items."
             )
@@ -138,32 +149,32 @@ def _shared_tasks(
 
 
 def _row(
-    entrant: Entrant, rank: int, mean_rank: float, headlines: Mapping[str, Metric], weights: Weights
-) -> Row:
-    return Row(
+    entry: Entry, rank: int, mean_rank: float, headlines: Mapping[str, Metric], weights: TaskWeights
+) -> BoardRow:
+    return BoardRow(
         rank,
-        entrant.name,
+        entry.name,
         mean_rank,
-        scores={task: entrant.scores[task][headlines[task].name] for task in entrant.tables},
-        overall=_mean(entrant, weights),
-        above_chance=shows_skill(weights, entrant.skills) if weights else None,
-        index=_mean(entrant, INDEX),
-        families={name: mean for name, w in FAMILIES.items() if (mean := _mean(entrant, w))},
-        skills={task: own[SKILL] for task, own in entrant.scores.items() if SKILL in own},
-        warnings=entrant.warnings,
-        parameters=entrant.parameters,
+        scores={task: entry.scores[task][headlines[task].name] for task in entry.tables},
+        overall=_mean(entry, weights),
+        above_chance=shows_skill(weights, entry.skills) if weights else None,
+        index=_mean(entry, INDEX),
+        families={name: mean for name, w in FAMILIES.items() if (mean := _mean(entry, w))},
+        skills={task: own[SKILL] for task, own in entry.scores.items() if SKILL in own},
+        warnings=entry.warnings,
+        parameters=entry.parameters,
     )
 
 
-def _mean(entrant: Entrant, weights: Weights) -> Score | None:
-    if not weights or not weights.keys() <= entrant.skills.keys():
+def _mean(entry: Entry, weights: TaskWeights) -> Score | None:
+    if not weights or not weights.keys() <= entry.skills.keys():
         return None
-    mean = mean_skill(weights, entrant.skills)
+    mean = mean_skill(weights, entry.skills)
     return Score(SKILL, mean.value, *mean_interval(mean), mean.items, chance=0.0)
 
 
-def _notes(field: Field, boards: Sequence[Board]) -> Iterator[str]:
-    if unranked := [task for task in field.tasks if task not in field.headlines]:
+def _notes(data: ReportData, boards: Sequence[Board]) -> Iterator[str]:
+    if unranked := [task for task in data.tasks if task not in data.headlines]:
         yield f"Not ranked, for want of a headline metric: {', '.join(unranked)}."
     for board in boards:
         if left_out := [task for task in board.tasks if task not in board.ranked_on]:
@@ -179,14 +190,101 @@ def _notes(field: Field, boards: Sequence[Board]) -> Iterator[str]:
             )
         if at_chance := [row.model for row in board.rows if row.above_chance is False]:
             yield f"Not clearly above chance: {', '.join(at_chance)}."
-    for entrant in field.entrants:
-        yield from data_notes(entrant.run, field.tasks)
-        for task in entrant.tables:
-            scored = entrant.scores[task][field.headlines[task].name].items
-            if scored < (tested := entrant.records[task].tested):
-                yield f"{entrant.name} was scored on {scored:,} of {tested:,} items of {task}."
-            if task in entrant.skills and (dealt := entrant.skills[task].estimate.items) < scored:
+    for entry in data.entries:
+        yield from data_notes(entry.run, data.tasks)
+        for task in entry.tables:
+            scored = entry.scores[task][data.headlines[task].name].items
+            if scored < (tested := entry.records[task].tested):
+                yield f"{entry.name} was scored on {scored:,} of {tested:,} items of {task}."
+            if task in entry.skills and (dealt := entry.skills[task].estimate.items) < scored:
                 yield (
                     f"In {task}, chance and skill count {dealt:,} of {scored:,} items. Each of the "
                     "others is alone in its relation."
                 )
+
+
+class _Standing(IntEnum):
+    ABOVE_CHANCE = 0
+    AT_CHANCE = 1
+    BROKEN = 2
+
+
+def rank_by_skill(entries: Sequence[Entry], weights: TaskWeights) -> dict[Entry, int]:
+    """Rank by mean skill, in which a model that is not above chance beats nobody."""
+    means = {entry: mean_skill(weights, entry.skills).value for entry in entries}
+    standings = {entry: _standing(entry, entries, weights) for entry in entries}
+
+    def beats(one: Entry, other: Entry) -> bool:
+        if standings[other] is _Standing.BROKEN:
+            return standings[one] is not _Standing.BROKEN
+        return (
+            standings[one] is _Standing.ABOVE_CHANCE
+            and means[one] > means[other]
+            and paired_p(weights, one.skills, other.skills) <= ALPHA
+        )
+
+    return _ranks(sorted(entries, key=lambda e: (standings[e], -means[e], e.name)), beats)
+
+
+def _standing(entry: Entry, rivals: Sequence[Entry], weights: TaskWeights) -> _Standing:
+    if shows_skill(weights, entry.skills):
+        return _Standing.ABOVE_CHANCE
+    is_broken = any(_logp_lead(rival, entry) > _FAR_LESS_LIKELY for rival in rivals)
+    return _Standing.BROKEN if is_broken else _Standing.AT_CHANCE
+
+
+def _logp_lead(one: Entry, other: Entry) -> float:
+    """Return the mean lead in `logp`, which means nothing between different tokenizers."""
+    tokenizer = one.model.settings.get("tokenizer")
+    if not tokenizer or tokenizer != other.model.settings.get("tokenizer"):
+        return 0.0
+    leads = [
+        scores["logp"].value - other.scores[task]["logp"].value
+        for task, scores in one.scores.items()
+        if "logp" in scores and "logp" in other.scores.get(task, {})
+    ]
+    return fmean([lead for lead in leads if not np.isnan(lead)] or [0.0])
+
+
+def mean_ranks(entries: Sequence[Entry], shared: Mapping[str, Metric]) -> dict[Entry, float]:
+    """Average each model's ranks in the tasks' headline metrics."""
+    ranks = []
+    for task, metric in shared.items():
+        # Rounded, since equal shares can differ in the last digit by the order of summing.
+        values = np.array([e.scores[task][metric.name].value for e in entries]).round(12)
+        ranks.append(midranks(-values if metric.higher_is_better else values))
+    return dict(zip(entries, np.mean(ranks, axis=0).tolist(), strict=True))
+
+
+def rank_by_mean_rank(entries: Sequence[Entry], shared: Mapping[str, Metric]) -> dict[Entry, int]:
+    """Rank on tasks without skill. Models differ if `kprobe compare` finds any headline to."""
+
+    def differ(one: Entry, other: Entry) -> bool:
+        p_values = [
+            paired_difference(metric.reducer, one.tables[task], other.tables[task]).p
+            for task, metric in shared.items()
+        ]
+        return any(p <= ALPHA for p in holm(p_values))
+
+    means = mean_ranks(entries, shared)
+    return _ranks(sorted(entries, key=lambda entry: (means[entry], entry.name)), differ)
+
+
+def _ranks(in_order: Sequence[Entry], beats: Callable[[Entry, Entry], bool]) -> dict[Entry, int]:
+    """Let a model share the rank of the group above it, unless a member of that group beats it."""
+    ranks: dict[Entry, int] = {}
+    tied: list[Entry] = []
+    for entry in in_order:
+        if any(beats(other, entry) for other in tied):
+            tied = []
+        ranks[entry] = len(ranks) - len(tied) + 1
+        tied.append(entry)
+    return ranks
+
+
+def leaders(entries: Sequence[Entry], weights: TaskWeights) -> list[Entry]:
+    """Return the best in some tasks and those that it does not beat, or none if it is at chance."""
+    best, *others = sorted(entries, key=lambda e: -mean_skill(weights, e.skills).value)
+    if not shows_skill(weights, best.skills):
+        return []
+    return [best, *(e for e in others if paired_p(weights, best.skills, e.skills) > ALPHA)]

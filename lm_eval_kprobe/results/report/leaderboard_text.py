@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from lm_eval_kprobe.data.grids import as_csv
-from lm_eval_kprobe.results.report.entrants import Score
-from lm_eval_kprobe.results.report.leaderboard import Board, Leaderboard, Row
+from lm_eval_kprobe.data.rows import as_csv
+from lm_eval_kprobe.results.report.entries import Score
+from lm_eval_kprobe.results.report.leaderboard import Board, BoardRow, Leaderboard
 from lm_eval_kprobe.results.text import Block, Grid, markdown, number
 from lm_eval_kprobe.stats.index import FAMILIES
 
@@ -20,7 +20,7 @@ def leaderboard_csv(leaderboard: Leaderboard) -> str:
     return as_csv([list(rows[0]), *(list(row.values()) for row in rows)])
 
 
-def _cells(board: Board, row: Row, headlines: dict[str, str]) -> Iterator[tuple[str, object]]:
+def _cells(board: Board, row: BoardRow, headlines: dict[str, str]) -> Iterator[tuple[str, object]]:
     yield from {"kind": board.kind, "rank": row.rank, "model": row.model}.items()
     yield "mean_rank", round(row.mean_rank, 6)
     for task, metric in headlines.items():

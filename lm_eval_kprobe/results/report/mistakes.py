@@ -8,11 +8,10 @@ from typing import Any
 
 from jinja2.utils import htmlsafe_json_dumps
 
-from lm_eval_kprobe.data.ordering import dealt
-from lm_eval_kprobe.results.compare.changes import credit
-from lm_eval_kprobe.results.report.entrants import Entrant
-from lm_eval_kprobe.stats.metrics import Metric, applies_to
-from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.data.ordering import interleave_groups
+from lm_eval_kprobe.results.compare.explanation import credit
+from lm_eval_kprobe.results.report.entries import Entry
+from lm_eval_kprobe.stats.metrics import Metric, Outcome, applies_to
 
 COMPACT_JSON: dict[str, Any] = {"separators": (",", ":"), "ensure_ascii": False}
 
@@ -41,14 +40,14 @@ class Mistakes:
         """Count the items that any model got wrong."""
         return sum(map(len, self._missed.values()))
 
-    def add(self, entrant: Entrant, task: str, metric: Metric, outcomes: Sequence[Outcome]) -> None:
+    def add(self, entry: Entry, task: str, metric: Metric, outcomes: Sequence[Outcome]) -> None:
         missed = self._missed[task]
         for o in outcomes:
             # Neither test is enough alone: `gold` can list several answers, and an editing case
             # with the right prediction can fall short of full credit on its neighbours.
             if applies_to(metric, o) and o.prediction != o.gold and credit(metric, o) < 1:
                 item = missed.setdefault(o.id, _Missed(o.id, o.group, o.question, o.gold))
-                item.answers.setdefault(o.prediction, []).append(entrant.name)
+                item.answers.setdefault(o.prediction, []).append(entry.name)
 
     def rows(
         self, models: Sequence[str], room: int = _BYTES_IN_PAGE
@@ -62,7 +61,7 @@ class Mistakes:
         kept = {}
         for done, task in enumerate(sorted(self._missed, key=lambda t: len(self._missed[t]))):
             share = room // (len(self._missed) - done)
-            rows = [item.as_row(numbers) for item in dealt(self._missed[task].values())]
+            rows = [item.as_row(numbers) for item in interleave_groups(self._missed[task].values())]
             sizes = list(takewhile(share.__ge__, accumulate(map(_size, rows))))
             kept[task] = rows[: len(sizes)]
             room -= max(sizes, default=0)

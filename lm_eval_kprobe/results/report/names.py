@@ -10,8 +10,7 @@ import yaml
 from lm_eval_kprobe.common import shipped_folder
 from lm_eval_kprobe.results.format import TaskRecord
 from lm_eval_kprobe.results.report.variants import task_of, variant
-from lm_eval_kprobe.stats.metrics import headline
-from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.stats.metrics import Outcome, headline
 
 
 @dataclass(frozen=True)

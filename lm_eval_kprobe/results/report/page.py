@@ -9,14 +9,14 @@ from typing import TypeVar
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from lm_eval_kprobe.common import shipped_folder
-from lm_eval_kprobe.results.report import charts, names, panels
-from lm_eval_kprobe.results.report.cards import by_family, task_cards
+from lm_eval_kprobe.results.report import names, panels
 from lm_eval_kprobe.results.report.curves import Trainings
-from lm_eval_kprobe.results.report.entrants import read_field
+from lm_eval_kprobe.results.report.entries import read_report_data
 from lm_eval_kprobe.results.report.leaderboard import rank_models
 from lm_eval_kprobe.results.report.mistakes import COMPACT_JSON, Mistakes
+from lm_eval_kprobe.results.report.panels import by_family, task_cards
 from lm_eval_kprobe.results.report.provenance import data_sources, provenance
-from lm_eval_kprobe.results.runs import Run
+from lm_eval_kprobe.results.store import Run
 from lm_eval_kprobe.results.text import number
 
 T = TypeVar("T")
@@ -31,15 +31,15 @@ def report_page(
     title: str = DEFAULT_TITLE,
     labels: Mapping[str, str] | None = None,
 ) -> str:
-    mistakes, trainings, difficulty = Mistakes(), Trainings(), charts.Difficulty()
-    field = read_field(runs, patterns, [mistakes.add, trainings.add, difficulty.add], labels)
-    leaderboard = rank_models(field)
+    mistakes, trainings, difficulty = Mistakes(), Trainings(), panels.Difficulty()
+    data = read_report_data(runs, patterns, [mistakes.add, trainings.add, difficulty.add], labels)
+    leaderboard = rank_models(data)
     # Every part of the page lists the models in the leaderboard's order.
     order = [(b.kind, b.chat, row.model) for b in leaderboard.boards for row in b.rows]
-    entrants = sorted(field.entrants, key=lambda e: order.index((*e.league, e.name)))
-    models = list(dict.fromkeys(entrant.name for entrant in entrants))
-    cards, wrong = task_cards(field, entrants), mistakes.rows(models)
-    editors = charts.editor_points(entrants)
+    entries = sorted(data.entries, key=lambda e: order.index((*e.board_key, e.name)))
+    models = list(dict.fromkeys(entry.name for entry in entries))
+    cards, wrong = task_cards(data, entries), mistakes.rows(models)
+    editors = panels.editor_points(entries)
     template = _environment().get_template("page.html")
     return template.render(
         title=title,
@@ -49,17 +49,17 @@ def report_page(
         cards=cards,
         trainings=trainings.curves(),
         families=by_family(cards),
-        heat_maps=_by_task(cards, partial(panels.heat_map, field, entrants)),
-        ensembles=_by_task(cards, partial(panels.ensemble_steps, entrants)),
-        prompts=_by_task(cards, partial(panels.best_prompts, entrants)),
+        heat_maps=_by_task(cards, partial(panels.heat_map, data, entries)),
+        ensembles=_by_task(cards, partial(panels.ensemble_steps, entries)),
+        prompts=_by_task(cards, partial(panels.best_prompts, entries)),
         editors=editors,
-        score_by_edits=charts.score_by_edits(editors),
+        score_by_edits=panels.score_by_edits(editors),
         difficulty=_by_task(cards, difficulty.chart),
         mistakes={task: wrong[task] for task in cards if task in wrong},
         all_mistakes=len(mistakes),
-        relation_names={g: names.relation_name(g) for own in field.examples.values() for g in own},
-        runs={entrant: provenance(entrant) for entrant in entrants},
-        sources=data_sources(entrants),
+        relation_names={g: names.relation_name(g) for own in data.examples.values() for g in own},
+        runs={entry: provenance(entry) for entry in entries},
+        sources=data_sources(entries),
     )
 
 

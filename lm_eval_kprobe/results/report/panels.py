@@ -1,13 +1,21 @@
-"""The data behind the report's heat maps, charts and tables of prompts."""
+"""The data behind the report's task cards, charts, heat maps and tables of prompts."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from lm_eval_kprobe.results.report.charts import is_reading
-from lm_eval_kprobe.results.report.entrants import Entrant, Field, Score
-from lm_eval_kprobe.results.report.names import example_of
-from lm_eval_kprobe.stats.metrics import Metric
+from more_itertools import map_reduce
+
+from lm_eval_kprobe.common import digest
+from lm_eval_kprobe.results.format import BATCH_OPTIONS, EditCount, Signature, TaskRecord, editor_of
+from lm_eval_kprobe.results.report.entries import Entry, ReportData, Score, score_of
+from lm_eval_kprobe.results.report.names import About, about_task, example_of
+from lm_eval_kprobe.stats.index import FAMILIES, INDEX
+from lm_eval_kprobe.stats.metrics import Metric, Outcome
+
+OTHER = "other"
+
+_EDITING_METRICS = {"es", "ps", "ns", "score"}
 
 _ENSEMBLE_STEPS = {
     "acc_manual": "manual",
@@ -17,6 +25,151 @@ _ENSEMBLE_STEPS = {
     "acc": "optimised",
     "acc_oracle": "oracle",
 }
+
+
+@dataclass(frozen=True)
+class Card:
+    task: str
+    about: About
+    headline: Metric | None
+    metrics: list[Metric]
+    """All that any run has."""
+    tested: int
+    entries: list[Entry]
+    warnings: list[tuple[str, str]]
+    """Each with the name of its model."""
+    best: Entry | None
+    """The one with the most skill on the first board, whose result is put into words."""
+
+
+def task_cards(data: ReportData, entries: Sequence[Entry]) -> dict[str, Card]:
+    """Return a card for each task: those of the index in its order, and then the others."""
+    tasks = [task for task in dict.fromkeys([*INDEX, *data.tasks]) if task in data.tasks]
+    return {task: _card(data, task, [e for e in entries if task in e.records]) for task in tasks}
+
+
+def by_family(cards: dict[str, Card]) -> dict[str, list[Card]]:
+    families = {task: family for family, tasks in FAMILIES.items() for task in tasks}
+    return map_reduce(cards.values(), lambda card: families.get(card.task, OTHER))
+
+
+def _card(data: ReportData, task: str, entries: list[Entry]) -> Card:
+    record = entries[0].records[task]
+    item = min(data.examples[task].values(), key=lambda outcome: len(outcome.question))
+    metrics = {metric.name: metric for e in entries for metric in e.records[task].metrics}
+    rivals = [e for e in entries if e.board_key == entries[0].board_key and task in e.skills]
+    return Card(
+        task,
+        about_task(task, record, item),
+        data.headlines.get(task),
+        list(metrics.values()),
+        record.tested,
+        entries,
+        warnings=[(e.name, warning) for e in entries for warning in e.warnings.get(task, ())],
+        best=max(rivals, key=lambda entry: entry.skills[task].estimate.value, default=None),
+    )
+
+
+@dataclass(frozen=True)
+class Line:
+    """Scores between 0 and 1, by the label of their place on the x axis."""
+
+    label: str
+    model: str
+    points: dict[str, Score]
+
+
+@dataclass(frozen=True)
+class Chart:
+    places: dict[str, float]
+    """Where each label lies on the x axis, from 0 to 1."""
+    lines: list[Line]
+
+
+@dataclass(frozen=True)
+class EditorPoint:
+    task: str
+    model: str
+    editor: str
+    data: str
+    """Which of a set's files it is, if the set has several."""
+    asked: str
+    """Equal where only the number of edits differs."""
+    count: EditCount
+    scores: dict[str, Score]
+
+    @property
+    def is_edited(self) -> bool:
+        return self.editor != "none"
+
+
+def editor_points(entries: Sequence[Entry]) -> list[EditorPoint]:
+    """Return the editors' results and, only as their point of reference, the unedited models'."""
+    points = [
+        EditorPoint(
+            task,
+            entry.name,
+            editor_of(record) or record.signature.probe,
+            record.signature.setup.get("part", ""),
+            _apart_from_the_count(record.signature),
+            EditCount.of(record),
+            entry.scores[task],
+        )
+        for entry in entries
+        for task, record in entry.records.items()
+        if entry.scores[task].keys() >= _EDITING_METRICS
+    ]
+    return points if any(point.is_edited for point in points) else []
+
+
+def _apart_from_the_count(signature: Signature) -> str:
+    # PROMPT signs its encoder only with many edits.
+    left_out = {"options": {"editor", *BATCH_OPTIONS}, "inputs": {"encoder"}}
+    return digest(signature.model_dump(include={"setup", *left_out}, exclude=left_out))
+
+
+def score_by_edits(points: Sequence[EditorPoint]) -> Chart | None:
+    """Draw a line for each model, editor and way of combining edits, from its single edits on."""
+    lines, counts = [], {1}
+    alike = map_reduce(points, lambda point: (point.model, point.editor, point.data, point.asked))
+    for (model, editor, data, _), own in alike.items():
+        ways = map_reduce(sorted(own, key=lambda p: p.count.together), lambda p: p.count.way)
+        singles = ways.pop("", [])
+        for way, several in ways.items():
+            scores = {f"{p.count.together:,}": p.scores["score"] for p in singles + several}
+            lines.append(Line(", ".join(filter(None, [editor, way, data])), model, scores))
+            counts.update(point.count.together for point in several)
+    if not lines:
+        return None
+    return Chart({f"{n:,}": math.log(n, max(counts)) for n in sorted(counts)}, lines)
+
+
+def is_reading(record: TaskRecord) -> bool:
+    return record.signature.probe in ("squad", "squad_paraphrase")
+
+
+class Difficulty:
+    """Collects exact match by bin while the runs are read."""
+
+    def __init__(self) -> None:
+        self._lines: dict[str, list[Line]] = {}
+
+    def add(self, entry: Entry, task: str, lead: Metric, outcomes: Sequence[Outcome]) -> None:
+        record = entry.records[task]
+        if record.signature.probe != "squad":
+            return
+        # Questions with and without an answer have opposite trends.
+        apart = [m for m in record.metrics if m.name in ("em_answerable", "em_unanswerable")]
+        for metric in apart or [lead]:
+            bins = sorted(map_reduce(outcomes, lambda outcome: outcome.group).items())
+            scores = {name: score for name, own in bins if (score := score_of(metric, own)).items}
+            self._lines.setdefault(task, []).append(Line(metric.label, entry.name, scores))
+
+    def chart(self, task: str) -> Chart | None:
+        lines = self._lines.get(task, [])
+        bins = sorted({name for line in lines for name in line.points})
+        places = {name: (n + 0.5) / len(bins) for n, name in enumerate(bins)}
+        return Chart(places, lines) if bins else None
 
 
 @dataclass(frozen=True)
@@ -44,16 +197,16 @@ class BestPrompt:
     prompts: int
 
 
-def heat_map(field: Field, entrants: Sequence[Entrant], task: str) -> HeatMap | None:
-    if not (metric := field.headlines.get(task)):
+def heat_map(data: ReportData, entries: Sequence[Entry], task: str) -> HeatMap | None:
+    if not (metric := data.headlines.get(task)):
         return None
-    records = {e.name: e.records[task] for e in entrants if task in e.records}
+    records = {e.name: e.records[task] for e in entries if task in e.records}
     if any(map(is_reading, records.values())):  # its groups are no relations
         return None
     rows = [
         HeatRow(
             relation,
-            example_of(field.examples[task][relation]),
+            example_of(data.examples[task][relation]),
             items=int(summary["items"] or 0),
             values=[record.groups[relation].get(metric.name) for record in records.values()],
         )
@@ -64,25 +217,25 @@ def heat_map(field: Field, entrants: Sequence[Entrant], task: str) -> HeatMap | 
     return HeatMap(metric, list(records), rows) if rows else None
 
 
-def ensemble_steps(entrants: Sequence[Entrant], task: str) -> dict[str, dict[str, Score]]:
+def ensemble_steps(entries: Sequence[Entry], task: str) -> dict[str, dict[str, Score]]:
     """Return each model's accuracy from the manual prompt to the oracle, if the task has those."""
     return {
-        entrant.name: {label: scores[metric] for metric, label in _ENSEMBLE_STEPS.items()}
-        for entrant in entrants
-        if (scores := entrant.scores.get(task, {})).keys() >= _ENSEMBLE_STEPS.keys()
+        entry.name: {label: scores[metric] for metric, label in _ENSEMBLE_STEPS.items()}
+        for entry in entries
+        if (scores := entry.scores.get(task, {})).keys() >= _ENSEMBLE_STEPS.keys()
     }
 
 
-def best_prompts(entrants: Sequence[Entrant], task: str) -> list[BestPrompt]:
-    found = [best for e in entrants if task in e.records for best in _best_prompts(e, task)]
+def best_prompts(entries: Sequence[Entry], task: str) -> list[BestPrompt]:
+    found = [best for e in entries if task in e.records for best in _best_prompts(e, task)]
     return sorted(found, key=lambda best: best.relation)
 
 
-def _best_prompts(entrant: Entrant, task: str) -> Iterator[BestPrompt]:
-    for relation, fit in entrant.records[task].fits.items():
+def _best_prompts(entry: Entry, task: str) -> Iterator[BestPrompt]:
+    for relation, fit in entry.records[task].fits.items():
         if ranked := fit.get("prompts"):
             best = ranked[0]
             train_acc = math.nan if best["train_acc"] is None else best["train_acc"]
             yield BestPrompt(
-                relation, entrant.name, best["prompt"], train_acc, best["weight"], len(ranked)
+                relation, entry.name, best["prompt"], train_acc, best["weight"], len(ranked)
             )

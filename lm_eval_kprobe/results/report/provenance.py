@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
-from lm_eval_kprobe.data.ordering import grouped
+from more_itertools import map_reduce
+
 from lm_eval_kprobe.data.sources import Source, sources
 from lm_eval_kprobe.results.format import TaskRecord
-from lm_eval_kprobe.results.report.entrants import Entrant
+from lm_eval_kprobe.results.report.entries import Entry
 from lm_eval_kprobe.results.report.variants import task_of
 from lm_eval_kprobe.stats.index import INDEX
 
@@ -32,27 +33,27 @@ class Provenance:
     commands: list[str]
 
 
-def provenance(entrant: Entrant) -> Provenance:
-    records = entrant.records.values()
+def provenance(entry: Entry) -> Provenance:
+    records = entry.records.values()
     settings = [record.model.settings for record in records]
-    alike = grouped(
-        entrant.records,
+    alike = map_reduce(
+        entry.records,
         lambda task: json.dumps(
-            [_request(entrant, task), task.removeprefix(task_of(task))], sort_keys=True
+            [_request(entry, task), task.removeprefix(task_of(task))], sort_keys=True
         ),
     )
     return Provenance(
-        date=entrant.run.date or "",
+        date=entry.run.date or "",
         version=_listed(record.kprobe_version for record in records),
-        backend=entrant.run.launch.model or _listed(s.get("backend", "") for s in settings),
+        backend=entry.run.launch.model or _listed(s.get("backend", "") for s in settings),
         dtype=_listed(s.get("dtype", "") for s in settings),
         items=sum(record.tested for record in records),
-        commands=[_command(entrant, tasks) for tasks in alike.values()],
+        commands=[_command(entry, tasks) for tasks in alike.values()],
     )
 
 
-def data_sources(entrants: Sequence[Entrant]) -> list[Source]:
-    used = {name for e in entrants for r in e.records.values() for name in r.signature.inputs}
+def data_sources(entries: Sequence[Entry]) -> list[Source]:
+    used = {name for e in entries for r in e.records.values() for name in r.signature.inputs}
     return [source for name, source in sources().items() if name in used]
 
 
@@ -60,18 +61,18 @@ def _listed(values: Iterable[str]) -> str:
     return ", ".join(sorted(set(values) - {""}))
 
 
-def _request(entrant: Entrant, task: str) -> tuple[float | None, dict[str, Any] | None]:
-    record = entrant.records[task]
-    return entrant.run.launch.limit or record.limit, record.run_options
+def _request(entry: Entry, task: str) -> tuple[float | None, dict[str, Any] | None]:
+    record = entry.records[task]
+    return entry.run.launch.limit or record.limit, record.run_options
 
 
-def _command(entrant: Entrant, tasks: Sequence[str]) -> str:
-    launch, (limit, options) = entrant.run.launch, _request(entrant, tasks[0])
-    records = {task: entrant.records[task] for task in tasks}
+def _command(entry: Entry, tasks: Sequence[str]) -> str:
+    launch, (limit, options) = entry.run.launch, _request(entry, tasks[0])
+    records = {task: entry.records[task] for task in tasks}
     backend, arguments = launch.model, launch.model_args
     if not backend or not arguments:  # The model was an object in Python.
-        dtype = entrant.model.settings.get("dtype", "auto")
-        backend, arguments = "kprobe", {"pretrained": entrant.model.name, "dtype": dtype}
+        dtype = entry.model.settings.get("dtype", "auto")
+        backend, arguments = "kprobe", {"pretrained": entry.model.name, "dtype": dtype}
     words = ["lm_eval", "--model", backend, "--model_args", _model_args(arguments)]
     words += ["--tasks", "kprobe" if set(tasks) == _SUITE else ",".join(map(task_of, tasks))]
     if limit:

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from more_itertools import map_reduce
+
 from lm_eval_kprobe.common import KprobeError
-from lm_eval_kprobe.data.ordering import grouped
-from lm_eval_kprobe.results.editing import EditCount
-from lm_eval_kprobe.results.format import TaskRecord
-from lm_eval_kprobe.results.runs import Run
-from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.results.format import EditCount, TaskRecord
+from lm_eval_kprobe.results.store import Run
+from lm_eval_kprobe.stats.metrics import Outcome
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def task_of(name: str) -> str:
 
 def with_variants(runs: Sequence[Run]) -> Sequence[Run]:
     """If a model has several variants of a task, make each a task, and join each model's runs."""
-    by_model = grouped(runs, lambda run: (run.model.name, run.model.fingerprint)).values()
+    by_model = map_reduce(runs, lambda run: (run.model.name, run.model.fingerprint)).values()
     varied = {
         task
         for own in by_model

@@ -11,14 +11,12 @@ from accelerate.utils.memory import clear_device_cache
 
 from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.probes.base import Item
-from lm_eval_kprobe.probes.facts.ensemble import LamaEnsemble
 from lm_eval_kprobe.results.format import TaskRecord
-from lm_eval_kprobe.results.in_memory import Result
 from lm_eval_kprobe.results.matching import require_equal_signatures
-from lm_eval_kprobe.results.runs import Run
+from lm_eval_kprobe.results.store import Result, Run
 from lm_eval_kprobe.running.plan import LoadedTask, Plan
-from lm_eval_kprobe.running.result import summarise
 from lm_eval_kprobe.running.runner import Runner
+from lm_eval_kprobe.running.task_run import summarise
 from lm_eval_kprobe.stats.metrics import estimate
 
 SHARED_FIT = "fit_of_check"
@@ -31,15 +29,10 @@ class StagedPlan(Plan):
 
     items_to_fit_on: int
 
-    @property
-    def shares_fit(self) -> bool:
-        """Whether the fit is a way to ask, which suits any model. A threshold suits only one."""
-        return isinstance(self.task.probe, LamaEnsemble)
-
     @cached_property
     def training(self) -> dict[str, Sequence[Item[Any]]]:
         whole = Plan(self.task, self.items).training
-        most = self.items_to_fit_on if self.shares_fit else None
+        most = self.items_to_fit_on if self.task.probe.shares_fit else None
         return {part: items[:most] for part, items in whole.items()}
 
 
@@ -67,11 +60,11 @@ class ModelSide:
             self._runner = self._load()
         kinds = [self._runner.check(plan).kind for plan, _ in sizes]
         for (plan, size), kind in zip(sizes, kinds, strict=True):
-            other = fitted[plan.name].record if fitted and plan.shares_fit else None
+            other = fitted[plan.name].record if fitted and plan.task.probe.shares_fit else None
             # A causal model cannot continue some of the prompts that suit a masked one.
             fits = _borrowed(other) if other and other.model.kind == kind else {}
             run = self._runner.start(plan, fits)
-            if plan.shares_fit:
+            if plan.task.probe.shares_fit:
                 run.fit()  # all relations now, since the other side may reach one first
             run.score(plan.items[:size])
             self.results[plan.name] = self._continued(run.result())

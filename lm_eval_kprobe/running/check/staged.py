@@ -9,16 +9,16 @@ from lm_eval_kprobe.common import KprobeError, digest, log
 from lm_eval_kprobe.probes.base import Item
 from lm_eval_kprobe.results.compare.comparison import (
     Comparison,
-    Match,
     Side,
+    TaskPair,
     conclude,
     same_model_notes,
 )
 from lm_eval_kprobe.results.compare.evidence import (
     LOGP,
     LOGP_TOLERANCE,
-    Answered,
     Evidence,
+    TaskOutcomes,
     weigh_task,
     with_logp_gate,
 )
@@ -28,15 +28,15 @@ from lm_eval_kprobe.results.compare.stages import (
     default_tolerance,
     items_to_fit_on,
     mixed_order,
-    plan_looks,
+    plan_stages,
     settle,
 )
-from lm_eval_kprobe.results.in_memory import Result, Results
 from lm_eval_kprobe.results.notes import data_notes
+from lm_eval_kprobe.results.store import Result, Results
 from lm_eval_kprobe.running.check.sides import SHARED_FIT, ModelSide, StagedPlan, StoredSide
 from lm_eval_kprobe.running.plan import LoadedTask
 from lm_eval_kprobe.stats.metrics import headline, with_skill
-from lm_eval_kprobe.stats.sequential import Look
+from lm_eval_kprobe.stats.sequential import Stage
 
 ROLES = ("baseline", "candidate")
 
@@ -45,7 +45,7 @@ ROLES = ("baseline", "candidate")
 class _StagedTask:
     plan: StagedPlan
     rules: TaskRules
-    looks: list[Look]
+    stages: list[Stage]
 
 
 def _staged(
@@ -58,11 +58,11 @@ def _staged(
         rules = with_tolerance(rules, lead.name, tolerance)
     gated = {name for (name, _), rule in rules.items() if rule != Rule()}
     if all(can_be_sampled(metric, lead) for metric in metrics if metric.name in gated):
-        looks = plan_looks(rules, len(items))
+        stages = plan_stages(rules, len(items))
     else:
-        looks = [Look(len(items), len(items))]
-    to_fit_on = items_to_fit_on(looks[0].items, len(set(relations)))
-    return _StagedTask(StagedPlan(task, mixed_order(items, lead, seed), to_fit_on), rules, looks)
+        stages = [Stage(len(items), len(items))]
+    to_fit_on = items_to_fit_on(stages[0].items, len(set(relations)))
+    return _StagedTask(StagedPlan(task, mixed_order(items, lead, seed), to_fit_on), rules, stages)
 
 
 class StagedCheck:
@@ -96,7 +96,9 @@ class StagedCheck:
     def run(self, examples: int, output: Path | None) -> Comparison:
         """Reach the verdict, and leave the two runs under `output`."""
         try:
-            _, looks = settle({name: task.looks for name, task in self._tasks.items()}, self._weigh)
+            _, stages = settle(
+                {name: task.stages for name, task in self._tasks.items()}, self._weigh
+            )
         finally:
             self._baseline.unload()
             self._candidate.unload()
@@ -108,13 +110,13 @@ class StagedCheck:
         ]
         # That a check stops early is no --limit.
         records = {n: r.model_copy(update={"partial": False}) for n, r in runs[1].tasks.items()}
-        notes = same_model_notes(*runs) + data_notes(replace(runs[1], tasks=records), list(looks))
+        notes = same_model_notes(*runs) + data_notes(replace(runs[1], tasks=records), list(stages))
         notes += [
-            f"The stored baseline has only {look.total:,} of the {whole:,} items of {name}."
-            for name, look in looks.items()
-            if (whole := len(self._tasks[name].plan.task.probe.items)) > look.total
+            f"The stored baseline has only {stage.total:,} of the {whole:,} items of {name}."
+            for name, stage in stages.items()
+            if (whole := len(self._tasks[name].plan.task.probe.items)) > stage.total
         ]
-        matches = (self._match(name, look) for name, look in looks.items())
+        matches = (self._match(name, stage) for name, stage in stages.items())
         comparison = conclude(sides[0], sides[1], matches, examples, notes)
         if not any(finding.verdict for task in comparison.tasks for finding in task.findings):
             raise KprobeError(
@@ -123,11 +125,11 @@ class StagedCheck:
             )
         return comparison
 
-    def _weigh(self, looks: Mapping[str, Look]) -> dict[str, list[Evidence]]:
+    def _weigh(self, stages: Mapping[str, Stage]) -> dict[str, list[Evidence]]:
         self._stage += 1
-        listed = ", ".join(f"{name} {look.items:,}" for name, look in looks.items())
+        listed = ", ".join(f"{name} {stage.items:,}" for name, stage in stages.items())
         log.info("Stage %d. Items so far, of each task without a verdict: %s", self._stage, listed)
-        sizes = [(self._tasks[name].plan, look.items) for name, look in looks.items()]
+        sizes = [(self._tasks[name].plan, stage.items) for name, stage in stages.items()]
         # Whichever model is in memory goes first, which spares one load a stage.
         candidate_first = self._candidate.is_loaded
         if candidate_first:
@@ -138,25 +140,25 @@ class StagedCheck:
         if not candidate_first:
             self._baseline.unload()
             self._candidate.score(sizes, self._baseline.results)
-        return {name: self._evidence(self._match(name, look)) for name, look in looks.items()}
+        return {name: self._evidence(self._match(name, stage)) for name, stage in stages.items()}
 
-    def _evidence(self, match: Match) -> list[Evidence]:
+    def _evidence(self, match: TaskPair) -> list[Evidence]:
         gated = {target: rule for target, rule in match.rules.items() if rule != Rule()}
-        return list(weigh_task(match.task, match.before, match.after, gated, match.look))
+        return list(weigh_task(match.task, match.before, match.after, gated, match.stage))
 
-    def _match(self, name: str, look: Look) -> Match:
+    def _match(self, name: str, stage: Stage) -> TaskPair:
         before, after = (
-            Answered(result.record, sorted(result.outcomes, key=lambda outcome: outcome.id))
+            TaskOutcomes(result.record, sorted(result.outcomes, key=lambda outcome: outcome.id))
             for result in (self._baseline.results[name], self._candidate.results[name])
         )
         rules = with_logp_gate(self._tasks[name].rules, before, after)
-        return Match(name, before, after, rules, look)
+        return TaskPair(name, before, after, rules, stage)
 
     def _signed(self, results: Mapping[str, Result]) -> Results:
         """Keep ensembles with a small or a borrowed fit from being ranked among ordinary runs."""
         signed = dict(results)
         for name, result in results.items():
-            if self._tasks[name].plan.shares_fit:
+            if self._tasks[name].plan.task.probe.shares_fit:
                 record = result.record.model_copy(deep=True)
                 record.signature.inputs[SHARED_FIT] = digest(
                     self._baseline.results[name].record.fits

@@ -1,6 +1,7 @@
 """Loads a model on any backend of the harness, from one argument of a command."""
 
 import re
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from os.path import lexists
 from typing import Any, Self
@@ -11,7 +12,9 @@ from lm_eval.api.registry import get_model, model_registry
 from lm_eval.utils import simple_parse_args_string
 
 from lm_eval_kprobe.common import KprobeError, first_line, suggestion
+from lm_eval_kprobe.harness.backend import KprobeLM
 from lm_eval_kprobe.harness.registration import register_backend
+from lm_eval_kprobe.models.local.network import evaluating
 
 _BACKEND = re.compile(r"([\w-]{2,}):(.*)", re.DOTALL)
 
@@ -67,3 +70,27 @@ class NamedModel:
                 f"Could not load {self.arguments.get('pretrained', 'the model')} on the backend "
                 f"{self.backend} ({first_line(error)}). Check its name and its arguments."
             ) from error
+
+
+def load_model(pretrained: Any, *, device: str | None = None, **model_args: Any) -> LM:
+    """Load a causal or a masked model, as `--model kprobe` does.
+
+    `pretrained` is a name, a folder or a transformers model. The device is a GPU if there is one.
+    `model_args` are those of the harness's `hf` backend, such as `dtype` or `batch_size`.
+    """
+    # The harness would take a model that is being trained out of that mode for good.
+    is_module = isinstance(pretrained, torch.nn.Module)
+    try:
+        with evaluating(pretrained) if is_module else nullcontext():
+            return KprobeLM(pretrained, device=device or "auto", **model_args)
+    # transformers reports a bad name, argument or device, or a missing package, with any of these.
+    except (AssertionError, AttributeError, ImportError, OSError, TypeError, ValueError) as error:
+        name = getattr(pretrained, "name_or_path", pretrained)
+        raise KprobeError(
+            f"Could not load {name} ({first_line(error)}). "
+            "Check the name or the folder, the model's arguments, and the network."
+        ) from error
+
+
+def as_lm(model: Any) -> LM:
+    return model if isinstance(model, LM) else load_model(model)

@@ -1,4 +1,4 @@
-"""How a model writes text, whatever runs it."""
+"""How a model generates text, whatever runs it."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class Reply:
 
 
 @dataclass(frozen=True)
-class Writer:
+class Generator:
     """What a backend offers for writing. It never cuts a prompt."""
 
     send: Callable[[Sequence[str], Decoding], list[Reply]]

@@ -1,16 +1,21 @@
-"""A prefix tree of token sequences, cut into rows that a causal model can run."""
+"""Prefix trees of token sequences: cuts them into rows, and checks that a model can run those."""
 
-from collections.abc import Collection, Iterator, Sequence
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
 from functools import reduce
 from itertools import count, pairwise
 
 import numpy as np
+import torch
+from transformers import PreTrainedModel
 
-from lm_eval_kprobe.models.answers import Request
+from lm_eval_kprobe.common import first_line
+from lm_eval_kprobe.models.answers import AnswerTokens, ScoreRequest
+from lm_eval_kprobe.models.local.forward import ANY_ROW, Readout, Row, takes_positions
 from lm_eval_kprobe.models.local.network import Network
-from lm_eval_kprobe.models.local.rows import Readout, Row
 from lm_eval_kprobe.models.queries import Ints
-from lm_eval_kprobe.models.tokens import Tokens, shared_length
+from lm_eval_kprobe.models.tokens import TextEncoder, Tokens, shared_length
 
 _ROOT = -1
 # Attention costs the square of a row's length, so short rows are best unless they repeat much.
@@ -24,11 +29,25 @@ _LEAST_SAVING = 16
 _Cut = tuple[list[int], int | None]
 """A row's nodes, and the number of the row that it continues."""
 
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_WINDOW_SETTINGS = ("sliding_window", "window_size", "attention_chunk_size")
+# Mean gap per token. Rounding stays well below these; a leak between branches is far above.
+_TOLERANCE = {torch.float16: 0.05, torch.bfloat16: 0.2}
+_FULL_PRECISION_TOLERANCE = 5e-3
+_REJECTIONS = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+_CHECK_TOKENS = 16
+_CHECK_TEXTS = (
+    "The river that flows through the old town froze over last winter.",
+    "The river that we crossed by boat was wider than the map had shown.",
+    "The baker sold seven loaves of bread before the sun came up.",
+    "Nobody knew why the lights went out in the middle of the play.",
+)
+
 
 class PrefixTree:
     """Holds each distinct prefix of the requests once, as a node."""
 
-    def __init__(self, requests: Sequence[Request]) -> None:
+    def __init__(self, requests: Sequence[ScoreRequest]) -> None:
         self._tokens: list[int] = []
         self._depths: list[int] = []
         self._children: dict[int, dict[int, int]] = {_ROOT: {}}
@@ -74,7 +93,7 @@ class PrefixTree:
         in_row_order = Readout.join(network.read(rows, causal=True))
         return in_row_order.take(np.argsort(order)).split(self._request_sizes)
 
-    def _insert(self, request: Request) -> Ints:
+    def _insert(self, request: ScoreRequest) -> Ints:
         """Add the context and the stems that are asked. Return the node before each target."""
         shared, path = shared_length(self._last_context, request.context), self._last_path
         del path[shared + 1 :]
@@ -155,3 +174,92 @@ class PrefixTree:
             path += run
             remaining -= len(run)
         yield row
+
+
+@dataclass(frozen=True)
+class Packing:
+    obstacle: str | None
+    """Why the model cannot run packed rows at all, if it cannot."""
+    window: int | None = None
+    """The longest packed row that is safe, if there is a limit."""
+
+
+def assess_packing(network: Network, encoder: TextEncoder) -> Packing:
+    model = network.module
+    window = _attention_window(model)
+    length = min(_CHECK_TOKENS, max(2, window // 2)) if window else _CHECK_TOKENS
+    texts = [tokens[:length] for tokens in encoder.encode(_CHECK_TEXTS)]
+    obstacle = _design_obstacle(model) or _failed_check(
+        network,
+        _tree(encoder, texts),
+        "packed rows",
+        lambda tree: tree.read_packed(network, window or sys.maxsize),
+    )
+    return Packing(obstacle, window)
+
+
+def branching_obstacle(network: Network, encoder: TextEncoder) -> str | None:
+    """Tell why rows cannot go on from the model's cached state, if they cannot."""
+    texts = [tokens[:_CHECK_TOKENS] for tokens in encoder.encode(_CHECK_TEXTS)]
+    # Models have other code for one new token than for several.
+    texts += [(*texts[0][:-3], *text[-2:]) for text in texts[1:]]
+    return _failed_check(
+        network,
+        _tree(encoder, texts),
+        "rows that go on from its cache",
+        lambda tree: tree.read_branching(network, least_saving=0),
+    ) or _forgotten_state(network)
+
+
+@torch.no_grad()
+def _forgotten_state(network: Network) -> str | None:
+    """Spoil the running state, which must show. Half precision's rounding could hide its loss."""
+    forward, rows = network.forward(causal=True), [ANY_ROW]
+    kv_cache = forward(rows, keep=True).kv_cache
+    assert kv_cache
+    spoilt = [tensor.fill_(torch.nan) for kind, tensor in kv_cache.tensors() if "recurrent" in kind]
+    if spoilt and not forward(rows, kv_cache).logits.isnan().any():
+        return "it forgets its cached state when it is given several tokens"
+    return None
+
+
+def _design_obstacle(model: PreTrainedModel) -> str | None:
+    config = model.config.get_text_config()
+    layers = set(getattr(config, "layer_types", None) or ())
+    if getattr(model, "_is_stateful", False) or layers - _ATTENTION_LAYERS:
+        return "it has layers with a running state, which no mask can split"
+    if getattr(config, "alibi", False):
+        return "its ALiBi biases follow the place in the row"
+    if not takes_positions(model):
+        return "it takes no position ids"
+    if (kernel := config._attn_implementation) not in ("eager", "sdpa"):
+        return f"its attention kernel, {kernel}, takes no dense mask"
+    return None
+
+
+def _attention_window(model: PreTrainedModel) -> int | None:
+    """Find the row length up to which no local attention or built-in mask has any effect."""
+    config = model.config.get_text_config()
+    limits = [buffer.shape[-1] for buffer in model.buffers() if buffer.dim() == 4]
+    if set(getattr(config, "layer_types", None) or ()) != {"full_attention"}:
+        limits += [getattr(config, name, None) for name in _WINDOW_SETTINGS]
+    return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None)
+
+
+def _tree(encoder: TextEncoder, texts: Sequence[Tokens]) -> PrefixTree:
+    return PrefixTree([ScoreRequest(encoder.opening + t[:1], AnswerTokens([t[1:]])) for t in texts])
+
+
+def _failed_check(
+    network: Network, tree: PrefixTree, rows: str, read: Callable[[PrefixTree], list[Readout]]
+) -> str | None:
+    """Score a few branching sentences both ways."""
+    plain = Readout.join(tree.read_plain(network)).logprobs
+    try:
+        fast = Readout.join(read(tree)).logprobs
+    except _REJECTIONS as error:
+        return f"it rejects {rows} ({type(error).__name__}: {first_line(error)})"
+    gap = np.abs(fast - plain).mean()
+    if not gap <= _TOLERANCE.get(network.dtype, _FULL_PRECISION_TOLERANCE):
+        return f"{rows} are off by {gap:.2g} per token in a self-check"
+    return None

@@ -1,20 +1,26 @@
-"""Finds and reads what `lm_eval --output_path DIR --log_samples` wrote."""
+"""Runs and their results: in memory, and in the files that `lm_eval --log_samples` writes."""
 
 import json
+import math
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import datetime
+from html import escape
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import AliasPath, BaseModel, ConfigDict, Field, ValidationError
 
 from lm_eval_kprobe.common import KprobeError, digest
+from lm_eval_kprobe.data.cache import write_atomically
 from lm_eval_kprobe.data.parsing import InputFile, explain
-from lm_eval_kprobe.results.format import FORMAT_VERSION, ModelRecord, TaskRecord
+from lm_eval_kprobe.results.format import FORMAT_VERSION, ModelRecord, TaskRecord, sample_doc
 from lm_eval_kprobe.results.migration import migrated_outcome, migrated_record
-from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.results.text import Grid, number
+from lm_eval_kprobe.stats.metrics import Estimate, Outcome
 
 # The time in a results file's name is all that ties it to its samples.
 _TIMED_NAME = re.compile(r".*_(?P<time>\d{4}-\d\d-\d\dT[\d.-]+)\.json")
@@ -23,6 +29,11 @@ _COPY_AGAIN = "The file is cut or altered: copy it again, or repeat the run."
 _RUNS_LISTED = 10
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
+
+Reported = dict[str, float | str]
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 
 class _Sample(BaseModel):
@@ -194,3 +205,143 @@ def _reading(path: Path) -> Iterator[None]:
         raise KprobeError(
             f"Cannot read {path}: {error.strerror}. Name a run by its folder or its results file."
         ) from error
+
+
+def as_reported(metrics: Mapping[str, Estimate]) -> Reported:
+    """NAME_stderr follows NAME, which is how the harness's table wants it."""
+    reported: Reported = {}
+    for name, found in metrics.items():
+        reported[name] = found.value
+        reported[f"{name}_stderr"] = "N/A" if math.isnan(found.stderr) else found.stderr
+    return reported
+
+
+def write_run(
+    folder: Path,
+    tasks: Mapping[str, tuple[TaskRecord, Sequence[Outcome]]],
+    table: Mapping[str, Reported],
+) -> Path:
+    """The results file comes last, so that a run that can be found is whole."""
+    now = datetime.now()
+    time = now.isoformat(timespec="microseconds").replace(":", "-")
+    for task, (_, outcomes) in tasks.items():
+        samples = ({"doc_id": n, "doc": sample_doc(outcome)} for n, outcome in enumerate(outcomes))
+        lines = "".join(f"{json.dumps(sample)}\n" for sample in samples)
+        write_atomically(folder / f"samples_{task}_{time}.jsonl", lines.encode())
+    results = {
+        "results": {task: {f"{k},none": v for k, v in row.items()} for task, row in table.items()},
+        "configs": {
+            task: {
+                "task": task,
+                "output_type": "kprobe",
+                "metadata": {"kprobe": record.model_dump(mode="json")},
+            }
+            for task, (record, _) in tasks.items()
+        },
+        "date": now.timestamp(),
+    }
+    write_atomically(
+        file := folder / f"results_{time}.json", json.dumps(results, indent=2).encode()
+    )
+    return file
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    """One task's result."""
+
+    metrics: dict[str, Estimate]
+    outcomes: list[Outcome]
+    record: TaskRecord
+    """The signature, counts and fits, as the results file holds them."""
+    task: str = "task"
+
+    def to_pandas(self) -> "DataFrame":
+        """Return a row per item, with a column for each of its values and details."""
+        return Results([self]).to_pandas()
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Write a run that the `kprobe` command reads. Return its results file."""
+        return Results([self]).save(folder)
+
+    def __repr__(self) -> str:
+        return repr(Results([self]))
+
+    def _repr_html_(self) -> str:
+        return Results([self])._repr_html_()
+
+
+class Results(Mapping[str, Result]):
+    """One model's results, by task."""
+
+    def __init__(self, results: Iterable[Result]) -> None:
+        self._results: dict[str, Result] = {}
+        for result in results:
+            if self._results.setdefault(result.task, result) is not result:
+                raise KprobeError(f"Two results are of {result.task}. Give each its own task YAML.")
+
+    def __getitem__(self, task: str) -> Result:
+        return self._results[task]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._results)
+
+    def __len__(self) -> int:
+        return len(self._results)
+
+    def to_pandas(self) -> "DataFrame":
+        """Return a row per item, with a column for each of its values and details."""
+        from pandas import DataFrame
+
+        return DataFrame(_row(task, o) for task, result in self.items() for o in result.outcomes)
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Write a run that the `kprobe` command reads. Return its results file."""
+        tasks = {task: (result.record, result.outcomes) for task, result in self.items()}
+        table = {task: as_reported(result.metrics) for task, result in self.items()}
+        return write_run(Path(folder).expanduser(), tasks, table)
+
+    def as_run(self, label: str) -> Run:
+        """Return it as if it had been read from the file `label`."""
+        records = {task: self[task].record for task in sorted(self)}
+        return _UnsavedRun(Path(label), records, results=self)
+
+    def __repr__(self) -> str:
+        grid = self._grid()
+        widths = [max(map(len, column)) for column in zip(grid.headers, *grid.rows, strict=True)]
+        lines = ("  ".join(map(str.ljust, row, widths)) for row in (grid.headers, *grid.rows))
+        return "\n".join([self._model(), *map(str.rstrip, lines)])
+
+    def _repr_html_(self) -> str:
+        def line(tag: str, cells: Sequence[str]) -> str:
+            return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+        grid = self._grid()
+        lines = [line("th", grid.headers), *(line("td", row) for row in grid.rows)]
+        return f"<table><caption>{escape(self._model())}</caption>{''.join(lines)}</table>"
+
+    def _model(self) -> str:
+        return ", ".join(dict.fromkeys(result.record.model.name for result in self.values()))
+
+    def _grid(self) -> Grid:
+        rows = [
+            ("" if place else task, name, number(e.value), number(e.stderr), f"{e.items:,}")
+            for task, result in self.items()
+            for place, (name, e) in enumerate(result.metrics.items())
+        ]
+        return Grid(("task", "metric", "value", "stderr", "items"), rows)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _UnsavedRun(Run):
+    results: Results
+
+    def outcomes(self, task: str) -> list[Outcome]:
+        return sorted(self.results[task].outcomes, key=lambda outcome: outcome.id)
+
+
+def _row(task: str, outcome: Outcome) -> dict[str, Any]:
+    own = {"task": task, **vars(outcome)}
+    # The outcome's own fields come first, and win over a detail of the same name.
+    more = own.pop("details") | own.pop("values")
+    return own | {name: value for name, value in more.items() if name not in own}

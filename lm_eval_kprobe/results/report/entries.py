@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from more_itertools import map_reduce
+
 from lm_eval_kprobe.common import KprobeError, suggestion
-from lm_eval_kprobe.data.ordering import grouped
 from lm_eval_kprobe.results.format import ModelRecord, TaskRecord
 from lm_eval_kprobe.results.matching import matching_tasks, require_equal_signatures
 from lm_eval_kprobe.results.notes import cautions
 from lm_eval_kprobe.results.report.variants import task_of, with_variants
-from lm_eval_kprobe.results.runs import Run
+from lm_eval_kprobe.results.store import Run
 from lm_eval_kprobe.stats.index import Skill, skills_by_task
 from lm_eval_kprobe.stats.intervals import value_interval
-from lm_eval_kprobe.stats.metrics import Metric, chance_level, estimate, headline, tabulate
-from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.stats.metrics import Metric, Outcome, chance_level, estimate, headline, tabulate
 from lm_eval_kprobe.stats.reducers import Table
 
 
@@ -32,25 +32,25 @@ class Score:
     chance: float
 
 
-class League(NamedTuple):
+class BoardKey(NamedTuple):
     """Models that were asked in the same way, and so share a board."""
 
     kind: str
     chat: bool
 
     @classmethod
-    def of(cls, record: TaskRecord) -> "League":
+    def of(cls, record: TaskRecord) -> "BoardKey":
         kind = record.model.kind
         return cls(kind, kind != "generative" and bool(record.signature.options.get("chat")))
 
 
 @dataclass(frozen=True, eq=False)
-class Entrant:
-    """A run, or that part of it which belongs to one league. Its dictionaries are by task."""
+class Entry:
+    """A run, or that part of it which belongs to one board_key. Its dictionaries are by task."""
 
     name: str
     run: Run
-    league: League
+    board_key: BoardKey
     records: dict[str, TaskRecord]
     scores: dict[str, dict[str, Score]] = field(default_factory=dict)
     """By task, then by metric."""
@@ -74,10 +74,10 @@ class Entrant:
 
 
 @dataclass(frozen=True)
-class Field:
+class ReportData:
     """All the runs of one report."""
 
-    entrants: list[Entrant]
+    entries: list[Entry]
     tasks: list[str]
     headlines: dict[str, Metric]
     """By task, for the tasks that have one."""
@@ -85,52 +85,52 @@ class Field:
     """By task and then by relation, the item with the shortest question."""
 
 
-Observer = Callable[[Entrant, str, Metric, Sequence[Outcome]], None]
+Observer = Callable[[Entry, str, Metric, Sequence[Outcome]], None]
 """Is shown each run's outcomes of each task that has a headline metric."""
 
 
-def read_field(
+def read_report_data(
     runs: Sequence[Run],
     patterns: Sequence[str],
     observers: Sequence[Observer] = (),
     labels: Mapping[str, str] | None = None,
-) -> Field:
+) -> ReportData:
     """`labels` rename runs, which they know by their model's name or by their folder."""
     named = matching_tasks(patterns, sorted({t for run in runs for t in run.tasks}), "--tasks")
     runs = with_variants(runs)
     tasks = sorted({task for run in runs for task in run.tasks if task_of(task) in named})
     require_equal_signatures(runs, tasks, free_options=["chat"])
-    entrants = [
-        Entrant(name, run, league, dict(records))
+    entries = [
+        Entry(name, run, board_key, dict(records))
         for name, run in zip(_labelled(_names(runs), runs, labels or {}), runs, strict=True)
-        for league, records in grouped(
+        for board_key, records in map_reduce(
             (entry for entry in run.tasks.items() if entry[0] in tasks),
-            lambda entry: League.of(entry[1]),
+            lambda entry: BoardKey.of(entry[1]),
         ).items()
     ]
     if absent := [run.file for run in runs if not run.tasks.keys() & tasks]:
         raise KprobeError(f"{absent[0]} has none of the tasks that --tasks names. Leave it out.")
-    found = Field(entrants, tasks, headlines={}, examples={})
+    found = ReportData(entries, tasks, headlines={}, examples={})
     for task in tasks:
-        for entrant in (entrant for entrant in entrants if task in entrant.records):
-            outcomes, metrics = entrant.run.outcomes(task), entrant.records[task].metrics
-            _summarise(entrant, task, outcomes)
+        for entry in (entry for entry in entries if task in entry.records):
+            outcomes, metrics = entry.run.outcomes(task), entry.records[task].metrics
+            _summarise(entry, task, outcomes)
             if task not in found.examples:
                 found.examples[task] = _examples(outcomes)
             if metric := headline(metrics):
                 found.headlines[task] = metric
-                entrant.tables[task] = tabulate(metric, outcomes)
+                entry.tables[task] = tabulate(metric, outcomes)
                 for observe in observers:
-                    observe(entrant, task, metric, outcomes)
+                    observe(entry, task, metric, outcomes)
     return found
 
 
-def _summarise(entrant: Entrant, task: str, outcomes: Sequence[Outcome]) -> None:
-    record = entrant.records[task]
-    entrant.scores[task] = {metric.name: score_of(metric, outcomes) for metric in record.metrics}
+def _summarise(entry: Entry, task: str, outcomes: Sequence[Outcome]) -> None:
+    record = entry.records[task]
+    entry.scores[task] = {metric.name: score_of(metric, outcomes) for metric in record.metrics}
     if warnings := cautions(record, outcomes):
-        entrant.warnings[task] = warnings
-    entrant.skills.update(skills_by_task({task: (record.metrics, outcomes)}))
+        entry.warnings[task] = warnings
+    entry.skills.update(skills_by_task({task: (record.metrics, outcomes)}))
 
 
 def score_of(metric: Metric, outcomes: Sequence[Outcome]) -> Score:
@@ -139,7 +139,7 @@ def score_of(metric: Metric, outcomes: Sequence[Outcome]) -> Score:
 
 
 def _examples(outcomes: Sequence[Outcome]) -> dict[str, Outcome]:
-    groups = grouped(outcomes, lambda outcome: outcome.group)
+    groups = map_reduce(outcomes, lambda outcome: outcome.group)
     return {group: min(own, key=lambda o: len(o.question)) for group, own in groups.items()}
 
 

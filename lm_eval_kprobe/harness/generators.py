@@ -1,4 +1,4 @@
-"""Lets any model of the harness write, through its `generate_until`."""
+"""Lets any model of the harness generate text, through its `generate_until`."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -9,18 +9,45 @@ from typing import Any
 
 from lm_eval.api.model import LM
 from lm_eval.models.api_models import JsonChatStr, TemplateAPI
+from lm_eval.models.huggingface import HFLM
 from lm_eval.models.openai_completions import LocalChatCompletion
 from transformers import PreTrainedTokenizerBase
 
-from lm_eval_kprobe.common import KprobeError, first_line
-from lm_eval_kprobe.harness.output_layer import restore_output_layer
+from lm_eval_kprobe.common import KprobeError, first_line, log
 from lm_eval_kprobe.harness.requests import has_module, send
-from lm_eval_kprobe.models.writing import THINKING_ENDS, THINKING_STARTS, Decoding, Reply, Writer
+from lm_eval_kprobe.models.generation import (
+    THINKING_ENDS,
+    THINKING_STARTS,
+    Decoding,
+    Generator,
+    Reply,
+)
 
 # A checkpoint's generation_config.json may set these. The penalty would punish copying a new fact.
 _PLAIN_GREEDY = {"repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "num_beams": 1}
 # Some APIs refuse an empty list of stop texts.
 _NEVER_WRITTEN = "<|endoftext|>"
+
+
+def restore_output_layer(lm: HFLM) -> None:
+    """Undo the harness's `tie_weights()`, after which Flan-T5 and T5 1.1 write nonsense.
+
+    transformers 5 marks every T5 as tied, and unties it on loading if the checkpoint differs.
+    """
+    head, embeddings = lm.model.get_output_embeddings(), lm.model.get_input_embeddings()
+    untied = lm.model.get_expanded_tied_weights_keys().keys() - lm.model.all_tied_weights_keys
+    if "lm_head.weight" not in untied or head.weight is not embeddings.weight:
+        return
+    if not isinstance(lm.pretrained, str):
+        raise KprobeError(
+            "The harness has replaced this model's output layer by its embeddings. Load the model "
+            "again, and set model.config.tie_word_embeddings = False before you pass it."
+        )
+    log.warning("The harness replaced the output layer of %s. Reading it again.", lm.pretrained)
+    saved = lm.AUTO_MODEL_CLASS.from_pretrained(
+        lm.pretrained, revision=lm.revision, dtype=head.weight.dtype
+    )
+    head.weight = saved.get_output_embeddings().to(head.weight.device).weight
 
 
 def is_chat_api(lm: LM) -> bool:
@@ -32,18 +59,18 @@ def is_seq2seq(lm: LM) -> bool:
     return getattr(lm, "backend", None) == "seq2seq"
 
 
-def writer_for(lm: LM) -> Writer:
+def generator_for(lm: LM) -> Generator:
     if is_chat_api(lm):
-        return Writer(partial(_ask_api, lm), as_turn=str, only_chats=True)
+        return Generator(partial(_ask_api, lm), as_turn=str, only_chats=True)
     if is_seq2seq(lm) and has_module(lm):
         restore_output_layer(lm)
     ask = partial(_ask_api if isinstance(lm, TemplateAPI) else _ask_engine, lm)
     if (tokenizer := getattr(lm, "tokenizer", None)) is None:
-        return Writer(ask)
+        return Generator(ask)
     window = getattr(lm, "max_length", None)
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
-        return Writer(ask, count_tokens=lambda text: len(lm.tok_encode(text)), window=window)
-    return Writer(
+        return Generator(ask, count_tokens=lambda text: len(lm.tok_encode(text)), window=window)
+    return Generator(
         ask,
         as_turn=partial(_as_turn, lm) if getattr(tokenizer, "chat_template", None) else None,
         count_tokens=lambda text: len(tokenizer.encode(text, verbose=False)),

@@ -1,25 +1,93 @@
 """A left-to-right model in this process."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
+from itertools import compress
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from lm_eval_kprobe.common import log
-from lm_eval_kprobe.models.answers import Request
+from lm_eval_kprobe.models.answers import ScoreRequest
 from lm_eval_kprobe.models.base import Capability, Origin
 from lm_eval_kprobe.models.causal import CausalModel
-from lm_eval_kprobe.models.encoders import TransformersEncoder
-from lm_eval_kprobe.models.local.long_rope import LongRope
+from lm_eval_kprobe.models.local.forward import Readout
 from lm_eval_kprobe.models.local.network import Network, RowTooLongError
-from lm_eval_kprobe.models.local.packing import Packing, assess_packing, branching_obstacle
-from lm_eval_kprobe.models.local.rows import Readout
-from lm_eval_kprobe.models.local.tree import PrefixTree
+from lm_eval_kprobe.models.local.prefix_tree import (
+    Packing,
+    PrefixTree,
+    assess_packing,
+    branching_obstacle,
+)
 from lm_eval_kprobe.models.local.weights import Weights, why_unchangeable
-from lm_eval_kprobe.models.memory import no_memory
-from lm_eval_kprobe.models.queries import Bools, Floats, Gap
-from lm_eval_kprobe.models.tokens import Tokens
+from lm_eval_kprobe.models.queries import Bools, Floats, Gap, Ints
+from lm_eval_kprobe.models.score_cache import no_score_cache
+from lm_eval_kprobe.models.tokens import Tokens, TransformersEncoder
+
+ReadOut = Callable[[Sequence[ScoreRequest]], list[Readout]]
 
 _LONG_ROW_TOKENS = 2048
+
+
+class LongRope:
+    def __init__(self, model: nn.Module) -> None:
+        self._encoders: list[Any] = [
+            part for part in model.modules() if getattr(part, "rope_type", None) == "longrope"
+        ]
+
+    def read_out(self, requests: Sequence[ScoreRequest], read_out: ReadOut) -> list[Readout]:
+        """Read the tokens of short and of long texts apart, if the model has LongRoPE."""
+        if not self._encoders:
+            return read_out(requests)
+        limit = self._encoders[0].config.rope_parameters["original_max_position_embeddings"]
+        are_long = [_text_lengths(request) > limit for request in requests]
+        short = _read_chosen(requests, [~is_long for is_long in are_long], read_out)
+        with self._reaching(limit):
+            long = _read_chosen(requests, are_long, read_out)
+        return [
+            Readout.join(first + second).take(is_long.argsort(kind="stable").argsort())
+            for first, second, is_long in zip(short, long, are_long, strict=True)
+        ]
+
+    @contextmanager
+    def _reaching(self, position: int) -> Iterator[None]:
+        """Show the encoders one far position, since a pass may hold only a long text's start."""
+
+        def before(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            states, positions = *args, *kwargs.values()
+            return (states, pad(positions, (0, 1), value=position)), {}
+
+        def after(_: nn.Module, __: object, tables: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            return tuple(table[:, :-1] for table in tables)
+
+        with ExitStack() as hooks:
+            for encoder in self._encoders:
+                hooks.enter_context(encoder.register_forward_pre_hook(before, with_kwargs=True))
+                hooks.enter_context(encoder.register_forward_hook(after))
+            yield
+
+
+def _text_lengths(request: ScoreRequest) -> Ints:
+    """For each token that is asked for, the length of the input that scores its whole answer."""
+    lengths = request.answers.lengths
+    return np.repeat(len(request.context) + lengths - 1, lengths)[request.places]
+
+
+def _read_chosen(
+    requests: Sequence[ScoreRequest], chosen: Sequence[Bools], read_out: ReadOut
+) -> list[list[Readout]]:
+    """Return for each request the readout of its chosen tokens, in a list that may be empty."""
+    narrowed = (
+        request._replace(places=np.arange(len(request.answers.flat))[request.places][own])
+        for request, own in zip(requests, chosen, strict=True)
+    )
+    is_asked = [own.any() for own in chosen]
+    found = iter(read_out(list(compress(narrowed, is_asked))))
+    return [[next(found)] if asked else [] for asked in is_asked]
 
 
 class LocalCausalModel(CausalModel):
@@ -45,7 +113,7 @@ class LocalCausalModel(CausalModel):
     @property
     def weights(self) -> Weights:
         self.require(["weights"], "This call")
-        self._memory = no_memory()  # whoever has the weights may change them
+        self._score_cache = no_score_cache()  # whoever has the weights may change them
         limit = 0 if self._packing.obstacle else self._packing.window or _LONG_ROW_TOKENS
         return Weights(self, self.network, self._plain_encoder.decode, min(limit, _LONG_ROW_TOKENS))
 
@@ -70,13 +138,13 @@ class LocalCausalModel(CausalModel):
     def parameters(self) -> int:
         return self.network.parameters()
 
-    def read(self, requests: Sequence[Request]) -> list[Floats]:
+    def read(self, requests: Sequence[ScoreRequest]) -> list[Floats]:
         return [readout.logprobs for readout in self.read_out(requests)]
 
-    def read_out(self, requests: Sequence[Request]) -> list[Readout]:
+    def read_out(self, requests: Sequence[ScoreRequest]) -> list[Readout]:
         return self._long_rope.read_out(requests, self._read_tree)
 
-    def _read_tree(self, requests: Sequence[Request]) -> list[Readout]:
+    def _read_tree(self, requests: Sequence[ScoreRequest]) -> list[Readout]:
         if not requests:
             return []
         tree = PrefixTree(requests)

@@ -15,7 +15,7 @@ from lm_eval_kprobe.plugins import source_hash
 from lm_eval_kprobe.probes.base import Fit, Measurement
 from lm_eval_kprobe.results.format import FORMAT_VERSION, ModelRecord
 from lm_eval_kprobe.running.plan import Plan
-from lm_eval_kprobe.stats.outcome import Outcome
+from lm_eval_kprobe.stats.metrics import Outcome
 
 T = TypeVar("T")
 Store = MutableMapping[str, Any]

@@ -17,7 +17,7 @@ _MOST_BYTES = 384 * 2**20
 _BYTES_PER_ENTRY = 250
 
 
-class Memory:
+class ScoreCache:
     """Token scores by question. It holds for one set of weights."""
 
     def __init__(self) -> None:
@@ -42,8 +42,8 @@ class Memory:
         return scores
 
 
-def no_memory() -> Memory:
-    (memory := Memory()).takes_more = False
+def no_score_cache() -> ScoreCache:
+    (memory := ScoreCache()).takes_more = False
     return memory
 
 

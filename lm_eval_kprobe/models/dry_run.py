@@ -1,4 +1,4 @@
-"""A stand-in for a model, which writes down what it is asked."""
+"""A stand-in for a model, which records what it is asked and computes nothing."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lm_eval_kprobe.models.base import Capability, Model, Origin
+from lm_eval_kprobe.models.generation import Decoding, Generator, Reply
 from lm_eval_kprobe.models.queries import (
     Bools,
     Extract,
@@ -18,21 +19,20 @@ from lm_eval_kprobe.models.queries import (
     Scores,
     Sentence,
 )
-from lm_eval_kprobe.models.writing import Decoding, Reply, Writer
 
 
 @dataclass(frozen=True)
-class Request:
+class GenerationRequest:
     """A text to which the model is to write something."""
 
     text: str
     decoding: Decoding
 
 
-Query = Gap | Sentence | HiddenSpan | Request | Passage
+Query = Gap | Sentence | HiddenSpan | GenerationRequest | Passage
 
 
-class Transcript(Model):
+class DryRun(Model):
     """Scores everything alike and writes nothing. It has the window and vocabulary of `model`."""
 
     def __init__(self, kind: ModelKind, model: Model | None = None) -> None:
@@ -62,12 +62,16 @@ class Transcript(Model):
         return [Extract("") for _ in passages]
 
     @property
-    def writer(self) -> Writer:
+    def generator(self) -> Generator:
         def send(texts: Sequence[str], decoding: Decoding) -> list[Reply]:
-            self.queries.extend(Request(text, decoding) for text in texts)
+            self.queries.extend(GenerationRequest(text, decoding) for text in texts)
             return [Reply("") for _ in texts]
 
-        return replace(self._model.writer, send=send) if self._model else Writer(send, as_turn=str)
+        return (
+            replace(self._model.generator, send=send)
+            if self._model
+            else Generator(send, as_turn=str)
+        )
 
     def fits(self, gap: Gap) -> bool:
         return self._model is None or self._model.fits(gap)

@@ -1,0 +1,95 @@
+"""The arguments that several commands share, and what they load."""
+
+import json
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from pydantic import ValidationError
+
+from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.data.parsing import explain
+from lm_eval_kprobe.models.base import Model
+from lm_eval_kprobe.options import FileOptions
+
+if TYPE_CHECKING:
+    from lm_eval_kprobe.harness.adapters import LM
+    from lm_eval_kprobe.running.plan import LoadedTask
+
+MODEL_HELP = "A causal or masked model: its name on the Hub, or its folder."
+
+ModelName = Annotated[str, typer.Option(help=MODEL_HELP)]
+Task = Annotated[str, typer.Argument(help="A task's name, or the path of its YAML.")]
+TaskOptions = Annotated[str, typer.Option(help='Task options as JSON: {"k": 4}.')]
+ModelArgs = Annotated[
+    str, typer.Option(help="More arguments, as for lm_eval: dtype=float32,device=cpu.")
+]
+
+ColumnsFlag = Annotated[
+    str | None, typer.Option(help='Which column is which, as JSON: {"subject": "Drug"}.')
+]
+Separator = Annotated[
+    str | None, typer.Option(help=r"What divides several values in one cell; \n is a line break.")
+]
+MaxBadRecords = Annotated[
+    int | None, typer.Option(min=0, help="How many bad records may be left out.")
+]
+
+Tasks = Annotated[str, typer.Option(help="Only these tasks: names or globs, with commas between.")]
+
+
+def load_lm(model: str, model_args: str, **defaults: object) -> "LM":
+    from lm_eval_kprobe.harness.adapters import parse_model_args
+    from lm_eval_kprobe.harness.loading import load_model
+
+    return load_model(model, **(defaults | parse_model_args(model_args)))
+
+
+def open_named_model(model: str, model_args: str, task: "LoadedTask | None" = None) -> Model:
+    """Load a model, to be asked as the task's options say."""
+    from lm_eval_kprobe.harness.adapters import model_for, open_model
+
+    lm = load_lm(model, model_args)
+    return model_for(lm, task.definition.options) if task else open_model(lm)
+
+
+def load_task(task: str, options: str) -> "LoadedTask":
+    from lm_eval_kprobe.harness.catalog import find_task
+    from lm_eval_kprobe.running.plan import LoadedTask
+
+    return LoadedTask(find_task(task, parse_options(options)))
+
+
+def parse_options(text: str) -> dict[str, Any]:
+    try:
+        return {**json.loads(text)}
+    except (json.JSONDecodeError, TypeError) as error:
+        raise KprobeError(f"""--options is not JSON ({error}). Try '{{"k": 4}}'.""") from error
+
+
+def file_options(
+    columns: str | None, separator: str | None, max_bad_records: int | None
+) -> FileOptions:
+    separator = separator and separator.replace(r"\n", "\n")
+    try:
+        mapping = json.loads(columns) if columns else None
+        return FileOptions(columns=mapping, separator=separator, max_bad_records=max_bad_records)
+    except json.JSONDecodeError as error:
+        example = '{"subject": "Drug"}'
+        raise KprobeError(f"--columns is not JSON ({error}). Try '{example}'.") from error
+    except ValidationError as error:
+        raise KprobeError(f"The option {explain(error)}") from error
+
+
+def patterns(tasks: str) -> list[str]:
+    return [pattern.strip() for pattern in tasks.split(",")]
+
+
+def write_out(text: str) -> None:
+    """Write UTF-8, whatever the locale."""
+    try:
+        sys.stdout.buffer.write(text.encode())
+        sys.stdout.buffer.flush()
+    except OSError as error:
+        # Typer would answer a closed pipe with exit code 1, which means that a model is worse.
+        raise KprobeError(f"Cannot write the output: {error.strerror}.") from error
