@@ -1,15 +1,17 @@
-"""Remembers work between runs, in the file of `--use_cache`, keyed by all that shapes it."""
+"""Caches outcomes and fits between runs, under a key of everything that shapes them."""
 
+import hashlib
 import json
 import pickle
 import sqlite3
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass
-from importlib.metadata import version
+from functools import cache
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from lm_eval_kprobe.common import digest, unusable_cache
+from lm_eval_kprobe.common import KprobeError, digest, unusable_cache
 from lm_eval_kprobe.data.cache import array_from_bytes, array_to_bytes
 from lm_eval_kprobe.plugins import source_hash
 from lm_eval_kprobe.probes.base import Fit, Measurement
@@ -20,9 +22,37 @@ from lm_eval_kprobe.stats.metrics import Outcome
 T = TypeVar("T")
 Store = MutableMapping[str, Any]
 
+_PACKAGE = Path(__file__).parents[1]
+
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def open_store(path: Path) -> Iterator[Store]:
+    """Open or create a cache file, so that a run resumes and a later one reuses its outcomes."""
+    from sqlitedict import SqliteDict
+
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # SqliteDict would meet a damaged file in a thread, which prints a traceback.
+        with closing(sqlite3.connect(path)) as connection:
+            connection.execute("PRAGMA schema_version")
+        store = SqliteDict(str(path), autocommit=True)
+    except (OSError, sqlite3.Error) as error:
+        raise KprobeError(
+            f"Cannot use {path} ({error}). Delete it, or set KPROBE_CACHE to a writable folder."
+        ) from error
+    with store:
+        yield store
+
+
+@cache
+def _package_hash() -> str:
+    """Hash all of our source, so that no corrected score is answered from an old cache."""
+    sources = (file.read_bytes() for file in sorted(_PACKAGE.rglob("*.py")))
+    return hashlib.sha256(b"".join(sources)).hexdigest()
+
+
+@contextmanager
+def _reporting_damage() -> Iterator[None]:
     try:
         yield
     except (EOFError, OSError, ValueError, pickle.UnpicklingError, sqlite3.Error) as error:
@@ -31,7 +61,7 @@ def _explained() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class CacheSection(Generic[T]):
-    """The part of a store that holds one kind of value. Without a store, it forgets at once."""
+    """The part of a store that holds one kind of value. Without a store, it keeps nothing."""
 
     store: Store | None
     scope: object
@@ -39,19 +69,22 @@ class CacheSection(Generic[T]):
     decode: Callable[[Any], T]
 
     def get(self, name: object) -> T | None:
-        with _explained():
+        with _reporting_damage():
             stored = None if self.store is None else self.store.get(self._key(name))
             return None if stored is None else self.decode(stored)
 
     def put(self, name: object, value: T) -> None:
         if self.store is not None:
             encoded = self.encode(value)
-            with _explained():
+            with _reporting_damage():
                 self.store[self._key(name)] = encoded
 
     def discard(self, name: object) -> None:
         if self.store is not None:
-            with _explained(), suppress(KeyError):  # another run on the same cache was quicker
+            with (
+                _reporting_damage(),
+                suppress(KeyError),
+            ):  # another run on the same cache was quicker
                 del self.store[self._key(name)]
 
     def _key(self, name: object) -> str:
@@ -59,24 +92,24 @@ class CacheSection(Generic[T]):
 
 
 class TaskCache:
-    """What one model did on one task."""
+    """The cached measurements, fits and outcomes of one model on one task."""
 
     def __init__(self, store: Store | None, plan: Plan, model: ModelRecord) -> None:
         self._store, probe = store, plan.task.probe
         self._fit_type = probe.fit_type
         # Without the item hash, so that a longer run reuses what a shorter one found.
         asked = plan.signature().model_dump(exclude={"items"})
-        code = [version("lm-eval-kprobe"), *map(source_hash, probe.plugins())]
+        code = [_package_hash(), *map(source_hash, probe.plugins())]
         metrics = [metric.name for metric in probe.metrics]
         self._scope = digest([FORMAT_VERSION, code, asked, metrics, model.model_dump()])
 
     def measurements(self, part: str) -> CacheSection[Measurement]:
-        """By the training item's id."""
+        """Return the section of training items' measurements, keyed by item id."""
         scope = [self._scope, "measurements", part]
         return CacheSection(self._store, scope, array_to_bytes, array_from_bytes)
 
     def fits(self, part: str) -> CacheSection[Fit]:
-        """By the number of training items."""
+        """Return the section of fits, keyed by the number of training items."""
         return CacheSection(
             self._store,
             [self._scope, "fits", part],
@@ -85,7 +118,7 @@ class TaskCache:
         )
 
     def outcomes(self, fit: Fit, linked: Sequence[str] = ()) -> CacheSection[Outcome]:
-        """By the item's id. `linked` are the ids of the items on which the outcomes depend."""
+        """Return the section of outcomes, keyed by item id. They depend on the `linked` items."""
         return CacheSection(
             self._store,
             digest([self._scope, "outcomes", fit.chosen(), *linked]),
