@@ -1,4 +1,4 @@
-"""95% intervals that stay honest on few items, where a standard error can be zero by luck."""
+"""Confidence intervals that hold on few items too, where a standard error can be 0 by luck."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,13 +13,15 @@ _BISECTIONS = 50
 
 
 def critical_z(alpha: float = ALPHA) -> float:
+    """Return how many standard errors a two-sided interval reaches: 1.96 for 95%."""
     return NormalDist().inv_cdf(1 - alpha / 2)
 
 
 def value_interval(estimate: Estimate, alpha: float = ALPHA) -> tuple[float, float]:
-    """Return Wilson's interval if the range has two ends, and else the normal one, cut at its end.
+    """Return the confidence interval of a metric's value.
 
-    Wilson's is for as many independent items as would give this standard error.
+    A metric with two bounds gets Wilson's interval, for as many independent items as would give
+    its standard error. Any other gets the normal interval, clipped to its range.
     """
     (lowest, highest), z = estimate.range, critical_z(alpha)
     if lowest is None or highest is None or not lowest <= estimate.value <= highest:
@@ -28,7 +30,7 @@ def value_interval(estimate: Estimate, alpha: float = ALPHA) -> tuple[float, flo
         return float(low), float(high)
     width = highest - lowest
     share = (estimate.value - lowest) / width
-    low, high = _wilson(share, estimate.stderr / width, estimate.items, z)
+    low, high = _wilson_interval(share, estimate.stderr / width, estimate.items, z)
     return lowest + low * width, lowest + high * width
 
 
@@ -40,7 +42,7 @@ def is_above_chance(metrics: Sequence[Metric], outcomes: Sequence[Outcome]) -> b
     return value_interval(skill)[0] > 0
 
 
-def _wilson(share: float, stderr: float, counted: int, z: float) -> tuple[float, float]:
+def _wilson_interval(share: float, stderr: float, counted: int, z: float) -> tuple[float, float]:
     spread = share * (1 - share)
     items = spread / stderr**2 if min(stderr, spread) > 1e-12 else counted
     centre = share * items + z**2 / 2
@@ -68,7 +70,7 @@ def difference_interval(
         addition = max(0.0, _item_variance(truth, difference, changed) - observed) / items
         return (truth - difference) ** 2 <= z**2 * (stderr**2 + addition)
 
-    return _edge(is_plausible, difference, -1.0), _edge(is_plausible, difference, 1.0)
+    return _bisect(is_plausible, difference, -1.0), _bisect(is_plausible, difference, 1.0)
 
 
 def _item_variance(truth: float, difference: float, changed: float) -> float:
@@ -79,7 +81,8 @@ def _item_variance(truth: float, difference: float, changed: float) -> float:
     return 2 * likeliest_lost + truth * (1 - truth)
 
 
-def _edge(holds: Callable[[float], bool], inside: float, outside: float) -> float:
+def _bisect(holds: Callable[[float], bool], inside: float, outside: float) -> float:
+    """Find the point between `inside` and `outside` at which `holds` stops being true."""
     for _ in range(_BISECTIONS):
         middle = (inside + outside) / 2
         inside, outside = (middle, outside) if holds(middle) else (inside, middle)

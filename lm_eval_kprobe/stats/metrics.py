@@ -24,7 +24,10 @@ SKILL = "skill"
 
 @dataclass(frozen=True)
 class Outcome:
-    """One item's result. It is what a logged sample holds under `doc`."""
+    """One item's result: the question, the right answer (`gold`), and what the model answered.
+
+    A logged sample holds it under `doc`.
+    """
 
     id: str
     """Stable across runs, models and `--limit`."""
@@ -47,22 +50,23 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Metric:
-    """How outcomes become one number. Stored with results, so it can be recomputed from them."""
+    """Declares how outcomes are reduced to one number. It is stored with a run's results."""
 
     name: str
     reducer: Reducer = "mean"
+    """How the items' values are combined."""
     columns: tuple[str, ...] = ()
     """The outcome values that the reducer takes; by default, the one called `name`."""
     unit: str = "item"
     """What one outcome is, and so what is resampled."""
     higher_is_better: bool = True
     headline: bool = False
-    """A headline with a chance level and a best possible value gives its task `skill`."""
+    """Whether it is the task's main metric. With `chance` and `range`, it gives `skill`."""
     range: Range = (None, None)
     """The lowest and the highest possible value. None is no bound."""
     chance: float | Literal["per_item", "blind"] | None = None
     """What guessing would score: a number; the mean of the outcomes' value "chance"; or, "blind",
-    what the same answers would score on the other items of their group."""
+    the score of the model's own answers when they are shuffled among the items of each group."""
     description: str = ""
     """One line that tells a newcomer what the number is."""
     label: str = ""
@@ -84,6 +88,7 @@ class Metric:
 
     @property
     def best(self) -> float | None:
+        """The best possible value, if the range has one."""
         return self.range[1] if self.higher_is_better else self.range[0]
 
 
@@ -99,11 +104,12 @@ class Estimate:
 
 
 def headline(metrics: Sequence[Metric]) -> Metric | None:
+    """Return a task's main metric, if it has one."""
     return next((metric for metric in metrics if metric.headline), None)
 
 
 def with_skill(metrics: Sequence[Metric]) -> list[Metric]:
-    """Add `skill`, if the headline says where guessing and perfection lie."""
+    """Add the metric `skill`, if the headline has a chance level and a best possible value."""
     basis = headline(metrics)
     if basis is None or basis.chance is None or basis.best is None:
         return list(metrics)
@@ -134,11 +140,12 @@ def chance_level(metric: Metric, outcomes: Sequence[Outcome]) -> float:
 
 
 def applies_to(metric: Metric, outcome: Outcome) -> bool:
+    """Tell whether an item counts towards a metric."""
     return any(column in outcome.values for column in metric.columns)
 
 
 def tabulate(metric: Metric, outcomes: Sequence[Outcome]) -> Table:
-    """Arrange what the metric needs of the outcomes, one row each."""
+    """Collect the values that a metric needs into arrays, with one row for each outcome."""
     basis = metric.skill_of or metric.chance_of
     rows = [[outcome.values.get(name, math.nan) for name in metric.columns] for outcome in outcomes]
     return Table(
@@ -152,6 +159,7 @@ def tabulate(metric: Metric, outcomes: Sequence[Outcome]) -> Table:
 
 
 def estimate(metric: Metric, outcomes: Sequence[Outcome]) -> Estimate:
+    """Compute a metric's value and standard error from the outcomes."""
     table = tabulate(metric, outcomes)
     rows = table.counted_rows()
     reduced = linearise(metric.reducer, table.take(rows))
@@ -161,6 +169,7 @@ def estimate(metric: Metric, outcomes: Sequence[Outcome]) -> Estimate:
 
 
 def _chances(metric: Metric, outcomes: Sequence[Outcome]) -> Floats | AnswerLabels:
+    """Return each item's chance level or, for "blind", the answers from which it is computed."""
     if metric.chance == "per_item":
         return np.array([outcome.values.get("chance", math.nan) for outcome in outcomes])
     if metric.chance != "blind":

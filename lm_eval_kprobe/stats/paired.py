@@ -53,9 +53,9 @@ class Difference:
 def paired_difference(
     reducer: Reducer, baseline: Table, candidate: Table, alpha: float = ALPHA
 ) -> Difference:
-    """Compare two tables that have the same items in the same order. `alpha` is the interval's."""
+    """Compare two runs that list the same items in one order, with a 1 - `alpha` interval."""
     unpaired = int((np.isnan(baseline.values) != np.isnan(candidate.values)).any(axis=1).sum())
-    baseline, candidate = _shared(baseline, candidate), _shared(candidate, baseline)
+    baseline, candidate = _in_both(baseline, candidate), _in_both(candidate, baseline)
     paired = len(baseline.values)
     before, after = linearise(reducer, baseline), linearise(reducer, candidate)
     if not before or not after:
@@ -89,7 +89,7 @@ def paired_difference(
 
 
 def _span(reducer: Reducer, metric: Linearised) -> float:
-    """Return the most that one item can change. A metric without two ends has to show its scale."""
+    """Return the most that one item can change: the range's width, or else a typical scale."""
     lowest, highest = metric.range
     if lowest is not None and highest is not None:
         return highest - lowest
@@ -98,7 +98,7 @@ def _span(reducer: Reducer, metric: Linearised) -> float:
 
 
 def _harmonic_p(before: Floats, after: Floats) -> float:
-    """Recompute the score under each swap: where its parts trade off, no straight line will do."""
+    """Return the permutation test's p for a harmonic mean, which is too curved to linearise."""
     centres = np.nanmean(before + after, axis=0) / 2
     halves = np.nan_to_num(after - before) / (2 * np.count_nonzero(~np.isnan(before), axis=0))
 
@@ -112,7 +112,7 @@ def _harmonic_p(before: Floats, after: Floats) -> float:
     return resampled_p(halves, difference, abs(observed) - _ROUNDING)
 
 
-def _shared(table: Table, other: Table) -> Table:
+def _in_both(table: Table, other: Table) -> Table:
     """Keep the values that `other` has too, and the items that are left with any."""
     table = replace(table, values=np.where(np.isnan(other.values), math.nan, table.values))
     return table.take(table.counted_rows())

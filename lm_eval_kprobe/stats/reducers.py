@@ -22,15 +22,17 @@ _ROUNDING = 1e-12
 
 @dataclass(frozen=True)
 class AnswerLabels:
-    """What each item's answers and gold answers are, as labels that no two groups share."""
+    """Each item's given and right answers, as integer labels that no two groups share."""
 
     given: Labels
-    """Items by answers; -1 fills a row up."""
+    """Items by answers, padded with -1."""
     gold: Labels
 
 
 @dataclass(frozen=True)
 class Table:
+    """What one metric needs of a task's outcomes, as arrays with one row for each item."""
+
     values: Floats
     """Items by columns; NaN where an item lacks a value."""
     groups: Labels
@@ -44,6 +46,7 @@ class Table:
     """If set too, the metric is skill: how far the values get from chance towards this."""
 
     def take(self, rows: Labels) -> "Table":
+        """Return a table of only these rows."""
         chance = self.chance
         if isinstance(chance, AnswerLabels):
             chance = AnswerLabels(chance.given[rows], chance.gold[rows])
@@ -53,13 +56,19 @@ class Table:
         return replace(self, values=values, groups=groups, golds=golds, chance=chance)
 
     def counted_rows(self) -> Labels:
-        """Find the items with a value and, if answers are to be dealt out, with a companion."""
+        """Find the items that have a value. Blind chance also needs two of them in a group."""
         rows = np.flatnonzero(~np.isnan(self.values).all(axis=1))
-        return rows[sizes(self.groups[rows]) > 1] if isinstance(self.chance, AnswerLabels) else rows
+        return (
+            rows[_stratum_sizes(self.groups[rows]) > 1]
+            if isinstance(self.chance, AnswerLabels)
+            else rows
+        )
 
 
 @dataclass(frozen=True)
 class Linearised:
+    """A metric's value, and its approximation as a weighted sum of one term for each item."""
+
     value: float
     terms: Floats
     weights: Floats
@@ -78,7 +87,7 @@ class Linearised:
         """
         errors = np.full(len(self.terms), math.nan)
         for stratum in (np.zeros(len(self.terms), dtype=np.intp), *self.strata):
-            n = sizes(stratum)
+            n = _stratum_sizes(stratum)
             deviations = self.terms - np.bincount(stratum, self.terms)[stratum] / n
             errors = np.where(n > 1, deviations * np.sqrt(n / np.maximum(n - 1, 1)), errors)
         return np.asarray(self.weights * errors)
@@ -90,8 +99,8 @@ def labels(keys: Iterable[Hashable]) -> Labels:
     return np.array([numbers.setdefault(key, len(numbers)) for key in keys], dtype=np.intp)
 
 
-def sizes(strata: Labels) -> Labels:
-    """Return, for each item, how many are in its stratum."""
+def _stratum_sizes(strata: Labels) -> Labels:
+    """Return, for each item, the number of items in its stratum."""
     return np.bincount(strata)[strata]
 
 
@@ -108,7 +117,7 @@ def _mean(table: Table) -> Linearised:
 def _group_mean(table: Table) -> Linearised:
     """The mean over groups of the mean within each."""
     values = table.values[:, 0]
-    weights = 1 / sizes(table.groups)
+    weights = 1 / _stratum_sizes(table.groups)
     weights /= weights.sum()
     return Linearised(float(np.average(values, weights=weights)), values, weights, (table.groups,))
 
@@ -116,7 +125,7 @@ def _group_mean(table: Table) -> Linearised:
 def _gold_mean(table: Table) -> Linearised:
     """The mean over groups, of the mean over each group's gold answers, of the mean for each."""
     values = table.values[:, 0]
-    within_gold = 1 / sizes(table.golds)
+    within_gold = 1 / _stratum_sizes(table.golds)
     weights = within_gold / np.bincount(table.groups, within_gold)[table.groups]
     weights /= weights.sum()
     value = float(np.average(values, weights=weights))
@@ -161,7 +170,7 @@ def _auc(table: Table) -> Linearised | None:
     terms[is_true] = _share_below(scores[is_true], scores[~is_true])
     terms[~is_true] = 1 - _share_below(scores[~is_true], scores[is_true])
     classes = is_true.astype(np.intp)
-    return Linearised(float(terms[is_true].mean()), terms, 1 / sizes(classes), (classes,))
+    return Linearised(float(terms[is_true].mean()), terms, 1 / _stratum_sizes(classes), (classes,))
 
 
 def _share_below(scores: Floats, others: Floats) -> Floats:
@@ -221,7 +230,7 @@ def item_chances(table: Table) -> tuple[Floats, Floats]:
     assert table.chance is not None
     if not isinstance(table.chance, AnswerLabels):
         return table.chance, table.chance
-    n = sizes(table.groups)
+    n = _stratum_sizes(table.groups)
     as_giver, as_taker = (total / (n - 1) for total in _credit_among_others(table.chance))
     # An item moves the mean through its answer and through its gold. These are the jackknife's
     # pseudo-values, which need three items; a pair is taken as two draws.
@@ -233,7 +242,7 @@ def item_chances(table: Table) -> tuple[Floats, Floats]:
 def _credit_among_others(answers: AnswerLabels) -> tuple[Floats, Floats]:
     """Sum what each item's answers earn on the other items, and what theirs earn on it.
 
-    AnswerLabels earn the share of an item's gold answers that they include.
+    Answers earn the share of an item's gold answers that they include.
     """
     given, gold = answers.given, answers.gold
     is_given, is_gold = given >= 0, gold >= 0

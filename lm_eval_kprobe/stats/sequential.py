@@ -1,4 +1,4 @@
-"""Looks at a growing sample several times, with the error rate of a single stage.
+"""Plans tests of a growing sample in stages, with the error rate of a single test.
 
 Each stage has an interval at a stricter level, so that all of them hold together with 95%: the
 repeated confidence intervals of Jennison and Turnbull (1989). Each stage may spend an equal share
@@ -21,7 +21,7 @@ _erfc = np.vectorize(math.erfc)
 
 @dataclass(frozen=True)
 class Stage:
-    """One analysis, of the first so many items."""
+    """One stage of a sequential test, which analyses the first `items` items."""
 
     items: int
     total: int
@@ -33,7 +33,7 @@ class Stage:
 
 
 def doubling_stages(first: int, total: int) -> list[Stage]:
-    """Start with `first` items and double them. A short last step joins the one before."""
+    """Plan stages that double from `first` items to `total`. A short last step is merged."""
     sizes = []
     while 1.5 * first <= total:
         sizes.append(first)
@@ -47,7 +47,7 @@ def doubling_stages(first: int, total: int) -> list[Stage]:
 
 
 def boundaries(sizes: Sequence[int], spent: Sequence[float]) -> list[float]:
-    """Return each stage's critical z, which is first exceeded there with the chance `spent`.
+    """Return each stage's critical z, so that a false alarm there has the probability `spent`.
 
     The sum of the items is a random walk. Its distribution among the walks that have not stopped
     is carried from stage to stage on a grid (Armitage, McPherson and Rowe 1969).

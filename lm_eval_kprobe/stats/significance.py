@@ -1,4 +1,4 @@
-"""The paired permutation test, and Holm's correction for making several."""
+"""The paired permutation test, and Holm's correction for multiple tests."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -32,7 +32,7 @@ def sign_flip_p(changes: Floats, observed: float) -> float:
 
     distinct, counts = np.unique(sizes.round(12), return_counts=True)
     if np.log(counts + 1).sum() <= math.log(_MOST_EXACT_SUMS):
-        return _exact(distinct, counts, threshold)
+        return _exact_p(distinct, counts, threshold)
     # Hoeffding's bound on the chance. Resampling could not show a smaller one.
     bound = 2 * math.exp(-(threshold**2) / (2 * sizes @ sizes))
     if bound < 1 / _MOST_RESAMPLES:
@@ -40,8 +40,8 @@ def sign_flip_p(changes: Floats, observed: float) -> float:
     return resampled_p(sizes[:, None], lambda sums: sums[:, 0], threshold)
 
 
-def _exact(sizes: Floats, counts: Labels, threshold: float) -> float:
-    """Go through all sums. Of the changes of one size, a binomial number come out positive."""
+def _exact_p(sizes: Floats, counts: Labels, threshold: float) -> float:
+    """Compute the sign-flip p exactly. Among changes of one size, the signs are binomial."""
     sums, chances = np.zeros(1), np.ones(1)
     for size, count in zip(sizes, counts, strict=True):
         positive = np.arange(count + 1)
@@ -71,7 +71,7 @@ def resampled_p(changes: Floats, statistic: Callable[[Floats], Floats], threshol
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Adjust p-values so that the chance of any false alarm is bounded. NaN is no test."""
+    """Apply Holm's correction for multiple tests. A NaN does not count as a test."""
     raw = np.array(p_values, dtype=np.float64)
     order = np.argsort(raw)[: np.count_nonzero(~np.isnan(raw))]
     adjusted = np.full(len(raw), math.nan)

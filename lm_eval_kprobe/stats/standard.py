@@ -16,14 +16,15 @@ def _metric(name: str, label: str, description: str, **more: Any) -> Metric:
 
 
 def _logp(unit: str, text: str = "answer") -> Metric:
+    """Declare `logp`, the log-probability of the right answer or sentence."""
     description = f"The right {text}'s log-probability per token. It depends on the tokenizer."
     return _metric("logp", "log-probability", description, unit=unit, range=(None, 0.0))
 
 
 def fact_accuracy(acc: Metric) -> tuple[Metric, ...]:
-    """Add to an accuracy on facts what guessing and copying contribute to it."""
+    """Make `acc` the headline, and add the metrics that expose guessing and copying."""
     acc = replace(acc, headline=True, chance="blind")
-    blind = "What the same answers would score if they were dealt to other subjects."
+    blind = "The accuracy of guessing: the model's answers, shuffled within each relation."
     uncued = "Accuracy on the facts whose answer is not part of the subject's name."
     return (
         acc,
@@ -33,7 +34,7 @@ def fact_accuracy(acc: Metric) -> tuple[Metric, ...]:
 
 
 def is_cued(subject: str, answer: str) -> bool:
-    """Tell whether a fact is left out of `acc_uncued` (LAMA-UHN; Poerner et al. 2020)."""
+    """Tell whether the subject's name contains the answer (LAMA-UHN; Poerner et al. 2020)."""
     return answer.lower() in subject.lower()
 
 
@@ -42,7 +43,9 @@ _ACC = _fact("acc", "accuracy", "How often the right answer alone has the top sc
 _FACTS = (
     *fact_accuracy(_ACC),
     _fact(
-        *("acc_macro", "macro accuracy", "Accuracy, with rare answers weighing as common ones."),
+        "acc_macro",
+        "macro accuracy",
+        "Accuracy, with rare answers weighing as common ones.",
         reducer="gold_mean",
         columns=("acc",),
     ),
@@ -70,21 +73,27 @@ BEAR = (*fact_accuracy(replace(_ACC, reducer="mean")), _logp("fact", "statement"
 
 _triple = partial(_metric, unit="triple")
 _AUC = _triple(
-    *("auc", "ranking (AUC)", "How often a true statement scores above a false one."),
+    "auc",
+    "ranking (AUC)",
+    "How often a true statement scores above a false one.",
     reducer="auc",
     columns=("score", "label"),
     headline=True,
     chance=0.5,
 )
 _F1 = _triple(
-    *("f1", "F1", "The harmonic mean of precision and recall in finding the true statements."),
+    "f1",
+    "F1",
+    "The harmonic mean of precision and recall in finding the true statements.",
     reducer="f1",
     columns=("predicted", "label"),
 )
 PMI = (
     _AUC,
     _triple(
-        *("auc_pmi", "ranking by plain PMI", "The same ranking, with both terms weighing alike."),
+        "auc_pmi",
+        "ranking by plain PMI",
+        "The same ranking, with both terms weighing alike.",
         reducer="auc",
         columns=("pmi", "label"),
         chance=0.5,
@@ -104,14 +113,18 @@ _head = partial(_metric, reducer="group_mean", unit="head")
 HITS = (
     *(
         _head(
-            *(f"hits{k}", f"hits at {k}", f"The share of the right words that are in the top {k}."),
+            f"hits{k}",
+            f"hits at {k}",
+            f"The share of the right words that are in the top {k}.",
             headline=k == 10,
             chance="blind" if k == 10 else None,
         )
         for k in TOP_TAILS
     ),
     _head(
-        *("hits10_micro", "hits at 10, by item", "Hits at 10, with every item weighing alike."),
+        "hits10_micro",
+        "hits at 10, by item",
+        "Hits at 10, with every item weighing alike.",
         reducer="mean",
         columns=("hits10",),
     ),
@@ -127,13 +140,9 @@ OPPOSITES = (
     _logp("head"),
 )
 
+_choice = partial(_metric, "acc", "accuracy", headline=True, chance="per_item")
 CHOICE = (
-    _metric(
-        *("acc", "accuracy", "How often the sentence that makes sense is the likeliest."),
-        unit="question",
-        headline=True,
-        chance="per_item",
-    ),
+    _choice("How often the sentence that makes sense is the likeliest.", unit="question"),
     _logp("question", "sentence"),
 )
 _pair = partial(_metric, unit="pair", chance=0.5)
@@ -141,7 +150,9 @@ DUAL = (
     _pair("acc", "accuracy", "How often the original question is answered rightly."),
     _pair("acc_dual", "accuracy when changed", "How often the changed one is answered rightly."),
     _pair(
-        *("acc_both", "both right", "How often a question is right before and after its change."),
+        "acc_both",
+        "both right",
+        "How often a question is right before and after its change.",
         headline=True,
         chance=0.25,
     ),
@@ -160,7 +171,9 @@ _BELIEFS = (
     _win("ns", "specificity", "How often the true answer wins for other, similar subjects."),
     _margin("nm", "specificity margin", "The true answer's lead for other, similar subjects."),
     _win(
-        *("score", "editing score", "The harmonic mean of efficacy, generalisation, specificity."),
+        "score",
+        "editing score",
+        "The harmonic mean of efficacy, generalisation, specificity.",
         reducer="harmonic",
         columns=("es", "ps", "ns"),
     ),
@@ -173,7 +186,9 @@ UNEDITED = tuple(
 EDITED = (
     *(replace(metric, headline=metric.name == "score") for metric in _BELIEFS),
     _case(
-        *("cka", "contrast", "How much likelier the new answer is than under wrong relations."),
+        "cka",
+        "contrast",
+        "How much likelier the new answer is than under wrong relations.",
         reducer="geometric",
         columns=("log_cka",),
         range=_FROM_ZERO,
@@ -190,14 +205,11 @@ STRICTER = (
     _case("fluency", "fluency", "How varied the model's text is, in bits.", range=_FROM_ZERO),
 )
 TEMPLAMA = (
+    _choice("The share of years for which that year's answer wins.", unit="chain"),
     _metric(
-        *("acc", "accuracy", "The share of years for which that year's answer wins."),
-        unit="chain",
-        headline=True,
-        chance="per_item",
-    ),
-    _metric(
-        *("memorization", "memorisation", "What is left of the first edit after the later ones."),
+        "memorization",
+        "memorisation",
+        "What is left of the first edit after the later ones.",
         reducer="ratio",
         columns=("p_oldest_after_all", "p_oldest_after_first"),
         unit="chain",
@@ -207,10 +219,7 @@ TEMPLAMA = (
 )
 
 
-def _share(name: str, label: str, description: str) -> Metric:
-    return Metric(name, unit="question", range=(0.0, 1.0), label=label, description=description)
-
-
+_share = partial(_metric, unit="question")
 _EM = _share("em", "exact match", "How often the answer is one of the right ones, word for word.")
 # Guessing finds no answer. It scores where there is none.
 SQUAD1 = (
