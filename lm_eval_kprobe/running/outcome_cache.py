@@ -81,10 +81,8 @@ class CacheSection(Generic[T]):
 
     def discard(self, name: object) -> None:
         if self.store is not None:
-            with (
-                _reporting_damage(),
-                suppress(KeyError),
-            ):  # another run on the same cache was quicker
+            # Another run on the same cache may have been quicker.
+            with _reporting_damage(), suppress(KeyError):
                 del self.store[self._key(name)]
 
     def _key(self, name: object) -> str:

@@ -15,18 +15,18 @@ def test_a_fix_in_shared_scoring_code_is_not_answered_from_an_old_cache(tmp_path
     monkeypatch.setattr(outcome_cache, "_package_hash", outcome_cache._package_hash.__wrapped__)
     plan = load_task("kprobex_mini_dual").plan(limit=2)
 
-    def outcomes(answer):
+    def logp(answer):
         with open_store(tmp_path / "checks.db") as store:
-            return Runner(ScriptedModel(answer), store).run([plan])[0].outcomes
+            return Runner(ScriptedModel(answer), store).run([plan])[0].metrics["logp"].value
 
     def corrected(*texts):
         return noise(*texts) - 1
 
-    before = outcomes(noise)
-    assert outcomes(corrected) == before
+    before = logp(noise)
+    assert logp(corrected) == before
     with (copy / "causal.py").open("a") as file:
         file.write("# corrected\n")
-    assert outcomes(corrected) != before
+    assert logp(corrected) == pytest.approx(before - 1)
 
 
 def test_a_damaged_store_gets_one_message(tmp_path):
