@@ -1,4 +1,7 @@
-"""Candidate answers as one model can tell them apart, and their ranking. A tie is never a win."""
+"""Candidate answers: which ones a model can score, how they rank, and which can be pruned.
+
+A tie never counts as a win.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
@@ -21,7 +24,7 @@ LEADERS = 5
 """How many of the best answers a sample logs."""
 
 # Far above the rounding of a sum, so that an answer that might tie is always scored.
-_MARGIN = 1e-4
+_PRUNING_MARGIN = 1e-4
 
 
 class Candidates:
@@ -52,6 +55,7 @@ class Candidates:
         starts = [n for n, w in enumerate(owners) if not (others and n and w == owners[n - 1])]
         self._starts = np.array(starts)
         self.words = tuple(owners[start] for start in starts)
+        self.has_aliases = len(self.names) > len(self.words)
         self.index = {word: number for number, word in enumerate(self.words)}
         self.dropped = sum(word not in taken for word in words) - len(self.words)
         spellings = model.encoder.spell(self.names) if model.encoder else self.names
@@ -62,17 +66,13 @@ class Candidates:
 
     @classmethod
     def remembering_last(cls) -> Callable[..., "Candidates"]:
-        """Return a constructor that reuses its last result, and keeps no model in memory."""
+        """Return a constructor that caches its last result, without keeping the model alive."""
 
         @lru_cache(maxsize=1)
         def build(weak: ref[Model], *arguments: Any) -> Candidates:
             return cls(cast(Model, weak()), *arguments)
 
         return lambda model, *arguments: build(ref(model), *arguments)
-
-    @property
-    def has_aliases(self) -> bool:
-        return len(self.names) > len(self.words)
 
     def by_word(self, scores: Floats, means: Floats) -> tuple[Floats, Floats]:
         """Turn two (prompt x name) tables into (prompt x word): a word counts by its best name."""
@@ -84,11 +84,12 @@ class Candidates:
         return best, np.maximum.reduceat(of_best, self._starts, axis=1)
 
     def prediction(self, scores: Floats) -> str | None:
+        """Return the word with the highest score, or None if several tie."""
         best = winner(scores)
         return None if best is None else self.words[best]
 
     def excuses(self, gold: str) -> bool:
-        """Tell whether a gold answer is outside what the protocol asks of this model."""
+        """Tell whether a gold answer goes unasked, because the model has no one token for it."""
         return self._one_token_only and gold not in self.index
 
     def counts(self, golds: Collection[str]) -> dict[str, int]:
@@ -101,13 +102,14 @@ class Candidates:
 
 
 def readable(model: Model, words: Sequence[str]) -> list[bool]:
+    """Tell for each word whether the model's tokenizer spells it without an unknown token."""
     if model.encoder is None:
         return [True] * len(words)
     return [tokens is not None for tokens in model.encoder.spell(words)]
 
 
 def answer_scores(scores: Scores, kind: ModelKind) -> Floats:
-    """Sum a causal model's tokens. Masks are filled independently, so average those."""
+    """Score each answer: the sum over its tokens, or their mean under a masked model."""
     return scores.means if kind == "masked" else scores.totals
 
 
@@ -117,13 +119,13 @@ def per_token(scores: Scores) -> Floats:
 
 
 def logp(right_texts: ArrayLike) -> dict[str, float]:
-    """Return an item's value `logp`, from its right texts' mean token log-probabilities if any."""
+    """Return an item's `logp`: the mean of its right texts' log-probabilities per token, if any."""
     means = np.asarray(right_texts, dtype=np.float64)
     return {"logp": float(means.mean())} if means.size and not np.isnan(means).any() else {}
 
 
 def winner(scores: Floats) -> int | None:
-    """Return the place of the one highest score, if there is just one."""
+    """Return the index of the highest score, or None if several tie."""
     best = np.flatnonzero(scores == scores.max())
     return int(best[0]) if len(best) == 1 else None
 
@@ -140,21 +142,21 @@ def leaders(words: Sequence[str], scores: Floats, count: int = LEADERS) -> list[
 
 
 def contenders(bounds: Floats, exact: Bools, best: int) -> Bools:
-    """Mark, in each row, the answers that may be among the best few, or tie with them."""
+    """Mark the answers that may be among each row's `best` highest, judging by upper bounds."""
     place = max(0, bounds.shape[-1] - best)
     cut = np.partition(np.where(exact, bounds, -np.inf), place)[..., place, None]
     # While too few are exact, go on with the likeliest.
     cut = np.where(cut == -np.inf, np.partition(bounds, place)[..., place, None], cut)
-    return np.asarray(bounds >= cut - _MARGIN)
+    return np.asarray(bounds >= cut - _PRUNING_MARGIN)
 
 
 def rivals(bounds: Floats, answer: int) -> Bools:
-    """Mark the answers that may stand before one whose score is exact, or tie with it."""
-    return np.asarray(bounds >= bounds[..., answer, None] - _MARGIN)
+    """Mark the answers whose upper bounds reach the exact score of `answer`."""
+    return np.asarray(bounds >= bounds[..., answer, None] - _PRUNING_MARGIN)
 
 
 def contenders_of_sum(bounds: Floats, exact: Bools, weights: Floats, best: int) -> Bools:
-    """Mark what the best few need under a weighted sum of the first rows. No weight is negative."""
+    """Mark the contenders under a sum of the first rows, with weights that are not negative."""
     rows, marked = slice(len(weights)), np.zeros_like(exact)
     marked[rows] = contenders(weights @ bounds[rows], np.asarray(exact[rows].all(axis=0)), best)
     return marked

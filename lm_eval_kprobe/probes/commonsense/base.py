@@ -31,6 +31,8 @@ class SentenceOptions(FileOptions):
 
 
 class TripleProbe(Probe[Triple]):
+    """Reads labelled triples, and words each as a sentence to be judged true or false."""
+
     setup_type = TripleSetup
     batch_size = 128
 
@@ -50,7 +52,7 @@ class TripleProbe(Probe[Triple]):
 
 
 def as_items(triples: Sequence[Triple]) -> list[Item[Triple]]:
-    """Order the triples so that labels alternate and relations take turns."""
+    """Turn triples into items, ordered so that labels alternate and relations take turns."""
     ids = unique_ids(f"{triple.relation}/{triple.head}/{triple.tail}" for triple in triples)
     items = (
         Item(name, t.relation, f"({t.head}, {t.relation}, {t.tail})", verdict(t.is_true), t)

@@ -31,6 +31,8 @@ class Threshold(Fit):
 
 
 class Likelihood(TripleProbe):
+    """Calls a triple true if its sentence is likelier than a threshold fitted on dev triples."""
+
     options_type = LikelihoodOptions
     fit_type = Threshold
     needs = ("scores", "tokenizer")
@@ -79,7 +81,7 @@ class Likelihood(TripleProbe):
 
 
 def best_threshold(scores: Floats, labels: Bools) -> float:
-    """Return the lowest of the cuts, halfway between two scores, that get the most right."""
+    """Return the threshold, halfway between two scores, that classifies the most correctly."""
     distinct = np.unique(scores)
     cuts = (distinct[:-1] + distinct[1:]) / 2 if len(distinct) > 1 else distinct
     true, false = (np.searchsorted(np.sort(scores[s]), cuts, "right") for s in (labels, ~labels))

@@ -39,7 +39,10 @@ def pmi_terms(model: Model, wordings: Sequence[Wording]) -> tuple[Floats, Floats
 def _terms_and_likelihoods(
     model: Model, wordings: Sequence[Wording]
 ) -> tuple[Floats, Floats, Floats]:
-    """Add the mean token log-probability of each sentence or, if masked, of its entities."""
+    """Return the two terms of `pmi_terms`, and each sentence's log-probability per token.
+
+    Under a masked model the latter is that of the sentence's entities.
+    """
     if model.kind == "masked":
         queries = [
             HiddenSpan(wording.text, wording.span(asked), also_hidden)
@@ -78,6 +81,8 @@ class Weighting(Fit):
 
 
 class Pmi(TripleProbe):
+    """Scores a triple by how much its head and tail predict each other, and clusters the scores."""
+
     options_type = PmiOptions
     metrics = standard.PMI
 
@@ -125,7 +130,7 @@ class Pmi(TripleProbe):
 
 
 def _two_gaussians(scores: Floats, seed: int) -> tuple[float, list[Any]]:
-    """Return the mixture's AIC and who is in its upper part, or None each if all scores tie."""
+    """Fit two Gaussians. Return the AIC, and whether each score is in the upper one, or None."""
     from sklearn.mixture import GaussianMixture
 
     if not np.ptp(scores):

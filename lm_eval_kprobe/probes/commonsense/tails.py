@@ -59,7 +59,7 @@ Queries = tuple[TailQuery, ...]
 
 
 class TailProbe(Probe[Queries]):
-    """An item asks for one head's tails under each relation of a group, among the same words."""
+    """Ranks the tails of one head under each relation of a group, among the same candidates."""
 
     options_type = TailOptions
     batch_size = 50
@@ -92,12 +92,12 @@ class TailProbe(Probe[Queries]):
             else:
                 self._tails[triple.relation][triple.head].add(triple.tail)
                 self._uses[triple.relation][triple.tail] += 1
-        self._commonest_overall = _commonest(sum(self._uses.values(), Counter()))
-        by_relation = (self._items(relations) for relations in self._groups())
+        self._commonest_overall = _commonest_words(sum(self._uses.values(), Counter()))
+        by_relation = (self._items(relations) for relations in self._relation_groups())
         self.items = list(interleave_longest(*by_relation))
 
     @abstractmethod
-    def _groups(self) -> Iterable[Sequence[str]]: ...
+    def _relation_groups(self) -> Iterable[Sequence[str]]: ...
 
     @abstractmethod
     def _judge(
@@ -132,6 +132,7 @@ class TailProbe(Probe[Queries]):
         return outcomes
 
     def _items(self, relations: Sequence[str]) -> list[Item[Queries]]:
+        """Make an item of each tested head that has a candidate tail under all these relations."""
         words = self._vocabulary or tuple(sorted({w for r in relations for w in self._typed(r)}))
         allowed = set(words)
         heads = [
@@ -155,27 +156,24 @@ class TailProbe(Probe[Queries]):
         return items
 
     def _typed(self, relation: str) -> list[str]:
-        """Return the relation's commonest tails, filled up with the commonest of all relations."""
-        words = dict.fromkeys([*_commonest(self._uses[relation]), *self._commonest_overall])
+        """Return a relation's typed candidates: its commonest tails, then all relations'."""
+        words = dict.fromkeys([*_commonest_words(self._uses[relation]), *self._commonest_overall])
         return list(words)[:_CANDIDATES]
 
 
 def _ranking(query: TailQuery, candidates: Candidates) -> Ranking:
-    return Ranking(
-        [replace(query.gap, answers=candidates.words)],
-        always=[candidates.index[gold] for gold in query.golds if gold in candidates.index],
-        unsettled=partial(contenders, best=max(standard.TOP_TAILS)),
-    )
+    """Ask for the exact scores of a query's golds and of its best tails only."""
+    gap = replace(query.gap, answers=candidates.words)
+    golds = [candidates.index[gold] for gold in query.golds if gold in candidates.index]
+    return Ranking([gap], golds, partial(contenders, best=max(standard.TOP_TAILS)))
 
 
-def _gold_logp(
-    queries: Queries, candidates: Candidates, rows: Sequence[Scores]
-) -> dict[str, float]:
-    places = ([candidates.index[g] for g in q.golds if g in candidates.index] for q in queries)
+def _gold_logp(queries: Queries, among: Candidates, rows: Sequence[Scores]) -> dict[str, float]:
+    places = ([among.index[g] for g in query.golds if g in among.index] for query in queries)
     return logp(np.concatenate([per_token(r)[own] for r, own in zip(rows, places, strict=True)]))
 
 
-def _commonest(uses: Counter[str]) -> list[str]:
+def _commonest_words(uses: Counter[str]) -> list[str]:
     return sorted(uses, key=lambda word: (-uses[word], word))[:_CANDIDATES]
 
 
@@ -185,15 +183,17 @@ def _top(candidates: Candidates, scores: Floats, k: int, *, with_ties: bool = Fa
     return {candidates.words[place] for place in np.flatnonzero(places <= k)}
 
 
-def _share(golds: Sequence[str], candidates: Candidates, top: set[str]) -> float:
+def _recall(golds: Sequence[str], candidates: Candidates, top: set[str]) -> float:
     asked = {gold for gold in golds if not candidates.excuses(gold)}
     return len(asked & top) / len(asked)
 
 
 class Hits(TailProbe):
+    """Measures how many of a head's true tails are among the model's best k."""
+
     metrics = standard.HITS
 
-    def _groups(self) -> Iterable[Sequence[str]]:
+    def _relation_groups(self) -> Iterable[Sequence[str]]:
         return [(relation,) for relation in sorted(self._tails)]
 
     def _judge(
@@ -201,7 +201,7 @@ class Hits(TailProbe):
     ) -> Outcome:
         (query,), (row,) = item.record, scores
         tops = {f"hits{k}": _top(candidates, row, k) for k in standard.TOP_TAILS}
-        values = {name: _share(query.golds, candidates, top) for name, top in tops.items()}
+        values = {name: _recall(query.golds, candidates, top) for name, top in tops.items()}
         prediction = candidates.prediction(row)
         details = {"top": leaders(candidates.words, row)}
         return replace(
@@ -212,9 +212,11 @@ class Hits(TailProbe):
 
 
 class Opposites(TailProbe):
+    """Measures how far the model's best tails overlap under two opposite relations."""
+
     metrics = standard.OPPOSITES
 
-    def _groups(self) -> Iterable[Sequence[str]]:
+    def _relation_groups(self) -> Iterable[Sequence[str]]:
         return _OPPOSITES
 
     def _judge(
@@ -227,7 +229,7 @@ class Opposites(TailProbe):
         }
         values = {f"overlap{k}": min(1, len(one & other) / k) for k, (one, other) in tops.items()}
         crossed = zip(item.record, reversed(tops[10]), strict=True)
-        values["wrong_hits10"] = fmean(_share(q.golds, candidates, top) for q, top in crossed)
+        values["wrong_hits10"] = fmean(_recall(q.golds, candidates, top) for q, top in crossed)
         predictions = [candidates.prediction(row) for row in scores]
         return item.outcome(
             " / ".join(prediction or "?" for prediction in predictions),

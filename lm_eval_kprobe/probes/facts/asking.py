@@ -13,17 +13,18 @@ from lm_eval_kprobe.models.queries import Floats, Gap, ModelKind, Pll, Ranking, 
 from lm_eval_kprobe.probes.candidates import answer_scores, per_token
 
 Scoring = Literal["cloze", "statement"]
-Needed = tuple[Sequence[int], Unsettled]
-"""The answers whose scores are always needed, and the rule that finds the others."""
 
 
 @dataclass(frozen=True)
 class FactQuery:
+    """One subject, to be asked under several prompts with the same candidate answers."""
+
     subject: str
     prompts: Sequence[Prompt]
     answers: tuple[str, ...]
-    needed: Needed | None = None
-    """If it is given, the scores that are not needed may be upper bounds."""
+    golds: Sequence[int] = ()
+    pruning: Unsettled | None = None
+    """With a rule, only the golds and the answers that it marks get exact scores."""
 
     @property
     def size(self) -> int:
@@ -45,6 +46,8 @@ class UsablePrompts:
 
 @dataclass(frozen=True)
 class Asker:
+    """Scores candidate answers under prompts, as fillers of the gap or as whole statements."""
+
     scoring: Scoring = "cloze"
     pll: Pll = "original"
     capitalise: bool = False
@@ -56,6 +59,7 @@ class Asker:
         return 2**21 if self.scoring == "cloze" else 2**12
 
     def usable(self, prompts: Iterable[Prompt], kind: ModelKind) -> UsablePrompts:
+        """Return the prompts that show this kind of model the subject, without duplicates."""
         offered = list(prompts)
         allowed = [p for p in offered if p.subject_first or not self._sees_left_only(kind)]
         distinct: dict[str, Prompt] = {}
@@ -65,6 +69,7 @@ class Asker:
         return UsablePrompts(tuple(distinct.values()), skipped, merged)
 
     def as_seen(self, prompt: Prompt, kind: ModelKind) -> str:
+        """Return the part of a prompt that this kind of model reads."""
         return prompt.text.partition("[Y]")[0] if self._sees_left_only(kind) else prompt.text
 
     def table(
@@ -75,27 +80,28 @@ class Asker:
         answers: tuple[str, ...],
     ) -> Floats:
         """Return log P(answer | subject, prompt), indexed [subject, prompt, answer]."""
-        questions = [FactQuery(subject, prompts, answers) for subject in subjects]
-        return np.array([scores for scores, _ in self.tables(model, questions)])
+        queries = [FactQuery(subject, prompts, answers) for subject in subjects]
+        return np.array([scores for scores, _ in self.tables(model, queries)])
 
-    def tables(self, model: Model, questions: Sequence[FactQuery]) -> list[tuple[Floats, Floats]]:
-        """Return each one's (prompt x answer) scores, and the mean token log-probabilities."""
-        gaps = [question.gaps() for question in questions]
+    def tables(self, model: Model, queries: Sequence[FactQuery]) -> list[tuple[Floats, Floats]]:
+        """Return each query's (prompt x answer) scores, and its log-probabilities per token."""
+        gaps = [query.gaps() for query in queries]
         if self.scoring == "cloze":
-            needs = [question.needed for question in questions if question.needed]
-            if self.prunes and len(needs) == len(questions):
-                scored = model.rank([Ranking(g, *n) for g, n in zip(gaps, needs, strict=True)])
+            asked = zip(gaps, queries, strict=True)
+            rankings = [Ranking(own, q.golds, q.pruning) for own, q in asked if q.pruning]
+            if self.prunes and len(rankings) == len(queries):
+                scored = model.rank(rankings)
             else:
                 scored = model.score_answers([gap for own in gaps for gap in own])
             rows = [answer_scores(scores, model.kind) for scores in scored]
         else:
             statements = [
-                [self._cased(gap.before + text + gap.after) for text in gap.answers]
+                [self._capitalised(gap.before + text + gap.after) for text in gap.answers]
                 for gap in chain.from_iterable(gaps)
             ]
             scored = model.score_statements(statements, self.pll)
             rows = [scores.totals for scores in scored]
-        ends = np.cumsum([question.size for question in questions])[:-1]
+        ends = np.cumsum([query.size for query in queries])[:-1]
         parts = (np.split(np.concatenate(r), ends) for r in (rows, list(map(per_token, scored))))
         return [
             (scores.reshape(len(own), -1), means.reshape(len(own), -1))
@@ -105,5 +111,5 @@ class Asker:
     def _sees_left_only(self, kind: ModelKind) -> bool:
         return kind == "causal" and self.scoring == "cloze"
 
-    def _cased(self, text: str) -> str:
+    def _capitalised(self, text: str) -> str:
         return text[:1].upper() + text[1:] if self.capitalise else text

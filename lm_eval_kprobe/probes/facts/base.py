@@ -17,7 +17,7 @@ from lm_eval_kprobe.data.ordering import hash_order, listing, unique_ids
 from lm_eval_kprobe.data.own_facts import read_facts
 from lm_eval_kprobe.data.prompt_sets import PromptSet, read_prompts
 from lm_eval_kprobe.models.base import Model
-from lm_eval_kprobe.models.queries import Bools, Floats, Pll
+from lm_eval_kprobe.models.queries import Floats, Pll, Unsettled
 from lm_eval_kprobe.options import FileOptions, HowMany, expecting, first
 from lm_eval_kprobe.probes.base import Fit, Item, Probe
 from lm_eval_kprobe.probes.candidates import Candidates, CandidateSource, logp
@@ -33,16 +33,14 @@ _Relations = Annotated[
     AfterValidator(lambda names: tuple(sorted(set(names)))),
 ]
 
-
-JudgeNeeds = Callable[[Sequence[int], Floats, Bools], Bools]
-"""From the golds' places, bounds and which are exact, to the cells that a judge needs exact."""
-
 ReadPublished = Callable[[Collection[str] | None], list[Relation]]
 # It stands in the results file where a relation's prompt would, and is never asked.
 _OWN_WORDS = Prompt("(each fact's own sentence on [X] and [Y])")
 
 
 class RelationOptions(FileOptions):
+    """The options that choose facts, prompts and relations."""
+
     facts: Path | None = None
     prompts: Path | None = None
     relations: _Relations | None = None
@@ -63,22 +61,21 @@ class Coverage(Fit):
 
 
 class Asked(NamedTuple):
+    """A fact that is ready to be scored, with its prompts and candidates."""
+
     item: Item[Fact]
     prompts: Sequence[Prompt]
     candidates: Candidates
+    pruning: Unsettled | None = None
 
-    def question(self, unsettled: JudgeNeeds | None) -> FactQuery:
-        item, prompts, candidates = self
+    def query(self) -> FactQuery:
+        item, prompts, candidates, pruning = self
         golds = [candidates.index[item.gold]] if item.gold in candidates.index else []
-        # The rules for pruning take each name for a candidate of its own.
-        needed = None
-        if unsettled and not candidates.has_aliases:
-            needed = golds, partial(unsettled, golds)
-        return FactQuery(item.record.subject, prompts, candidates.names, needed)
+        return FactQuery(item.record.subject, prompts, candidates.names, golds, pruning)
 
 
 class FactProbe(Probe[Fact]):
-    """Each relation is a part of its own."""
+    """Ranks the candidate objects of each fact. Each relation is fitted and scored separately."""
 
     batch_size = 512
 
@@ -124,8 +121,9 @@ class FactProbe(Probe[Fact]):
         return self._vocabulary or self._relations[relation].objects
 
     def _name_count(self, fact: Fact) -> int:
+        """Count the names that are scored for a fact: its candidates and their aliases."""
         aliases = self._relations[fact.relation].aliases
-        if own := _own_words(fact):
+        if own := _own_candidates(fact):
             return sum(1 + len(aliases.get(word, ())) for word in own)
         return len(self._words(fact.relation)) + self._alias_counts[fact.relation]
 
@@ -137,6 +135,7 @@ class FactProbe(Probe[Fact]):
         return self._candidates_among(model, words, answers, aliases)
 
     def _coverage(self, model: Model, name: str) -> dict[str, int]:
+        """Count a relation's candidates that the model can read, and those that it cannot."""
         relation = self._relations[name]
         wrong = {word for fact in relation.test for word in fact.wrong}
         own = tuple(sorted({*relation.objects, *wrong})) if wrong else ()
@@ -144,13 +143,13 @@ class FactProbe(Probe[Fact]):
         return {"candidates": len(candidates.words), "candidates_dropped": candidates.dropped}
 
     def _tables(
-        self, model: Model, asked: Sequence[Asked], unsettled: JudgeNeeds | None = None
+        self, model: Model, asked: Sequence[Asked]
     ) -> Iterator[tuple[Asked, Floats, Floats]]:
         """Yield each item with its (prompt x candidate) scores and token means."""
-        questions = [one.question(unsettled) for one in asked]
-        largest = max((question.size for question in questions), default=1)
+        queries = [one.query() for one in asked]
+        largest = max((query.size for query in queries), default=1)
         step = min(max(1, self._asker.scores_per_call // largest), self.batch_size)
-        for batch, some in zip(chunked(asked, step), chunked(questions, step), strict=True):
+        for batch, some in zip(chunked(asked, step), chunked(queries, step), strict=True):
             for one, tables in zip(batch, self._asker.tables(model, some), strict=True):
                 yield one, *one.candidates.by_word(*tables)
 
@@ -160,30 +159,37 @@ class FactProbe(Probe[Fact]):
         items: Sequence[Item[Fact]],
         prompts: Callable[[Item[Fact]], Sequence[Prompt]],
         judge: Callable[[Item[Fact], Candidates, Floats], Outcome],
-        unsettled: JudgeNeeds,
+        pruning_for: Callable[[int | None], Unsettled],
     ) -> list[Outcome]:
-        """Judge one relation's items that can be asked, and give the others the reason why not."""
+        """Score and judge one relation's items. One that cannot be asked gets a count of why not.
+
+        `pruning_for` turns the gold's index into the rule for the scores that `judge` needs exact.
+        """
         candidates_of = cache(partial(self._candidates, model, items[0].group))
         outcomes, asked = {}, []
         for item in items:
             if not (own_prompts := prompts(item)):
                 outcomes[item.id] = item.outcome(counts={"no_usable_prompt": 1})
-            elif (candidates := candidates_of(_own_words(item.record))).excuses(item.gold):
+            elif (candidates := candidates_of(_own_candidates(item.record))).excuses(item.gold):
                 outcomes[item.id] = item.outcome(counts=candidates.counts([item.gold]))
             else:
-                asked.append(Asked(item, own_prompts, candidates))
-        for (item, _, candidates), table, means in self._tables(model, asked, unsettled):
+                # Pruning would take each alias for a candidate of its own.
+                gold = candidates.index.get(item.gold)
+                pruning = None if candidates.has_aliases else pruning_for(gold)
+                asked.append(Asked(item, own_prompts, candidates, pruning))
+        for (item, _, candidates, _), table, means in self._tables(model, asked):
             outcome = judge(item, candidates, table)
-            outcomes[item.id] = _completed(outcome, item.record, candidates, means)
+            outcomes[item.id] = _finished(outcome, item.record, candidates, means)
         return [outcomes[item.id] for item in items]
 
 
-def _own_words(fact: Fact) -> tuple[str, ...]:
+def _own_candidates(fact: Fact) -> tuple[str, ...]:
+    """Return a fact's object and wrong answers, if it brings wrong answers of its own."""
     return tuple(sorted((fact.object, *fact.wrong))) if fact.wrong else ()
 
 
-def _completed(outcome: Outcome, fact: Fact, candidates: Candidates, means: Floats) -> Outcome:
-    """Add the values that all fact probes have. In `logp` all prompts weigh alike."""
+def _finished(outcome: Outcome, fact: Fact, candidates: Candidates, means: Floats) -> Outcome:
+    """Add `acc_uncued` and `logp`, which all fact probes have. In `logp` prompts weigh alike."""
     values = dict(outcome.values)
     if not is_cued(fact.subject, fact.object):
         values["acc_uncued"] = values["acc"]
@@ -193,6 +199,7 @@ def _completed(outcome: Outcome, fact: Fact, candidates: Candidates, means: Floa
 
 
 def as_items(relation: Relation, facts: Sequence[Fact]) -> list[Item[Fact]]:
+    """Turn facts into items, with ids of the form "relation/subject/object"."""
     ids = unique_ids(f"{fact.relation}/{fact.subject}/{fact.object}" for fact in facts)
     return [
         Item(
@@ -203,12 +210,12 @@ def as_items(relation: Relation, facts: Sequence[Fact]) -> list[Item[Fact]]:
 
 
 def load_relations(
-    published: ReadPublished,
-    inputs: Inputs,
-    options: RelationOptions,
-    seed: int | None = None,
+    published: ReadPublished, inputs: Inputs, options: RelationOptions, seed: int | None = None
 ) -> list[Relation]:
-    """`seed` divides facts that name no split, for probes that need some to fit on."""
+    """Return the relations to test, from the user's facts and prompts or else published ones.
+
+    `seed` divides facts that name no split, for probes that need some to fit on.
+    """
     relations, layout = options.relations, options.layout()
     own_prompts = None
     if options.prompts:
@@ -233,11 +240,15 @@ def load_relations(
             log.warning("Prompts for relations without facts are unused: %s.", listing(idle))
         prompts = {name: _own_prompts(name, own_prompts) for name in unworded}
     if worded := [name for name in names if name not in prompts]:
-        log.info("The facts of %s are asked in their own words.", listing(worded))
+        log.info("Each fact of %s has its own question, so no prompt is needed.", listing(worded))
         prompts |= dict.fromkeys(worded, (_OWN_WORDS, ()))
     return [
         Relation(
-            *(name, manual, facts[name].test, all_prompts, facts[name].train),
+            name,
+            manual,
+            test=facts[name].test,
+            prompts=all_prompts,
+            train=facts[name].train,
             answer_list=facts[name].answers,
             aliases=facts[name].aliases,
             untested=facts[name].untested,

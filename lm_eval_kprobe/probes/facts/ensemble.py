@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
+from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from math import comb
 from pathlib import Path
 
@@ -64,6 +66,8 @@ class EnsembleOptions(LamaOptions):
 
 
 class Ensemble(Coverage):
+    """One relation's prompts, as they were ranked and weighted for a model."""
+
     prompts: list[RankedPrompt]
     """The best first."""
     train_facts: int = 0
@@ -72,6 +76,8 @@ class Ensemble(Coverage):
 
 
 class LamaEnsemble(FactProbe):
+    """Ranks the candidates by a weighted sum of their scores under several prompts."""
+
     setup_type = EnsembleSetup
     options_type = EnsembleOptions
     fit_type = Ensemble
@@ -127,7 +133,7 @@ class LamaEnsemble(FactProbe):
     def fit(self, model: Model, part: str, measured: Measured[Fact]) -> Ensemble:
         """Rank and weight the prompts. With no training fact, they keep their order and tie."""
         if self.saved_fit:
-            return self._reuse(self.saved_fit, model, part)
+            return self._from_saved_fit(self.saved_fit, model, part)
         usable = self._asker.usable(self._relations[part].prompts, model.kind)
         prompts = usable.prompts
         counts = {
@@ -143,7 +149,7 @@ class LamaEnsemble(FactProbe):
         counts["train_facts_dropped"] = 0
         train_acc: Sequence[float | None] = [None] * len(prompts)
         weights = np.full(len(prompts), 1 / len(prompts))
-        with TrainingScores(len(prompts), len(candidates.words)) as scores:
+        with closing(TrainingScores(len(prompts), len(candidates.words))) as scores:
             for item, table in measured:
                 if table.size:
                     scores.add(table, candidates.index[item.gold])
@@ -159,7 +165,7 @@ class LamaEnsemble(FactProbe):
         coverage = self._coverage(model, part)
         return Ensemble(prompts=ranked, train_facts=len(scores), counts=counts, **coverage)
 
-    def _reuse(self, saved: SavedFit, model: Model, part: str) -> Ensemble:
+    def _from_saved_fit(self, saved: SavedFit, model: Model, part: str) -> Ensemble:
         entries = saved.relations[part]
         if self._asker.usable([Prompt(entry.prompt) for entry in entries], model.kind).skipped:
             raise KprobeError(
@@ -186,12 +192,12 @@ class LamaEnsemble(FactProbe):
             items,
             lambda _: prompts if ranked else (),
             lambda item, candidates, table: _judge(item, candidates, table, weights, manual_row),
-            lambda _, bounds, exact: _unsettled(bounds, exact, weights),
+            lambda _: partial(_needed_exact, weights=weights),
         )
 
 
-def _unsettled(bounds: Floats, exact: Bools, weights: Floats) -> Bools:
-    """The judge reads each prompt's best answer, the top prompts' best, and the sum's best few."""
+def _needed_exact(bounds: Floats, exact: Bools, weights: Floats) -> Bools:
+    """Mark the scores that `_judge` reads: the best of each prompt, and of each sum of prompts."""
     marked = contenders(bounds, exact, 1) | contenders_of_sum(bounds, exact, weights, LEADERS)
     for k in standard.TOP_PROMPTS:
         marked |= contenders_of_sum(bounds, exact, np.ones(min(k, len(weights))), 1)
@@ -201,6 +207,7 @@ def _unsettled(bounds: Floats, exact: Bools, weights: Floats) -> Bools:
 def _judge(
     item: Item[Fact], candidates: Candidates, table: Floats, weights: Floats, manual_row: int | None
 ) -> Outcome:
+    """Turn a fact's (prompt x candidate) scores into its outcome under each kind of ensemble."""
     ranked = table[: len(weights)]
     combined = weighted_sum(ranked, weights)
     predictions = {

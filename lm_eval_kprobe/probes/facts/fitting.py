@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
-from typing import Annotated, Self
+from typing import Annotated
 
 import numpy as np
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
@@ -31,12 +31,9 @@ class TrainingScores:
         self.prompts = prompts
         self._table_bytes = prompts * candidates * np.dtype(np.float32).itemsize
         self._golds: list[int] = []
-        self._file = SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115 (closed in __exit__)
+        self._file = SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115 (see close)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._file.close()
 
     def __len__(self) -> int:
@@ -96,7 +93,7 @@ class RankedPrompt(BaseModel):
 
 
 class WeightedPrompt(RankedPrompt):
-    """The same in a file, which users may have edited."""
+    """A ranked prompt in a saved fit. Its text is checked, since users may edit the file."""
 
     model_config = ConfigDict(from_attributes=True)
 
@@ -110,6 +107,8 @@ def _summing_to_one(prompts: list[WeightedPrompt]) -> list[WeightedPrompt]:
 
 
 class SavedFit(BaseModel):
+    """The file that `kprobe fit` writes and the option `fit` reads."""
+
     format_version: Annotated[int, readable_version(FORMAT_VERSION)]
     model: str
     fingerprint: str
@@ -120,10 +119,12 @@ class SavedFit(BaseModel):
 
 
 def fact_hash(fact: Fact) -> str:
+    """Identify a fact in a saved fit, without revealing its text."""
     return digest([fact.relation, fact.subject, fact.object])
 
 
 def read_fit(path: Path, inputs: Inputs, tested: Collection[Fact]) -> SavedFit:
+    """Read a saved fit. Refuse one that lacks a tested relation or was fitted on a tested fact."""
     file = inputs.open("fit", path)
     saved = file.validate(SavedFit, file.json(), "which should come from `kprobe fit`")
     if missing := sorted({fact.relation for fact in tested} - saved.relations.keys()):

@@ -9,7 +9,7 @@ from lm_eval_kprobe.data.facts import Fact, Prompt, Relation
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.lama import read_bear, read_common_vocabulary, read_mini_facts, read_trex
 from lm_eval_kprobe.models.base import Model
-from lm_eval_kprobe.models.queries import Bools, Floats
+from lm_eval_kprobe.models.queries import Floats, Unsettled
 from lm_eval_kprobe.probes.base import Fit, Item, Measured, Setup
 from lm_eval_kprobe.probes.candidates import LEADERS, Candidates, contenders, leaders, rivals
 from lm_eval_kprobe.probes.facts.asking import Asker
@@ -29,6 +29,8 @@ class OnePrompt(Coverage):
 
 
 class SinglePromptProbe(FactProbe):
+    """Asks each fact once, under its relation's first prompt or its own."""
+
     fit_type = OnePrompt
 
     def __init__(
@@ -65,9 +67,10 @@ class SinglePromptProbe(FactProbe):
         def prompts(item: Item[Fact]) -> Sequence[Prompt]:
             return self._usable(model, self._prompts(item))
 
-        return self._outcomes(model, items, prompts, self._judge, _unsettled)
+        return self._outcomes(model, items, prompts, self._judge, _pruning_rule)
 
     def _judge(self, item: Item[Fact], candidates: Candidates, table: Floats) -> Outcome:
+        """Turn the scores of a fact's candidates into its outcome, by the gold's rank."""
         (scores,) = table
         relation = self._relations[item.group]
         gold = candidates.index.get(item.gold)
@@ -101,21 +104,23 @@ class SinglePromptProbe(FactProbe):
         )
 
 
-def _unsettled(golds: Sequence[int], bounds: Floats, exact: Bools) -> Bools:
-    """The judge reads the best few, and the gold's rank."""
-    marked = contenders(bounds, exact, LEADERS)
-    for gold in golds:
-        marked |= rivals(bounds, gold)
-    return marked
+def _pruning_rule(gold: int | None) -> Unsettled:
+    """Return the rule that keeps the best few answers exact, and the gold's rank."""
+    if gold is None:
+        return partial(contenders, best=LEADERS)
+    return lambda bounds, exact: contenders(bounds, exact, LEADERS) | rivals(bounds, gold)
 
 
 def _has_objects_of_other_splits(relation: Relation) -> bool:
+    """Tell whether a tested subject has further true objects among the untested facts."""
     asked = {fact.subject for fact in relation.test} if relation.untested else set()
     elsewhere = {(f.subject, f.object) for f in relation.untested if f.subject in asked}
     return bool(elsewhere and elsewhere - {(f.subject, f.object) for f in relation.test})
 
 
 class Lama(SinglePromptProbe):
+    """LAMA: ranks the candidates as fillers of the gap in a prompt."""
+
     options_type = LamaOptions
     metrics = standard.LAMA
 
@@ -134,6 +139,8 @@ class Lama(SinglePromptProbe):
 
 
 class Bear(SinglePromptProbe):
+    """BEAR: ranks the whole statements that the candidates make."""
+
     options_type = RelationOptions
     metrics = standard.BEAR
     batch_size = 16

@@ -37,6 +37,8 @@ class ChoiceOptions(PllOptions):
 
 
 class SentenceChoice(Probe[Choice]):
+    """Asks which of several sentences a model finds likeliest, per token."""
+
     setup_type = ChoiceSetup
     options_type = ChoiceOptions
     needs = ("scores", "tokenizer")
@@ -88,7 +90,7 @@ class SentenceChoice(Probe[Choice]):
 
 
 def choose(scored: Sequence[Scores]) -> tuple[int | None, list[float]]:
-    """Return the sentence with the one best mean token log-probability, and all means for a log."""
+    """Return the index of the likeliest sentence per token (None on a tie), and all scores."""
     means = np.array([scores.overall_mean for scores in scored])
     return winner(means), means.round(4).tolist()
 

@@ -33,32 +33,30 @@ class Contribution:
 
 
 def by_word(text: str) -> Sentence:
-    """Divide a text at its spaces, and a script that has none into its characters."""
+    """Split a text into words to be scored one by one. Unspaced scripts split by character."""
     return Sentence(tuple(re.findall(rf"\s*(?:[^\s{UNSPACED}]+|\S)", text)))
 
 
 def contributions(sentences: Sequence[Sentence], scores: Sequence[Scores]) -> list[Contribution]:
-    """Align the words of the right sentence, which comes first, with those of the wrong one."""
+    """Split the gap between a right and a wrong sentence's scores over their aligned words."""
     right, wrong = ([piece.strip() for piece in sentence.pieces] for sentence in sentences)
-    blocks = []
-    for tag, i, i_end, j, j_end in SequenceMatcher(
-        None, right, wrong, autojunk=False
-    ).get_opcodes():
+    blocks, matcher = [], SequenceMatcher(None, right, wrong, autojunk=False)
+    for tag, i, i_end, j, j_end in matcher.get_opcodes():
         if tag == "equal":
             blocks += [(slice(i + n, i + n + 1), slice(j + n, j + n + 1)) for n in range(i_end - i)]
         else:
             blocks.append((slice(i, i_end), slice(j, j_end)))
     return [
         Contribution(
-            _text(sentences[0].pieces[a]),
-            _text(sentences[1].pieces[b]),
+            _joined_words(sentences[0].pieces[a]),
+            _joined_words(sentences[1].pieces[b]),
             float(scores[0].totals[a].sum() - scores[1].totals[b].sum()),
         )
         for a, b in blocks
     ]
 
 
-def _text(pieces: Sequence[str]) -> str:
+def _joined_words(pieces: Sequence[str]) -> str:
     return " ".join("".join(pieces).split())
 
 
@@ -68,14 +66,20 @@ def shared_total(parts: Sequence[Contribution]) -> float:
 
 
 class DualSetup(Setup):
+    """Which of the published dual tests to ask."""
+
     test: Literal["add", "del", "sub", "swap"] = "add"
 
 
 class DualOptions(PllOptions):
+    """`pairs` names a file of the user's own pairs."""
+
     pairs: Path | None = None
 
 
 class Dual(Probe[DualPair]):
+    """Asks a choice between two sentences and its dual, and whether the two answers agree."""
+
     setup_type = DualSetup
     options_type = DualOptions
     needs = ("scores", "tokenizer")
@@ -142,6 +146,7 @@ class Dual(Probe[DualPair]):
 def _judge(
     choice: Choice, sentences: dict[str, Sentence], scores: dict[str, Scores]
 ) -> dict[str, Any]:
+    """Choose between two scored sentences, and return the choice with each word's share in it."""
     texts = (choice.sentences[choice.gold], choice.sentences[1 - choice.gold])
     best, means = choose([scores[text] for text in texts])
     parts = contributions([sentences[text] for text in texts], [scores[text] for text in texts])
