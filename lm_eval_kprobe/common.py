@@ -13,6 +13,7 @@ from typing import Literal
 
 # A child of the harness's logger, so that our lines share its handler, format and level.
 log = logging.getLogger("lm_eval.kprobe")
+_MOST_NAMES_LISTED = 15
 
 
 class KprobeError(Exception):
@@ -37,18 +38,22 @@ def print_errors_plainly() -> None:
 
 @cache
 def warn_once(message: str) -> None:
+    """Log a warning, unless this process has logged the same one before."""
     log.warning("%s", message)
 
 
 def first_line(error: BaseException) -> str:
+    """Return the first line of an error's message."""
     return str(error).strip().partition("\n")[0]
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """Return a sentence that offers the known name nearest to `name`, or else all of them."""
+    """Return a sentence that offers the known name nearest to `name`, or else a short list."""
     names = sorted(known)
     if nearest := get_close_matches(name, names, n=1):
         return f"Did you mean {nearest[0]!r}?"
+    if len(names) > _MOST_NAMES_LISTED:
+        return f"The nearest are: {', '.join(get_close_matches(name, names, n=5, cutoff=0))}."
     return f"Choose from: {', '.join(names)}."
 
 
@@ -64,6 +69,7 @@ def shipped_folder(name: Literal["tasks", "templates"]) -> Path:
 
 
 def unusable_cache(error: Exception, file: str = "The file of --use_cache") -> KprobeError:
+    """Return the error for a cache file that cannot be read or written."""
     return KprobeError(
         f"{file} cannot be used as a cache ({first_line(error)}). If the disk is full, make room "
         "and run again. If the file is damaged, delete it or name another."

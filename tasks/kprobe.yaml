@@ -1,43 +1,76 @@
-# The whole suite, by family. The subgroups are inline, so that `kprobe_*` matches no group.
-# `skill` is no plain mean of a group's tasks: lm_eval_kprobe/harness/index.py works it out.
+# The papers' suite. The subgroups are inline, so that `kprobe_*` matches no group.
 group: kprobe
 group_alias: kprobe (the index)
-aggregate_metric_list: &skill [{metric: skill}]
-metadata: &version {version: 1}
+metadata:
+  version: &version 1
+  suite:
+    families:
+      facts: &facts
+        - kprobe_lama_manual
+        - kprobe_lama_mined
+        - kprobe_lama_paraphrased
+        - kprobe_bear
+        - kprobe_counterfact_base
+      # The three tasks on triples weigh as much as the eight CATS tests.
+      commonsense:
+        kprobe_commonsense_pmi: 8
+        kprobe_commonsense_lm: 8
+        kprobe_commonsense_hits: 8
+        kprobe_cats_ca: 3
+        kprobe_cats_wsc: 3
+        kprobe_cats_sm: 3
+        kprobe_cats_smr: 3
+        kprobe_cats_swag: 3
+        kprobe_cats_hellaswag: 3
+        kprobe_cats_arct1: 3
+        kprobe_cats_arct2: 3
+      robustness: &dual [kprobe_dual_add, kprobe_dual_del, kprobe_dual_sub, kprobe_dual_swap]
+      editing: [kprobe_counterfact_ike, kprobe_templama]
+    tolerances:
+      kprobe_lama_manual: 0.02
+      # An item of these costs 7 to 70 times the tokens of a fact above.
+      kprobe_lama_mined: 0.08
+      kprobe_lama_paraphrased: 0.08
+      kprobe_counterfact_ike: 0.08
+      kprobe_templama: 0.08
 task:
   - group: facts
     group_alias: facts
-    task: [kprobe_lama, kprobe_bear, kprobe_counterfact_base]
-    aggregate_metric_list: *skill
-    metadata: *version
+    task: *facts
+    metadata: &metadata {version: *version}
   - group: commonsense
     group_alias: commonsense
-    task: [kprobe_commonsense]
-    aggregate_metric_list: *skill
-    metadata: *version
-  - group: robustness
-    group_alias: robustness
-    task: []
-    aggregate_metric_list: *skill
-    metadata: *version
+    task:
+      - kprobe_commonsense_hits
+      - kprobe_commonsense_lm
+      - kprobe_commonsense_opposites
+      - kprobe_commonsense_pmi
+    metadata: *metadata
   - group: editing
     group_alias: editing
     task: [kprobe_counterfact_prompt, kprobe_counterfact_ike, kprobe_templama]
-    aggregate_metric_list: *skill
-    metadata: *version
+    metadata: *metadata
   # Users' scripts read these two groups' plain means, and nesting would rename them.
   - group: cats
     group_alias: (cats, in commonsense)
-    task: [kprobe_cats]
+    task:
+      - kprobe_cats_arct1
+      - kprobe_cats_arct2
+      - kprobe_cats_ca
+      - kprobe_cats_hellaswag
+      - kprobe_cats_sm
+      - kprobe_cats_smr
+      - kprobe_cats_swag
+      - kprobe_cats_wsc
     aggregate_metric_list:
       - {metric: acc, weight_by_size: false}
-    metadata: *version
+    metadata: *metadata
   - group: dual
     group_alias: (dual, in robustness)
-    task: [kprobe_dual]
+    task: *dual
     aggregate_metric_list:
       - {metric: acc, weight_by_size: false}
       - {metric: acc_dual, weight_by_size: false}
       - {metric: acc_both, weight_by_size: false}
       - {metric: consistency, weight_by_size: false}
-    metadata: *version
+    metadata: *metadata

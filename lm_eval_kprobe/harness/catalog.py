@@ -1,8 +1,9 @@
-"""Reads task YAMLs as the harness does."""
+"""Finds tasks and suites by name, and reads their YAMLs as the harness does."""
 
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from yaml import YAMLError
 from lm_eval_kprobe.common import KprobeError, shipped_folder, suggestion
 from lm_eval_kprobe.probes.registry import PROBES
 from lm_eval_kprobe.running.definition import TaskDefinition, check_names, check_use, define_task
+from lm_eval_kprobe.stats.suite import Suite, is_suite
 
 TaskName = str | os.PathLike[str] | type
 
@@ -24,6 +26,7 @@ def _shipped() -> TaskManager:
 
 
 def shipped_tasks() -> list[str]:
+    """Return the names of the tasks that come with the package."""
     return list(_shipped().all_subtasks)
 
 
@@ -37,22 +40,31 @@ def tags_of(config: Mapping[str, Any]) -> list[str]:
 
 
 def check_options(run_options: object, tasks: Sequence[TaskDefinition]) -> None:
-    """Make the checks that need to know all tasks of the run."""
-    check_names(run_options)
+    """Refuse, or warn of, options that would have no effect on these tasks."""
+    check_names(run_options, tasks)
     check_use(run_options, tasks, {*_shipped().all_subtasks, *_shipped().all_tags})
 
 
 def is_one_task(task: object) -> bool:
-    """Tell a task's name, YAML or probe from a tag, a group, a glob or a list."""
-    if not isinstance(task, str):
-        return isinstance(task, type | os.PathLike)
-    return task in _shipped().all_subtasks or Path(task).is_file() or ":" in task
+    """Tell a task's name, YAML or probe from a tag, a group, a suite, a glob or a list."""
+    if not isinstance(task, str | os.PathLike):
+        return isinstance(task, type)
+    if task not in _shipped().task_index and Path(task).is_file():
+        return "group" not in _config(Path(task))
+    return task in _shipped().all_subtasks or ":" in str(task)
 
 
 def find_tasks(tasks: Sequence[TaskName], run_options: Mapping[str, Any]) -> list[TaskDefinition]:
-    """Define each task that the names, tags, groups, globs, YAMLs and probes stand for, once."""
-    sources = dict.fromkeys(source for task in tasks for source in _sources(task))
-    found = [define_task(c, tags_of(c), run_options) for c in map(_config, sources)]
+    """Define each task that the names, tags, suites, globs, YAMLs and probes stand for, once."""
+    suites: dict[Path | type, Suite | None] = {}
+    for source, suite in (found for task in tasks for found in _sources(task)):
+        if (other := suites.get(source)) and suite and suite != other:
+            raise KprobeError(f"The suites {other.name} and {suite.name} share a task. Name one.")
+        suites[source] = suite or other
+    found = []
+    for source, suite in suites.items():
+        definition = define_task(config := _config(source), tags_of(config), run_options)
+        found.append(replace(definition, suite=suite or definition.suite))
     if not found:
         raise KprobeError("No task is named. Name one, such as kprobex_mini.")
     name, uses = Counter(task.name for task in found).most_common(1)[0]
@@ -65,31 +77,43 @@ def find_tasks(tasks: Sequence[TaskName], run_options: Mapping[str, Any]) -> lis
 def find_task(task: str, run_options: Mapping[str, Any]) -> TaskDefinition:
     """Define a shipped task by its name, or the user's own by the path of its YAML."""
     if not is_one_task(task):
-        first = _config(_sources(task)[0])["task"]
+        first = _config(_sources(task)[0][0])["task"]
         raise KprobeError(f"{task} stands for several tasks. Name one, such as {first}.")
     return find_tasks([task], run_options)[0]
 
 
-def _sources(task: Any) -> list[Path | type]:
-    """Return the YAMLs, or the probe, behind one entry of a list of tasks or of a group."""
+def _sources(task: Any) -> list[tuple[Path | type, Suite | None]]:
+    """Return the YAMLs or the probe behind one entry of a list of tasks, each with its suite."""
     index = _shipped().task_index
     if isinstance(task, type):
-        return [task]
-    if isinstance(task, Mapping):
-        members = task["task"] if isinstance(task["task"], list) else [task["task"]]
-    elif not isinstance(task, str | os.PathLike):
+        return [(task, None)]
+    if not isinstance(task, str | os.PathLike):
         raise KprobeError(f"{task!r} is no task. Give a name, a YAML's path or a Probe's class.")
-    elif task in _shipped().all_subtasks:
-        return [index[task].yaml_path]
-    elif task in index:
-        members = sorted(index[task].tags) if task in _shipped().all_tags else [index[task].cfg]
-    elif Path(task).is_file():
-        return [Path(task).resolve()]
+    if task in _shipped().all_tags:
+        members = sorted(index[task].tags)
+    elif task in index or Path(task).is_file():
+        file = index[task].yaml_path if task in index else Path(task).resolve()
+        if not is_suite(config := _config(file)):
+            return [(file, None)]
+        suite = Suite.from_yaml(config)
+        return [(_member_file(name, file), suite) for name in suite.tasks]
     elif ":" in str(task) and Path(task).suffix != ".yaml":
-        return [PROBES[str(task)]]
+        return [(PROBES[str(task)], None)]
     elif not (members := _shipped().match_tasks([str(task)])):
         raise KprobeError(f"There is no task {str(task)!r}. {suggestion(str(task), index)}")
     return [source for member in members for source in _sources(member)]
+
+
+def _member_file(task: str, suite: Path) -> Path:
+    """Find the YAML of a suite's task: a shipped one, or TASK.yaml beside the suite's."""
+    if task in shipped_tasks():
+        return Path(_shipped().task_index[task].yaml_path)
+    if not (own := suite.with_name(f"{task}.yaml")).is_file():
+        raise KprobeError(
+            f"{suite} lists {task!r}, which is no shipped task, and there is no {own.name} beside "
+            f"it. {suggestion(task, shipped_tasks())}"
+        )
+    return own
 
 
 def _config(source: Path | type) -> dict[str, Any]:

@@ -17,12 +17,16 @@ from lm_eval_kprobe.common import (
 
 
 def register() -> None:
-    """Do by hand what the import hook does. Call it before a `TaskManager` is built."""
+    """Add our tasks and backend to the harness, where the import hook is turned off.
+
+    Call it before a `TaskManager` is built.
+    """
     register_backend()
     register_tasks()
 
 
 def register_backend() -> None:
+    """Add `--model kprobe` to the harness."""
     # The harness loads its own models only into an empty registry, so they must come first.
     import lm_eval.models  # noqa: F401
     from lm_eval.api.model import CachingLM
@@ -32,11 +36,11 @@ def register_backend() -> None:
     if "kprobe" not in model_registry:
         model_registry.register("kprobe", target="lm_eval_kprobe.harness.backend:KprobeLM")
     # The harness does these two things before any code of ours runs.
-    _explain(CachingLM, "__init__", (OSError, sqlite3.Error), _unusable_cache)
-    _explain(RemoteTokenizer, "_validate_server", (RuntimeError,), _no_remote_tokenizer)
+    _explain_errors(CachingLM, "__init__", (OSError, sqlite3.Error), _unusable_cache)
+    _explain_errors(RemoteTokenizer, "_validate_server", (RuntimeError,), _no_remote_tokenizer)
 
 
-def _explain(
+def _explain_errors(
     owner: type,
     method: str,
     errors: tuple[type[Exception], ...],
@@ -67,6 +71,7 @@ def _no_remote_tokenizer(error: Exception, _: object) -> KprobeError:
 
 
 def register_tasks() -> None:
+    """Add our tasks to the harness."""
     _include_our_folder()
     _index_our_folder_once()
     _load_before_the_model()
@@ -92,7 +97,7 @@ def _include_our_folder() -> None:
 
 
 def _index_our_folder_once() -> None:
-    """The user may name it too, or the harness by our entry point. Each task would warn."""
+    """Skip repeats of our folder, which the user may name too: each task would warn."""
     from lm_eval.tasks.manager import TaskIndex
 
     original = TaskIndex.build
@@ -107,13 +112,19 @@ def _index_our_folder_once() -> None:
 
 
 def _load_before_the_model() -> None:
-    """The command loads the model first, so a failed download would show only minutes later."""
+    """Read our tasks' data before the model is loaded, so that a failed download shows at once."""
     from lm_eval.config.evaluate_config import EvaluatorConfig
+    from lm_eval.tasks.manager import TaskIndex
 
     original = EvaluatorConfig.process_tasks
 
     def process_tasks(self: Any, *args: Any, **kwargs: Any) -> Any:
         manager = original(self, *args, **kwargs)
+        for place, task in enumerate(self.tasks):
+            # The harness cannot build a group that is given by its path, only one that it knows.
+            if isinstance(task, dict) and "suite" in (task.get("metadata") or {}):
+                manager.task_index[task["group"]] = TaskIndex.entry_from_config(task)
+                self.tasks[place] = task["group"]
         if ours := [t for t in self.tasks if isinstance(t, str) and t.startswith("kprobe")]:
             from lm_eval_kprobe.harness.task import load_early
 

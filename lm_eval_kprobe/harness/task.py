@@ -15,7 +15,7 @@ from lm_eval.filters import build_filter_ensemble
 from lm_eval_kprobe.common import KprobeError, log, print_errors_plainly, warn_once
 from lm_eval_kprobe.harness.adapters import runner_for
 from lm_eval_kprobe.harness.catalog import check_options, tags_of
-from lm_eval_kprobe.harness.index import fill_in_the_index
+from lm_eval_kprobe.harness.groups import recognise_suites
 from lm_eval_kprobe.probes.base import Item
 from lm_eval_kprobe.results.format import sample_doc
 from lm_eval_kprobe.results.store import Result, as_reported
@@ -29,7 +29,10 @@ _loaded_early: dict[str, LoadedTask] = {}
 
 
 class ProbeTask(Task):
-    """The `class` of every task YAML. Building one is cheap: data is read on first use."""
+    """Runs a probe as a task of the harness. Every task YAML names it as its `class`.
+
+    `config` is the YAML's content. Building a task is cheap, since data is read on first use.
+    """
 
     OUTPUT_TYPE = REQUEST_TYPE
     plan: Plan
@@ -56,7 +59,6 @@ class ProbeTask(Task):
     @cached_property
     def _loaded(self) -> LoadedTask:
         check_wrapping(self.config.metadata)
-        check_names(self.run_options)
         return _loaded_early.pop(repr(self.definition), None) or LoadedTask(self.definition)
 
     def build_all_requests(
@@ -70,6 +72,7 @@ class ProbeTask(Task):
         apply_chat_template: bool = False,
         **_: Any,
     ) -> None:
+        """Choose the items to test, and make a request of each that this process is to log."""
         if apply_chat_template or system_instruction:
             warn_once(
                 "The chat template flag and the system instruction apply only to the other tasks "
@@ -94,7 +97,8 @@ class ProbeTask(Task):
             item = self.plan.items[number]
             yield number, {"id": item.id, "question": item.question, "gold": item.gold}
 
-    def accept(self, result: Result) -> None:
+    def set_result(self, result: Result) -> None:
+        """Keep the result, from which the harness then takes the samples and the metrics."""
         self.result = result
         self._outcomes = {outcome.id: outcome for outcome in result.outcomes}
 
@@ -155,9 +159,10 @@ def load_early(tasks: Iterable[Task]) -> None:
     """Read the data of tasks that the harness is going to build again, and keep it for those."""
     # Helper models start threads, after which vLLM's default, a fork, can hang.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
-    for task in tasks:
-        if isinstance(task, ProbeTask):
-            _loaded_early[repr(task.definition)] = task._loaded
+    ours = [task for task in tasks if isinstance(task, ProbeTask)]
+    for task in ours:
+        check_names(task.run_options, [task.definition for task in ours])
+        _loaded_early[repr(task.definition)] = task._loaded
 
 
 class _Request(Instance):
@@ -173,7 +178,7 @@ def _answer_requests(lm: LM, requests: list[_Request]) -> list[str | None]:
     for run_options in {repr(task.run_options): task.run_options for task in tasks}.values():
         check_options(run_options, definitions)
     for task, result in zip(tasks, runner_for(lm).run([task.plan for task in tasks]), strict=True):
-        task.accept(result)
+        task.set_result(result)
     return [request.task.prediction(request.doc) for request in requests]
 
 
@@ -183,4 +188,4 @@ def _constant(value: float | str) -> Callable[[object], float | str]:
 
 # The evaluator calls the method named after the request type, on whatever backend is in use.
 setattr(LM, REQUEST_TYPE, _answer_requests)
-fill_in_the_index()
+recognise_suites()

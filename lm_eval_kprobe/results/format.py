@@ -6,28 +6,15 @@ Users keep these files, so a change here needs a new version and a migration fro
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, model_validator
+from pydantic import BaseModel
 
 from lm_eval_kprobe.stats.metrics import Metric, Outcome
+from lm_eval_kprobe.stats.suite import Suite
 
-# An option that cannot change a score is signed with one fixed value. These are the values that
-# stored runs have by default, so they must stay as they are even if a default changes.
-_HELPER_NAMES = {
-    "encoder": "sentence-transformers/all-MiniLM-L6-v2",
-    "coherency_model": "openai-community/gpt2",
-}
-_DEMONSTRATION_OPTIONS = {
-    "k": 32,
-    "ratio": [1, 3, 4],
-    "seed": 0,
-    "selection": "nearest",
-    "order": "similarity",
-    "encoder": _HELPER_NAMES["encoder"],
-}
 BATCH_OPTIONS = ("edits_at_once", "sequential")
-_TEMPLAMA_WITHOUT_DEMONSTRATIONS = ("none", "prompt", "ft", "ft_l", "rome")
 
-FORMAT_VERSION = 2
+
+FORMAT_VERSION = 3
 
 
 class Signature(BaseModel):
@@ -43,25 +30,9 @@ class Signature(BaseModel):
     items: str
     """A hash of the ids of the tested items."""
 
-    @model_validator(mode="after")
-    def _sign_only_what_changes_scores(self) -> Self:
-        # A helper model is signed by its weights, under `inputs`, wherever it lies.
-        fixed: dict[str, Any] = {k: v for k, v in _HELPER_NAMES.items() if k in self.inputs}
-        editor = self.options.get("editor")
-        if self.probe == "templama" and editor in _TEMPLAMA_WITHOUT_DEMONSTRATIONS:
-            fixed |= _DEMONSTRATION_OPTIONS
-            if editor == "rome":
-                del fixed["seed"]  # it decides the text that ROME samples
-        if self.probe == "lama_ensemble" and "facts" not in self.inputs:
-            fixed["seed"] = 0  # it divides only the user's own facts
-        self.options = self.options | fixed
-        if editor == "none" or self.probe == "counterfact_base":
-            self.options = {k: v for k, v in self.options.items() if k not in BATCH_OPTIONS}
-        return self
-
 
 class ModelRecord(BaseModel):
-    """Who answered, and how."""
+    """The model that answered a task, and the settings under which it did."""
 
     name: str
     kind: Literal["causal", "masked", "reader", "generative"]
@@ -80,13 +51,15 @@ class TrainingStep(BaseModel):
 
 
 class TaskRecord(BaseModel):
-    """Stored at `configs[TASK].metadata.kprobe`."""
+    """What was asked in one task, and of whom. It is stored at `configs[TASK].metadata.kprobe`."""
 
     format_version: int = FORMAT_VERSION
     kprobe_version: str
     signature: Signature
     model: ModelRecord
     training: TrainingStep | None = None
+    suite: Suite | None = None
+    """The suite by which the task was named, or else the shipped one that has it."""
     metrics: list[Metric]
     tested: int
     partial: bool
@@ -107,11 +80,14 @@ class TaskRecord(BaseModel):
 
 
 def sample_doc(outcome: Outcome) -> dict[str, Any]:
+    """Return an outcome as a logged sample stores it, under `doc`."""
     return {"format_version": FORMAT_VERSION, **asdict(outcome)}
 
 
 @dataclass(frozen=True)
 class EditCount:
+    """How many edits a stored task made at once, and how many held together."""
+
     at_once: int = 1
     together: int = 1
     """How many edits held when a question was asked."""
@@ -126,7 +102,7 @@ class EditCount:
 
     @property
     def way(self) -> str:
-        """Empty for edits that were made one at a time."""
+        """How the edits were made, in words. It is empty if they were made one at a time."""
         if self.together == self.at_once:
             return "at once" if self.together > 1 else ""
         return f"in batches of {self.at_once:,}" if self.at_once > 1 else "in sequence"
@@ -136,6 +112,7 @@ class EditCount:
 
 
 def editor_of(record: TaskRecord) -> str | None:
+    """Return the name of a stored task's editor, or None if it is no editing task."""
     family, _, fixed = record.signature.probe.partition("_")
     if family == "counterfact" and fixed:
         return "none" if fixed == "base" else fixed

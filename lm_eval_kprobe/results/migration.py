@@ -1,13 +1,15 @@
-"""Brings runs of format version 1 up to date, with whatever their samples allow."""
+"""Brings the runs of earlier releases up to date, and keeps new runs comparable with them."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
+from typing import Any
 
-from lm_eval_kprobe.results.format import FORMAT_VERSION, TaskRecord
+from lm_eval_kprobe.results.format import BATCH_OPTIONS, FORMAT_VERSION, Signature, TaskRecord
 from lm_eval_kprobe.stats import standard
 from lm_eval_kprobe.stats.metrics import Metric, Outcome, with_skill
+from lm_eval_kprobe.stats.suite import shipped_suite_of
 
 _FACT_PROBES = ("lama", "lama_ensemble", "bear")
 _EDITORS = ("prompt", "ike", "ike_paper", "ft", "ft_l", "rome")
@@ -33,14 +35,66 @@ _GAINED = {
 _WITHOUT_CHANCE = ("hits10", "acc_top1", "acc_top3", "acc_top5", "acc_oracle")
 _YEAR = re.compile(r"(?:^|; )\d{4}: ")
 
+# An option that cannot change a score is signed with one fixed value. These are the values that
+# stored runs have by default, so they must stay as they are even if a default changes.
+_HELPER_NAMES = {
+    "encoder": "sentence-transformers/all-MiniLM-L6-v2",
+    "coherency_model": "openai-community/gpt2",
+}
+_DEMONSTRATION_OPTIONS = {
+    "k": 32,
+    "ratio": [1, 3, 4],
+    "seed": 0,
+    "selection": "nearest",
+    "order": "similarity",
+    "encoder": _HELPER_NAMES["encoder"],
+}
+_TEMPLAMA_WITHOUT_DEMONSTRATIONS = ("none", "prompt", "ft", "ft_l", "rome")
 
-def migrated_record(record: TaskRecord) -> TaskRecord:
+
+def canonical_signature(signature: Signature) -> Signature:
+    """Give the options that cannot change a score the values that all releases sign them with."""
+    probe, inputs, editor = signature.probe, signature.inputs, signature.options.get("editor")
+    # A helper model is signed by its weights, under `inputs`, wherever it lies.
+    fixed: dict[str, Any] = {k: v for k, v in _HELPER_NAMES.items() if k in inputs}
+    if probe == "templama" and editor in _TEMPLAMA_WITHOUT_DEMONSTRATIONS:
+        fixed |= _DEMONSTRATION_OPTIONS
+        if editor == "rome":
+            del fixed["seed"]  # it decides the text that ROME samples
+    if probe == "lama_ensemble" and "facts" not in inputs:
+        fixed["seed"] = 0  # it divides only the user's own facts
+    options = signature.options | fixed
+    if editor == "none" or probe == "counterfact_base":
+        options = {k: v for k, v in options.items() if k not in BATCH_OPTIONS}
+    return signature.model_copy(update={"options": options})
+
+
+def migrated_record(task: str, record: TaskRecord) -> TaskRecord:
+    """Bring a task's record from any format version to the present one."""
+    if record.format_version < 2:
+        record.signature = canonical_signature(record.signature)
+        record.metrics = _metrics_of_version_2(record)
+    if record.format_version < 3:
+        record.suite = shipped_suite_of(task)
+    record.format_version = FORMAT_VERSION
+    return record
+
+
+def migrated_outcome(probe: str, outcome: Outcome, version: int) -> Outcome:
+    """Bring a sample's outcome from the format `version` to the present one."""
+    if version < 2:
+        if "manual" in outcome.details:
+            manual = outcome.details["manual"]
+            outcome = replace(outcome, answers={"acc_manual": [] if manual is None else [manual]})
+        outcome = replace(outcome, values=outcome.values | _gained_values(probe, outcome))
+    return outcome
+
+
+def _metrics_of_version_2(record: TaskRecord) -> list[Metric]:
     probe = record.signature.probe
     declared = {metric.name: metric for metric in METRICS_OF_PROBE.get(probe, ())}
     metrics = [_described(metric, declared.get(metric.name, metric)) for metric in record.metrics]
-    metrics += [declared[name] for name in _GAINED.get(probe, ())]
-    changes = {"format_version": FORMAT_VERSION, "metrics": with_skill(metrics)}
-    return record.model_copy(update=changes)
+    return with_skill([*metrics, *(declared[name] for name in _GAINED.get(probe, ()))])
 
 
 def _described(stored: Metric, declared: Metric) -> Metric:
@@ -53,14 +107,8 @@ def _described(stored: Metric, declared: Metric) -> Metric:
     )
 
 
-def migrated_outcome(probe: str, outcome: Outcome) -> Outcome:
-    if "manual" in outcome.details:
-        manual = outcome.details["manual"]
-        outcome = replace(outcome, answers={"acc_manual": [] if manual is None else [manual]})
-    return replace(outcome, values=outcome.values | _gained_values(probe, outcome))
-
-
 def _gained_values(probe: str, outcome: Outcome) -> dict[str, float]:
+    """Work out, from a sample of version 1, the values that version 2 added."""
     values, details = outcome.values, outcome.details
     if probe in _FACT_PROBES and "acc" in values:
         # An id is "relation/subject/object", with a number behind it if the fact is repeated.

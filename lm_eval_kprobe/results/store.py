@@ -4,33 +4,32 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
 from html import escape
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
+from more_itertools import unique_everseen
 from pydantic import AliasPath, BaseModel, ConfigDict, Field, ValidationError
+from tabulate import tabulate
 
 from lm_eval_kprobe.common import KprobeError, digest
 from lm_eval_kprobe.data.cache import write_atomically
-from lm_eval_kprobe.data.parsing import InputFile, explain
+from lm_eval_kprobe.data.parsing import InputFile, ModelT, explain
 from lm_eval_kprobe.results.format import FORMAT_VERSION, ModelRecord, TaskRecord, sample_doc
 from lm_eval_kprobe.results.migration import migrated_outcome, migrated_record
-from lm_eval_kprobe.results.text import Grid, number
+from lm_eval_kprobe.results.text import number
 from lm_eval_kprobe.stats.metrics import Estimate, Outcome
+from lm_eval_kprobe.stats.suite import Skill, Suite, skills_by_task, task_of_member
 
 # The time in a results file's name is all that ties it to its samples.
 _TIMED_NAME = re.compile(r".*_(?P<time>\d{4}-\d\d-\d\dT[\d.-]+)\.json")
 _HOW_TO_RUN = "lm_eval --tasks 'kprobe_*' --output_path DIR --log_samples"
 _COPY_AGAIN = "The file is cut or altered: copy it again, or repeat the run."
 _RUNS_LISTED = 10
-
-ModelT = TypeVar("ModelT", bound=BaseModel)
-
-Reported = dict[str, float | str]
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -62,18 +61,29 @@ class Run:
     file: Path
     tasks: dict[str, TaskRecord]
     launch: Launch = field(default_factory=Launch, kw_only=True)
+    unsaved: Mapping[str, "Result"] | None = field(default=None, kw_only=True)
+    """The results, if the run is in memory and has no files."""
+
+    @property
+    def suites(self) -> list[Suite]:
+        """The suites that the tasks belong to."""
+        return list(unique_everseen(record.suite for record in self.tasks.values() if record.suite))
 
     @property
     def date(self) -> str | None:
+        """The day on which the run was saved, from its file's name."""
         name = _TIMED_NAME.fullmatch(self.file.name)
         return name["time"].partition("T")[0] if name else None
 
     @property
     def model(self) -> ModelRecord:
+        """The model that answered the first task."""
         return next(iter(self.tasks.values())).model
 
     def outcomes(self, task: str) -> list[Outcome]:
         """Return a task's outcomes by id, so that those of runs with one signature line up."""
+        if self.unsaved:
+            return sorted(self.unsaved[task].outcomes, key=lambda outcome: outcome.id)
         path, record = self._samples_file(task), self.tasks[task]
         with _reading(path), path.open("rb") as lines:
             outcomes = [
@@ -112,7 +122,7 @@ def read_run(path: Path) -> Run:
         raise KprobeError(f"{file} is no results file. Name the run's folder, not its samples.")
     results = _results(file)
     tasks = {
-        task: _record(_at(config, "metadata", "kprobe"), f"{file}, task {task!r}")
+        task: _record(task, _at(config, "metadata", "kprobe"), f"{file}, task {task!r}")
         for task, config in results["configs"].items()
         # Other tasks of the run can have a `metadata.kprobe` too: the options from --metadata.
         if _at(config, "output_type") == "kprobe"
@@ -157,10 +167,9 @@ def _at(data: Any, *keys: str) -> Any:
     return data
 
 
-def _record(fields: Any, place: str) -> TaskRecord:
+def _record(task: str, fields: Any, place: str) -> TaskRecord:
     _check_version(_at(fields, "format_version"), place)
-    record = _validated(TaskRecord, fields, place)
-    return migrated_record(record) if record.format_version == 1 else record
+    return migrated_record(task, _validated(TaskRecord, fields, place))
 
 
 def _validated(kind: type[ModelT], fields: Any, place: str) -> ModelT:
@@ -178,7 +187,7 @@ def _outcome(line: bytes, probe: str, place: str) -> Outcome:
         raise KprobeError(f"{place}: {problem} {_COPY_AGAIN}") from error
     _check_version(sample.version, place)
     try:
-        return migrated_outcome(probe, sample.doc) if sample.version == 1 else sample.doc
+        return migrated_outcome(probe, sample.doc, sample.version)
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:
         raise KprobeError(f"{place}: not a sample of the probe {probe}. {_COPY_AGAIN}") from error
 
@@ -191,6 +200,7 @@ def _check_version(version: object, place: str) -> None:
 
 
 def too_new(place: str, version: int, known: int) -> KprobeError:
+    """Return the error for a file that a later release wrote."""
     return KprobeError(
         f"{place}: format version {version} is newer than this release reads ({known}). "
         "Upgrade lm-eval-kprobe."
@@ -207,48 +217,23 @@ def _reading(path: Path) -> Iterator[None]:
         ) from error
 
 
-def as_reported(metrics: Mapping[str, Estimate]) -> Reported:
-    """NAME_stderr follows NAME, which is how the harness's table wants it."""
-    reported: Reported = {}
+def as_reported(metrics: Mapping[str, Estimate]) -> dict[str, float | str]:
+    """Return each metric's value under NAME, followed by its error under NAME_stderr."""
+    reported: dict[str, float | str] = {}
     for name, found in metrics.items():
         reported[name] = found.value
         reported[f"{name}_stderr"] = "N/A" if math.isnan(found.stderr) else found.stderr
     return reported
 
 
-def write_run(
-    folder: Path,
-    tasks: Mapping[str, tuple[TaskRecord, Sequence[Outcome]]],
-    table: Mapping[str, Reported],
-) -> Path:
-    """The results file comes last, so that a run that can be found is whole."""
-    now = datetime.now()
-    time = now.isoformat(timespec="microseconds").replace(":", "-")
-    for task, (_, outcomes) in tasks.items():
-        samples = ({"doc_id": n, "doc": sample_doc(outcome)} for n, outcome in enumerate(outcomes))
-        lines = "".join(f"{json.dumps(sample)}\n" for sample in samples)
-        write_atomically(folder / f"samples_{task}_{time}.jsonl", lines.encode())
-    results = {
-        "results": {task: {f"{k},none": v for k, v in row.items()} for task, row in table.items()},
-        "configs": {
-            task: {
-                "task": task,
-                "output_type": "kprobe",
-                "metadata": {"kprobe": record.model_dump(mode="json")},
-            }
-            for task, (record, _) in tasks.items()
-        },
-        "date": now.timestamp(),
-    }
-    write_atomically(
-        file := folder / f"results_{time}.json", json.dumps(results, indent=2).encode()
-    )
-    return file
+def table_row(metrics: Mapping[str, Estimate]) -> dict[str, float | str]:
+    """Return metrics as a row of the harness's results file holds them."""
+    return {f"{name},none": cell for name, cell in as_reported(metrics).items()}
 
 
 @dataclass(frozen=True, repr=False)
 class Result:
-    """One task's result."""
+    """One task's result: its metrics by name, each item's outcome, and how it was measured."""
 
     metrics: dict[str, Estimate]
     outcomes: list[Outcome]
@@ -261,7 +246,7 @@ class Result:
         return Results([self]).to_pandas()
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
-        """Write a run that the `kprobe` command reads. Return its results file."""
+        """Write the run into `folder`, for the `kprobe` command to read. Return its file."""
         return Results([self]).save(folder)
 
     def __repr__(self) -> str:
@@ -272,7 +257,7 @@ class Result:
 
 
 class Results(Mapping[str, Result]):
-    """One model's results, by task."""
+    """One model's results: a mapping from each task's name to its `Result`."""
 
     def __init__(self, results: Iterable[Result]) -> None:
         self._results: dict[str, Result] = {}
@@ -296,48 +281,72 @@ class Results(Mapping[str, Result]):
         return DataFrame(_row(task, o) for task, result in self.items() for o in result.outcomes)
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
-        """Write a run that the `kprobe` command reads. Return its results file."""
-        tasks = {task: (result.record, result.outcomes) for task, result in self.items()}
-        table = {task: as_reported(result.metrics) for task, result in self.items()}
-        return write_run(Path(folder).expanduser(), tasks, table)
+        """Write the run into `folder`, for the `kprobe` command to read. Return its file."""
+        folder, now = Path(folder).expanduser(), datetime.now()
+        time = now.isoformat(timespec="microseconds").replace(":", "-")
+        configs = {}
+        for task, result in self.items():
+            samples = ({"doc_id": n, "doc": sample_doc(o)} for n, o in enumerate(result.outcomes))
+            lines = "".join(f"{json.dumps(sample)}\n" for sample in samples)
+            write_atomically(folder / f"samples_{task}_{time}.jsonl", lines.encode())
+            metadata = {"kprobe": result.record.model_dump(mode="json")}
+            configs[task] = {"task": task, "output_type": "kprobe", "metadata": metadata}
+        table = {task: table_row(result.metrics) for task, result in self.items()}
+        text = json.dumps({"results": table, "configs": configs, "date": now.timestamp()}, indent=2)
+        # The results file comes last, so that a run that can be found is whole.
+        write_atomically(file := folder / f"results_{time}.json", text.encode())
+        return file
 
     def as_run(self, label: str) -> Run:
-        """Return it as if it had been read from the file `label`."""
-        records = {task: self[task].record for task in sorted(self)}
-        return _UnsavedRun(Path(label), records, results=self)
+        """Return the results as a stored run, as if they had been read from the file `label`."""
+        return Run(Path(label), {task: self[task].record for task in sorted(self)}, unsaved=self)
+
+    def skills(self, members: Collection[str]) -> dict[str, Skill]:
+        """Return the skills of these members of a suite, as far as the results define them."""
+        tasks = self.keys() & map(task_of_member, members)
+        return skills_by_task(
+            {t: (self[t].record.metrics, self[t].outcomes) for t in tasks}, members
+        )
+
+    @property
+    def summaries(self) -> dict[str, dict[str, Estimate]]:
+        """For each suite that has a whole family here, those families and, if all are, "index"."""
+        found = {s.name: s.summary(self.skills(s.index)) for s in self.as_run("").suites}
+        return {suite: summary for suite, summary in found.items() if summary}
+
+    @property
+    def index(self) -> Estimate | None:
+        """The suite's index, or None if a task or its skill is missing."""
+        return self._only_summary().get("index")
+
+    @property
+    def families(self) -> dict[str, Estimate]:
+        """The mean skill of each of the suite's families that has all its tasks here."""
+        return {name: mean for name, mean in self._only_summary().items() if name != "index"}
+
+    def _only_summary(self) -> dict[str, Estimate]:
+        if len(found := self.summaries) > 1:
+            raise KprobeError(f"These results are of {' and '.join(found)}. Use `summaries`.")
+        return next(iter(found.values()), {})
 
     def __repr__(self) -> str:
-        grid = self._grid()
-        widths = [max(map(len, column)) for column in zip(grid.headers, *grid.rows, strict=True)]
-        lines = ("  ".join(map(str.ljust, row, widths)) for row in (grid.headers, *grid.rows))
-        return "\n".join([self._model(), *map(str.rstrip, lines)])
+        return f"{self._model_names()}\n{self._table('plain')}"
 
     def _repr_html_(self) -> str:
-        def line(tag: str, cells: Sequence[str]) -> str:
-            return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+        return f"<p>{escape(self._model_names())}</p>{self._table('html')}"
 
-        grid = self._grid()
-        lines = [line("th", grid.headers), *(line("td", row) for row in grid.rows)]
-        return f"<table><caption>{escape(self._model())}</caption>{''.join(lines)}</table>"
-
-    def _model(self) -> str:
+    def _model_names(self) -> str:
         return ", ".join(dict.fromkeys(result.record.model.name for result in self.values()))
 
-    def _grid(self) -> Grid:
+    def _table(self, style: str) -> str:
+        parts = {task: result.metrics for task, result in self.items()} | self.summaries
         rows = [
-            ("" if place else task, name, number(e.value), number(e.stderr), f"{e.items:,}")
-            for task, result in self.items()
-            for place, (name, e) in enumerate(result.metrics.items())
+            ("" if place else part, name, number(e.value), number(e.stderr), f"{e.items:,}")
+            for part, metrics in parts.items()
+            for place, (name, e) in enumerate(metrics.items())
         ]
-        return Grid(("task", "metric", "value", "stderr", "items"), rows)
-
-
-@dataclass(frozen=True, kw_only=True)
-class _UnsavedRun(Run):
-    results: Results
-
-    def outcomes(self, task: str) -> list[Outcome]:
-        return sorted(self.results[task].outcomes, key=lambda outcome: outcome.id)
+        headers = ("task", "metric", "value", "stderr", "items")
+        return tabulate(rows, headers, style, disable_numparse=True)
 
 
 def _row(task: str, outcome: Outcome) -> dict[str, Any]:

@@ -3,19 +3,18 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from lm_eval_kprobe.common import KprobeError, log, suggestion, warn_once
-from lm_eval_kprobe.data.parsing import explain
+from lm_eval_kprobe.data.parsing import ModelT, explain
 from lm_eval_kprobe.editors.base import EDITORS
 from lm_eval_kprobe.options import FileOptions, Options
 from lm_eval_kprobe.plugins import importable
 from lm_eval_kprobe.probes.base import Probe, Setup
 from lm_eval_kprobe.probes.registry import PROBES
-
-ModelT = TypeVar("ModelT", bound=BaseModel)
+from lm_eval_kprobe.stats.suite import Suite, shipped_suite_of
 
 DATA_OPTIONS = ("facts", "prompts", "triples", "choices", "pairs", "edits")
 _LAYOUT_OPTIONS = FileOptions.names() - Options.names()
@@ -39,6 +38,8 @@ class _TaskYaml(BaseModel):
 
 @dataclass(frozen=True)
 class TaskDefinition:
+    """A task's probe and its validated options. No data is read yet."""
+
     name: str
     tags: tuple[str, ...]
     version: int
@@ -48,6 +49,7 @@ class TaskDefinition:
     options: Options
     accepted: frozenset[str]
     """The names of the options that it takes."""
+    suite: Suite | None
 
     def own_files(self) -> dict[str, str]:
         """Return the user's files that the options name."""
@@ -70,8 +72,10 @@ def define_task(
 ) -> TaskDefinition:
     """Resolve a task's options. Later ones win: the YAML's, plain ones, a tag's, the task's."""
     declared = validated(_TaskYaml, config, f"{config.get('task', 'A task')}: the YAML's key")
-    name, (plain, scoped) = declared.task, split_scopes(run_options)
-    layers = [declared.options, plain, *(scoped.get(scope, {}) for scope in [*tags, name])]
+    name, (plain, scoped) = declared.task, _split_scopes(run_options)
+    # A mapping under another name than the task's or a tag's may be the value of an option.
+    mappings = {k: v for k, v in scoped.items() if k not in (name, *tags, *DATA_OPTIONS)}
+    layers = [declared.options, mappings, plain, *(scoped.get(s, {}) for s in [*tags, name])]
     merged = {option: value for layer in layers for option, value in layer.items()}
     given = {option: value for option, value in merged.items() if value is not None}
     with importable(Path(declared.metadata.get("config_source", "")).parent):
@@ -87,7 +91,7 @@ def define_task(
         if (idle := given.keys() & _LAYOUT_OPTIONS) and not given.keys() & set(DATA_OPTIONS):
             warn_once(f"No file of yours is named, so this is ignored: {', '.join(sorted(idle))}.")
         given = {option: value for option, value in given.items() if option not in idle}
-    if "editor" in used and given.keys() - used:
+    if "editor" in used and given.keys() - used - mappings.keys():
         accepted = used | {n for editor in EDITORS.known() for n in editor.options_type.names()}
     for option in [*declared.options, *scoped.get(name, {})]:
         if option not in accepted:
@@ -102,20 +106,30 @@ def define_task(
     if ignored := sorted(given.keys() & accepted - used):
         editor = dict(options)["editor"]
         log.warning("%s has the editor %r, which ignores: %s.", name, editor, ", ".join(ignored))
-    version = declared.metadata.get("version", 1)
     return TaskDefinition(
-        name, tuple(tags), version, declared.probe, probe_type, setup, options, frozenset(accepted)
+        name=name,
+        tags=tuple(tags),
+        version=declared.metadata.get("version", 1),
+        probe=declared.probe,
+        probe_type=probe_type,
+        setup=setup,
+        options=options,
+        accepted=frozenset(accepted),
+        suite=shipped_suite_of(name),
     )
 
 
-def split_scopes(run_options: object) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+def _split_scopes(
+    run_options: object, tasks: Sequence[TaskDefinition] = ()
+) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
     """Separate plain options from those under the name of a task or tag."""
     if not isinstance(run_options, Mapping):
         raise KprobeError(
             f"Options must be a JSON object, not {run_options!r}. "
             """For example: --metadata '{"kprobe": {"relations": ["P19"]}}'."""
         )
-    scoped = {k: v for k, v in run_options.items() if isinstance(v, dict) and k != "columns"}
+    options = _options_of(tasks) - {task.name for task in tasks} | {"columns"}
+    scoped = {k: v for k, v in run_options.items() if isinstance(v, dict) and k not in options}
     plain = {key: value for key, value in run_options.items() if key not in scoped}
     if "kprobe" in scoped:
         raise KprobeError('The options are wrapped in {"kprobe": ...} once too often. Remove it.')
@@ -123,25 +137,29 @@ def split_scopes(run_options: object) -> tuple[dict[str, Any], dict[str, dict[st
 
 
 def validated(model: type[ModelT], fields: object, place: str) -> ModelT:
+    """Build a pydantic model, or raise an error that begins with `place` and names the field."""
     try:
         return model.model_validate(fields)
     except ValidationError as error:
         raise KprobeError(f"{place} {explain(error)}") from error
 
 
-def check_names(run_options: object) -> None:
-    """Refuse an option that no probe and no editor has. Call it once all tasks are defined."""
-    plain, scoped = split_scopes(run_options)
-    if given := [option for layer in (plain, *scoped.values()) for option in layer]:
-        known = _all_option_names()
-        for option in given:
-            if option not in known:
-                raise KprobeError(f"No task has the option {option!r}. {suggestion(option, known)}")
+def check_names(run_options: object, tasks: Sequence[TaskDefinition]) -> None:
+    """Refuse an option that no probe and no editor has, and offer the nearest that `tasks` have."""
+    plain, scoped = _split_scopes(run_options, tasks)
+    ours = _options_of(tasks)
+    for option in (option for layer in (plain, *scoped.values()) for option in layer):
+        if option not in ours and option not in _all_option_names():
+            raise KprobeError(f"No task has the option {option!r}. {suggestion(option, ours)}")
+
+
+def _options_of(tasks: Sequence[TaskDefinition]) -> set[str]:
+    return {option for task in tasks for option in task.accepted}
 
 
 def check_use(run_options: object, tasks: Sequence[TaskDefinition], known: Collection[str]) -> None:
     """Point out what applies to none of a run's tasks. `known` names other tasks and tags."""
-    plain, scoped = split_scopes(run_options)
+    plain, scoped = _split_scopes(run_options, tasks)
     running = {name for task in tasks for name in (task.name, *task.tags)}
     if unknown := sorted(scoped.keys() - running - set(known)):
         raise KprobeError(
@@ -151,7 +169,7 @@ def check_use(run_options: object, tasks: Sequence[TaskDefinition], known: Colle
     unused = scoped.keys() - running
     for scope, options in [(None, plain), *scoped.items()]:
         if reached := [task for task in tasks if scope in (None, task.name, *task.tags)]:
-            unheard = options.keys() - {option for task in reached for option in task.accepted}
+            unheard = options.keys() - _options_of(reached)
             if "editor" in unheard:
                 _refuse_other_editors(options["editor"], reached)
             unused |= unheard
@@ -172,7 +190,7 @@ def check_wrapping(metadata: Mapping[str, Any]) -> None:
 
 
 def _refuse_other_editors(wanted: object, tasks: Sequence[TaskDefinition]) -> None:
-    """Their numbers would be taken for those of the wanted editor."""
+    """Refuse a task with another, fixed editor: its numbers would pass for the wanted one's."""
     for task in tasks:
         if (fixed := getattr(task.probe_type, "fixed_editor", None)) not in (None, wanted):
             raise KprobeError(

@@ -14,6 +14,7 @@ from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.probes.base import Item, Probe
 from lm_eval_kprobe.probes.generation.base import ReplyProbe
 from lm_eval_kprobe.results.format import Signature
+from lm_eval_kprobe.results.migration import canonical_signature
 from lm_eval_kprobe.running.definition import TaskDefinition
 
 
@@ -35,6 +36,8 @@ class LoadedTask:
                 f"{definition.name} has several items with the id {ids.most_common(1)[0][0]!r}. "
                 "Its probe must give each item its own."
             )
+        if definition.suite:
+            definition.suite.check_metrics(definition.name, self.probe.metrics)
         self.input_hashes = inputs.hashes()
 
     def plan(self, *, limit: int | None = None, samples: Sequence[int] | None = None) -> "Plan":
@@ -81,7 +84,7 @@ class Plan:
     def signature(self, items: Sequence[Item[Any]] | None = None) -> Signature:
         """Say what is asked with all of the plan's items, or with those given."""
         definition = self.task.definition
-        return Signature(
+        signature = Signature(
             task_version=definition.version,
             probe=definition.probe,
             setup=definition.setup.model_dump(mode="json"),
@@ -89,6 +92,7 @@ class Plan:
             inputs=self.task.input_hashes,
             items=digest(sorted(item.id for item in items or self.items)),
         )
+        return canonical_signature(signature)
 
     def describe_cost(self, model: Model) -> str:
         tested = f"{self.name}: {len(self.items):,} of {len(self.task.probe.items):,} items"

@@ -73,6 +73,7 @@ def summarise(
         kprobe_version=version("lm-eval-kprobe"),
         signature=plan.signature(items),
         model=model,
+        suite=plan.task.definition.suite,
         metrics=declared,
         tested=len(outcomes),
         partial=len(items) < len(probe.items),

@@ -5,7 +5,7 @@ import tiny
 from harness_run import QUICK_OPTIONS, harness
 from lm_eval.utils import make_table
 
-from lm_eval_kprobe.stats.index import FAMILIES
+from lm_eval_kprobe.stats.suite import FAMILIES
 
 
 @pytest.mark.slow

@@ -3,7 +3,8 @@ import tiny
 from harness_run import harness
 
 from lm_eval_kprobe import KprobeError
-from lm_eval_kprobe.harness.catalog import find_task
+from lm_eval_kprobe.harness.catalog import find_task, find_tasks
+from lm_eval_kprobe.probes.sentences.dual import Dual, DualOptions
 from lm_eval_kprobe.running.definition import check_wrapping
 
 
@@ -77,3 +78,30 @@ def test_a_bad_task_yaml_names_the_cause(tmp_path, text, message):
     (path := tmp_path / "task.yaml").write_text(text)
     with pytest.raises(KprobeError, match=message):
         find_task(str(path), {})
+
+
+class WeightedOptions(DualOptions):
+    weights: dict[str, float] | None = None
+
+
+class Weighted(Dual):
+    options_type = WeightedOptions
+
+
+@pytest.mark.parametrize("scoped", [False, True])
+def test_a_mapping_is_the_value_of_an_option_that_a_task_has(scoped, logged):
+    options = {"weights": {"a": 1.0}}
+    _, own = find_tasks(
+        ["kprobex_mini_ike", Weighted], {"Weighted": options} if scoped else options
+    )
+    assert own.options.weights == {"a": 1.0}
+    assert not logged.text
+
+
+@pytest.mark.parametrize("task", ["kprobex_mini_dual", "kprobex_mini_ike"])
+def test_an_unknown_option_gets_a_few_names_of_this_run_s_tasks(task):
+    with pytest.raises(KprobeError, match="No task has the option 'zzz'") as raised:
+        find_tasks([task], {"zzz": 1})
+    offered = str(raised.value).rpartition(": ")[2].rstrip(".").split(", ")
+    assert 0 < len(offered) < 10
+    assert set(offered) <= find_tasks([task], {})[0].accepted

@@ -18,6 +18,7 @@ from lm_eval_kprobe.editors.demonstrations import apportion, drawn
 from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.models.auxiliary import AuxiliaryModel
 from lm_eval_kprobe.results.format import Signature
+from lm_eval_kprobe.results.migration import canonical_signature
 from lm_eval_kprobe.running.runner import Runner
 from lm_eval_kprobe.running.task_run import Ranks
 from lm_eval_kprobe.stats.metrics import Outcome
@@ -316,7 +317,7 @@ def test_only_what_changes_scores_is_signed(edits, encoded, monkeypatch):
     assert signature(encoder="here/a") == signature(encoder="there/a") != signature(encoder="b")
     stored = signature(encoder="a").model_dump()
     stored["options"]["encoder"] = "as/an/old/run/has/it/a"
-    assert Signature(**stored) == signature(encoder="a")
+    assert canonical_signature(Signature(**stored)) == signature(encoder="a")
 
 
 def test_drawing_from_a_large_pool_looks_at_few_of_its_records():

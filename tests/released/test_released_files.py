@@ -15,6 +15,7 @@ from support import ROOT
 
 import lm_eval_kprobe
 from lm_eval_kprobe.results.format import Signature
+from lm_eval_kprobe.results.migration import canonical_signature
 
 V1 = Path(__file__).parent / "v1"
 MODEL = "distilbert/distilgpt2"
@@ -81,7 +82,7 @@ def test_every_task_has_the_signature_that_it_had(published, monkeypatch):
     monkeypatch.chdir(ROOT / "lm_eval_kprobe" / "data" / "mini")
     for name, old in SIGNED.items():
         new = load_task(name.split()[0], **old["options"]).plan().signature()
-        assert new == Signature(**old["signature"]), name
+        assert new == canonical_signature(Signature(**old["signature"])), name
         if old["options"].keys() <= {"edits"}:
             assert new.model_dump(mode="json") == old["signature"], name
 

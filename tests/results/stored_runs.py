@@ -14,8 +14,8 @@ from more_itertools import map_reduce
 from lm_eval_kprobe.cli import main
 from lm_eval_kprobe.common import digest
 from lm_eval_kprobe.results.format import ModelRecord, Signature, TaskRecord, sample_doc
-from lm_eval_kprobe.stats.index import INDEX
 from lm_eval_kprobe.stats.metrics import Metric, Outcome, estimate, with_skill
+from lm_eval_kprobe.stats.suite import INDEX, shipped_suite_of
 
 REAL_RUN = Path(__file__).parent / "run_v1"
 TIME = "2026-01-01T00-00-00.000000"
@@ -67,7 +67,7 @@ def write_run(folder, tasks, *, model=None, kind="causal", metrics=(ACC, FORGOTT
             metrics=metrics,
             tested=len(outcomes),
             groups=groups,
-            **fields | changes,
+            **fields | {"suite": shipped_suite_of(task)} | changes,
         )
         configs[task] = {"output_type": "kprobe", "metadata": {"kprobe": record.model_dump()}}
     (folder / f"results_{TIME}.json").write_text(json.dumps({"configs": configs}))

@@ -28,7 +28,7 @@ def test_a_sample_gains_the_values_of_a_new_run(published, task):
     for new in result.outcomes:
         values = {name: value for name, value in new.values.items() if name not in gained}
         old = migrated_outcome(
-            result.record.signature.probe, replace(new, values=values, answers={})
+            result.record.signature.probe, replace(new, values=values, answers={}), 1
         )
         assert old.values == pytest.approx(new.values, abs=1e-4)
         assert old.answers.get("acc_manual") == new.answers.get("acc_manual")

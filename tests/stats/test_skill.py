@@ -11,17 +11,6 @@ from hypothesis import strategies as st
 
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.stats import standard
-from lm_eval_kprobe.stats.index import (
-    FAMILIES,
-    INDEX,
-    evenly,
-    mean_interval,
-    mean_skill,
-    paired_p,
-    shows_skill,
-    summary,
-    task_skill,
-)
 from lm_eval_kprobe.stats.intervals import value_interval
 from lm_eval_kprobe.stats.metrics import (
     Metric,
@@ -32,6 +21,17 @@ from lm_eval_kprobe.stats.metrics import (
     with_skill,
 )
 from lm_eval_kprobe.stats.paired import paired_difference
+from lm_eval_kprobe.stats.suite import (
+    FAMILIES,
+    INDEX,
+    evenly,
+    mean_interval,
+    mean_skill,
+    paired_p,
+    shipped_suite_of,
+    shows_skill,
+    task_skill,
+)
 
 ACC, BLIND, *_, SKILL = with_skill(standard.LAMA)
 COIN = with_skill([Metric("acc", headline=True, range=(0, 1), chance=0.5)])[-1]
@@ -162,6 +162,7 @@ def test_each_family_has_a_quarter_of_the_index_and_cats_half_of_commonsense():
 
 def test_a_run_that_lacks_a_part_has_its_whole_families_and_no_index():
     skills = simulated_suite.skills_of(simulated_suite.draw(np.random.default_rng(0), 20))
+    summary = shipped_suite_of("kprobe_bear").summary
     assert list(summary(skills)) == [*FAMILIES, "index"]
     del skills["kprobe_bear"]
     assert list(summary(skills)) == ["commonsense", "robustness", "editing"]

@@ -14,10 +14,10 @@ from lm_eval_kprobe.results.matching import matching_tasks, require_equal_signat
 from lm_eval_kprobe.results.notes import cautions
 from lm_eval_kprobe.results.report.variants import task_of, with_variants
 from lm_eval_kprobe.results.store import Run
-from lm_eval_kprobe.stats.index import Skill, skills_by_task
 from lm_eval_kprobe.stats.intervals import value_interval
 from lm_eval_kprobe.stats.metrics import Metric, Outcome, chance_level, estimate, headline, tabulate
 from lm_eval_kprobe.stats.reducers import Table
+from lm_eval_kprobe.stats.suite import Skill, skills_by_task
 
 
 @dataclass(frozen=True)

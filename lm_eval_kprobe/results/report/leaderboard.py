@@ -14,7 +14,10 @@ from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.results.notes import data_notes
 from lm_eval_kprobe.results.report.entries import BoardKey, Entry, ReportData, Score
 from lm_eval_kprobe.results.report.names import board_title
-from lm_eval_kprobe.stats.index import (
+from lm_eval_kprobe.stats.metrics import SKILL, Metric
+from lm_eval_kprobe.stats.paired import midranks, paired_difference
+from lm_eval_kprobe.stats.significance import ALPHA, holm
+from lm_eval_kprobe.stats.suite import (
     FAMILIES,
     INDEX,
     TaskWeights,
@@ -24,9 +27,6 @@ from lm_eval_kprobe.stats.index import (
     paired_p,
     shows_skill,
 )
-from lm_eval_kprobe.stats.metrics import SKILL, Metric
-from lm_eval_kprobe.stats.paired import midranks, paired_difference
-from lm_eval_kprobe.stats.significance import ALPHA, holm
 
 _FAR_LESS_LIKELY = 2.0
 """In nats per token. An untrained model is 5 to 10 below a trained one."""

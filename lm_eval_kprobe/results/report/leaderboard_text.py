@@ -7,7 +7,7 @@ from lm_eval_kprobe.data.rows import as_csv
 from lm_eval_kprobe.results.report.entries import Score
 from lm_eval_kprobe.results.report.leaderboard import Board, BoardRow, Leaderboard
 from lm_eval_kprobe.results.text import Block, Grid, markdown, number
-from lm_eval_kprobe.stats.index import FAMILIES
+from lm_eval_kprobe.stats.suite import FAMILIES
 
 
 def leaderboard_csv(leaderboard: Leaderboard) -> str:

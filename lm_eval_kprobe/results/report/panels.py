@@ -10,8 +10,8 @@ from lm_eval_kprobe.common import digest
 from lm_eval_kprobe.results.format import BATCH_OPTIONS, EditCount, Signature, TaskRecord, editor_of
 from lm_eval_kprobe.results.report.entries import Entry, ReportData, Score, score_of
 from lm_eval_kprobe.results.report.names import About, about_task, example_of
-from lm_eval_kprobe.stats.index import FAMILIES, INDEX
 from lm_eval_kprobe.stats.metrics import Metric, Outcome
+from lm_eval_kprobe.stats.suite import FAMILIES, INDEX
 
 OTHER = "other"
 

@@ -14,7 +14,7 @@ from lm_eval_kprobe.data.sources import Source, sources
 from lm_eval_kprobe.results.format import TaskRecord
 from lm_eval_kprobe.results.report.entries import Entry
 from lm_eval_kprobe.results.report.variants import task_of
-from lm_eval_kprobe.stats.index import INDEX
+from lm_eval_kprobe.stats.suite import INDEX
 
 _SUITE = {*INDEX, "kprobe_counterfact_prompt", "kprobe_commonsense_opposites"}
 # The page is for publishing, and the harness records a server's address and key with the rest.
