@@ -1,7 +1,7 @@
 """Chooses the tasks to compare, and refuses runs that were not asked the same."""
 
 import json
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -9,15 +9,20 @@ from lm_eval_kprobe.common import KprobeError, suggestion
 from lm_eval_kprobe.results.store import Run
 
 
+def matching(patterns: Sequence[str], names: Iterable[str]) -> list[str]:
+    """Return the names that equal any of the patterns, or match it as a glob."""
+    return [name for name in names if any(name == p or fnmatchcase(name, p) for p in patterns)]
+
+
 def matching_tasks(patterns: Sequence[str], tasks: Collection[str], source: str) -> list[str]:
     """Return the tasks that any name or glob matches. One that matches nothing is a mistake."""
     for pattern in patterns:
-        if not any(fnmatchcase(task, pattern) for task in tasks):
+        if not matching([pattern], tasks):
             raise KprobeError(
                 f"{source} names {pattern!r}, which is not among the tasks to compare. "
                 f"{suggestion(pattern, tasks)}"
             )
-    return [task for task in tasks if any(fnmatchcase(task, pattern) for pattern in patterns)]
+    return matching(patterns, tasks)
 
 
 def require_equal_signatures(
@@ -31,7 +36,8 @@ def require_equal_signatures(
                 for task in tasks
                 if task in earlier.tasks and task in run.tasks
                 for difference in _differences(
-                    _asked(earlier, task, free_options), _asked(run, task, free_options)
+                    _signature_as_shown(earlier, task, free_options),
+                    _signature_as_shown(run, task, free_options),
                 )
             ]
             if lines:
@@ -42,7 +48,7 @@ def require_equal_signatures(
                 )
 
 
-def _asked(run: Run, task: str, free_options: Collection[str]) -> dict[str, Any]:
+def _signature_as_shown(run: Run, task: str, free_options: Collection[str]) -> dict[str, Any]:
     record = run.tasks[task]
     # A hash alone would not tell the user that one of the runs had a --limit.
     items = f"{record.tested:,} with hash {record.signature.items}"

@@ -67,7 +67,8 @@ class Run:
     @property
     def suites(self) -> list[Suite]:
         """The suites that the tasks belong to."""
-        return list(unique_everseen(record.suite for record in self.tasks.values() if record.suite))
+        suites = (record.suite for record in self.tasks.values() if record.suite)
+        return list(unique_everseen(suites, key=Suite.model_dump_json))
 
     @property
     def date(self) -> str | None:

@@ -57,6 +57,8 @@ def test_evaluate_gives_the_families_and_their_weighted_mean(results):
 
 @pytest.mark.slow
 def test_lm_eval_and_the_report_give_the_same_index(suite, results, tmp_path, monkeypatch, capsys):
+    # The harness would spend seconds on listing the installed packages.
+    monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda _: None)
     arguments = "--model_args pretrained=distilbert/distilgpt2 --device cpu --log_samples"
     output = ["--tasks", str(suite), "--output_path", str(tmp_path)]
     monkeypatch.setattr(sys, "argv", ["lm_eval", *arguments.split(), *output])
