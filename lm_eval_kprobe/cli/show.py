@@ -25,7 +25,6 @@ def show(
 ) -> None:
     """Print exactly the texts that a model is given for one item of a task."""
     from lm_eval_kprobe.models.causal import USER_TURN
-    from lm_eval_kprobe.probes.generation.base import ReplyProbe
 
     plan = load_task(task, options).plan(samples=[item])
     asked = open_named_model(model, model_args, plan.task) if model else None
@@ -34,30 +33,30 @@ def show(
     kind: ModelKind = asked.kind if asked else "masked" if masked else "causal"
 
     probe, ((part, training),) = plan.task.probe, plan.training.items()
-    unheard = DryRun(kind, asked)
+    stand_in = DryRun(kind, asked)
     if "generation" in probe.needs:
-        unheard.require(["generation"], task)
-    if isinstance(probe, ReplyProbe):
-        probe.check(unheard)
+        stand_in.require(["generation"], task)
+    if probe.only_generates:
+        probe.check(stand_in)
     elif asked and kind == "reader":
         asked.require(probe.needs, task)
-    fit = probe.fit(unheard, part, ((i, probe.measure(unheard, [i])[0]) for i in training))
-    (outcome,) = probe.score(transcript := DryRun(kind, asked), plan.items, fit)
+    fit = probe.fit(stand_in, part, ((i, probe.measure(stand_in, [i])[0]) for i in training))
+    (outcome,) = probe.score(dry_run := DryRun(kind, asked), plan.items, fit)
 
     print(f"{task}, item {item}, for a {kind} model\nid: {outcome.id}\ngold: {outcome.gold}")
-    requests = [query for query in transcript.queries if isinstance(query, GenerationRequest)]
+    requests = [query for query in dry_run.queries if isinstance(query, GenerationRequest)]
     if not asked and any(request.decoding.chat for request in requests):
         print("A chat model gets each text as a user's turn, and any other model as it is.")
     elif plan.task.definition.options.chat and not requests:
         print(f"Each text starts the assistant's reply to {USER_TURN!r}.")
     if not outcome.values:
         print(f"not scored: {', '.join(outcome.counts)}")
-    for number, query in enumerate(transcript.queries, start=1):
-        print(f"\n--- {number} of {len(transcript.queries)} ---")
-        print(_as_text(query, kind, None if all_answers else _ANSWERS_SHOWN))
+    for number, query in enumerate(dry_run.queries, start=1):
+        print(f"\n--- {number} of {len(dry_run.queries)} ---")
+        print(_format_query(query, kind, None if all_answers else _ANSWERS_SHOWN))
 
 
-def _as_text(query: Query, kind: ModelKind, most_answers: int | None) -> str:
+def _format_query(query: Query, kind: ModelKind, most_answers: int | None) -> str:
     if isinstance(query, GenerationRequest):
         return f"{query.text}\n  the model writes up to {query.decoding.max_tokens} tokens"
     if isinstance(query, Passage):

@@ -38,7 +38,7 @@ _FEWEST_IN_FLIGHT = 4
 
 
 def served_origin(lm: LM, origin: Origin) -> Origin:
-    """Refuse what would be far too slow, and ask a GGUF server what the harness does not know."""
+    """Complete what is known of a served model: a GGUF server tells its name and template."""
     if _is_vllm(lm) and lm.data_parallel_size > 1:
         raise KprobeError(
             "With data_parallel_size, the harness would load the model again for each of thousands "
@@ -53,14 +53,15 @@ def served_origin(lm: LM, origin: Origin) -> Origin:
 
 
 def served_model(lm: LM, origin: Origin, *, force_harness: bool) -> Model:
+    """Open a model that another program runs, on the fastest path that its backend allows."""
     origin = served_origin(lm, origin)
     is_ours_to_ask = isinstance(lm, GGUFLM) or (_speaks_completions(lm) and not force_harness)
-    if is_ours_to_ask and (model := _on_a_server(lm, origin, force_harness)):
+    if is_ours_to_ask and (model := _open_on_server(lm, origin, force_harness)):
         return model
     encoder = _encoder(lm)
     if encoder is None or not _takes_tokens(lm):
         return _text_model(lm, encoder, origin)
-    engine: Engine = TotalsEngine(lambda asked: [score for score, _ in _by_tokens(lm, asked)])
+    engine: Engine = TotalsEngine(lambda asked: [score for score, _ in _score_tokens(lm, asked)])
     if _is_vllm(lm) and not force_harness:
         engine = Vllm(lm.model, lm.lora_request)
     # A local model generates no token, and does not read the answer's last.
@@ -70,7 +71,7 @@ def served_model(lm: LM, origin: Origin, *, force_harness: bool) -> Model:
         engine,
         encoder,
         origin,
-        prefix=_prefix(lm),
+        prefix=_prefix_tokens(lm),
         length=length,
         module=module,
         is_greedy=partial(_is_greedy, lm),
@@ -87,13 +88,13 @@ def _speaks_completions(lm: LM) -> bool:
 
 
 def _takes_tokens(lm: LM) -> bool:
-    """A class from elsewhere that has its own `loglikelihood` must be asked through that."""
+    """Tell whether a backend can be sent token ids, which a plugin's own class may not take."""
     owner = type(lm).loglikelihood.__module__ if isinstance(lm, TemplateLM) else ""
     return owner.startswith("lm_eval") and lm.backend == "causal"
 
 
-def _on_a_server(lm: LM, origin: Origin, force_harness: bool) -> Model | None:
-    """Return None for a server that is to get text, which only the harness's client sends."""
+def _open_on_server(lm: LM, origin: Origin, force_harness: bool) -> Model | None:
+    """Open a model that we ask with our own client. Return None if the server takes only text."""
     client = _client(lm)
     card = _model_card(client, getattr(lm, "model", None))
     if card.get("owned_by") == "llamacpp":
@@ -105,7 +106,7 @@ def _on_a_server(lm: LM, origin: Origin, force_harness: bool) -> Model | None:
             problem = f"This llama-server does not tell what a run needs ({error!r}). Update it."
             raise KprobeError(problem) from error
         named = replace(origin, name=card["id"])
-        length = min(llama.length, _length(lm))
+        length = min(llama.length, _max_length(lm))
         return EngineModel(llama, llama.encoder, named, prefix=llama.prefix, length=length)
     if isinstance(lm, GGUFLM):
         log.warning(
@@ -120,12 +121,12 @@ def _on_a_server(lm: LM, origin: Origin, force_harness: bool) -> Model | None:
         engine += f" {client.optional('/version').get('version', 'unknown')}"
         _require_same_tokenizer(client, lm.model, encoder)
     server = CompletionsServer(client, lm.base_url, lm.model, engine=engine, batch=lm._batch_size)
-    length = min(_length(lm), card.get("max_model_len") or sys.maxsize)
+    length = min(_max_length(lm), card.get("max_model_len") or sys.maxsize)
     return EngineModel(
         server,
         encoder,
         origin,
-        prefix=_prefix(lm),
+        prefix=_prefix_tokens(lm),
         length=length,
         is_greedy=partial(_is_greedy, lm),
     )
@@ -143,13 +144,14 @@ def _client(lm: LM) -> Client:
 
 
 def _model_card(client: Client, name: str | None) -> dict[str, Any]:
+    """Return the entry of /v1/models that has this name, or else the first."""
     listed = client.optional("/v1/models").get("data")
     cards = [card for card in listed if isinstance(card, dict)] if isinstance(listed, list) else []
     return next((card for card in cards if card.get("id") == name), cards[0] if cards else {})
 
 
 def _require_same_tokenizer(client: Client, name: str, encoder: TextEncoder) -> None:
-    """A server scores whatever numbers it is sent."""
+    """Raise an error if the server's tokenizer differs from ours, whose ids it would misread."""
     body = {"model": name, "prompt": TELLING_TEXTS[0], "add_special_tokens": False}
     served = client.optional("/tokenize", body).get("tokens")
     if served and [tuple(served)] != encoder.encode(TELLING_TEXTS[:1]):
@@ -159,12 +161,12 @@ def _require_same_tokenizer(client: Client, name: str, encoder: TextEncoder) -> 
         )
 
 
-def _length(lm: LM) -> int:
+def _max_length(lm: LM) -> int:
     # The harness's API client has taken one off what the user gave.
     return int(lm.max_length) + isinstance(lm, TemplateAPI)
 
 
-def _prefix(lm: LM) -> Tokens:
+def _prefix_tokens(lm: LM) -> Tokens:
     if lm.prefix_token_id is None:
         raise KprobeError(
             "The tokenizer has no token to start a text with. Name one with prefix_token_id, or "
@@ -211,11 +213,11 @@ def _text_model(lm: LM, encoder: TextEncoder | None, origin: Origin) -> TextRequ
 
 
 def _is_greedy(lm: TemplateLM, questions: Sequence[TokenQuery]) -> list[bool]:
-    return [is_greedy for _, is_greedy in _by_tokens(lm, questions)]
+    return [is_greedy for _, is_greedy in _score_tokens(lm, questions)]
 
 
-def _by_tokens(lm: TemplateLM, questions: Sequence[TokenQuery]) -> list[tuple[float, bool]]:
-    """Without a pair of texts as its key, the harness caches no answer."""
+def _score_tokens(lm: TemplateLM, questions: Sequence[TokenQuery]) -> list[tuple[float, bool]]:
+    """Score token ids through the harness, which caches no request that lacks its texts."""
     requests = [(None, list(context), list(answer)) for context, answer in questions]
     try:
         with without_dropout(lm):

@@ -60,11 +60,12 @@ def is_seq2seq(lm: LM) -> bool:
 
 
 def generator_for(lm: LM) -> Generator:
+    """Build the generator for any model of the harness."""
     if is_chat_api(lm):
-        return Generator(partial(_ask_api, lm), as_turn=str, only_chats=True)
+        return Generator(partial(_generate_by_api, lm), as_turn=str, only_chats=True)
     if is_seq2seq(lm) and has_module(lm):
         restore_output_layer(lm)
-    ask = partial(_ask_api if isinstance(lm, TemplateAPI) else _ask_engine, lm)
+    ask = partial(_generate_by_api if isinstance(lm, TemplateAPI) else _generate_locally, lm)
     if (tokenizer := getattr(lm, "tokenizer", None)) is None:
         return Generator(ask)
     window = getattr(lm, "max_length", None)
@@ -97,8 +98,8 @@ def _generate(lm: LM, texts: Sequence[object], decoding: Decoding, **more: objec
     return send(lm, "generate_until", requests)
 
 
-def _ask_engine(lm: LM, texts: Sequence[str], decoding: Decoding) -> list[Reply]:
-    """The harness does not say why a reply ended, so its tokens are counted."""
+def _generate_locally(lm: LM, texts: Sequence[str], decoding: Decoding) -> list[Reply]:
+    """Generate in this process. A reply that has `max_tokens` tokens counts as cut off."""
     written = _generate(lm, texts, decoding, **(_PLAIN_GREEDY if has_module(lm) else {}))
     if not isinstance(tokenizer := getattr(lm, "tokenizer", None), PreTrainedTokenizerBase):
         return list(map(Reply, written))
@@ -115,7 +116,7 @@ def _ask_engine(lm: LM, texts: Sequence[str], decoding: Decoding) -> list[Reply]
     return replies
 
 
-def _ask_api(lm: TemplateAPI, texts: Sequence[str], decoding: Decoding) -> list[Reply]:
+def _generate_by_api(lm: TemplateAPI, texts: Sequence[str], decoding: Decoding) -> list[Reply]:
     from aiohttp import ClientError
 
     requests: Sequence[object] = texts

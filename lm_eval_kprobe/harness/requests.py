@@ -19,6 +19,7 @@ def loglikelihood(lm: LM, pairs: Sequence[ContextAndAnswer]) -> list[float]:
 
 
 def has_module(lm: LM) -> bool:
+    """Tell whether a backend runs a torch module in this process."""
     return isinstance(lm, HFLM) and isinstance(lm.model, torch.nn.Module)
 
 
@@ -27,6 +28,7 @@ def without_dropout(lm: LM) -> AbstractContextManager[None]:
 
 
 def send(lm: LM, kind: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+    """Send requests of one of the harness's types to a model, past its cache and progress bar."""
     method = getattr(lm, kind)
     quiet = {"disable_tqdm": True} if "disable_tqdm" in inspect.signature(method).parameters else {}
     # The harness would cache every answer, under keys that ignore which model gave it.

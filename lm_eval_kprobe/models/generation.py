@@ -12,7 +12,7 @@ THINKING_STARTS, THINKING_ENDS = "<think>", "</think>"
 
 @dataclass(frozen=True)
 class Decoding:
-    """It is always greedy."""
+    """Generation settings: token limit, stop strings and chat template. Decoding is greedy."""
 
     max_tokens: int = DEFAULT_MAX_TOKENS
     stop: tuple[str, ...] = ()
@@ -22,6 +22,8 @@ class Decoding:
 
 @dataclass(frozen=True)
 class Reply:
+    """The text that a model generated for one prompt."""
+
     text: str
     cut_off: bool = False
     """Whether it ended only because `max_tokens` were written."""
@@ -29,7 +31,7 @@ class Reply:
 
 @dataclass(frozen=True)
 class Generator:
-    """What a backend offers for writing. It never cuts a prompt."""
+    """Generates text with one model, on any backend. It never shortens a prompt."""
 
     send: Callable[[Sequence[str], Decoding], list[Reply]]
     """Takes texts that are already in the chat template, if that is applied in this process."""
@@ -44,15 +46,16 @@ class Generator:
     """Turns a prompt into what an edited model reads in its place."""
 
     def write(self, prompts: Sequence[str], decoding: Decoding) -> list[Reply]:
+        """Generate a reply to each prompt, after checking that all of them fit the window."""
         for prompt in prompts:
             if self.window and (length := self._room_needed(prompt, decoding)) > self.window:
                 raise too_long(prompt, length, self.window)
         texts = [self.as_sent(prompt, decoding) for prompt in prompts]
         replies = self.send(texts, decoding) if texts else []
-        return [_opened(text, reply) for text, reply in zip(texts, replies, strict=True)]
+        return list(map(_with_thinking_mark, texts, replies))
 
     def for_answers(self, max_tokens: int, chat: bool | None) -> Decoding:
-        """Choose how to ask for one line. By default, in the chat template if there is one."""
+        """Choose the settings for short answers. By default, they use any chat template."""
         if chat and not self.as_turn:
             raise KprobeError("chat is true, but this model has no chat template. Remove it.")
         if chat is False and self.only_chats:
@@ -68,6 +71,7 @@ class Generator:
         return {"max_tokens": str(decoding.max_tokens), **chat}
 
     def as_sent(self, prompt: str, decoding: Decoding) -> str:
+        """Return a prompt as the model reads it, with any edits and its chat template."""
         text = self.context(prompt)
         return self.as_turn(text) if decoding.chat and self.as_turn else text
 
@@ -86,8 +90,8 @@ class Generator:
         return length + decoding.max_tokens * self.reply_shares_window
 
 
-def _opened(text: str, reply: Reply) -> Reply:
-    """Some templates begin the model's thinking for it. Unfinished, it would pass for an answer."""
+def _with_thinking_mark(text: str, reply: Reply) -> Reply:
+    """Mark a cut-off reply as thinking, if the chat template began the thinking for the model."""
     if reply.cut_off and text.rstrip().endswith(THINKING_STARTS):
         return Reply(THINKING_STARTS + reply.text, cut_off=True)
     return reply

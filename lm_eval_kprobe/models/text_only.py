@@ -1,4 +1,4 @@
-"""A model that is asked only to write, such as one behind a chat API."""
+"""Models that give no log-probabilities, such as those behind a chat API."""
 
 from collections.abc import Sequence
 
@@ -10,18 +10,10 @@ from lm_eval_kprobe.models.local.checksum import checksum
 from lm_eval_kprobe.models.queries import Gap, Pll, Scores, Sentence
 
 
-class TextOnlyModel(Model):
-    kind = "causal"
+class ModelWithoutScores(Model):
+    """A model that gives no log-probabilities. `module` has its weights, if they are at hand."""
 
-    def __init__(self, origin: Origin, why: str, module: PreTrainedModel | None = None) -> None:
-        """`why` says why it gives no scores. `module` has the weights, if they are at hand."""
-        super().__init__(None, origin)
-        self._why, self._module = why, module
-
-    def lacks(self, capability: Capability) -> str | None:
-        if capability == "generation":
-            return None
-        return f"{self._why}. Run kprobex_generate, whose tasks ask for answers in words."
+    module: PreTrainedModel | None = None
 
     def score_answers(self, gaps: Sequence[Gap]) -> list[Scores]:
         raise self.refusal("scores", "This call")
@@ -29,19 +21,34 @@ class TextOnlyModel(Model):
     def score_sentences(self, sentences: Sequence[Sentence], pll: Pll = "original") -> list[Scores]:
         raise self.refusal("scores", "This call")
 
+    def settings(self) -> dict[str, str]:
+        dtype = {"dtype": str(self.module.dtype).removeprefix("torch.")} if self.module else {}
+        return super().settings() | dtype
+
+    def weights_hash(self) -> str | None:
+        return checksum(self.module) if self.module else None
+
+    def parameters(self) -> int | None:
+        return int(self.module.num_parameters()) if self.module else None
+
+
+class TextOnlyModel(ModelWithoutScores):
+    """A model that only generates text. `why` tells users why it gives no scores."""
+
+    kind = "causal"
+
+    def __init__(self, origin: Origin, why: str, module: PreTrainedModel | None = None) -> None:
+        super().__init__(None, origin)
+        self._why, self.module = why, module
+
+    def lacks(self, capability: Capability) -> str | None:
+        if capability == "generation":
+            return None
+        return f"{self._why}. Run kprobex_generate, whose tasks ask for answers in words."
+
     def fits(self, gap: Gap) -> bool:
         return self.generator.fits(gap.before, Decoding(chat=self.generator.only_chats))
 
     def settings(self) -> dict[str, str]:
-        settings = super().settings()
-        if self.generator.window:
-            settings["window"] = str(self.generator.window)
-        if self._module is not None:
-            settings["dtype"] = str(self._module.dtype).removeprefix("torch.")
-        return settings
-
-    def weights_hash(self) -> str | None:
-        return None if self._module is None else checksum(self._module)
-
-    def parameters(self) -> int | None:
-        return None if self._module is None else int(self._module.num_parameters())
+        window = self.generator.window
+        return super().settings() | ({"window": str(window)} if window else {})

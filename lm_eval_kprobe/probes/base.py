@@ -1,6 +1,7 @@
 """The interface between a method of probing and the code that runs it."""
 
 import json
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from pydantic import BaseModel, ConfigDict
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.models.base import Capability, Model
+from lm_eval_kprobe.models.generation import Decoding, Reply
 from lm_eval_kprobe.options import Options
 from lm_eval_kprobe.stats.metrics import Metric, Outcome
 from lm_eval_kprobe.stats.reducers import REDUCERS
@@ -24,7 +26,7 @@ _ROUNDING = 1e-3
 
 
 class Setup(BaseModel):
-    """What a task's YAML fixes for good. No option can change it."""
+    """The settings that a task's YAML fixes, and that no option can change."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -48,6 +50,7 @@ class Item(Generic[RecordT]):
         counts: dict[str, int] | None = None,
         details: dict[str, Any] | None = None,
     ) -> Outcome:
+        """Build this item's outcome from the model's answer, metric values, counts and details."""
         return Outcome(
             self.id,
             self.group,
@@ -66,7 +69,7 @@ Measured = Iterable[tuple[Item[RecordT], Measurement]]
 
 
 class Fit(BaseModel):
-    """What was chosen for one part of a task. A subclass declares it, and the run stores it."""
+    """What a probe learnt from one part's training items. Subclasses add the fields."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants")
 
@@ -74,6 +77,7 @@ class Fit(BaseModel):
     """What was left out on the way, by reason."""
 
     def chosen(self) -> dict[str, Any]:
+        """Return the fitted fields as JSON data, for the run's record."""
         return self.model_dump(mode="json", by_alias=True, exclude={"counts"}, exclude_unset=True)
 
 
@@ -116,17 +120,35 @@ class Probe(ABC, Generic[RecordT]):
         return [type(self)]
 
     def cost(self, item: Item[RecordT], model: Model) -> int:
-        """Count the answers and sentences that one item has scored."""
+        """Count the answers and sentences that the model must score for one item."""
         return 1
+
+    def describe_cost(self, model: Model, items: Sequence[Item[RecordT]]) -> str:
+        """Say how much the model has to do for these items, for the log."""
+        scores = sum(self.cost(item, model) for item in items)
+        return f"about {scores:,} answers or sentences to score"
+
+    @property
+    def only_generates(self) -> bool:
+        """Whether the probe needs no log-probabilities, so that a chat API can run it."""
+        return set(self.needs) == {"generation"}
+
+    def decoding(self, model: Model) -> Decoding | None:
+        """Return the settings with which the model generates, or None if it is only scored."""
+        return Decoding(chat=model.generator.only_chats) if self.only_generates else None
+
+    def require_answers(self, replies: Sequence[Reply]) -> None:
+        """Raise an error if a model's first few replies show that a run would be wasted."""
 
     @abstractmethod
     def score(self, model: Model, items: Sequence[Item[RecordT]], fit: Any) -> list[Outcome]:
         """Give each of one part's items its outcome, which must not depend on the other items."""
 
     def check(self, model: Model) -> None:
-        """Refuse a model that has what the probe `needs`, and still cannot be run."""
+        """Raise an error if a model has what the probe `needs` and still cannot be run."""
 
     def part(self, item: Item[RecordT]) -> str:
+        """Name the part that an item belongs to. Each part is fitted by itself."""
         return "all"
 
     def in_scoring_order(self, items: Sequence[Item[RecordT]]) -> Sequence[Item[RecordT]]:
@@ -134,88 +156,84 @@ class Probe(ABC, Generic[RecordT]):
         return items
 
     def linked(self, items: Sequence[Item[RecordT]]) -> Sequence[Sequence[Item[RecordT]]]:
-        """Divide a run's items into sets whose outcomes do depend on each other, if any do.
+        """Divide a run's items into sets whose outcomes depend on each other, if any do.
 
         `score` then gets one whole set at a time, whatever the processes and the cache.
         """
         return ()
 
     def training_items(self, part: str) -> Sequence[Item[RecordT]]:
+        """Return the items on which a part is fitted."""
         return ()
 
     def measure(self, model: Model, training: Sequence[Item[RecordT]]) -> list[Measurement]:
-        """Ask the model what `fit` needs to know of each of some of one part's training items."""
+        """Ask the model about some training items, and return an array for each, for `fit`."""
         return [np.empty(0) for _ in training]
 
     def fit(self, model: Model, part: str, measured: Measured[RecordT]) -> Fit:
-        """Choose from the measurements alone, reading them all. Every process does this alike."""
+        """Fit one part from the measurements alone. It must read all of them."""
         return Fit()
 
     def finish(self, outcomes: list[Outcome]) -> tuple[list[Outcome], Fit]:
-        """Add what depends on all tested items together."""
+        """Complete the outcomes with whatever depends on all tested items together."""
         return outcomes, Fit()
 
 
 def check_declarations(probe: Probe[Any]) -> None:
+    """Raise an error if a probe's `metrics` or `items` have the wrong types."""
     metrics = getattr(probe, "metrics", None)
     if not (isinstance(metrics, Sequence) and metrics):
-        raise _broken(probe, "metrics", "be a tuple of at least one Metric")
+        raise _misuse(probe, "metrics", "be a tuple of at least one Metric")
     for metric in metrics:
         if not (isinstance(metric, Metric) and metric.reducer in REDUCERS):
-            raise _broken(probe, "metrics", f"hold Metrics with a reducer of {', '.join(REDUCERS)}")
+            raise _misuse(probe, "metrics", f"hold Metrics with a reducer of {', '.join(REDUCERS)}")
     for item in probe.items:
-        if not all(
-            isinstance(text, str) for text in (item.id, item.group, item.question, item.gold)
-        ):
-            raise _broken(probe, "items", "have text as their id, group, question and gold")
+        texts = (item.id, item.group, item.question, item.gold)
+        if not all(isinstance(text, str) for text in texts):
+            raise _misuse(probe, "items", "have text as their id, group, question and gold")
 
 
 def checked_fit(probe: Probe[Any], fit: Fit) -> Fit:
-    if (
-        not isinstance(fit, Fit)
-        or type(fit).model_fields.keys() != probe.fit_type.model_fields.keys()
-    ):
-        raise _broken(probe, "fit", "return an instance of the class that `fit_type` names")
+    """Return what a probe's `fit` returned, if it has the declared type."""
+    declared = probe.fit_type.model_fields.keys()
+    if not isinstance(fit, Fit) or type(fit).model_fields.keys() != declared:
+        raise _misuse(probe, "fit", "return an instance of the class that `fit_type` names")
     return fit
 
 
 def checked_outcomes(
     probe: Probe[Any], items: Sequence[Item[Any]], returned: Iterable[Outcome]
 ) -> list[Outcome]:
+    """Return what a probe's `score` returned, if it is one valid outcome for each item."""
     outcomes = list(returned or ())
     if [getattr(outcome, "id", None) for outcome in outcomes] != [item.id for item in items]:
-        raise _broken(probe, "score", "return each item's outcome, in their order")
+        raise _misuse(probe, "score", "return each item's outcome, in their order")
     shares = [m for m in probe.metrics if m.reducer in ("mean", "group_mean") and not m.chance_of]
     for outcome in outcomes:
         if not isinstance(outcome.prediction, str | None):
-            raise _broken(
-                probe, "score", "give text or None as the prediction, and then the values"
-            )
+            rule = "give text or None as the prediction, and then the values"
+            raise _misuse(probe, "score", rule)
         try:
             json.dumps([outcome.values, outcome.details], allow_nan=False)
         except (TypeError, ValueError) as error:
             rule = f"give finite numbers, text and lists as values and details ({error})"
-            raise _broken(probe, "score", rule) from error
+            raise _misuse(probe, "score", rule) from error
         for metric in shares:
-            if _is_outside(value := outcome.values.get(metric.columns[0]), *metric.range):
-                raise _broken(probe, "score", f"keep {metric.name} in its range, and gave {value}")
+            value = outcome.values.get(metric.columns[0])
+            low = -math.inf if metric.range[0] is None else metric.range[0]
+            high = math.inf if metric.range[1] is None else metric.range[1]
+            if value is not None and not low - _ROUNDING <= value <= high + _ROUNDING:
+                raise _misuse(probe, "score", f"keep {metric.name} in its range, and gave {value}")
     return outcomes
 
 
 def finished(probe: Probe[Any], outcomes: list[Outcome]) -> tuple[list[Outcome], Fit]:
+    """Call a probe's `finish`, and check what it returns."""
     returned = probe.finish(outcomes)
     if not (isinstance(returned, tuple) and isinstance(returned[-1], Fit)):
-        raise _broken(probe, "finish", "return the outcomes and a Fit")
+        raise _misuse(probe, "finish", "return the outcomes and a Fit")
     return returned
 
 
-def _is_outside(value: float | None, low: float | None, high: float | None) -> bool:
-    if value is None:
-        return False
-    return (low is not None and value < low - _ROUNDING) or (
-        high is not None and value > high + _ROUNDING
-    )
-
-
-def _broken(probe: Probe[Any], part: str, rule: str) -> KprobeError:
+def _misuse(probe: Probe[Any], part: str, rule: str) -> KprobeError:
     return KprobeError(f"{type(probe).__name__}.{part} must {rule}.")

@@ -12,13 +12,14 @@ from lm_eval_kprobe.common import KprobeError, digest
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.probes.base import Item, Probe
-from lm_eval_kprobe.probes.generation.base import ReplyProbe
 from lm_eval_kprobe.results.format import Signature
 from lm_eval_kprobe.results.migration import canonical_signature
 from lm_eval_kprobe.running.definition import TaskDefinition
 
 
 class LoadedTask:
+    """A task whose probe is built, and whose data is read and checked."""
+
     def __init__(self, definition: TaskDefinition) -> None:
         self.definition = definition
         inputs = Inputs()
@@ -57,6 +58,8 @@ class LoadedTask:
 
 @dataclass(frozen=True)
 class Plan:
+    """The items of a task that one run tests."""
+
     task: LoadedTask
     items: Sequence[Item[Any]]
 
@@ -82,7 +85,7 @@ class Plan:
         return self.task.probe.linked(self.items)
 
     def signature(self, items: Sequence[Item[Any]] | None = None) -> Signature:
-        """Say what is asked with all of the plan's items, or with those given."""
+        """Build the signature of a run of all the plan's items, or of those given."""
         definition = self.task.definition
         signature = Signature(
             task_version=definition.version,
@@ -95,10 +98,9 @@ class Plan:
         return canonical_signature(signature)
 
     def describe_cost(self, model: Model) -> str:
-        tested = f"{self.name}: {len(self.items):,} of {len(self.task.probe.items):,} items"
-        if isinstance(self.task.probe, ReplyProbe) and self.task.probe.asks_in_words(model):
-            return f"{tested}; {self.task.probe.describe_cost(model, self.items)}"
+        """Say how many items are tested and how much work that is, for the log."""
+        probe = self.task.probe
         training = [item for items in self.training.values() for item in items]
-        scores = sum(self.task.probe.cost(item, model) for item in [*self.items, *training])
         fitted_on = f", fitted on {len(training):,} more" if training else ""
-        return f"{tested}{fitted_on}; about {scores:,} answers or sentences to score"
+        work = probe.describe_cost(model, [*self.items, *training])
+        return f"{self.name}: {len(self.items):,} of {len(probe.items):,} items{fitted_on}; {work}"

@@ -1,4 +1,4 @@
-"""A model, its cache and its ranks: all that it takes to run tasks."""
+"""Runs tasks on one model, with its cache and its processes."""
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -10,7 +10,6 @@ from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.generation import Decoding
 from lm_eval_kprobe.models.score_cache import ScoreCache
 from lm_eval_kprobe.probes.base import Probe
-from lm_eval_kprobe.probes.generation.base import ReplyProbe
 from lm_eval_kprobe.results.format import ModelRecord
 from lm_eval_kprobe.results.notes import cautions
 from lm_eval_kprobe.results.store import Result
@@ -20,24 +19,27 @@ from lm_eval_kprobe.running.plan import Plan
 from lm_eval_kprobe.running.task_run import Ranks, StoredFits, TaskRun
 
 OpenModel = Callable[[bool, bool, bool], Model]
-"""Returns the model as `scorer: "harness"` and `chat` would have it asked, or only to write."""
+"""Opens a model, given whether to use the harness's scorer, to chat, and only to generate."""
 
 
 class Runner:
-    """It looks at the weights once, so build a new one after they change."""
+    """Runs tasks on one model.
+
+    The model's fingerprint is computed once, so create a new Runner after changing its weights.
+    """
 
     def __init__(
         self, model: Model | OpenModel, store: Store | None = None, ranks: Ranks | None = None
     ) -> None:
-        self._open = cache(partial(_as_it_is, model) if isinstance(model, Model) else model)
+        self._open = cache(partial(_already_open, model) if isinstance(model, Model) else model)
         self._store, self._ranks = store, ranks or Ranks()
         self._records: dict[tuple[Model, Decoding | None], ModelRecord] = {}
         self._announced: set[tuple[str, int]] = set()
 
     def check(self, plan: Plan) -> Model:
-        """Return the model as the task asks it, or refuse it, without scoring anything."""
+        """Open the model as a task needs it, and raise an error if it cannot run that task."""
         options, probe = plan.task.definition.options, plan.task.probe
-        if _only_writes(probe):
+        if probe.only_generates:
             model = self._open(False, False, True)
         else:
             model = self._open(options.scorer == "harness", bool(options.chat), False)
@@ -48,8 +50,8 @@ class Runner:
     def start(self, plan: Plan, fits: StoredFits = MappingProxyType({})) -> TaskRun:
         """Begin a task. With the `fits` of another run's record, it fits nothing itself."""
         model = self.check(plan)
-        if isinstance(plan.task.probe, ReplyProbe):  # its requests may be paid for
-            self._announce(plan, model)
+        if plan.task.probe.only_generates:  # its requests may be paid for
+            self._log_cost(plan, model)
         return TaskRun(
             plan, model, self._record(model, plan.task.probe), self._store, self._ranks, fits
         )
@@ -58,61 +60,55 @@ class Runner:
         """Run whole plans. If any of them cannot run, none does."""
         models = [self.check(plan) for plan in plans]
         for plan, model in zip(plans, models, strict=True):
-            self._announce(plan, model)
-        memories, results = {model: ScoreCache() for model in models}, []
+            self._log_cost(plan, model)
+        caches, results = {model: ScoreCache() for model in models}, []
         for place, (plan, model) in enumerate(zip(plans, models, strict=True)):
-            memories[model].takes_more &= model in models[place + 1 :]
-            results.append(self._run(plan, model, memories[model]))
+            caches[model].takes_more &= model in models[place + 1 :]
+            results.append(self._run(plan, model, caches[model]))
         return results
 
-    def _run(self, plan: Plan, model: Model, memory: ScoreCache) -> Result:
+    def _run(self, plan: Plan, model: Model, score_cache: ScoreCache) -> Result:
         run, sent_before = self.start(plan), model.requests_sent
-        with model.using_score_cache(memory):
+        with model.using_score_cache(score_cache):
             run.score(plan.items)
         if sent := model.requests_sent - sent_before:
-            self._tell(f"{plan.name} sent {sent:,} requests.")
+            self._log(f"{plan.name} sent {sent:,} requests.")
         if counts := (result := run.result()).record.counts:
             listed = ", ".join(f"{reason} {count:,}" for reason, count in counts.items())
-            self._tell(f"{plan.name} counted: {listed}")
+            self._log(f"{plan.name} counted: {listed}")
         if self._ranks.rank == 0:
             for caution in cautions(result.record, result.outcomes):
                 log.warning("%s: %s", plan.name, caution)
         return result
 
     def _record(self, model: Model, probe: Probe[Any]) -> ModelRecord:
-        decoding, vet = None, None
-        if isinstance(probe, ReplyProbe):
-            if probe.asks_in_words(model):
-                decoding, vet = probe.decoding(model), probe.require_answers
-        elif _only_writes(probe):
-            decoding = Decoding(chat=model.generator.only_chats)
+        """Describe the model for the results file, once for each way in which it is asked."""
+        decoding = probe.decoding(model)
         if (model, decoding) not in self._records:
+            identity = fingerprint(model, self._store, decoding, probe.require_answers)
+            generation = model.generator.settings(decoding) if decoding else {}
             self._records[model, decoding] = ModelRecord(
                 name=model.name,
                 kind="generative" if decoding else model.kind,
-                fingerprint=fingerprint(model, self._store, decoding, vet),
-                settings=model.settings()
-                | (model.generator.settings(decoding) if decoding else {}),
+                fingerprint=identity,
+                settings=model.settings() | generation,
                 parameters=model.parameters(),
             )
         return self._records[model, decoding]
 
-    def _announce(self, plan: Plan, model: Model) -> None:
+    def _log_cost(self, plan: Plan, model: Model) -> None:
         if (key := (plan.name, len(plan.items))) not in self._announced:
             self._announced.add(key)
-            self._tell(plan.describe_cost(model))
+            self._log(plan.describe_cost(model))
 
-    def _tell(self, message: str) -> None:
+    def _log(self, message: str) -> None:
         if self._ranks.rank == 0:
             log.info("%s", message)
 
 
-def _only_writes(probe: Probe[Any]) -> bool:
-    return isinstance(probe, ReplyProbe) or set(probe.needs) == {"generation"}
-
-
-def _as_it_is(model: Model, plain: bool, chat: bool, only_writes: bool) -> Model:
-    if only_writes:
+def _already_open(model: Model, plain: bool, chat: bool, only_generates: bool) -> Model:
+    """Stand in for `OpenModel` where the model is given, and check that it suits the options."""
+    if only_generates:
         return model
     settings = model.settings()
     if chat != ("chat" in settings) or (plain and settings.get("scorer") != "harness"):

@@ -19,11 +19,11 @@ MOST_CHOSEN_TOKENS = 128
 
 
 class BadReplyError(KprobeError):
-    """The engine was reached, and refused a call or gave something else than was asked for."""
+    """The engine refused a call, or answered with something other than what was asked for."""
 
 
 class Engine:
-    """A subclass has one of the two calls, or both. It is given many questions at once."""
+    """A program that scores tokens. A subclass implements one or both of the first two calls."""
 
     settings: Mapping[str, str] = MappingProxyType({})
     """For the run's record: at least `engine`, its name and version."""
@@ -40,7 +40,7 @@ class Engine:
         raise BadReplyError("it does not echo a prompt's log-probabilities")
 
     def reference_logprobs(self, questions: Sequence[TokenQuery]) -> list[Floats]:
-        """Do that in the plainest way, for the other call to be checked against."""
+        """Score answers in the plainest way, so that `next_logprobs` can be checked against it."""
         return self.answer_logprobs(questions)
 
     @property
@@ -49,6 +49,7 @@ class Engine:
 
 
 def token_by_token(question: TokenQuery) -> list[TokenQuery]:
+    """Split a query for a whole answer into one query for each of its tokens."""
     prefix, answer = question
     return [(prefix + answer[:place], (token,)) for place, token in enumerate(answer)]
 
@@ -63,12 +64,14 @@ def in_slices(questions: Sequence[TokenQuery], most_tokens: int) -> list[TokenQu
 
 
 def regrouped(found: Iterable[Sequence[float]], questions: Sequence[TokenQuery]) -> list[Floats]:
-    """Join what `in_slices` split."""
+    """Join the scores of the slices that `in_slices` made, into one array for each query."""
     scores = np.fromiter(chain.from_iterable(found), dtype=np.float64)
     return np.split(scores, np.cumsum([len(tokens) for _, tokens in questions])[:-1])
 
 
 class TotalsEngine(Engine):
+    """An engine that gives only each answer's total score, as the harness's requests do."""
+
     gives_totals_only = True
 
     def __init__(self, totals: Callable[[Sequence[TokenQuery]], Sequence[float]]) -> None:

@@ -23,6 +23,8 @@ _PASSING_ERRORS = (408, 429, 500, 502, 503, 504)
 
 @dataclass
 class Client:
+    """Sends JSON requests to one server, and retries those that fail for a passing reason."""
+
     root: str
     """The address before /v1."""
     headers: Mapping[str, str] = field(default_factory=dict)
@@ -45,12 +47,13 @@ class Client:
             self._session.mount(scheme, HTTPAdapter(max_retries=retry, pool_maxsize=self.in_flight))
 
     def get(self, path: str) -> Any:
-        return self._send("GET", self.root + path, None)
+        return self._request_json("GET", self.root + path, None)
 
     def post(self, path: str, body: Mapping[str, Any]) -> Any:
-        return self._send("POST", path if "://" in path else self.root + path, body)
+        return self._request_json("POST", path if "://" in path else self.root + path, body)
 
     def each(self, work: Callable[[T], U], jobs: Sequence[T]) -> list[U]:
+        """Do jobs in parallel, `in_flight` at a time, and return their results in order."""
         pool = ThreadPoolExecutor(self.in_flight)
         try:
             return list(pool.map(work, jobs))
@@ -58,18 +61,18 @@ class Client:
             pool.shutdown(cancel_futures=True)  # after an error, the other jobs would wait in vain
 
     def optional(self, path: str, body: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """Ask for what only some servers tell, or only to some keys. Else return nothing."""
+        """Ask for what only some servers provide. Return an empty dict if it is refused."""
         reply = self._request("POST" if body else "GET", self.root + path, body)
         with suppress(ValueError):
             if reply.ok and isinstance(found := reply.json(), dict):
                 return found
         return {}
 
-    def _send(self, method: str, url: str, body: Mapping[str, Any] | None) -> Any:
+    def _request_json(self, method: str, url: str, body: Mapping[str, Any] | None) -> Any:
         reply = self._request(method, url, body)
         problem = f"HTTP {reply.status_code}: {reply.text[:200].strip()}" if not reply.ok else ""
         if reply.status_code in (*_PASSING_ERRORS, 401, 403):
-            raise self._lost(url, problem)
+            raise self._unreachable_error(url, problem)
         if reply.status_code in (404, 405):
             raise KprobeError(
                 f"{url} answers {problem}. Check the model's name, and base_url: under "
@@ -93,9 +96,9 @@ class Client:
         try:
             return retrying(send, method, url, json=body, timeout=self.timeout)
         except requests.RequestException as error:
-            raise self._lost(url, type(error).__name__) from error
+            raise self._unreachable_error(url, type(error).__name__) from error
 
-    def _lost(self, url: str, problem: str) -> KprobeError:
+    def _unreachable_error(self, url: str, problem: str) -> KprobeError:
         return KprobeError(
             f"No answer from {url} ({problem}). Check the server, its address and its key. "
             "With --use_cache, the same command goes on where this one stopped."

@@ -25,26 +25,27 @@ _JOINED_TOKENS = 16
 
 
 class CompletionsServer(Engine):
+    """Scores tokens through /v1/completions. `batch` is the most prompts in one request."""
+
     def __init__(self, client: Client, url: str, model: str, *, engine: str, batch: int) -> None:
-        """`batch` is the most prompts in a call, for a server that may not take many."""
         self._client, self._url, self._model = client, url, model
         self._batch = max(batch, _PROMPTS_PER_CALL) if engine.startswith("vllm") else batch
         self.settings = {"engine": engine}
 
     def next_logprobs(self, questions: Sequence[TokenQuery]) -> list[Floats]:
         slices = in_slices(questions, MOST_CHOSEN_TOKENS)
-        calls = list(self._calls(slices))
+        calls = list(self._batches(slices))
         self.requests_sent += len(slices)
-        replies = self._client.each(self._chosen, calls)
+        replies = self._client.each(self._score_chosen_tokens, calls)
         found = dict(zip(chain(*calls), chain(*replies), strict=True))
         return regrouped((found[question] for question in slices), questions)
 
     def answer_logprobs(self, questions: Sequence[TokenQuery]) -> list[Floats]:
         self.requests_sent += len(questions)
-        return list(chain(*self._client.each(self._echoed, list(chunked(questions, self._batch)))))
+        return list(chain(*self._client.each(self._echo, list(chunked(questions, self._batch)))))
 
-    def _calls(self, questions: Sequence[TokenQuery]) -> Iterator[list[TokenQuery]]:
-        """Bring long lists together with their like, and leave the others in their order."""
+    def _batches(self, questions: Sequence[TokenQuery]) -> Iterator[list[TokenQuery]]:
+        """Group queries into requests, so that those in one share their candidate tokens."""
         call: list[TokenQuery] = []
         tokens: set[int] = set()
         for question in sorted(questions, key=lambda q: q[1] if len(q[1]) > _JOINED_TOKENS else ()):
@@ -58,7 +59,7 @@ class CompletionsServer(Engine):
             tokens = joined
         yield call
 
-    def _chosen(self, call: Sequence[TokenQuery]) -> list[list[float]]:
+    def _score_chosen_tokens(self, call: Sequence[TokenQuery]) -> list[list[float]]:
         tokens = sorted({token for _, own in call for token in own})
         prompts = [prefix for prefix, _ in call]
         try:
@@ -72,7 +73,8 @@ class CompletionsServer(Engine):
                 "it ignores logprob_token_ids (vLLM has them from 0.26), or gives no numbers"
             ) from error
 
-    def _echoed(self, call: Sequence[TokenQuery]) -> list[Floats]:
+    def _echo(self, call: Sequence[TokenQuery]) -> list[Floats]:
+        """Score whole answers, by letting the server echo them with their log-probabilities."""
         try:
             replies = self._post([prefix + answer for prefix, answer in call], echo=True)
             found = []

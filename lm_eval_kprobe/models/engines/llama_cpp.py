@@ -50,6 +50,8 @@ class LlamaEncoder(TextEncoder):
 
 
 class LlamaServer(Engine):
+    """Scores tokens on llama-server, by forcing them or by listing the whole vocabulary."""
+
     def __init__(self, client: Client, vocabulary_size: int) -> None:
         properties = client.get("/props")
         self._client = replace(client, in_flight=properties["total_slots"])
@@ -64,25 +66,25 @@ class LlamaServer(Engine):
         ((self._any_word,),) = self.encoder.encode([ANCHOR])
 
     def next_logprobs(self, questions: Sequence[TokenQuery]) -> list[Floats]:
-        self._learn_pieces({token for _, tokens in questions for token in tokens})
+        self._record_valid_tokens({token for _, tokens in questions for token in tokens})
         self.requests_sent += sum(len(t) if self._can_force(t) else 1 for _, t in questions)
         # Each slot remembers its last prompt, so each gets a run of neighbours.
         runs = list(chunked(questions, math.ceil(len(questions) / self._client.in_flight)))
-        return list(chain(*self._client.each(lambda run: list(starmap(self._next, run)), runs)))
+        return list(chain(*self._client.each(lambda run: list(starmap(self._score, run)), runs)))
 
     def reference_logprobs(self, questions: Sequence[TokenQuery]) -> list[Floats]:
         return [
-            np.concatenate([self._from_all(*step) for step in token_by_token(question)])
+            np.concatenate([self._score_by_listing(*step) for step in token_by_token(question)])
             for question in questions
         ]
 
-    def _next(self, prefix: Tokens, tokens: Tokens) -> Floats:
+    def _score(self, prefix: Tokens, tokens: Tokens) -> Floats:
         if not self._can_force(tokens):
-            return self._from_all(prefix, tokens)
-        return np.array([self._complete(prefix, token, 1)["logprob"] for token in tokens])
+            return self._score_by_listing(prefix, tokens)
+        return np.array([self._force_token(prefix, token, 1)["logprob"] for token in tokens])
 
-    def _from_all(self, prefix: Tokens, tokens: Tokens) -> Floats:
-        entries = self._complete(prefix, self._any_word, self._vocabulary_size)["top_logprobs"]
+    def _score_by_listing(self, prefix: Tokens, tokens: Tokens) -> Floats:
+        entries = self._force_token(prefix, self._any_word, self._vocabulary_size)["top_logprobs"]
         scores = {entry["id"]: entry["logprob"] for entry in entries}
         if not scores.keys() >= set(tokens) or None in scores.values():
             raise BadReplyError("llama-server left out the scores of some tokens")
@@ -90,7 +92,7 @@ class LlamaServer(Engine):
             raise BadReplyError("llama-server's probabilities do not sum to 1")
         return np.array([scores[token] for token in tokens])
 
-    def _complete(self, prefix: Tokens, forced: int, listed: int) -> dict[str, Any]:
+    def _force_token(self, prefix: Tokens, forced: int, listed: int) -> dict[str, Any]:
         body = {
             "prompt": prefix,
             "n_predict": 1,
@@ -108,26 +110,25 @@ class LlamaServer(Engine):
     def _can_force(self, tokens: Tokens) -> bool:
         return len(tokens) <= _MOST_FORCED_TOKENS and all(self._is_text[t] for t in tokens)
 
-    def _learn_pieces(self, tokens: set[int]) -> None:
-        """A token that is only a part of a character cannot be forced."""
+    def _record_valid_tokens(self, tokens: set[int]) -> None:
+        """Record which tokens are valid UTF-8. Only those can be scored through `logit_bias`."""
         if new := sorted(tokens - self._is_text.keys()):
-            for entry in self._client.post("/tokenize", {"content": new, "with_pieces": True})[
-                "tokens"
-            ]:
+            pieces = self._client.post("/tokenize", {"content": new, "with_pieces": True})
+            for entry in pieces["tokens"]:
                 self._is_text[entry["id"]] = isinstance(entry["piece"], str)
 
 
 def llama_generator(client: Client, properties: Mapping[str, Any]) -> Generator:
-    """`properties` are llama-server's. Other servers of GGUF files have none, and get raw text."""
+    """Build the generator of a GGUF server. Only llama-server has `properties`, from /props."""
     if not properties:
-        return Generator(partial(_write, client))
+        return Generator(partial(_generate, client))
     encoder, template = LlamaEncoder(client), properties.get("chat_template")
 
     def as_turn(prompt: str) -> str:
         return encoder.render_chat([{"role": "user", "content": prompt}], {})
 
     return Generator(
-        partial(_write, replace(client, in_flight=properties["total_slots"])),
+        partial(_generate, replace(client, in_flight=properties["total_slots"])),
         as_turn=as_turn if template and not template.startswith(_STAND_IN_TEMPLATE) else None,
         count_tokens=lambda text: len(encoder.opening + encoder.encode_special(text)),
         window=properties["default_generation_settings"]["n_ctx"],
@@ -135,14 +136,13 @@ def llama_generator(client: Client, properties: Mapping[str, Any]) -> Generator:
     )
 
 
-def _write(client: Client, texts: Sequence[str], decoding: Decoding) -> list[Reply]:
+def _generate(client: Client, texts: Sequence[str], decoding: Decoding) -> list[Reply]:
     settings = {"max_tokens": decoding.max_tokens, "stop": decoding.stop}
     greedy = {"temperature": 0, "repeat_penalty": 1}
 
     def ask(text: str) -> Reply:
-        (choice,) = client.post("/v1/completions", {"prompt": text, **settings, **greedy})[
-            "choices"
-        ]
+        reply = client.post("/v1/completions", {"prompt": text, **settings, **greedy})
+        (choice,) = reply["choices"]
         return Reply(choice["text"], cut_off=choice["finish_reason"] == "length")
 
     return client.each(ask, texts)

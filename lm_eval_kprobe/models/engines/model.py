@@ -7,7 +7,7 @@ from itertools import chain, compress
 from operator import not_
 
 import numpy as np
-from more_itertools import chunked
+from more_itertools import chunked, split_into
 from transformers import PreTrainedModel
 
 from lm_eval_kprobe.common import KprobeError
@@ -29,7 +29,7 @@ _QUESTIONS_PER_CALL = 16_384
 
 
 class EngineModel(CausalModel):
-    """Asks node by node of the answers' tree, or answer by answer: whichever costs less."""
+    """A causal model that an engine runs. It scores token by token or whole answers, by cost."""
 
     keeps_context = True
 
@@ -62,9 +62,8 @@ class EngineModel(CausalModel):
         return own | super().settings()
 
     def lacks(self, capability: Capability) -> str | None:
-        return (
-            None if capability == "token_ranks" and self._is_greedy else super().lacks(capability)
-        )
+        can_rank = capability == "token_ranks" and self._is_greedy
+        return None if can_rank else super().lacks(capability)
 
     def ranks_first(self, gaps: Sequence[Gap]) -> list[Bools]:
         if self._is_greedy is None:
@@ -74,8 +73,7 @@ class EngineModel(CausalModel):
         ]
         found = self._is_greedy(list(chain.from_iterable(asked))) if asked else []
         self.requests_sent += len(found)
-        each = iter(found)
-        return [np.array([next(each) for _ in own]) for own in asked]
+        return list(map(np.array, split_into(found, map(len, asked))))
 
     def weights_hash(self) -> str | None:
         return None if self._module is None else checksum(self._module)
@@ -83,8 +81,8 @@ class EngineModel(CausalModel):
     def read(self, requests: Sequence[ScoreRequest]) -> list[Floats]:
         before = self._engine.requests_sent
         by_node = [self._is_cheaper_by_node(request) for request in requests]
-        nodes = iter(self._by_node(list(compress(requests, by_node))))
-        answers = iter(self._by_answer(list(compress(requests, map(not_, by_node)))))
+        nodes = iter(self._score_by_node(list(compress(requests, by_node))))
+        answers = iter(self._score_by_answer(list(compress(requests, map(not_, by_node)))))
         self.requests_sent += self._engine.requests_sent - before
         return [next(nodes if is_by_node else answers) for is_by_node in by_node]
 
@@ -98,36 +96,33 @@ class EngineModel(CausalModel):
         node = _REQUEST_COST + min(_UNCACHED_TOKENS, request.input_length)
         return context + len(np.unique(request.stems)) * node < by_answer
 
-    def _by_node(self, requests: Sequence[ScoreRequest]) -> list[Floats]:
+    def _score_by_node(self, requests: Sequence[ScoreRequest]) -> list[Floats]:
         wanted: defaultdict[Tokens, dict[int, float]] = defaultdict(dict)
         cells = []
         for request in requests:
             stems, spelled = request.stems.tolist(), request.answers.stem_tokens
             nodes = {stem: wanted[request.context + spelled[stem]] for stem in set(stems)}
-            cells.append(
-                own := list(
-                    zip(map(nodes.__getitem__, stems), request.targets.tolist(), strict=True)
-                )
-            )
+            own = list(zip(map(nodes.__getitem__, stems), request.targets.tolist(), strict=True))
+            cells.append(own)
             for node, token in own:
                 node[token] = math.nan
         # In order, so that an engine's prefix cache still holds what neighbours share.
         questions = [(prefix, tuple(sorted(wanted[prefix]))) for prefix in sorted(wanted)]
-        for (prefix, tokens), found in _in_calls(self._engine.next_logprobs, questions):
+        for (prefix, tokens), found in _ask_in_chunks(self._engine.next_logprobs, questions):
             wanted[prefix].update(zip(tokens, found.tolist(), strict=True))
         return [np.array([node[token] for node, token in own]) for own in cells]
 
-    def _by_answer(self, requests: Sequence[ScoreRequest]) -> list[Floats]:
+    def _score_by_answer(self, requests: Sequence[ScoreRequest]) -> list[Floats]:
         pairs = [[(r.context, answer) for answer in r.answers.answers] for r in requests]
         questions = sorted(set(chain.from_iterable(pairs)))
-        found = dict(_in_calls(self._engine.answer_logprobs, questions))
+        found = dict(_ask_in_chunks(self._engine.answer_logprobs, questions))
         return [
             np.concatenate([found[pair] for pair in own])[request.places]
             for request, own in zip(requests, pairs, strict=True)
         ]
 
 
-def _in_calls(
+def _ask_in_chunks(
     call: Callable[[Sequence[TokenQuery]], list[Floats]], questions: Sequence[TokenQuery]
 ) -> Iterator[tuple[TokenQuery, Floats]]:
     for part in chunked(questions, _QUESTIONS_PER_CALL):

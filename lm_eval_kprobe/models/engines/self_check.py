@@ -56,6 +56,7 @@ def has_fast_call(engine: Engine, encoder: TextEncoder, name: str) -> bool:
 
 
 def require_log_probabilities(totals: Sequence[float]) -> None:
+    """Raise an error if an engine's scores are all zero, or any is positive."""
     if not any(totals):
         raise BadReplyError("every score is 0, as from a server that ignores `echo`")
     require_no_positive(np.array(totals))
@@ -67,6 +68,7 @@ def require_no_positive(scores: Floats) -> None:
 
 
 def without_scores(name: str, reason: Exception) -> KprobeError:
+    """Build the error for an engine that gives no usable log-probabilities."""
     return KprobeError(
         f"{name} cannot score texts: {reason}. A server must be vLLM or llama-server, or answer "
         "`echo` with the prompt's `logprobs`. Without that, only kprobex_generate can run."

@@ -53,10 +53,10 @@ class TextRequestModel(Model):
         self._window = window
 
     def score_answers(self, gaps: Sequence[Gap]) -> list[Scores]:
-        planned = [self._plan(gap) for gap in gaps]
+        planned = [self._requests_for(gap) for gap in gaps]
         for gap, (_, _, length) in zip(gaps, planned, strict=True):
             self._require_window(gap.before, length)
-        totals = self._ask([pairs for pairs, _, _ in planned])
+        totals = self._score([pairs for pairs, _, _ in planned])
         return [
             checked(gap.before, gap_totals, None if counts is None else np.array(counts))
             for gap, gap_totals, (_, counts, _) in zip(gaps, totals, planned, strict=True)
@@ -65,25 +65,25 @@ class TextRequestModel(Model):
     def score_sentences(self, sentences: Sequence[Sentence], pll: Pll = "original") -> list[Scores]:
         """Score each prefix from the start; a piece's score is the step between two of them."""
         counts = [self._piece_lengths(sentence) for sentence in sentences]
-        totals = self._ask([[("", text) for text in s.prefixes() if text] for s in sentences])
+        totals = self._score([[("", text) for text in s.prefixes() if text] for s in sentences])
         return [
             checked(sentence.text, np.diff(sums, prepend=[] if sentence.given else [0.0]), lengths)
             for sentence, sums, lengths in zip(sentences, totals, counts, strict=True)
         ]
 
     def fits(self, gap: Gap) -> bool:
-        return self._window is None or self._plan(gap)[2] <= self._window
+        return self._window is None or self._requests_for(gap)[2] <= self._window
 
     def settings(self) -> dict[str, str]:
         return {"scorer": "harness", "window": str(self._window), **super().settings()}
 
-    def _plan(self, gap: Gap) -> tuple[list[ContextAndAnswer], list[int] | None, int]:
+    def _requests_for(self, gap: Gap) -> tuple[list[ContextAndAnswer], list[int] | None, int]:
         """Return the gap's requests, its answers' token counts and its longest input."""
         text, space = split_trailing_space(gap.before)
         if self.encoder is None:
             # Without a space between them, any answer may share a token with the last word.
             cut = len(text) if space else len(text[: text.rfind(" ") + 1].rstrip())
-            return _pairs(gap, cut), None, 0
+            return _pairs_cut_at(gap, cut), None, 0
         start, *wholes = self.encoder.encode([text, *(gap.before + a for a in gap.answers)])
         cut = len(text)
         # The harness misreads a token that spans the join, so move the join in front of it.
@@ -93,7 +93,7 @@ class TextRequestModel(Model):
         counts = [len(whole) - len(start) for whole in wholes]
         require_tokens(f"{gap.before}[answer]", min(counts))
         opening = max(len(self.encoder.opening), 0 if text else 1)
-        return _pairs(gap, cut), counts, opening + max(map(len, wholes)) - 1
+        return _pairs_cut_at(gap, cut), counts, opening + max(map(len, wholes)) - 1
 
     def _piece_lengths(self, sentence: Sentence) -> Ints | None:
         if self.encoder is None:
@@ -107,7 +107,7 @@ class TextRequestModel(Model):
         if self._window is not None and length > self._window:
             raise too_long(text, length, self._window)
 
-    def _ask(self, groups: Sequence[Sequence[ContextAndAnswer]]) -> list[Floats]:
+    def _score(self, groups: Sequence[Sequence[ContextAndAnswer]]) -> list[Floats]:
         distinct = list(dict.fromkeys(pair for group in groups for pair in group))
         for pair in distinct:
             require_plain_text("".join(pair), self._special_tokens)
@@ -115,17 +115,13 @@ class TextRequestModel(Model):
         for chunk in chunked(distinct, _REQUESTS_PER_CALL):
             answers.update(zip(chunk, self._loglikelihood(chunk), strict=True))
         if distinct and not self.requests_sent:
-            self._check(list(answers.values()))
+            try:  # a run's first texts show whether the backend's scores are real
+                require_log_probabilities(list(answers.values()))
+            except BadReplyError as error:
+                raise without_scores(self.name, error) from error
         self.requests_sent += len(distinct)
         return [np.array([answers[pair] for pair in group], dtype=np.float64) for group in groups]
 
-    def _check(self, totals: Sequence[float]) -> None:
-        """A run's first texts, which identify the model, show whether its scores are real."""
-        try:
-            require_log_probabilities(totals)
-        except BadReplyError as error:
-            raise without_scores(self.name, error) from error
 
-
-def _pairs(gap: Gap, cut: int) -> list[ContextAndAnswer]:
+def _pairs_cut_at(gap: Gap, cut: int) -> list[ContextAndAnswer]:
     return [(gap.before[:cut], gap.before[cut:] + answer) for answer in gap.answers]

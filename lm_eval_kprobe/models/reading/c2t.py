@@ -38,7 +38,7 @@ class Matched:
 
 
 class KnowledgeLayers(nn.Module):
-    """Gives what is added to the reader's start and end logits. At first that is nothing."""
+    """Layers that add to a reader's start and end logits. Before training they add zero."""
 
     def __init__(self, reader: PreTrainedModel, tokenizer: Any, triples: Sequence[Triple]) -> None:
         super().__init__()
@@ -71,11 +71,12 @@ class KnowledgeLayers(nn.Module):
         self.to(table.device)
 
     def match(self, passage: Passage) -> Matched:
+        """Find the triples whose words occur in a question and its passage."""
         found = self.index.within(passage.question, passage.text)
         return Matched(found[:_MOST_TRIPLES], len(found[_MOST_TRIPLES:]))
 
     def forward(self, states: Tensor, triples: Sequence[Sequence[Triple]]) -> Tensor:
-        """Take the encoder's output for windows of one length, and each window's triples."""
+        """Compute what is added to the logits of some equally long windows."""
         memory = pad_sequence([self._memory(own) for own in triples], batch_first=True)
         sizes = torch.tensor([1 + len(own) for own in triples])
         is_there = (torch.arange(memory.shape[1]) < sizes[:, None, None]).to(memory.device)
@@ -114,6 +115,7 @@ class KnowledgeLayers(nn.Module):
 
     @classmethod
     def saved_with(cls, reader: PreTrainedModel, tokenizer: Any) -> Self | None:
+        """Load the layers that were saved with a reader, or return None if it has none."""
         if (version := getattr(reader.config, _MARK, None)) is None:
             return None
         name = reader.config.name_or_path

@@ -13,21 +13,13 @@ from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedModel
 
 from lm_eval_kprobe.common import KprobeError
-from lm_eval_kprobe.models.base import Capability, Model, Origin
+from lm_eval_kprobe.models.base import Capability, Origin
 from lm_eval_kprobe.models.local.checksum import checksum
 from lm_eval_kprobe.models.local.forward import input_device
 from lm_eval_kprobe.models.local.network import evaluating
-from lm_eval_kprobe.models.queries import (
-    Extract,
-    Gap,
-    Passage,
-    Pll,
-    Scores,
-    Sentence,
-    Span,
-    checked,
-)
+from lm_eval_kprobe.models.queries import Extract, Gap, Passage, Span, checked
 from lm_eval_kprobe.models.reading.c2t import KnowledgeLayers
+from lm_eval_kprobe.models.text_only import ModelWithoutScores
 
 WINDOW_TOKENS = 384
 _OVERLAP = 128
@@ -61,35 +53,10 @@ class Window:
         return (inside[0], inside[-1]) if inside else (0, 0)
 
 
-def cut_windows(tokenizer: Any, passage: Passage, size: int) -> list[Window]:
-    """Return none if the question leaves too little room, or the passage has no tokens."""
-    pair = tokenizer(
-        passage.question,
-        passage.text,
-        return_offsets_mapping=True,
-        return_attention_mask=False,
-        split_special_tokens=True,
-        verbose=False,
-    )
-    offsets = pair.pop("offset_mapping")
-    own = [place for place, part in enumerate(pair.sequence_ids()) if part == 1]
-    room = size - (len(offsets) - len(own))
-    if not own or room < min(len(own), 2 * _LONGEST_ANSWER):
-        return []
-    first, last, windows = own[0], own[-1] + 1, []
-    for start in range(first, last, room - min(_OVERLAP, room // 2)):
-        end = min(start + room, last)
-        inputs = {name: ids[:first] + ids[start:end] + ids[last:] for name, ids in pair.items()}
-        windows.append(Window(inputs, first, offsets[start:end]))
-        if end == last:
-            break
-    return windows
-
-
 def best_extract(
     passage: Passage, windows: Sequence[Window], logits: Sequence[NDArray[np.float32]]
 ) -> Extract:
-    """`logits` has, for each window, a start and an end logit for each of its `places`."""
+    """Choose the likeliest answer from each window's start and end logits at its `places`."""
     spans, no_answers = [], []
     for window, own in zip(windows, logits, strict=True):
         starts, ends = own[1:].T
@@ -109,19 +76,23 @@ def best_extract(
 
 
 def is_reader(config: PretrainedConfig) -> bool:
+    """Tell whether a checkpoint has a question-answering head."""
     return any(name.endswith("ForQuestionAnswering") for name in config.architectures or ())
 
 
 @dataclass(frozen=True)
 class Encoded:
-    """Both have a line for each token of a window."""
+    """A reader's last hidden states and its start and end logits, for each token of a window."""
 
     states: Tensor
     logits: Tensor
 
 
-class ReaderModel(Model):
+class ReaderModel(ModelWithoutScores):
+    """A question-answering checkpoint, which marks its answer in a passage."""
+
     kind = "reader"
+    module: PreTrainedModel
 
     def __init__(
         self,
@@ -144,7 +115,28 @@ class ReaderModel(Model):
         self._tokens_per_pass = tokens_per_pass
 
     def windows(self, passage: Passage) -> list[Window]:
-        return cut_windows(self.tokenizer, passage, self._window)
+        """Cut a passage into overlapping windows. None fit if the question is too long."""
+        pair = self.tokenizer(
+            passage.question,
+            passage.text,
+            return_offsets_mapping=True,
+            return_attention_mask=False,
+            split_special_tokens=True,
+            verbose=False,
+        )
+        offsets = pair.pop("offset_mapping")
+        own = [place for place, part in enumerate(pair.sequence_ids()) if part == 1]
+        room = self._window - (len(offsets) - len(own))
+        if not own or room < min(len(own), 2 * _LONGEST_ANSWER):
+            return []
+        first, last, windows = own[0], own[-1] + 1, []
+        for start in range(first, last, room - min(_OVERLAP, room // 2)):
+            end = min(start + room, last)
+            inputs = {name: ids[:first] + ids[start:end] + ids[last:] for name, ids in pair.items()}
+            windows.append(Window(inputs, first, offsets[start:end]))
+            if end == last:
+                break
+        return windows
 
     @torch.no_grad()
     def extract(self, passages: Sequence[Passage]) -> list[Extract]:
@@ -171,7 +163,7 @@ class ReaderModel(Model):
         return extracts
 
     def encode(self, windows: Sequence[Window]) -> Iterator[Encoded]:
-        """Run the checkpoint itself. Windows of like length should stand together."""
+        """Run the checkpoint on windows, which should be sorted by length."""
         longest = max(map(len, windows), default=1)
         for batch in chunked(windows, max(1, self._tokens_per_pass // longest)):
             inputs = self.tokenizer.pad(
@@ -199,25 +191,11 @@ class ReaderModel(Model):
             "or use the language model that it was tuned from."
         )
 
-    def score_answers(self, gaps: Sequence[Gap]) -> list[Scores]:
-        raise self.refusal("scores", "This call")
-
-    def score_sentences(self, sentences: Sequence[Sentence], pll: Pll = "original") -> list[Scores]:
-        raise self.refusal("scores", "This call")
-
     def fits(self, gap: Gap) -> bool:
         raise self.refusal("scores", "This call")
 
     def settings(self) -> dict[str, str]:
-        dtype = str(self.module.dtype).removeprefix("torch.")
-        return super().settings() | {
-            "scorer": "reader",
-            "window": str(self._window),
-            "dtype": dtype,
-        }
+        return super().settings() | {"scorer": "reader", "window": str(self._window)}
 
     def weights_hash(self) -> str:
         return checksum(self.module) + (self.knowledge.content_hash() if self.knowledge else "")
-
-    def parameters(self) -> int:
-        return int(self.module.num_parameters())

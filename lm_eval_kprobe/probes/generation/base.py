@@ -4,10 +4,11 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from more_itertools import split_into
 from pydantic import Field, StrictBool
 
 from lm_eval_kprobe.common import KprobeError, shipped_folder
@@ -27,6 +28,8 @@ _TELLING_REPLIES = 4
 
 
 class ReplyOptions(Options):
+    """The options of the tasks that are answered in words."""
+
     # These two suit the asking to a model, so they are stored with it and not in the signature.
     # A reasoning model that needs more tokens is then still compared with the others.
     chat: StrictBool | None = Field(None, exclude=True)
@@ -44,38 +47,41 @@ class Questions:
 
 
 class ReplyProbe(Probe[RecordT]):
-    """Words each item's questions, and judges the first line of each reply."""
+    """A probe that lets the model answer in words, and judges the first line of each reply."""
 
     needs: tuple[Capability, ...] = ("generation",)
     batch_size = 128
     options: ReplyOptions
 
     @abstractmethod
-    def questions(self, model: Model, item: Item[RecordT]) -> Questions: ...
+    def questions(self, model: Model, item: Item[RecordT]) -> Questions:
+        """Build the prompts of one item."""
 
     @abstractmethod
-    def judge(self, item: Item[RecordT], lines: Sequence[str]) -> Outcome: ...
+    def judge(self, item: Item[RecordT], lines: Sequence[str]) -> Outcome:
+        """Score one item from the answer line of each of its replies."""
 
-    def asks_in_words(self, model: Model) -> bool:
-        """False for a model that the probe has another way to ask."""
-        return True
+    def decoding(self, model: Model) -> Decoding | None:
+        return self._decoding(model)
 
-    def decoding(self, model: Model) -> Decoding:
+    def _decoding(self, model: Model) -> Decoding:
         return model.generator.for_answers(self.options.max_tokens, self.options.chat)
 
     def check(self, model: Model) -> None:
         self.decoding(model)
 
     def describe_cost(self, model: Model, items: Sequence[Item[RecordT]]) -> str:
-        writer, decoding = model.generator, self.decoding(model)
-        count = writer.count_tokens or (lambda text: len(text) // _CHARACTERS_PER_TOKEN)
+        if not (decoding := self.decoding(model)):
+            return super().describe_cost(model, items)
+        generator = model.generator
+        count = generator.count_tokens or (lambda text: len(text) // _CHARACTERS_PER_TOKEN)
         lengths = [
-            count(writer.as_sent(prompt, decoding))
+            count(generator.as_sent(prompt, decoding))
             for item in items
             for prompt in self.questions(model, item).prompts
         ]
         return (
-            f"{len(lengths):,} requests, with {'' if writer.count_tokens else 'roughly '}"
+            f"{len(lengths):,} requests, with {'' if generator.count_tokens else 'roughly '}"
             f"{sum(lengths):,} tokens to read and up to {len(lengths) * decoding.max_tokens:,} "
             "to write"
         )
@@ -85,25 +91,22 @@ class ReplyProbe(Probe[RecordT]):
         prompts = [prompt for questions in asked for prompt in questions.prompts]
         for prompt in prompts:
             model.generator.require_plain_text(prompt)
-        replies = iter(model.generator.write(prompts, self.decoding(model)))
-        return [
-            self._outcome(item, questions, list(islice(replies, len(questions.prompts))))
-            for item, questions in zip(items, asked, strict=True)
-        ]
+        replies = model.generator.write(prompts, self._decoding(model))
+        by_item = split_into(replies, [len(questions.prompts) for questions in asked])
+        return list(map(self._outcome, items, asked, by_item))
 
     def finish(self, outcomes: list[Outcome]) -> tuple[list[Outcome], Fit]:
         counts = sum((Counter(outcome.counts) for outcome in outcomes), Counter[str]())
         replies = sum(len(outcome.details.get("replies", ())) for outcome in outcomes)
         if counts["empty"] == replies >= _TELLING_REPLIES:
-            raise self._no_answers(replies, were_cut=bool(counts["cut_off"]))
+            raise self._no_answers_error(replies, were_cut=bool(counts["cut_off"]))
         return outcomes, Fit()
 
     def require_answers(self, replies: Sequence[Reply]) -> None:
-        """Given a first few replies, stop before a whole run of empty ones is paid for."""
         if not any(answer_line(reply)[0] for reply in replies):
-            raise self._no_answers(len(replies), were_cut=any(r.cut_off for r in replies))
+            raise self._no_answers_error(len(replies), were_cut=any(r.cut_off for r in replies))
 
-    def _no_answers(self, replies: int, *, were_cut: bool) -> KprobeError:
+    def _no_answers_error(self, replies: int, *, were_cut: bool) -> KprobeError:
         likely = "The model spent" if were_cut else "A reasoning model may spend"
         other = "" if were_cut else " Or the option chat does not suit this model."
         return KprobeError(
@@ -125,7 +128,7 @@ class ReplyProbe(Probe[RecordT]):
 
 
 def load_template(inputs: Inputs, own: Path | None, shipped: str, **marks: object) -> Template:
-    """Refuse a template that does not print each of the variables whose value is a text."""
+    """Load the user's template or the shipped one, and check that it prints the text `marks`."""
     file = inputs.open("template", own or shipped_folder("templates") / "generation" / shipped)
     text = (template := Template(file.text, file.name)).render(**marks)
     for variable, mark in marks.items():
@@ -134,32 +137,30 @@ def load_template(inputs: Inputs, own: Path | None, shipped: str, **marks: objec
     return template
 
 
-def _like(ranked: Sequence[Metric], name: str, **changes: Any) -> Metric:
+def _variant(ranked: Sequence[Metric], name: str, **changes: Any) -> Metric:
     return replace(next(metric for metric in ranked if metric.name == name), **changes)
 
 
 FACTS = (
     *standard.fact_accuracy(
-        _like(standard.LAMA, "acc", description="How often the reply is the right answer.")
+        _variant(standard.LAMA, "acc", description="How often the reply is the right answer.")
     ),
-    _like(standard.LAMA, "acc_macro"),
-    _like(standard.LAMA, "acc_filtered"),
+    _variant(standard.LAMA, "acc_macro"),
+    _variant(standard.LAMA, "acc_filtered"),
 )
 
 # Among all that a model could write, guessing never finds the new answer.
-EDITS = tuple(
-    _like(standard.EDITED, name, chance=chance, **({"description": text} if text else {}))
-    for name, chance, text in [
-        ("es", 0.0, "How often the reply is the new answer."),
-        ("ps", 0.0, "How often the reply to a reworded question is the new answer."),
-        ("ns", None, "How often the reply for another, similar subject is not the new answer."),
-        ("score", 0.0, ""),
-    ]
+_edit = partial(_variant, standard.EDITED, chance=0.0)
+EDITS = (
+    _edit("es", description="How often the reply is the new answer."),
+    _edit("ps", description="How often the reply to a reworded question is the new answer."),
+    _edit("ns", description="How often similar subjects do not get the new answer.", chance=None),
+    _edit("score"),
 )
 
 # A question is right only if both of its orders are.
 DUAL = (
-    _like(standard.DUAL, "acc", chance=1 / 4),
-    _like(standard.DUAL, "acc_dual", chance=1 / 4),
-    _like(standard.DUAL, "acc_both", chance=1 / 16),
+    _variant(standard.DUAL, "acc", chance=1 / 4),
+    _variant(standard.DUAL, "acc_dual", chance=1 / 4),
+    _variant(standard.DUAL, "acc_both", chance=1 / 16),
 )

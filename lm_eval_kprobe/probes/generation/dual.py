@@ -6,7 +6,6 @@ from typing import get_args
 
 from more_itertools import interleave_longest
 
-from lm_eval_kprobe.data.choices import Choice
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.probes.base import Item, Setup
@@ -34,10 +33,12 @@ _UNDECIDED = re.compile(
 
 
 class GeneratedDualOptions(ReplyOptions, DualOptions):
-    pass
+    """The options of `kprobex_generate_dual`."""
 
 
 class GeneratedDual(ReplyProbe[DualPair]):
+    """Asks which of two sentences makes sense, in both orders, before and after a small change."""
+
     options_type = GeneratedDualOptions
     metrics = DUAL
     batch_size = 32
@@ -59,11 +60,11 @@ class GeneratedDual(ReplyProbe[DualPair]):
         self.items = list(interleave_longest(*by_kind))
 
     def questions(self, model: Model, item: Item[DualPair]) -> Questions:
-        orders = [order for half in item.record for order in _orders(half)]
+        orders = _in_both_orders(item.record)
         return Questions([self._template.render(a=a, b=b).strip() for a, b in orders])
 
     def judge(self, item: Item[DualPair], lines: Sequence[str]) -> Outcome:
-        orders = [order for half in item.record for order in _orders(half)]
+        orders = _in_both_orders(item.record)
         chosen = [chosen_sentence(*pair) for pair in zip(lines, orders, strict=True)]
         halves = [chosen[:2], chosen[2:]]
         predictions = [one if one == other else None for one, other in halves]
@@ -102,5 +103,5 @@ def chosen_sentence(line: str, sentences: Sequence[str]) -> str | None:
     )
 
 
-def _orders(choice: Choice) -> list[Sequence[str]]:
-    return [choice.sentences, choice.sentences[::-1]]
+def _in_both_orders(pair: DualPair) -> list[Sequence[str]]:
+    return [order for half in pair for order in (half.sentences, half.sentences[::-1])]

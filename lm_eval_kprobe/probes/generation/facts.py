@@ -33,6 +33,8 @@ class GeneratedFactOptions(ReplyOptions, RelationOptions):
 
 
 class GeneratedFacts(ReplyProbe[Fact]):
+    """Asks for the missing object of each fact, after five examples of its relation."""
+
     options_type = GeneratedFactOptions
     metrics = FACTS
 
@@ -56,7 +58,7 @@ class GeneratedFacts(ReplyProbe[Fact]):
         self.counts = inputs.counts()
         self._relations = {relation.name: relation for relation in relations}
         self._matcher = cache(self._build_matcher)
-        self._pool = cache(self._build_pool)
+        self._pool = cache(self._example_pool)
         by_relation = (
             first(hash_order(as_items(r, r.test), lambda item: item.id), options.test_facts)
             for r in relations
@@ -99,7 +101,7 @@ class GeneratedFacts(ReplyProbe[Fact]):
     def _build_matcher(self, name: str) -> Matcher:
         return Matcher(self._relations[name].objects, self._relations[name].aliases)
 
-    def _build_pool(self, name: str) -> list[Item[Fact]]:
-        """Where there are no training facts, the other tested ones serve as examples."""
+    def _example_pool(self, name: str) -> list[Item[Fact]]:
+        """Return the facts to draw examples from: the training facts, or else the tested ones."""
         relation = self._relations[name]
         return hash_order(as_items(relation, relation.train or relation.test), lambda i: i.id)

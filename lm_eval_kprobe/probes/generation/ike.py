@@ -26,6 +26,8 @@ class GeneratedIkeOptions(ReplyOptions, CaseOptions, IkeOptions):
 
 
 class GeneratedIke(ReplyProbe[EditRecord]):
+    """Puts a new fact into the prompt, and checks for which subjects the model then writes it."""
+
     options_type = GeneratedIkeOptions
     fixed_editor = "ike"
     batch_size = 8
@@ -48,7 +50,7 @@ class GeneratedIke(ReplyProbe[EditRecord]):
     def questions(self, model: Model, item: Item[EditRecord]) -> Questions:
         gaps = [Gap(text, ()) for text in item.record.prompts()]
         edit = Edit(item.record, [NewFact.of(item.record)], gaps)
-        with self._editor.applied(_WithRoomToReply(model, self.decoding(model)), edit) as edited:
+        with self._editor.applied(_WithRoomToReply(model, self._decoding(model)), edit) as edited:
             prompts = [edited.in_context(gap).before for gap in gaps]
         return Questions(prompts, edited.counts, edited.details)
 

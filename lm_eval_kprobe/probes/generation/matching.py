@@ -60,6 +60,7 @@ def answer_line(reply: Reply) -> tuple[str, bool]:
 
 
 def abstains(line: str) -> bool:
+    """Tell whether a line says "I don't know" or the like."""
     return bool(_ABSTENTION.match(" ".join(words(line))))
 
 
@@ -96,21 +97,21 @@ class Matcher:
         self._all = map_reduce(others, lambda pair: words(pair[0])) | self._own
 
     def read(self, line: str, blank: Blank) -> Reading:
-        said = _without(words(blank.before), words(line))
+        said = _without_prefix(words(blank.before), words(line))
         if subject := words(blank.subject):
-            said = _without((*subject, "is"), said)
+            said = _without_prefix((*subject, "is"), said)
         name, length = self._longest_name(said, line)
         # To begin with "Suzuki Hayabusa" is not to say that Suzuki makes it.
         if name is None or (length < len(subject) and said[: len(subject)] == subject):
             return Reading(None)
-        rest = _without(words(blank.after), said[length:])
+        rest = _without_prefix(words(blank.after), said[length:])
         # Not by aliases, among which are everyday words, such as "can" for Canada.
         spans = (rest[start:end] for start, end in combinations(range(len(rest) + 1), 2))
         others = {other for span in spans for _, other in self._own.get(span, ())} - {name}
         return Reading(name, frozenset(others))
 
     def _longest_name(self, said: Words, line: str) -> tuple[str | None, int]:
-        """So "New York City" is not taken for "New York"."""
+        """Find the longest candidate that the words begin with, and its number of words."""
         for length in range(len(said), -1, -1):
             found = self._all.get(said[:length], [])
             if not length or len({name for _, name in found}) > 1:
@@ -125,7 +126,7 @@ def mentions(line: str, name: str, blank: Blank) -> bool:
     return contains(words(line), words(name)) and not contains(words(blank.before), words(name))
 
 
-def _without(start: Words, said: Words) -> Words:
+def _without_prefix(start: Words, said: Words) -> Words:
     return said[len(start) :] if said[: len(start)] == start else said
 
 

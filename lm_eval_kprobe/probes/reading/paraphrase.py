@@ -33,6 +33,8 @@ class ParaphraseOptions(SquadOptions, FileOptions):
 
 
 class ParaphrasedSquad(Squad):
+    """Asks each hard question in several wordings, and scores the answer that is surest."""
+
     options_type = ParaphraseOptions
 
     def __init__(self, setup: SquadSetup, options: ParaphraseOptions, inputs: Inputs) -> None:

@@ -5,17 +5,17 @@ import string
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
-from more_itertools import map_reduce
+from more_itertools import map_reduce, split_into
 
 from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.ordering import hash_order, in_proportion
 from lm_eval_kprobe.data.squad import Question, open_questions, read_questions
 from lm_eval_kprobe.models.base import Model
+from lm_eval_kprobe.models.generation import Decoding
 from lm_eval_kprobe.models.queries import Extract, Floats, Passage
 from lm_eval_kprobe.probes.base import Fit, Item, Setup
 from lm_eval_kprobe.probes.generation.base import Questions, ReplyOptions, ReplyProbe, load_template
@@ -36,6 +36,7 @@ _REFUSAL = re.compile(
 
 
 def normalised(text: str) -> tuple[str, ...]:
+    """Split a text into words as SQuAD's script does: no case, punctuation or articles."""
     return tuple(_ARTICLE.sub(" ", text.lower().translate(_NO_PUNCTUATION)).split())
 
 
@@ -76,6 +77,7 @@ def similarities(questions: Sequence[Question]) -> Floats:
 
 
 def bin_of(cosine: float) -> str:
+    """Name the range of similarities that a cosine falls in, such as "0.1-0.2"."""
     tenths = min(int(10 * cosine), _LAST_BIN)
     return f"{tenths / 10}-{1.0 if tenths == _LAST_BIN else (tenths + 1) / 10}"
 
@@ -100,7 +102,7 @@ class RatedQuestion:
 
 
 class Squad(ReplyProbe[RatedQuestion]):
-    """A reader marks its answer, and any other model is asked to copy it out."""
+    """Asks questions on passages. A reader marks its answer, and any other model writes it."""
 
     setup_type = SquadSetup
     options_type = SquadOptions
@@ -123,7 +125,7 @@ class Squad(ReplyProbe[RatedQuestion]):
                 f"{file.name} has {len(odd):,} questions without an answer, such as {odd[0]!r}, "
                 "and this task lets no model say so. Use kprobex_squad2."
             )
-        if absent := [q.id for q in questions if q.answers and not _has_its_answer(q)]:
+        if absent := [q.id for q in questions if q.answers and not _passage_holds_answer(q)]:
             log.warning(
                 "%s: %d questions have an answer that is not in their passage, such as %r. They "
                 "are tested, and a reader cannot get them right.",
@@ -137,24 +139,27 @@ class Squad(ReplyProbe[RatedQuestion]):
         self.items = in_proportion(strata[key] for key in sorted(strata))
         self.metrics = standard.SQUAD2 if self._may_lack_answer else standard.SQUAD1
 
-    def asks_in_words(self, model: Model) -> bool:
-        return bool(model.lacks("reading"))
+    @property
+    def only_generates(self) -> bool:
+        return True
+
+    def decoding(self, model: Model) -> Decoding | None:
+        return self._decoding(model) if model.lacks("reading") else None
 
     def check(self, model: Model) -> None:
-        if self.asks_in_words(model):
-            if model.lacks("generation"):
-                raise KprobeError(
-                    f"This {model.kind} model can neither mark an answer in a passage nor write "
-                    "one. Use a question-answering checkpoint under --model kprobe, or a model "
-                    "that generates."
-                )
-            super().check(model)
+        if model.lacks("reading") and model.lacks("generation"):
+            raise KprobeError(
+                f"This {model.kind} model can neither mark an answer in a passage nor write "
+                "one. Use a question-answering checkpoint under --model kprobe, or a model "
+                "that generates."
+            )
+        super().check(model)
 
     def cost(self, item: Item[RatedQuestion], model: Model) -> int:
         return len(self._wordings(item))
 
     def score(self, model: Model, items: Sequence[Item[RatedQuestion]], fit: Fit) -> list[Outcome]:
-        if self.asks_in_words(model):
+        if model.lacks("reading"):
             return super().score(model, items, fit)
         asked = [
             [
@@ -163,18 +168,15 @@ class Squad(ReplyProbe[RatedQuestion]):
             ]
             for item in items
         ]
-        extracts = iter(model.extract([passage for own in asked for passage in own]))
-        return [
-            self._outcome_of(item, list(islice(extracts, len(own))))
-            for item, own in zip(items, asked, strict=True)
-        ]
+        extracts = model.extract([passage for own in asked for passage in own])
+        return list(map(self._outcome_of, items, split_into(extracts, map(len, asked))))
 
     def questions(self, model: Model, item: Item[RatedQuestion]) -> Questions:
         shared = {"passage": item.record.question.passage, "may_lack_answer": self._may_lack_answer}
         prompts = [
             self._template.render(question=q, **shared).strip() for q in self._wordings(item)
         ]
-        fit = all(model.generator.fits(prompt, self.decoding(model)) for prompt in prompts)
+        fit = all(model.generator.fits(prompt, self._decoding(model)) for prompt in prompts)
         return Questions(prompts if fit else [])
 
     def judge(self, item: Item[RatedQuestion], lines: Sequence[str]) -> Outcome:
@@ -215,7 +217,7 @@ def _item(rated: RatedQuestion) -> Item[RatedQuestion]:
     return Item(question.id, bin_of(rated.cosine), question.text, gold, rated)
 
 
-def _has_its_answer(question: Question) -> bool:
+def _passage_holds_answer(question: Question) -> bool:
     passage = "".join(question.passage.lower().split())
     return any("".join(answer.text.lower().split()) in passage for answer in question.answers)
 
