@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 class Registry(Generic[T]):
-    """One kind of plugin. A class is imported when it is first asked for."""
+    """Finds the classes of one kind of plugin by name. Each is imported on first use."""
 
     def __init__(self, kind: str, base: Any, built_in: Mapping[str, type[T] | str]) -> None:
         self._kind, self._base, self._built_in = kind, base, built_in
@@ -36,12 +36,12 @@ class Registry(Generic[T]):
     def add(self, plugin: type[T]) -> str:
         """Make a class known that may not be importable, as in a notebook. Return its name."""
         name = f"{plugin.__module__}:{plugin.__qualname__}"
-        self._found[name] = self._checked(plugin, name)
+        self._found[name] = self._require_valid(plugin, name)
         self._added.add(name)
         return name
 
     def known(self) -> list[type[T]]:
-        """Return ours, the installed ones and those used so far. A broken one is named, once."""
+        """Return the built-in plugins, the installed ones and those used. Warn of broken ones."""
         for name, entries in self._installed.items():
             if name in self._built_in:
                 warn_once(f"{_label(entries[0])} is ignored: our own {self._kind} has that name.")
@@ -58,7 +58,7 @@ class Registry(Generic[T]):
     def _find(self, name: str) -> type[T]:
         if ours := self._built_in.get(name):
             plugin = EntryPoint(name, ours, self._group).load() if isinstance(ours, str) else ours
-            return self._checked(plugin, name)
+            return self._require_valid(plugin, name)
         if ":" in name:
             with importable(Path.cwd()):
                 return self._load(EntryPoint(name, name, self._group).load, repr(name))
@@ -85,9 +85,9 @@ class Registry(Generic[T]):
                 f"The {self._kind} {label} cannot be loaded ({type(error).__name__}: "
                 f"{first_line(error)}). Correct or uninstall it."
             ) from error
-        return self._checked(plugin, label)
+        return self._require_valid(plugin, label)
 
-    def _checked(self, plugin: object, label: str) -> type[T]:
+    def _require_valid(self, plugin: object, label: str) -> type[T]:
         if not (isinstance(plugin, type) and issubclass(plugin, self._base)):
             problem = f"is no subclass of lm_eval_kprobe.{self._base.__name__}"
         elif missing := sorted(getattr(plugin, "__abstractmethods__", ())):
@@ -119,4 +119,5 @@ def source_hash(plugin: type) -> str:
 
 
 def _label(entry: EntryPoint) -> str:
+    """Name a plugin and its package, for a message."""
     return f"{entry.name!r} of the package {entry.dist.name if entry.dist else entry.module}"

@@ -6,7 +6,7 @@ from typing import Any, overload
 from lm_eval_kprobe.api.records import RunOptions, records_as_files
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.harness.adapters import runner_for
-from lm_eval_kprobe.harness.catalog import TaskName, find_tasks, is_one_task
+from lm_eval_kprobe.harness.catalog import TaskName, find_tasks, import_plugins, is_one_task
 from lm_eval_kprobe.harness.loading import as_lm
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.results.store import Result, Results
@@ -37,10 +37,12 @@ def evaluate(
 
     `model` is a name, a folder, a transformers model, what `load_model` returned, any model of the
     harness, or an edited model. `task` is a name, a YAML's path, a `Probe`'s class, a tag, a
-    group, a glob, or a list of those. `options` are what `--metadata` takes under "kprobe"; in
-    place of a file they take a list of dicts or a DataFrame. Bad input raises `KprobeError`.
+    suite, a glob, or a list of those. `limit` is the most items to test of each task. `options`
+    are what `--metadata` takes under "kprobe"; in place of a file they take a list of dicts or a
+    DataFrame. Bad input raises `KprobeError`.
     """
     tasks: list[Any] = list(task) if isinstance(task, list | tuple | set) else [task]
+    import_plugins(tasks, (options or {}).get("editor"))
     with records_as_files(options or {}) as (with_files, labels):
         definitions = find_tasks(tasks, with_files)
         used = {file for definition in definitions for file in definition.own_files().values()}

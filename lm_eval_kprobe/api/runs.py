@@ -17,7 +17,7 @@ _EXAMPLES = 3
 
 
 class ReadableComparison(Comparison):
-    """Prints as `kprobe compare --format markdown` does."""
+    """A comparison that prints as Markdown, as under `kprobe compare --format markdown`."""
 
     def __repr__(self) -> str:
         return as_markdown(self)
@@ -34,7 +34,12 @@ def compare(
     policy: str | os.PathLike[str] | None = None,
     tasks: str | Sequence[str] = "*",
 ) -> Comparison:
-    """Do what `kprobe compare` does. The result has the fields of its JSON, such as `verdict`."""
+    """Compare two runs item by item, and tell whether the candidate is worse.
+
+    A run is what `evaluate` returned, or a folder. `tolerance` is how far a headline metric may
+    drop, `policy` a TOML file of finer rules, and `tasks` names or globs that choose among the
+    tasks. The result has the fields of the JSON of `kprobe compare`, such as `verdict`.
+    """
     rules = chosen_policy(Path(policy).expanduser() if policy else None, tolerance)
     runs = _as_run(baseline, "baseline"), _as_run(candidate, "candidate")
     return ReadableComparison(**vars(compare_runs(*runs, rules, _patterns(tasks), _EXAMPLES)))
@@ -48,7 +53,11 @@ def report(
     title: str = DEFAULT_TITLE,
     labels: Mapping[str, str] | None = None,
 ) -> Path:
-    """Write the page of `kprobe report`, and return its path."""
+    """Write an HTML report on one or more runs to the file `output`, and return its path.
+
+    `tasks` are names or globs that choose among the tasks, and `title` is the page's heading.
+    `labels` maps a model's name, or a run's folder, to what the page calls that run.
+    """
     listed = [runs] if isinstance(runs, Result | Results | str | os.PathLike) else runs
     found = [_as_run(run, f"run {number}") for number, run in enumerate(listed, start=1)]
     page = report_page(found, _patterns(tasks), title, labels)

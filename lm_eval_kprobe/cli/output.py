@@ -16,6 +16,7 @@ console = Console(markup=False, emoji=False, highlight=False)
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
+    """Build a table for the terminal, whose long cells are folded."""
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for header in headers:
         grid.add_column(header, overflow="fold")

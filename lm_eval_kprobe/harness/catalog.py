@@ -13,6 +13,7 @@ from lm_eval.tasks._yaml_loader import load_yaml
 from yaml import YAMLError
 
 from lm_eval_kprobe.common import KprobeError, shipped_folder, suggestion
+from lm_eval_kprobe.plugins import importable
 from lm_eval_kprobe.probes.registry import PROBES
 from lm_eval_kprobe.running.definition import TaskDefinition, check_names, check_use, define_task
 from lm_eval_kprobe.stats.suite import Suite, is_suite
@@ -21,13 +22,13 @@ TaskName = str | os.PathLike[str] | type
 
 
 @cache
-def _shipped() -> TaskManager:
+def _shipped_index() -> TaskManager:
     return TaskManager(include_defaults=False, include_path=shipped_folder("tasks"))
 
 
 def shipped_tasks() -> list[str]:
     """Return the names of the tasks that come with the package."""
-    return list(_shipped().all_subtasks)
+    return list(_shipped_index().all_subtasks)
 
 
 def tags_of(config: Mapping[str, Any]) -> list[str]:
@@ -42,16 +43,24 @@ def tags_of(config: Mapping[str, Any]) -> list[str]:
 def check_options(run_options: object, tasks: Sequence[TaskDefinition]) -> None:
     """Refuse, or warn of, options that would have no effect on these tasks."""
     check_names(run_options, tasks)
-    check_use(run_options, tasks, {*_shipped().all_subtasks, *_shipped().all_tags})
+    check_use(run_options, tasks, {*_shipped_index().all_subtasks, *_shipped_index().all_tags})
 
 
 def is_one_task(task: object) -> bool:
     """Tell a task's name, YAML or probe from a tag, a group, a suite, a glob or a list."""
     if not isinstance(task, str | os.PathLike):
         return isinstance(task, type)
-    if task not in _shipped().task_index and Path(task).is_file():
-        return "group" not in _config(Path(task))
-    return task in _shipped().all_subtasks or ":" in str(task)
+    if task not in _shipped_index().task_index and Path(task).is_file():
+        return "group" not in _read_task_config(Path(task))
+    return task in _shipped_index().all_subtasks or ":" in str(task)
+
+
+def import_plugins(tasks: Sequence[TaskName], editor: object = None) -> None:
+    """Import the tasks' probes and the editor, so that their options are known."""
+    for source, _ in (found for task in tasks for found in _sources(task)):
+        with importable(source.parent if isinstance(source, Path) else Path()):
+            if isinstance(probe := _read_task_config(source).get("probe"), str):
+                PROBES[probe].options_for({"editor": editor} if editor else {})
 
 
 def find_tasks(tasks: Sequence[TaskName], run_options: Mapping[str, Any]) -> list[TaskDefinition]:
@@ -63,7 +72,7 @@ def find_tasks(tasks: Sequence[TaskName], run_options: Mapping[str, Any]) -> lis
         suites[source] = suite or other
     found = []
     for source, suite in suites.items():
-        definition = define_task(config := _config(source), tags_of(config), run_options)
+        definition = define_task(config := _read_task_config(source), tags_of(config), run_options)
         found.append(replace(definition, suite=suite or definition.suite))
     if not found:
         raise KprobeError("No task is named. Name one, such as kprobex_mini.")
@@ -77,29 +86,29 @@ def find_tasks(tasks: Sequence[TaskName], run_options: Mapping[str, Any]) -> lis
 def find_task(task: str, run_options: Mapping[str, Any]) -> TaskDefinition:
     """Define a shipped task by its name, or the user's own by the path of its YAML."""
     if not is_one_task(task):
-        first = _config(_sources(task)[0][0])["task"]
+        first = _read_task_config(_sources(task)[0][0])["task"]
         raise KprobeError(f"{task} stands for several tasks. Name one, such as {first}.")
     return find_tasks([task], run_options)[0]
 
 
 def _sources(task: Any) -> list[tuple[Path | type, Suite | None]]:
     """Return the YAMLs or the probe behind one entry of a list of tasks, each with its suite."""
-    index = _shipped().task_index
+    index = _shipped_index().task_index
     if isinstance(task, type):
         return [(task, None)]
     if not isinstance(task, str | os.PathLike):
         raise KprobeError(f"{task!r} is no task. Give a name, a YAML's path or a Probe's class.")
-    if task in _shipped().all_tags:
+    if task in _shipped_index().all_tags:
         members = sorted(index[task].tags)
     elif task in index or Path(task).is_file():
         file = index[task].yaml_path if task in index else Path(task).resolve()
-        if not is_suite(config := _config(file)):
+        if not is_suite(config := _read_task_config(file)):
             return [(file, None)]
         suite = Suite.from_yaml(config)
         return [(_member_file(name, file), suite) for name in suite.tasks]
     elif ":" in str(task) and Path(task).suffix != ".yaml":
         return [(PROBES[str(task)], None)]
-    elif not (members := _shipped().match_tasks([str(task)])):
+    elif not (members := _shipped_index().match_tasks([str(task)])):
         raise KprobeError(f"There is no task {str(task)!r}. {suggestion(str(task), index)}")
     return [source for member in members for source in _sources(member)]
 
@@ -107,7 +116,7 @@ def _sources(task: Any) -> list[tuple[Path | type, Suite | None]]:
 def _member_file(task: str, suite: Path) -> Path:
     """Find the YAML of a suite's task: a shipped one, or TASK.yaml beside the suite's."""
     if task in shipped_tasks():
-        return Path(_shipped().task_index[task].yaml_path)
+        return Path(_shipped_index().task_index[task].yaml_path)
     if not (own := suite.with_name(f"{task}.yaml")).is_file():
         raise KprobeError(
             f"{suite} lists {task!r}, which is no shipped task, and there is no {own.name} beside "
@@ -116,7 +125,7 @@ def _member_file(task: str, suite: Path) -> Path:
     return own
 
 
-def _config(source: Path | type) -> dict[str, Any]:
+def _read_task_config(source: Path | type) -> dict[str, Any]:
     if isinstance(source, type):
         return {"task": source.__name__, "probe": PROBES.add(source)}
     try:

@@ -98,6 +98,7 @@ def _metrics_of_version_2(record: TaskRecord) -> list[Metric]:
 
 
 def _described(stored: Metric, declared: Metric) -> Metric:
+    """Give a metric of version 1 the range, chance level and wording that it has today."""
     return replace(
         stored,
         range=declared.range,

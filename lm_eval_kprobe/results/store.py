@@ -86,9 +86,9 @@ class Run:
         if self.unsaved:
             return sorted(self.unsaved[task].outcomes, key=lambda outcome: outcome.id)
         path, record = self._samples_file(task), self.tasks[task]
-        with _reading(path), path.open("rb") as lines:
+        with _explaining_os_errors(path), path.open("rb") as lines:
             outcomes = [
-                _outcome(line, record.signature.probe, f"{path}, line {number}")
+                _parse_sample(line, record.signature.probe, f"{path}, line {number}")
                 for number, line in enumerate(lines, start=1)
                 if not line.isspace()
             ]
@@ -117,16 +117,18 @@ class Run:
 
 def read_run(path: Path) -> Run:
     """Read the run that a folder holds, or that a results file describes."""
-    with _reading(path):
+    with _explaining_os_errors(path):
         file = _only_results_file(path) if path.is_dir() else path
     if file.suffix == ".jsonl":
         raise KprobeError(f"{file} is no results file. Name the run's folder, not its samples.")
-    results = _results(file)
+    results = _read_results_file(file)
     tasks = {
-        task: _record(task, _at(config, "metadata", "kprobe"), f"{file}, task {task!r}")
+        task: _parse_record(
+            task, _nested_value(config, "metadata", "kprobe"), f"{file}, task {task!r}"
+        )
         for task, config in results["configs"].items()
         # Other tasks of the run can have a `metadata.kprobe` too: the options from --metadata.
-        if _at(config, "output_type") == "kprobe"
+        if _nested_value(config, "output_type") == "kprobe"
     }
     if not tasks:
         raise KprobeError(f"{file} holds no kprobe task. Make a run with: {_HOW_TO_RUN}")
@@ -148,8 +150,8 @@ def _only_results_file(folder: Path) -> Path:
     return files[0]
 
 
-def _results(file: Path) -> Any:
-    with _reading(file):
+def _read_results_file(file: Path) -> Any:
+    with _explaining_os_errors(file):
         text = InputFile(str(file), file.read_bytes()).text
     foreign = f"{file} is not a results file of lm_eval. Make one with: {_HOW_TO_RUN}"
     try:
@@ -157,19 +159,19 @@ def _results(file: Path) -> Any:
     except json.JSONDecodeError as error:
         cut = f"{file}, line {error.lineno}: not valid JSON. {_COPY_AGAIN}"
         raise KprobeError(cut if text.lstrip()[:1] in "{" else foreign) from error
-    if not isinstance(_at(results, "configs"), dict):
+    if not isinstance(_nested_value(results, "configs"), dict):
         raise KprobeError(foreign)
     return results
 
 
-def _at(data: Any, *keys: str) -> Any:
+def _nested_value(data: Any, *keys: str) -> Any:
     for key in keys:
         data = data.get(key) if isinstance(data, dict) else None
     return data
 
 
-def _record(task: str, fields: Any, place: str) -> TaskRecord:
-    _check_version(_at(fields, "format_version"), place)
+def _parse_record(task: str, fields: Any, place: str) -> TaskRecord:
+    _check_version(_nested_value(fields, "format_version"), place)
     return migrated_record(task, _validated(TaskRecord, fields, place))
 
 
@@ -180,7 +182,7 @@ def _validated(kind: type[ModelT], fields: Any, place: str) -> ModelT:
         raise KprobeError(f"{place}: field {explain(error)} {_COPY_AGAIN}") from error
 
 
-def _outcome(line: bytes, probe: str, place: str) -> Outcome:
+def _parse_sample(line: bytes, probe: str, place: str) -> Outcome:
     try:
         sample = _Sample.model_validate_json(line)
     except ValidationError as error:
@@ -209,7 +211,7 @@ def too_new(place: str, version: int, known: int) -> KprobeError:
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _explaining_os_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -279,7 +281,9 @@ class Results(Mapping[str, Result]):
         """Return a row per item, with a column for each of its values and details."""
         from pandas import DataFrame
 
-        return DataFrame(_row(task, o) for task, result in self.items() for o in result.outcomes)
+        return DataFrame(
+            _dataframe_row(task, o) for task, result in self.items() for o in result.outcomes
+        )
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write the run into `folder`, for the `kprobe` command to read. Return its file."""
@@ -350,7 +354,7 @@ class Results(Mapping[str, Result]):
         return tabulate(rows, headers, style, disable_numparse=True)
 
 
-def _row(task: str, outcome: Outcome) -> dict[str, Any]:
+def _dataframe_row(task: str, outcome: Outcome) -> dict[str, Any]:
     own = {"task": task, **vars(outcome)}
     # The outcome's own fields come first, and win over a detail of the same name.
     more = own.pop("details") | own.pop("values")

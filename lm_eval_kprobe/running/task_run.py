@@ -1,4 +1,4 @@
-"""One task under one model: fits and scores in batches, but nothing that the cache has."""
+"""Runs one task on one model: fits and scores in batches, and skips what the cache has."""
 
 import time
 from collections import Counter
@@ -42,7 +42,7 @@ _FEWEST_CACHED_BATCHES = 25
 
 @dataclass(frozen=True)
 class Ranks:
-    """As one of them sees it. The default is a process on its own."""
+    """The processes that share a run, as one of them sees it. The default is a single process."""
 
     rank: int = 0
     count: int = 1
@@ -50,6 +50,7 @@ class Ranks:
     """Joins the lists of all ranks. Every rank must call it equally often."""
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
+        """Return the items that this process is to work on."""
         return items[self.rank :: self.count]
 
 
@@ -61,6 +62,7 @@ def summarise(
     model: ModelRecord,
     seconds: float,
 ) -> Result:
+    """Reduce the outcomes of some of a plan's items to metrics, and record how they were got."""
     probe = plan.task.probe
     declared = with_skill(probe.metrics)
     outcomes, overall = finished(probe, outcomes)
@@ -77,10 +79,10 @@ def summarise(
         metrics=declared,
         tested=len(outcomes),
         partial=len(items) < len(probe.items),
-        limit=_limit(items, probe.items),
+        limit=_equivalent_limit(items, probe.items),
         own_files=plan.task.definition.own_files(),
         counts=dict(sorted((+counts).items())),
-        groups=_by_group(declared, outcomes),
+        groups=_metrics_by_group(declared, outcomes),
         fits={part: values for part, values in chosen.items() if values},
         seconds=round(seconds, 2),
     )
@@ -90,14 +92,14 @@ def summarise(
     return Result(metrics, outcomes, record, plan.name)
 
 
-def _limit(tested: Sequence[Item[Any]], offered: Sequence[Item[Any]]) -> int | None:
+def _equivalent_limit(tested: Sequence[Item[Any]], offered: Sequence[Item[Any]]) -> int | None:
     """Return the limit that would choose these items, if one is needed and any would."""
     count = len(tested)
     are_first = count < len(offered) and {i.id for i in tested} == {i.id for i in offered[:count]}
     return count if are_first else None
 
 
-def _by_group(
+def _metrics_by_group(
     metrics: Sequence[Metric], outcomes: Sequence[Outcome]
 ) -> dict[str, dict[str, float | None]]:
     summaries: dict[str, dict[str, float | None]] = {}
@@ -134,13 +136,13 @@ class TaskRun:
 
     def fit(self) -> dict[str, Fit]:
         """Fit every part, and score nothing."""
-        self._step(list(self.plan.training), ())
+        self._fit_and_score(list(self.plan.training), ())
         return self._fits
 
     def score(self, items: Items) -> list[Outcome]:
         """Score items of the plan, after fitting their parts if that is still to do."""
         new = [item for item in items if item.id not in self._outcomes]
-        self._step(list(map_reduce(new, self._probe.part)), new)
+        self._fit_and_score(list(map_reduce(new, self._probe.part)), new)
         self._asked.update(item.id for item in items)
         return [self._outcomes[item.id] for item in items]
 
@@ -152,7 +154,8 @@ class TaskRun:
         outcomes = [self._outcomes[item.id] for item in scored]
         return summarise(self.plan, scored, outcomes, self._fits, model, self._seconds)
 
-    def _step(self, parts: Sequence[str], items: Items) -> None:
+    def _fit_and_score(self, parts: Sequence[str], items: Items) -> None:
+        """Fit those of the parts that have no fit yet, and then score the items."""
         started, share = time.perf_counter(), self._ranks.share
         self._model.take_notes()  # those belong to whoever asked before
         training = {part: self.plan.training[part] for part in parts if part not in self._fits}
@@ -162,24 +165,22 @@ class TaskRun:
         wanted = {item.id for item in items}
         sets = [own for own in self.plan.linked if any(item.id in wanted for item in own)]
         lone = () if self.plan.linked else self._probe.in_scoring_order(items)
-        total = sum(len(share(own)) for own in (lone, *training.values())) + sum(
-            map(len, share(sets))
-        )
+        total = sum(map(len, [*map(share, [lone, *training.values()]), *share(sets)]))
         self._batch_size = self._probe.batch_size
         if self._is_cached:
             self._batch_size = max(1, min(self._batch_size, total // _FEWEST_CACHED_BATCHES))
         hidden = self._ranks.rank > 0 or not total
         with tqdm(total=total, desc=self.plan.name, unit="item", disable=hidden) as self._progress:
-            self._fits |= {part: self._fit(part, own) for part, own in training.items()}
+            self._fits |= {part: self._fit_part(part, own) for part, own in training.items()}
             mine = [outcome for own in share(sets) for outcome in self._score_linked(own)]
             for part, own in map_reduce(share(lone), self._probe.part).items():
-                score = partial(self._score, self._fits[part])
-                mine += self._recall_or_do(score, own, self._cache.outcomes(self._fits[part]))
+                score = partial(self._score_batch, self._fits[part])
+                mine += self._cached_or_computed(score, own, self._cache.outcomes(self._fits[part]))
         self._outcomes |= {outcome.id: outcome for outcome in self._ranks.gather(mine)}
         self._notes |= dict(self._ranks.gather(list(self._model.take_notes().items())))
         self._seconds += time.perf_counter() - started
 
-    def _score(self, fit: Fit, items: Items) -> list[Outcome]:
+    def _score_batch(self, fit: Fit, items: Items) -> list[Outcome]:
         return checked_outcomes(self._probe, items, self._probe.score(self._model, items, fit))
 
     def _score_linked(self, items: Items) -> list[Outcome]:
@@ -188,12 +189,12 @@ class TaskRun:
         section = self._cache.outcomes(fit, [item.id for item in items])
         outcomes = [outcome for item in items if (outcome := section.get(item.id))]
         if len(outcomes) < len(items):
-            for outcome in (outcomes := self._score(fit, items)):
+            for outcome in (outcomes := self._score_batch(fit, items)):
                 section.put(outcome.id, outcome)
         self._progress.update(len(items))
         return outcomes
 
-    def _fit(self, part: str, training: Items) -> Fit:
+    def _fit_part(self, part: str, training: Items) -> Fit:
         fits, measurements = self._cache.fits(part), self._cache.measurements(part)
         done = self._progress.n + len(self._ranks.share(training))
         # Each rank has its own cache. After a kill, only some of them may hold the fit.
@@ -214,12 +215,12 @@ class TaskRun:
         measure = partial(self._probe.measure, self._model)
         for step in chunked(training, self._batch_size * self._ranks.count):
             items = self._ranks.share(step)
-            found = self._recall_or_do(measure, items, section)
+            found = self._cached_or_computed(measure, items, section)
             mine = [(item.id, measurement) for item, measurement in zip(items, found, strict=True)]
             by_id = dict(self._ranks.gather(mine))
             yield from ((item, by_id[item.id]) for item in step)
 
-    def _recall_or_do(
+    def _cached_or_computed(
         self, work: Callable[[Items], Sequence[T]], items: Items, section: CacheSection[T]
     ) -> list[T]:
         found = {item.id: value for item in items if (value := section.get(item.id)) is not None}
@@ -233,6 +234,7 @@ class TaskRun:
 
 
 def _naming_the_item(work: Callable[[Items], T], items: Items) -> T:
+    """Do the work on a batch. If a text cannot be scored, the error names its item."""
     try:
         return work(items)
     except UnscorableTextError as batch_error:

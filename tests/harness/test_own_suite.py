@@ -8,6 +8,7 @@ import yaml
 from harness_run import harness
 from lm_eval.__main__ import cli_evaluate
 from results.stored_runs import kprobe
+from support import ROOT
 
 from lm_eval_kprobe import KprobeError, evaluate, load_model
 from lm_eval_kprobe.harness.catalog import find_tasks, shipped_tasks
@@ -127,3 +128,9 @@ def test_a_task_belongs_to_one_suite_of_a_run(suite, tmp_path):
 def test_the_papers_suite_is_all_that_its_glob_matches():
     tasks = [task for task in shipped_tasks() if task.startswith("kprobe_")]
     assert sorted(shipped_suite_of("kprobe_bear").tasks) == sorted(tasks)
+
+
+def test_the_docs_show_a_suite_that_can_be_read():
+    example = ROOT / "examples" / "suite.yaml"
+    assert example.read_text() in (ROOT / "docs" / "extending.md").read_text(encoding="utf-8")
+    assert find_tasks([example], {})[0].suite.index[FACTS] == pytest.approx(2 / 3)
