@@ -1,4 +1,4 @@
-"""What a reader must know before trusting the numbers."""
+"""Notes and warnings that a reader should see before trusting a result."""
 
 import math
 from collections import Counter
@@ -32,8 +32,8 @@ def data_notes(run: Run, tasks: Sequence[str]) -> list[str]:
 
 
 def cautions(record: TaskRecord, outcomes: Sequence[Outcome]) -> list[str]:
-    """Say, in whole sentences, why one task's result may not be knowledge."""
-    found = list(_sameness([outcome for outcome in outcomes if outcome.values]))
+    """Return warnings, as whole sentences, that a task's score may not reflect knowledge."""
+    found = list(_same_answer_warnings([outcome for outcome in outcomes if outcome.values]))
     if lone := [part for part, fit in record.fits.items() if fit.get("candidates") == 1]:
         found.append(
             f"There is only one candidate answer in {', '.join(lone)}, so any model is right there."
@@ -45,11 +45,12 @@ def cautions(record: TaskRecord, outcomes: Sequence[Outcome]) -> list[str]:
         )
     for metric in record.metrics:
         if metric.skill_of:
-            found += _doubts_of_skill(metric, metric.skill_of, outcomes)
+            found += _skill_warnings(metric, metric.skill_of, outcomes)
     return found
 
 
-def _sameness(scored: Sequence[Outcome]) -> Iterator[str]:
+def _same_answer_warnings(scored: Sequence[Outcome]) -> Iterator[str]:
+    """Warn if the model nearly always gives one answer, overall or within each relation."""
     if alike := _alike([scored]):
         ((answer, _),) = Counter(outcome.prediction for outcome in scored).most_common(1)
         same = "ties" if answer is None else f"one answer, {answer!r}"
@@ -73,7 +74,8 @@ def _alike(groups: Sequence[Sequence[Outcome]]) -> str | None:
     return f"{same:,} of {total:,}" if is_telling and same >= least else None
 
 
-def _doubts_of_skill(metric: Metric, basis: Metric, outcomes: Sequence[Outcome]) -> Iterator[str]:
+def _skill_warnings(metric: Metric, basis: Metric, outcomes: Sequence[Outcome]) -> Iterator[str]:
+    """Warn if the skill is undefined, or not clearly above chance."""
     skill = estimate(metric, outcomes)
     if math.isnan(skill.value):
         need = " It needs a relation with two items whose answers differ."

@@ -15,6 +15,8 @@ _MENTION_MARKS = re.compile(r"[@#]")
 
 @dataclass(frozen=True)
 class Grid:
+    """A table of plain text."""
+
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
 
@@ -24,6 +26,7 @@ Block = str | Grid
 
 
 def number(value: float, form: str = ".3f") -> str:
+    """Format a number, or write "n/a" for NaN."""
     return "n/a" if math.isnan(value) else format(value, form)
 
 
@@ -33,12 +36,14 @@ def printable(text: str) -> str:
 
 
 def markdown_text(text: str) -> str:
+    """Escape text, so that Markdown shows it as it is."""
     escaped = _MARKDOWN_MARKS.sub(r"\\\g<0>", printable(text))
     # No backslash stops a pull request from notifying @name or linking #1. A word joiner does.
     return _MENTION_MARKS.sub(r"\g<0>&NoBreak;", escaped)
 
 
 def markdown(blocks: Iterable[Block]) -> str:
+    """Write paragraphs and tables as Markdown, with all their text escaped."""
     return "\n\n".join(
         markdown_text(block) if isinstance(block, str) else _markdown_table(block)
         for block in blocks

@@ -58,11 +58,8 @@ class Table:
     def counted_rows(self) -> Labels:
         """Find the items that have a value. Blind chance also needs two of them in a group."""
         rows = np.flatnonzero(~np.isnan(self.values).all(axis=1))
-        return (
-            rows[_stratum_sizes(self.groups[rows]) > 1]
-            if isinstance(self.chance, AnswerLabels)
-            else rows
-        )
+        is_blind = isinstance(self.chance, AnswerLabels)
+        return rows[_stratum_sizes(self.groups[rows]) > 1] if is_blind else rows
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ families:
   commonsense: {title: Commonsense, asks: "Can it tell what makes sense in everyday life?"}
   robustness: {title: Robustness, asks: "Does it stay right when a question changes by a word?"}
   editing: {title: Editing, asks: "Can it take up a new fact from its prompt, and leave other facts alone?"}
-  other: {title: Other tasks, asks: "These are not part of the index."}
+  "": {title: Other tasks, asks: "These are not part of the index."}
 
 # What a probe asks, for every task that uses it.
 probes:
@@ -43,9 +43,11 @@ probes:
   squad:
     asks: Answer a question with words from a passage.
     example: "The forge closed in 1931. When did the forge shut? → 1931"
+    group: ""
   squad_paraphrase:
     asks: Answer a question that shares few words with its passage, helped by rewordings that share more.
     example: "The forge closed in 1931. When did the factory shut? When did the forge shut? → 1931"
+    group: ""
   templama:
     asks: Take up a fact's changes over the years, and give each year its own answer.
     example: In 2015, Ada plays for Leeds. In 2019, Ada plays for York. In 2015, Ada plays for ___ → Leeds

@@ -99,6 +99,6 @@ for (const heading of document.querySelectorAll(".sortable thead th")) {
 }
 document.querySelectorAll(".switch").forEach(enableSwitch);
 for (const link of document.querySelectorAll(".leaders a")) {
-  link.addEventListener("click", () => (document.querySelector(link.hash).open = true));
+  link.addEventListener("click", () => (document.getElementById(decodeURIComponent(link.hash.slice(1))).open = true));
 }
 enableErrors();

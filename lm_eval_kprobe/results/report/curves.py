@@ -1,4 +1,4 @@
-"""Checkpoints of one training as curves over steps, and the steps at which a loss began."""
+"""Draws checkpoints of one training as curves, and finds the steps where a score fell."""
 
 import math
 import re
@@ -52,7 +52,7 @@ class Curve:
 
 
 class Trainings:
-    """Collects the points while the runs are read."""
+    """Collects each checkpoint's scores while the runs are read."""
 
     def __init__(self) -> None:
         self._points: dict[tuple[str, BoardKey], dict[tuple[str, str], list[Point]]]
@@ -91,12 +91,14 @@ class Trainings:
 
 
 def _place_in_training(record: TaskRecord) -> TrainingStep | None:
+    """Return the step that the callback recorded, or that a name like checkpoint-500 tells."""
     if record.training is None and (folder := _TRAINER_FOLDER.fullmatch(record.model.name)):
         return TrainingStep(run=folder["run"] or "Checkpoints", step=int(folder["step"]))
     return record.training
 
 
 def _losses(metric: Metric, points: Sequence[Point], alpha: float) -> Iterator[Loss]:
+    """Yield each step at which the metric falls significantly below its best value so far."""
     sign = 1 if metric.higher_is_better else -1
     # Any step of training moves `logp` significantly, so it must also fall as far as a gate asks.
     least = LOGP_TOLERANCE if metric.name == LOGP else 0

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from lm_eval_kprobe.results.store import Run
 from lm_eval_kprobe.stats.intervals import value_interval
 from lm_eval_kprobe.stats.metrics import Metric, Outcome, chance_level, estimate, headline, tabulate
 from lm_eval_kprobe.stats.reducers import Table
-from lm_eval_kprobe.stats.suite import Skill, skills_by_task
+from lm_eval_kprobe.stats.suite import Skill, Suite, skills_by_task
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Score:
 
 
 class BoardKey(NamedTuple):
-    """Models that were asked in the same way, and so share a board."""
+    """How a model was asked. Models that were asked in the same way are ranked on one board."""
 
     kind: str
     chat: bool
@@ -46,7 +47,7 @@ class BoardKey(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Entry:
-    """A run, or that part of it which belongs to one board_key. Its dictionaries are by task."""
+    """One model on one board: a run, or a part of it. The dictionaries are keyed by task."""
 
     name: str
     run: Run
@@ -83,6 +84,8 @@ class ReportData:
     """By task, for the tasks that have one."""
     examples: dict[str, dict[str, Outcome]]
     """By task and then by relation, the item with the shortest question."""
+    suite: Suite | None
+    """The suite whose index and families the report shows."""
 
 
 Observer = Callable[[Entry, str, Metric, Sequence[Outcome]], None]
@@ -95,28 +98,39 @@ def read_report_data(
     observers: Sequence[Observer] = (),
     labels: Mapping[str, str] | None = None,
 ) -> ReportData:
-    """`labels` rename runs, which they know by their model's name or by their folder."""
-    named = matching_tasks(patterns, sorted({t for run in runs for t in run.tasks}), "--tasks")
+    """Score the runs' tasks that match the patterns, or that belong to a suite of that name.
+
+    `labels` renames runs, each of which is given by its model's name or by its folder.
+    """
+    records = [pair for run in runs for pair in run.tasks.items()]
+    suites = map_reduce(records, lambda pair: pair[1].suite and pair[1].suite.name, itemgetter(0))
+    patterns = [task for pattern in patterns for task in suites.get(pattern, [pattern])]
+    named = matching_tasks(patterns, sorted(dict(records)), "--tasks")
     runs = with_variants(runs)
     tasks = sorted({task for run in runs for task in run.tasks if task_of(task) in named})
     require_equal_signatures(runs, tasks, free_options=["chat"])
     entries = [
         Entry(name, run, board_key, dict(records))
-        for name, run in zip(_labelled(_names(runs), runs, labels or {}), runs, strict=True)
+        for name, run in zip(_labelled_names(runs, labels or {}), runs, strict=True)
         for board_key, records in map_reduce(
-            (entry for entry in run.tasks.items() if entry[0] in tasks),
-            lambda entry: BoardKey.of(entry[1]),
+            (pair for pair in run.tasks.items() if pair[0] in tasks),
+            lambda pair: BoardKey.of(pair[1]),
         ).items()
     ]
     if absent := [run.file for run in runs if not run.tasks.keys() & tasks]:
         raise KprobeError(f"{absent[0]} has none of the tasks that --tasks names. Leave it out.")
-    found = ReportData(entries, tasks, headlines={}, examples={})
+    suite = _main_suite(entries)
+    found = ReportData(entries, tasks, headlines={}, examples={}, suite=suite)
     for task in tasks:
         for entry in (entry for entry in entries if task in entry.records):
             outcomes, metrics = entry.run.outcomes(task), entry.records[task].metrics
-            _summarise(entry, task, outcomes)
+            entry.scores[task] = {metric.name: score_of(metric, outcomes) for metric in metrics}
+            if warnings := cautions(entry.records[task], outcomes):
+                entry.warnings[task] = warnings
+            members = suite.index if suite else ()
+            entry.skills.update(skills_by_task({task: (metrics, outcomes)}, members))
             if task not in found.examples:
-                found.examples[task] = _examples(outcomes)
+                found.examples[task] = _shortest_by_group(outcomes)
             if metric := headline(metrics):
                 found.headlines[task] = metric
                 entry.tables[task] = tabulate(metric, outcomes)
@@ -125,25 +139,28 @@ def read_report_data(
     return found
 
 
-def _summarise(entry: Entry, task: str, outcomes: Sequence[Outcome]) -> None:
-    record = entry.records[task]
-    entry.scores[task] = {metric.name: score_of(metric, outcomes) for metric in record.metrics}
-    if warnings := cautions(record, outcomes):
-        entry.warnings[task] = warnings
-    entry.skills.update(skills_by_task({task: (record.metrics, outcomes)}))
+def _main_suite(entries: Sequence[Entry]) -> Suite | None:
+    """Choose, of the suites that the runs record, the one that they cover most completely."""
+
+    def coverage(suite: Suite) -> float:
+        return sum(task in e.records for e in entries for task in suite.tasks) / len(suite.tasks)
+
+    suites = (r.suite for entry in entries for r in entry.records.values() if r.suite)
+    return max(suites, key=coverage, default=None)
 
 
 def score_of(metric: Metric, outcomes: Sequence[Outcome]) -> Score:
+    """Compute a metric with its interval and its chance level."""
     found, chance = estimate(metric, outcomes), chance_level(metric, outcomes)
     return Score(metric.name, found.value, *value_interval(found), found.items, chance)
 
 
-def _examples(outcomes: Sequence[Outcome]) -> dict[str, Outcome]:
+def _shortest_by_group(outcomes: Sequence[Outcome]) -> dict[str, Outcome]:
     groups = map_reduce(outcomes, lambda outcome: outcome.group)
     return {group: min(own, key=lambda o: len(o.question)) for group, own in groups.items()}
 
 
-def _names(runs: Sequence[Run]) -> list[str]:
+def _default_names(runs: Sequence[Run]) -> list[str]:
     """Name each run after its model and, where that repeats, after what sets its path apart."""
     files = [run.file.resolve() for run in runs]
     if repeated := [file for file, count in Counter(files).items() if count > 1]:
@@ -157,7 +174,9 @@ def _names(runs: Sequence[Run]) -> list[str]:
     return names
 
 
-def _labelled(names: Sequence[str], runs: Sequence[Run], labels: Mapping[str, str]) -> list[str]:
+def _labelled_names(runs: Sequence[Run], labels: Mapping[str, str]) -> list[str]:
+    """Return each run's name in the report: the user's label, or else its default name."""
+    names = _default_names(runs)
     labelled = list(names)
     for key, label in labels.items():
         places = [place for place, name in enumerate(names) if name == key] or [

@@ -13,19 +13,19 @@ from more_itertools import map_reduce
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.results.notes import data_notes
 from lm_eval_kprobe.results.report.entries import BoardKey, Entry, ReportData, Score
-from lm_eval_kprobe.results.report.names import board_title
+from lm_eval_kprobe.results.report.names import about_board
 from lm_eval_kprobe.stats.metrics import SKILL, Metric
 from lm_eval_kprobe.stats.paired import midranks, paired_difference
 from lm_eval_kprobe.stats.significance import ALPHA, holm
 from lm_eval_kprobe.stats.suite import (
-    FAMILIES,
-    INDEX,
+    Suite,
     TaskWeights,
     evenly,
     mean_interval,
     mean_skill,
     paired_p,
     shows_skill,
+    task_of_member,
 )
 
 _FAR_LESS_LIKELY = 2.0
@@ -34,6 +34,8 @@ _FAR_LESS_LIKELY = 2.0
 
 @dataclass(frozen=True)
 class BoardRow:
+    """One model's results on a board."""
+
     rank: int
     model: str
     mean_rank: float
@@ -51,6 +53,8 @@ class BoardRow:
 
 @dataclass(frozen=True)
 class Board:
+    """The ranking of the models that were asked in the same way."""
+
     kind: str
     chat: bool
     ranked_by: Literal["index", "mean_skill", "mean_rank"]
@@ -64,15 +68,15 @@ class Board:
 
     @property
     def title(self) -> str:
-        return board_title(self.kind, self.chat)
-
-    @property
-    def families(self) -> list[str]:
-        return [family for family in FAMILIES if family in self.leaders]
+        return about_board(self.kind, self.chat).title
 
     @property
     def tasks(self) -> list[str]:
         return sorted({task for row in self.rows for task in row.scores})
+
+    def having(self, family: str) -> list[str]:
+        """Return the models that have a score in a family."""
+        return [row.model for row in self.rows if family in row.families]
 
     @property
     def sized(self) -> list[BoardRow]:
@@ -83,47 +87,62 @@ class Board:
 
 @dataclass(frozen=True)
 class Leaderboard:
-    """The fields, here and above, are those of the JSON output."""
+    """All boards. The fields, here and in the classes above, are those of the JSON output."""
 
     headlines: dict[str, str]
     """Each task's headline metric."""
     boards: list[Board]
     notes: list[str]
+    suite: Suite | None
 
 
 def rank_models(data: ReportData) -> Leaderboard:
+    """Rank the models, on a separate board for each way in which they were asked."""
     if not data.headlines:
         raise KprobeError(
             f"Nothing can be ranked, for want of a headline metric in {', '.join(data.tasks)}. "
             "Add a task that has one."
         )
     by_board = map_reduce(data.entries, lambda entry: entry.board_key)
-    boards = [
-        _board(board_key, by_board[board_key], data.headlines) for board_key in sorted(by_board)
-    ]
+    boards = [_board(key, by_board[key], data) for key in sorted(by_board)]
     headlines = {task: metric.name for task, metric in data.headlines.items()}
-    return Leaderboard(headlines, boards, list(dict.fromkeys(_notes(data, boards))))
+    return Leaderboard(headlines, boards, list(dict.fromkeys(_notes(data, boards))), data.suite)
 
 
-def _board(board_key: BoardKey, entries: Sequence[Entry], headlines: Mapping[str, Metric]) -> Board:
-    shared = _shared_tasks(board_key, entries, headlines)
+def _board(board_key: BoardKey, entries: Sequence[Entry], data: ReportData) -> Board:
+    shared = _shared_tasks(board_key, entries, data.headlines)
     skilled = [task for task in shared if all(task in entry.skills for entry in entries)]
-    weights: TaskWeights = {}
-    if not skilled:
-        ranks = rank_by_mean_rank(entries, shared)
-    else:
-        weights = INDEX if INDEX.keys() <= set(skilled) else evenly(skilled)
-        ranks = rank_by_skill(entries, weights)
-    means = mean_ranks(entries, shared)
+    weights = evenly(skilled) if skilled else {}
+    index, families = (data.suite.index, data.suite.families) if data.suite else ({}, {})
+    if all(_mean_score(entry, index) for entry in entries):
+        weights = index
+    means = _mean_ranks(entries, shared)
+    ranks = _rank_by_skill(entries, weights) if weights else _rank_by_mean_rank(means, shared)
+
+    def row(entry: Entry) -> BoardRow:
+        return BoardRow(
+            ranks[entry],
+            entry.name,
+            means[entry],
+            scores={task: entry.scores[task][data.headlines[task].name] for task in entry.tables},
+            overall=_mean_score(entry, weights),
+            above_chance=shows_skill(weights, entry.skills) if weights else None,
+            index=_mean_score(entry, index),
+            families={name: s for name, own in families.items() if (s := _mean_score(entry, own))},
+            skills={task: own[SKILL] for task, own in entry.scores.items() if SKILL in own},
+            warnings=entry.warnings,
+            parameters=entry.parameters,
+        )
+
     return Board(
         *board_key,
-        ranked_by="index" if weights is INDEX else "mean_skill" if weights else "mean_rank",
+        ranked_by="index" if weights is index else "mean_skill" if weights else "mean_rank",
         ranked_on=list(shared),
-        overall_on=sorted(weights),
-        rows=[_row(e, rank, means[e], headlines, weights) for e, rank in ranks.items()],
+        overall_on=sorted(set(map(task_of_member, weights))),
+        rows=list(map(row, ranks)),
         leaders={
-            family: [entry.name for entry in leaders(whole, parts)]
-            for family, parts in FAMILIES.items()
+            family: [entry.name for entry in _leaders(whole, parts)]
+            for family, parts in families.items()
             if (whole := [entry for entry in ranks if parts.keys() <= entry.skills.keys()])
         },
     )
@@ -132,6 +151,7 @@ def _board(board_key: BoardKey, entries: Sequence[Entry], headlines: Mapping[str
 def _shared_tasks(
     board_key: BoardKey, entries: Sequence[Entry], headlines: Mapping[str, Metric]
 ) -> Mapping[str, Metric]:
+    """Return the headline metric of each task in which all the entries have a value."""
     shared = headlines
     for entry in entries:
         shared = {
@@ -141,32 +161,15 @@ def _shared_tasks(
         }
         if not shared:
             raise KprobeError(
-                f"{board_title(*board_key)} cannot be ranked: once {entry.name} is among them, no "
-                "task has a headline metric with a value in all of their runs. Leave it out, or "
-                "run them on the same tasks and on enough items."
+                f"{about_board(*board_key).title} cannot be ranked: once {entry.name} is among "
+                "them, no task has a headline metric with a value in all of their runs. Leave it "
+                "out, or run them on the same tasks and on enough items."
             )
     return shared
 
 
-def _row(
-    entry: Entry, rank: int, mean_rank: float, headlines: Mapping[str, Metric], weights: TaskWeights
-) -> BoardRow:
-    return BoardRow(
-        rank,
-        entry.name,
-        mean_rank,
-        scores={task: entry.scores[task][headlines[task].name] for task in entry.tables},
-        overall=_mean(entry, weights),
-        above_chance=shows_skill(weights, entry.skills) if weights else None,
-        index=_mean(entry, INDEX),
-        families={name: mean for name, w in FAMILIES.items() if (mean := _mean(entry, w))},
-        skills={task: own[SKILL] for task, own in entry.scores.items() if SKILL in own},
-        warnings=entry.warnings,
-        parameters=entry.parameters,
-    )
-
-
-def _mean(entry: Entry, weights: TaskWeights) -> Score | None:
+def _mean_score(entry: Entry, weights: TaskWeights) -> Score | None:
+    """Return the weighted mean of an entry's skills, or None if it lacks one of them."""
     if not weights or not weights.keys() <= entry.skills.keys():
         return None
     mean = mean_skill(weights, entry.skills)
@@ -174,6 +177,7 @@ def _mean(entry: Entry, weights: TaskWeights) -> Score | None:
 
 
 def _notes(data: ReportData, boards: Sequence[Board]) -> Iterator[str]:
+    """Say what the ranks leave out, and which items the scores rest on."""
     if unranked := [task for task in data.tasks if task not in data.headlines]:
         yield f"Not ranked, for want of a headline metric: {', '.join(unranked)}."
     for board in boards:
@@ -192,6 +196,14 @@ def _notes(data: ReportData, boards: Sequence[Board]) -> Iterator[str]:
             yield f"Not clearly above chance: {', '.join(at_chance)}."
     for entry in data.entries:
         yield from data_notes(entry.run, data.tasks)
+        for suite in (record.suite for record in entry.records.values()):
+            if suite and data.suite and suite.name != data.suite.name:
+                yield f"For the index of the suite {suite.name}, add --tasks {suite.name}."
+            elif suite and data.suite and suite.index != data.suite.index:
+                yield (
+                    f"{entry.name} was run with another definition of the suite {suite.name}. "
+                    "Its index and families here follow the definition of the other runs."
+                )
         for task in entry.tables:
             scored = entry.scores[task][data.headlines[task].name].items
             if scored < (tested := entry.records[task].tested):
@@ -209,7 +221,7 @@ class _Standing(IntEnum):
     BROKEN = 2
 
 
-def rank_by_skill(entries: Sequence[Entry], weights: TaskWeights) -> dict[Entry, int]:
+def _rank_by_skill(entries: Sequence[Entry], weights: TaskWeights) -> dict[Entry, int]:
     """Rank by mean skill, in which a model that is not above chance beats nobody."""
     means = {entry: mean_skill(weights, entry.skills).value for entry in entries}
     standings = {entry: _standing(entry, entries, weights) for entry in entries}
@@ -227,6 +239,7 @@ def rank_by_skill(entries: Sequence[Entry], weights: TaskWeights) -> dict[Entry,
 
 
 def _standing(entry: Entry, rivals: Sequence[Entry], weights: TaskWeights) -> _Standing:
+    """Class a model as above chance, at chance, or broken: far below a rival in `logp`."""
     if shows_skill(weights, entry.skills):
         return _Standing.ABOVE_CHANCE
     is_broken = any(_logp_lead(rival, entry) > _FAR_LESS_LIKELY for rival in rivals)
@@ -246,7 +259,7 @@ def _logp_lead(one: Entry, other: Entry) -> float:
     return fmean([lead for lead in leads if not np.isnan(lead)] or [0.0])
 
 
-def mean_ranks(entries: Sequence[Entry], shared: Mapping[str, Metric]) -> dict[Entry, float]:
+def _mean_ranks(entries: Sequence[Entry], shared: Mapping[str, Metric]) -> dict[Entry, float]:
     """Average each model's ranks in the tasks' headline metrics."""
     ranks = []
     for task, metric in shared.items():
@@ -256,8 +269,8 @@ def mean_ranks(entries: Sequence[Entry], shared: Mapping[str, Metric]) -> dict[E
     return dict(zip(entries, np.mean(ranks, axis=0).tolist(), strict=True))
 
 
-def rank_by_mean_rank(entries: Sequence[Entry], shared: Mapping[str, Metric]) -> dict[Entry, int]:
-    """Rank on tasks without skill. Models differ if `kprobe compare` finds any headline to."""
+def _rank_by_mean_rank(means: dict[Entry, float], shared: Mapping[str, Metric]) -> dict[Entry, int]:
+    """Rank where no task has a skill. Two models differ if any of their headline metrics does."""
 
     def differ(one: Entry, other: Entry) -> bool:
         p_values = [
@@ -266,8 +279,7 @@ def rank_by_mean_rank(entries: Sequence[Entry], shared: Mapping[str, Metric]) ->
         ]
         return any(p <= ALPHA for p in holm(p_values))
 
-    means = mean_ranks(entries, shared)
-    return _ranks(sorted(entries, key=lambda entry: (means[entry], entry.name)), differ)
+    return _ranks(sorted(means, key=lambda entry: (means[entry], entry.name)), differ)
 
 
 def _ranks(in_order: Sequence[Entry], beats: Callable[[Entry, Entry], bool]) -> dict[Entry, int]:
@@ -282,7 +294,7 @@ def _ranks(in_order: Sequence[Entry], beats: Callable[[Entry, Entry], bool]) -> 
     return ranks
 
 
-def leaders(entries: Sequence[Entry], weights: TaskWeights) -> list[Entry]:
+def _leaders(entries: Sequence[Entry], weights: TaskWeights) -> list[Entry]:
     """Return the best in some tasks and those that it does not beat, or none if it is at chance."""
     best, *others = sorted(entries, key=lambda e: -mean_skill(weights, e.skills).value)
     if not shows_skill(weights, best.skills):

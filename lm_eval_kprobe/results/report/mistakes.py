@@ -33,6 +33,8 @@ class _Missed:
 
 
 class Mistakes:
+    """Collects the wrong answers while the runs are read."""
+
     def __init__(self) -> None:
         self._missed: defaultdict[str, dict[str, _Missed]] = defaultdict(dict)
 
@@ -62,11 +64,11 @@ class Mistakes:
         for done, task in enumerate(sorted(self._missed, key=lambda t: len(self._missed[t]))):
             share = room // (len(self._missed) - done)
             rows = [item.as_row(numbers) for item in interleave_groups(self._missed[task].values())]
-            sizes = list(takewhile(share.__ge__, accumulate(map(_size, rows))))
+            sizes = list(takewhile(share.__ge__, accumulate(map(_bytes_in_page, rows))))
             kept[task] = rows[: len(sizes)]
             room -= max(sizes, default=0)
         return kept
 
 
-def _size(row: object) -> int:
+def _bytes_in_page(row: object) -> int:
     return len(htmlsafe_json_dumps(row, **COMPACT_JSON).encode()) + len(",")

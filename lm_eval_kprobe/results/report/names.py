@@ -15,11 +15,15 @@ from lm_eval_kprobe.stats.metrics import Outcome, headline
 
 @dataclass(frozen=True)
 class About:
+    """How the report describes a board, a family or a task."""
+
     title: str
-    asks: str
+    asks: str = ""
     example: str = ""
     scale: str = ""
     """Measured values to hold a result against."""
+    group: str = "Relation"
+    """What a task's items are grouped by. Empty if the groups deserve no table."""
 
 
 @cache
@@ -31,26 +35,28 @@ def about_board(kind: str, chat: bool) -> About:
     return About(**_names()["boards"][f"{kind} chat" if chat else kind])
 
 
-def board_title(kind: str, chat: bool) -> str:
-    return about_board(kind, chat).title
-
-
 def about_family(family: str) -> About:
-    return About(**_names()["families"][family])
+    """Describe a family. One that a user's suite has invented gets only a title."""
+    return About(**_names()["families"].get(family, {"title": _as_title(family)}))
+
+
+def _as_title(name: str) -> str:
+    return (name[:1].upper() + name[1:]).replace("_", " ")
 
 
 def about_task(task: str, record: TaskRecord, item: Outcome) -> About:
-    """Describe a task by its name or else its probe, and any other by its headline and an item."""
+    """Describe a task: by its name or its probe if they are known, or else by one item."""
     task = task_of(task)
-    plain = task.removeprefix("kprobe_").removeprefix("kprobex_").replace("_", " ")
+    title = _as_title(task.removeprefix("kprobe_").removeprefix("kprobex_"))
     metric = headline(record.metrics) or record.metrics[0]
-    about = About(plain[:1].upper() + plain[1:], metric.description, example_of(item))
+    about = About(title, metric.description, example_of(item))
     about = replace(about, **_names()["probes"].get(record.signature.probe, {}))
     named = replace(about, **_names()["tasks"].get(task, {}))
     if how := variant(record):
         named = replace(named, title=f"{named.title}: {how}")
     if files := [PurePath(path).name for path in record.own_files.values()]:
-        return About(f"{named.title}, on {', '.join(files)}", about.asks, example_of(item))
+        title = f"{named.title}, on {', '.join(files)}"
+        return replace(about, title=title, example=example_of(item))
     return named
 
 

@@ -1,10 +1,9 @@
 """The report: one HTML file that holds its own styles, script and data."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from importlib.metadata import version
-from typing import TypeVar
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
@@ -14,12 +13,9 @@ from lm_eval_kprobe.results.report.curves import Trainings
 from lm_eval_kprobe.results.report.entries import read_report_data
 from lm_eval_kprobe.results.report.leaderboard import rank_models
 from lm_eval_kprobe.results.report.mistakes import COMPACT_JSON, Mistakes
-from lm_eval_kprobe.results.report.panels import by_family, task_cards
 from lm_eval_kprobe.results.report.provenance import data_sources, provenance
 from lm_eval_kprobe.results.store import Run
 from lm_eval_kprobe.results.text import number
-
-T = TypeVar("T")
 
 DEFAULT_TITLE = "What the models know"
 _MAGNITUDES = ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k"), (1, ""))
@@ -31,6 +27,7 @@ def report_page(
     title: str = DEFAULT_TITLE,
     labels: Mapping[str, str] | None = None,
 ) -> str:
+    """Return the HTML page for the runs' tasks that match the patterns."""
     mistakes, trainings, difficulty = Mistakes(), Trainings(), panels.Difficulty()
     data = read_report_data(runs, patterns, [mistakes.add, trainings.add, difficulty.add], labels)
     leaderboard = rank_models(data)
@@ -38,9 +35,13 @@ def report_page(
     order = [(b.kind, b.chat, row.model) for b in leaderboard.boards for row in b.rows]
     entries = sorted(data.entries, key=lambda e: order.index((*e.board_key, e.name)))
     models = list(dict.fromkeys(entry.name for entry in entries))
-    cards, wrong = task_cards(data, entries), mistakes.rows(models)
+    cards, wrong = panels.task_cards(data, entries), mistakes.rows(models)
     editors = panels.editor_points(entries)
-    template = _environment().get_template("page.html")
+
+    def by_task(build: Callable[[panels.Card], object]) -> dict[str, object]:
+        return {task: panel for task, card in cards.items() if (panel := build(card))}
+
+    template = _jinja_environment().get_template("page.html")
     return template.render(
         title=title,
         version=version("lm-eval-kprobe"),
@@ -48,13 +49,13 @@ def report_page(
         models=models,
         cards=cards,
         trainings=trainings.curves(),
-        families=by_family(cards),
-        heat_maps=_by_task(cards, partial(panels.heat_map, data, entries)),
-        ensembles=_by_task(cards, partial(panels.ensemble_steps, entries)),
-        prompts=_by_task(cards, partial(panels.best_prompts, entries)),
+        families=panels.by_family(cards, data.suite),
+        heat_maps=by_task(partial(panels.heat_map, data)),
+        ensembles=by_task(panels.ensemble_steps),
+        prompts=by_task(panels.best_prompts),
         editors=editors,
         score_by_edits=panels.score_by_edits(editors),
-        difficulty=_by_task(cards, difficulty.chart),
+        difficulty=by_task(difficulty.chart),
         mistakes={task: wrong[task] for task in cards if task in wrong},
         all_mistakes=len(mistakes),
         relation_names={g: names.relation_name(g) for own in data.examples.values() for g in own},
@@ -63,17 +64,13 @@ def report_page(
     )
 
 
-def _by_task(tasks: Iterable[str], build: Callable[[str], T | None]) -> dict[str, T]:
-    return {task: panel for task in tasks if (panel := build(task))}
-
-
 def _magnitude(count: float) -> str:
     """Write 124,439,808 as 124M."""
     rounded = float(f"{count:.3g}")
     return next(f"{rounded / unit:g}{mark}" for unit, mark in _MAGNITUDES if rounded >= unit)
 
 
-def _environment() -> Environment:
+def _jinja_environment() -> Environment:
     environment = Environment(
         loader=FileSystemLoader(shipped_folder("templates") / "report"),
         autoescape=True,

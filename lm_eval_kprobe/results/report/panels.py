@@ -1,22 +1,19 @@
 """The data behind the report's task cards, charts, heat maps and tables of prompts."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from more_itertools import map_reduce
 
 from lm_eval_kprobe.common import digest
-from lm_eval_kprobe.results.format import BATCH_OPTIONS, EditCount, Signature, TaskRecord, editor_of
+from lm_eval_kprobe.results.format import BATCH_OPTIONS, EditCount, Signature, editor_of
 from lm_eval_kprobe.results.report.entries import Entry, ReportData, Score, score_of
 from lm_eval_kprobe.results.report.names import About, about_task, example_of
 from lm_eval_kprobe.stats.metrics import Metric, Outcome
-from lm_eval_kprobe.stats.suite import FAMILIES, INDEX
-
-OTHER = "other"
+from lm_eval_kprobe.stats.suite import Suite, task_of_member
 
 _EDITING_METRICS = {"es", "ps", "ns", "score"}
-
 _ENSEMBLE_STEPS = {
     "acc_manual": "manual",
     "acc_top1": "top 1",
@@ -29,6 +26,8 @@ _ENSEMBLE_STEPS = {
 
 @dataclass(frozen=True)
 class Card:
+    """What the page says of one task."""
+
     task: str
     about: About
     headline: Metric | None
@@ -44,13 +43,17 @@ class Card:
 
 def task_cards(data: ReportData, entries: Sequence[Entry]) -> dict[str, Card]:
     """Return a card for each task: those of the index in its order, and then the others."""
-    tasks = [task for task in dict.fromkeys([*INDEX, *data.tasks]) if task in data.tasks]
+    first = map(task_of_member, data.suite.index if data.suite else ())
+    tasks = [task for task in dict.fromkeys([*first, *data.tasks]) if task in data.tasks]
     return {task: _card(data, task, [e for e in entries if task in e.records]) for task in tasks}
 
 
-def by_family(cards: dict[str, Card]) -> dict[str, list[Card]]:
-    families = {task: family for family, tasks in FAMILIES.items() for task in tasks}
-    return map_reduce(cards.values(), lambda card: families.get(card.task, OTHER))
+def by_family(cards: dict[str, Card], suite: Suite | None) -> dict[str, list[Card]]:
+    """Group the cards by family. Those of tasks in no family come under the empty name."""
+    families = suite.families if suite else {}
+    return map_reduce(
+        cards.values(), lambda card: next((f for f in families if card.task in families[f]), "")
+    )
 
 
 def _card(data: ReportData, task: str, entries: list[Entry]) -> Card:
@@ -88,6 +91,8 @@ class Chart:
 
 @dataclass(frozen=True)
 class EditorPoint:
+    """One model's scores under one editor."""
+
     task: str
     model: str
     editor: str
@@ -111,7 +116,7 @@ def editor_points(entries: Sequence[Entry]) -> list[EditorPoint]:
             entry.name,
             editor_of(record) or record.signature.probe,
             record.signature.setup.get("part", ""),
-            _apart_from_the_count(record.signature),
+            _digest_without_editor(record.signature),
             EditCount.of(record),
             entry.scores[task],
         )
@@ -122,7 +127,8 @@ def editor_points(entries: Sequence[Entry]) -> list[EditorPoint]:
     return points if any(point.is_edited for point in points) else []
 
 
-def _apart_from_the_count(signature: Signature) -> str:
+def _digest_without_editor(signature: Signature) -> str:
+    """Hash what was asked, apart from the editor and the number of edits."""
     # PROMPT signs its encoder only with many edits.
     left_out = {"options": {"editor", *BATCH_OPTIONS}, "inputs": {"encoder"}}
     return digest(signature.model_dump(include={"setup", *left_out}, exclude=left_out))
@@ -144,29 +150,24 @@ def score_by_edits(points: Sequence[EditorPoint]) -> Chart | None:
     return Chart({f"{n:,}": math.log(n, max(counts)) for n in sorted(counts)}, lines)
 
 
-def is_reading(record: TaskRecord) -> bool:
-    return record.signature.probe in ("squad", "squad_paraphrase")
-
-
 class Difficulty:
-    """Collects exact match by bin while the runs are read."""
+    """Collects exact match by word overlap, for the tasks that rate their questions' difficulty."""
 
     def __init__(self) -> None:
         self._lines: dict[str, list[Line]] = {}
 
     def add(self, entry: Entry, task: str, lead: Metric, outcomes: Sequence[Outcome]) -> None:
-        record = entry.records[task]
-        if record.signature.probe != "squad":
+        if "em_hard" not in entry.scores[task]:
             return
         # Questions with and without an answer have opposite trends.
-        apart = [m for m in record.metrics if m.name in ("em_answerable", "em_unanswerable")]
+        apart = [m for m in entry.records[task].metrics if m.name.endswith("answerable")]
         for metric in apart or [lead]:
             bins = sorted(map_reduce(outcomes, lambda outcome: outcome.group).items())
             scores = {name: score for name, own in bins if (score := score_of(metric, own)).items}
             self._lines.setdefault(task, []).append(Line(metric.label, entry.name, scores))
 
-    def chart(self, task: str) -> Chart | None:
-        lines = self._lines.get(task, [])
+    def chart(self, card: Card) -> Chart | None:
+        lines = self._lines.get(card.task, [])
         bins = sorted({name for line in lines for name in line.points})
         places = {name: (n + 0.5) / len(bins) for n, name in enumerate(bins)}
         return Chart(places, lines) if bins else None
@@ -192,17 +193,17 @@ class BestPrompt:
     relation: str
     model: str
     prompt: str
-    train_acc: float
+    train_acc: float | None
     weight: float
     prompts: int
 
 
-def heat_map(data: ReportData, entries: Sequence[Entry], task: str) -> HeatMap | None:
-    if not (metric := data.headlines.get(task)):
+def heat_map(data: ReportData, card: Card) -> HeatMap | None:
+    """Return a task's headline metric for each relation and model."""
+    task, metric = card.task, card.headline
+    if not metric or not card.about.group:
         return None
-    records = {e.name: e.records[task] for e in entries if task in e.records}
-    if any(map(is_reading, records.values())):  # its groups are no relations
-        return None
+    records = {entry.name: entry.records[task] for entry in card.entries}
     rows = [
         HeatRow(
             relation,
@@ -217,25 +218,22 @@ def heat_map(data: ReportData, entries: Sequence[Entry], task: str) -> HeatMap |
     return HeatMap(metric, list(records), rows) if rows else None
 
 
-def ensemble_steps(entries: Sequence[Entry], task: str) -> dict[str, dict[str, Score]]:
+def ensemble_steps(card: Card) -> dict[str, dict[str, Score]]:
     """Return each model's accuracy from the manual prompt to the oracle, if the task has those."""
     return {
         entry.name: {label: scores[metric] for metric, label in _ENSEMBLE_STEPS.items()}
-        for entry in entries
-        if (scores := entry.scores.get(task, {})).keys() >= _ENSEMBLE_STEPS.keys()
+        for entry in card.entries
+        if (scores := entry.scores[card.task]).keys() >= _ENSEMBLE_STEPS.keys()
     }
 
 
-def best_prompts(entries: Sequence[Entry], task: str) -> list[BestPrompt]:
-    found = [best for e in entries if task in e.records for best in _best_prompts(e, task)]
+def best_prompts(card: Card) -> list[BestPrompt]:
+    """Return each model's best prompt for each relation, if the task has fitted an ensemble."""
+    found = [
+        BestPrompt(relation, e.name, best["prompt"], best["train_acc"], best["weight"], len(ranked))
+        for e in card.entries
+        for relation, fit in e.records[card.task].fits.items()
+        if (ranked := fit.get("prompts"))
+        for best in ranked[:1]
+    ]
     return sorted(found, key=lambda best: best.relation)
-
-
-def _best_prompts(entry: Entry, task: str) -> Iterator[BestPrompt]:
-    for relation, fit in entry.records[task].fits.items():
-        if ranked := fit.get("prompts"):
-            best = ranked[0]
-            train_acc = math.nan if best["train_acc"] is None else best["train_acc"]
-            yield BestPrompt(
-                relation, entry.name, best["prompt"], train_acc, best["weight"], len(ranked)
-            )

@@ -14,16 +14,14 @@ from lm_eval_kprobe.data.sources import Source, sources
 from lm_eval_kprobe.results.format import TaskRecord
 from lm_eval_kprobe.results.report.entries import Entry
 from lm_eval_kprobe.results.report.variants import task_of
-from lm_eval_kprobe.stats.suite import INDEX
 
-_SUITE = {*INDEX, "kprobe_counterfact_prompt", "kprobe_commonsense_opposites"}
 # The page is for publishing, and the harness records a server's address and key with the rest.
 _PRIVATE = re.compile(r"key|auth|secret|passw|header|url|^((hf|api|access)_)?token$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Provenance:
-    """A field that the run did not record is empty."""
+    """How a run was made. A field that the run did not record is empty."""
 
     date: str
     version: str
@@ -34,47 +32,51 @@ class Provenance:
 
 
 def provenance(entry: Entry) -> Provenance:
+    """Describe how an entry was measured, with the commands that repeat it."""
     records = entry.records.values()
     settings = [record.model.settings for record in records]
     alike = map_reduce(
         entry.records,
         lambda task: json.dumps(
-            [_request(entry, task), task.removeprefix(task_of(task))], sort_keys=True
+            [_limit_and_options(entry, task), task.removeprefix(task_of(task))], sort_keys=True
         ),
     )
     return Provenance(
         date=entry.run.date or "",
-        version=_listed(record.kprobe_version for record in records),
-        backend=entry.run.launch.model or _listed(s.get("backend", "") for s in settings),
-        dtype=_listed(s.get("dtype", "") for s in settings),
+        version=_distinct(record.kprobe_version for record in records),
+        backend=entry.run.launch.model or _distinct(s.get("backend", "") for s in settings),
+        dtype=_distinct(s.get("dtype", "") for s in settings),
         items=sum(record.tested for record in records),
         commands=[_command(entry, tasks) for tasks in alike.values()],
     )
 
 
 def data_sources(entries: Sequence[Entry]) -> list[Source]:
+    """Return the published data that any of the runs used."""
     used = {name for e in entries for r in e.records.values() for name in r.signature.inputs}
     return [source for name, source in sources().items() if name in used]
 
 
-def _listed(values: Iterable[str]) -> str:
+def _distinct(values: Iterable[str]) -> str:
     return ", ".join(sorted(set(values) - {""}))
 
 
-def _request(entry: Entry, task: str) -> tuple[float | None, dict[str, Any] | None]:
+def _limit_and_options(entry: Entry, task: str) -> tuple[float | None, dict[str, Any] | None]:
     record = entry.records[task]
     return entry.run.launch.limit or record.limit, record.run_options
 
 
 def _command(entry: Entry, tasks: Sequence[str]) -> str:
-    launch, (limit, options) = entry.run.launch, _request(entry, tasks[0])
+    """Write the `lm_eval` command that runs these tasks again, with nothing private in it."""
+    launch, (limit, options) = entry.run.launch, _limit_and_options(entry, tasks[0])
     records = {task: entry.records[task] for task in tasks}
     backend, arguments = launch.model, launch.model_args
     if not backend or not arguments:  # The model was an object in Python.
         dtype = entry.model.settings.get("dtype", "auto")
         backend, arguments = "kprobe", {"pretrained": entry.model.name, "dtype": dtype}
     words = ["lm_eval", "--model", backend, "--model_args", _model_args(arguments)]
-    words += ["--tasks", "kprobe" if set(tasks) == _SUITE else ",".join(map(task_of, tasks))]
+    whole = [r.suite for r in records.values() if r.suite and set(r.suite.tasks) == set(tasks)]
+    words += ["--tasks", whole[0].name if whole else ",".join(map(task_of, tasks))]
     if limit:
         words += ["--limit", f"{limit:.10g}"]
     if options is None:
@@ -87,6 +89,7 @@ def _command(entry: Entry, tasks: Sequence[str]) -> str:
 
 
 def _model_args(arguments: dict[str, Any] | str) -> str:
+    """Write the value of --model_args, with keys and addresses hidden."""
     if isinstance(arguments, str):
         arguments = dict(pair.partition("=")[::2] for pair in arguments.split(","))
     shown = {key: "..." if _PRIVATE.search(key) else value for key, value in arguments.items()}
@@ -96,7 +99,7 @@ def _model_args(arguments: dict[str, Any] | str) -> str:
 
 
 def _without_folders(options: dict[str, Any], records: Iterable[TaskRecord]) -> dict[str, Any]:
-    """Name the user's files as the rest of the page does."""
+    """Cut the paths of the user's files, among the options, down to their names."""
     file_options = {option for record in records for option in record.own_files}
 
     def shown(name: str, value: Any) -> Any:

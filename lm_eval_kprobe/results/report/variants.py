@@ -28,7 +28,7 @@ def variant(record: TaskRecord) -> str:
 
 
 def task_of(name: str) -> str:
-    """Return the task that a report's name for it stands for."""
+    """Strip the variant from a name: "TASK (rome)" becomes "TASK"."""
     return name.partition(" (")[0]
 
 
@@ -45,6 +45,7 @@ def with_variants(runs: Sequence[Run]) -> Sequence[Run]:
 
 
 def _joined(runs: Sequence[Run], varied: set[str]) -> Run:
+    """Join one model's runs, and add the variant to the name of each task in `varied`."""
     sources: dict[str, tuple[Run, str]] = {}
     for run in runs:
         for task, record in run.tasks.items():
