@@ -12,8 +12,9 @@ from more_itertools import map_reduce
 from lm_eval_kprobe.common import KprobeError, suggestion
 from lm_eval_kprobe.results.format import ModelRecord, TaskRecord
 from lm_eval_kprobe.results.matching import matching_tasks, require_equal_signatures
+from lm_eval_kprobe.results.names import task_of
 from lm_eval_kprobe.results.notes import cautions
-from lm_eval_kprobe.results.report.variants import task_of, with_variants
+from lm_eval_kprobe.results.report.variants import with_variants
 from lm_eval_kprobe.results.store import Run
 from lm_eval_kprobe.stats.intervals import value_interval
 from lm_eval_kprobe.stats.metrics import Metric, Outcome, chance_level, estimate, headline, tabulate

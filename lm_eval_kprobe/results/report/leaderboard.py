@@ -11,9 +11,9 @@ import numpy as np
 from more_itertools import map_reduce
 
 from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.results.names import about_board
 from lm_eval_kprobe.results.notes import data_notes
 from lm_eval_kprobe.results.report.entries import BoardKey, Entry, ReportData, Score
-from lm_eval_kprobe.results.report.names import about_board
 from lm_eval_kprobe.stats.metrics import SKILL, Metric
 from lm_eval_kprobe.stats.paired import midranks, paired_difference
 from lm_eval_kprobe.stats.significance import ALPHA, holm

@@ -8,7 +8,8 @@ from importlib.metadata import version
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from lm_eval_kprobe.common import shipped_folder
-from lm_eval_kprobe.results.report import names, panels
+from lm_eval_kprobe.results import names
+from lm_eval_kprobe.results.report import panels
 from lm_eval_kprobe.results.report.curves import Trainings
 from lm_eval_kprobe.results.report.entries import read_report_data
 from lm_eval_kprobe.results.report.leaderboard import rank_models

@@ -8,8 +8,8 @@ from more_itertools import map_reduce
 
 from lm_eval_kprobe.common import digest
 from lm_eval_kprobe.results.format import BATCH_OPTIONS, EditCount, Signature, editor_of
+from lm_eval_kprobe.results.names import About, about_task, example_of
 from lm_eval_kprobe.results.report.entries import Entry, ReportData, Score, score_of
-from lm_eval_kprobe.results.report.names import About, about_task, example_of
 from lm_eval_kprobe.stats.metrics import Metric, Outcome
 from lm_eval_kprobe.stats.suite import Suite, task_of_member
 

@@ -12,8 +12,8 @@ from more_itertools import map_reduce
 
 from lm_eval_kprobe.data.sources import Source, sources
 from lm_eval_kprobe.results.format import TaskRecord
+from lm_eval_kprobe.results.names import task_of
 from lm_eval_kprobe.results.report.entries import Entry
-from lm_eval_kprobe.results.report.variants import task_of
 
 # The page is for publishing, and the harness records a server's address and key with the rest.
 _PRIVATE = re.compile(r"key|auth|secret|passw|header|url|^((hf|api|access)_)?token$", re.IGNORECASE)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from more_itertools import map_reduce
 
 from lm_eval_kprobe.common import KprobeError
-from lm_eval_kprobe.results.format import EditCount, TaskRecord
+from lm_eval_kprobe.results.names import variant
 from lm_eval_kprobe.results.store import Run
 from lm_eval_kprobe.stats.metrics import Outcome
 
@@ -18,18 +18,6 @@ class _JoinedRuns(Run):
     def outcomes(self, task: str) -> list[Outcome]:
         run, name = self.sources[task]
         return run.outcomes(name)
-
-
-def variant(record: TaskRecord) -> str:
-    """Say how a task edited, as far as its name does not: "rome, 100 in sequence"."""
-    count = EditCount.of(record)
-    parts = [record.signature.options.get("editor"), str(count) if count.way else ""]
-    return ", ".join(filter(None, parts))
-
-
-def task_of(name: str) -> str:
-    """Strip the variant from a name: "TASK (rome)" becomes "TASK"."""
-    return name.partition(" (")[0]
 
 
 def with_variants(runs: Sequence[Run]) -> Sequence[Run]:

@@ -8,8 +8,7 @@ from typing import Any
 import yaml
 
 from lm_eval_kprobe.common import shipped_folder
-from lm_eval_kprobe.results.format import TaskRecord
-from lm_eval_kprobe.results.report.variants import task_of, variant
+from lm_eval_kprobe.results.format import EditCount, TaskRecord
 from lm_eval_kprobe.stats.metrics import Outcome, headline
 
 
@@ -32,6 +31,7 @@ def _names() -> Any:
 
 
 def about_board(kind: str, chat: bool) -> About:
+    """Describe the board of one kind of model."""
     return About(**_names()["boards"][f"{kind} chat" if chat else kind])
 
 
@@ -60,7 +60,20 @@ def about_task(task: str, record: TaskRecord, item: Outcome) -> About:
     return named
 
 
+def variant(record: TaskRecord) -> str:
+    """Say how a task edited, as far as its name does not: "rome, 100 in sequence"."""
+    count = EditCount.of(record)
+    parts = [record.signature.options.get("editor"), str(count) if count.way else ""]
+    return ", ".join(filter(None, parts))
+
+
+def task_of(name: str) -> str:
+    """Strip the variant from a name: "TASK (rome)" becomes "TASK"."""
+    return name.partition(" (")[0]
+
+
 def example_of(item: Outcome) -> str:
+    """Write an item as its question, an arrow and its answer."""
     return f"{item.question} → {item.gold}"
 
 
