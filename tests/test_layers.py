@@ -1,6 +1,7 @@
 """Imports point one way, and only `harness` knows lm_eval."""
 
 import ast
+from graphlib import TopologicalSorter
 
 import pytest
 from support import ROOT
@@ -33,3 +34,16 @@ def test_imports_point_down(layer):
             assert top != "lm_eval" or layer == "harness", f"{path} imports {module}"
             if top == "lm_eval_kprobe":
                 assert rest[0] in LAYERS[LAYERS.index(layer) :], f"{path} imports {module}"
+
+
+def test_no_modules_import_each_other_even_for_types():
+    files = {".".join(p.relative_to(ROOT).with_suffix("").parts): p for p in PACKAGE.rglob("*.py")}
+    imports = {
+        name: {m for full in imported_modules(path) for m in (full, full.rpartition(".")[0])}
+        - {name}
+        for name, path in files.items()
+    }
+    order = list(TopologicalSorter(imports).static_order())  # raises CycleError
+    assert order.index("lm_eval_kprobe.models.local.weights") < order.index(
+        "lm_eval_kprobe.models.base"
+    )

@@ -52,40 +52,43 @@ class KprobeCallback(TrainerCallback):
         # A copy, since the harness gives a tokenizer a padding token.
         self._tokenizer = deepcopy(getattr(processor, "tokenizer", processor))
         listed: list[Any] = list(tasks) if isinstance(tasks, list | tuple) else [tasks]
-        with _same_random_numbers(), records_as_files(options or {}) as (with_files, _):
+        with _preserving_random_state(), records_as_files(options or {}) as (with_files, _):
             self._plans = [LoadedTask(d).plan(limit=limit) for d in find_tasks(listed, with_files)]
         self._is_training = False
         self._latest: tuple[int, dict[str, float]] | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Refuse a task that the model cannot run, before any training."""
         self._is_training, self._latest = True, None
-        with _same_random_numbers():
-            runner = self._runner()
+        with _preserving_random_state():
+            runner = self._new_runner()
             for plan in self._plans:
                 runner.check(plan)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Stop saving runs, since later evaluations belong to no step."""
         self._is_training = False
 
     def on_evaluate(
         self, args: Any, state: Any, control: Any, metrics: dict[str, float], **_: Any
     ) -> None:
+        """Score the tasks, log their metrics, and add them to the Trainer's."""
         step = state.global_step
         # The Trainer calls once for each of its evaluation sets.
         if not (self._is_training and self._latest and self._latest[0] == step):
-            self._latest = step, self._score(step)
+            self._latest = step, self._metrics_at(step)
             self._trainer.log(dict(self._latest[1]))
         metrics.update(self._latest[1])
 
-    def _score(self, step: int) -> dict[str, float]:
+    def _metrics_at(self, step: int) -> dict[str, float]:
         try:
-            with _same_random_numbers():
-                results = Results(self._runner().run(self._plans))
+            with _preserving_random_state():
+                results = Results(self._new_runner().run(self._plans))
         except UnscorableTextError as error:
             log.warning("Step %d has no knowledge scores, and training goes on. %s", step, error)
             return {}
         if self._output and self._is_training and self._trainer.is_world_process_zero():
-            self._save(results, self._output, step)
+            self._save_step(results, self._output, step)
         return {
             f"eval_{task}_{name}": found.value
             for task, result in results.items()
@@ -93,7 +96,7 @@ class KprobeCallback(TrainerCallback):
             if not math.isnan(found.value)
         }
 
-    def _runner(self) -> Runner:
+    def _new_runner(self) -> Runner:
         args = self._trainer.args
         module = self._trainer.accelerator.unwrap_model(self._trainer.model)
         lm = load_model(module, tokenizer=self._tokenizer, batch_size="auto")
@@ -102,7 +105,7 @@ class KprobeCallback(TrainerCallback):
             ranks=Ranks(args.process_index, args.world_size, gather_object),
         )
 
-    def _save(self, results: Results, output: Path, step: int) -> None:
+    def _save_step(self, results: Results, output: Path, step: int) -> None:
         args = self._trainer.args
         for result in results.values():
             result.record.training = TrainingStep(run=args.run_name or args.output_dir, step=step)
@@ -132,7 +135,7 @@ def _require_usable(trainer: Trainer) -> None:
 
 
 @contextmanager
-def _same_random_numbers() -> Iterator[None]:
+def _preserving_random_state() -> Iterator[None]:
     """Leave every global generator as it was, so that dropout and shuffling do not notice."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     has_device = torch.accelerator.is_available()

@@ -13,7 +13,7 @@ from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.options import FileOptions
 
 if TYPE_CHECKING:
-    from lm_eval_kprobe.harness.adapters import LM
+    from lm_eval_kprobe.harness.backend import KprobeLM
     from lm_eval_kprobe.running.plan import LoadedTask
 
 MODEL_HELP = "A causal or masked model: its name on the Hub, or its folder."
@@ -38,9 +38,9 @@ MaxBadRecords = Annotated[
 Tasks = Annotated[str, typer.Option(help="Only these tasks: names or globs, with commas between.")]
 
 
-def load_lm(model: str, model_args: str, **defaults: object) -> "LM":
-    from lm_eval_kprobe.harness.adapters import parse_model_args
-    from lm_eval_kprobe.harness.loading import load_model
+def load_lm(model: str, model_args: str, **defaults: object) -> "KprobeLM":
+    """Load the model of `--model` and `--model-args`."""
+    from lm_eval_kprobe.harness.loading import load_model, parse_model_args
 
     return load_model(model, **(defaults | parse_model_args(model_args)))
 
@@ -70,6 +70,7 @@ def parse_options(text: str) -> dict[str, Any]:
 def file_options(
     columns: str | None, separator: str | None, max_bad_records: int | None
 ) -> FileOptions:
+    """Turn the flags that describe a file's layout into options."""
     separator = separator and separator.replace(r"\n", "\n")
     try:
         mapping = json.loads(columns) if columns else None
@@ -86,7 +87,7 @@ def patterns(tasks: str) -> list[str]:
 
 
 def write_out(text: str) -> None:
-    """Write UTF-8, whatever the locale."""
+    """Write to standard output in UTF-8, whatever the locale."""
     try:
         sys.stdout.buffer.write(text.encode())
         sys.stdout.buffer.flush()

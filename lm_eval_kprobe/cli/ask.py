@@ -42,7 +42,7 @@ def ask(
     inputs, asker = Inputs(), Asker()
     data = read_trex(inputs, [relation], ["manual", "mine"])[0] if relation else None
     if prompt is not None:
-        offered: tuple[Prompt, ...] = (_checked(prompt),)
+        offered: tuple[Prompt, ...] = (_parse_prompt(prompt),)
     elif data:
         offered = data.prompts
     else:
@@ -77,7 +77,7 @@ def ask(
         console.print(f"The model's tokenizer cannot read {candidates.dropped} more.")
 
 
-def _checked(prompt: str) -> Prompt:
+def _parse_prompt(prompt: str) -> Prompt:
     try:
         return Prompt(with_both_slots(tidy(prompt.strip())))
     except ValueError as error:

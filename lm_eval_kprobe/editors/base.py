@@ -12,7 +12,6 @@ from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.editors.cases import Cases
 from lm_eval_kprobe.editors.demonstrations import NewFact
 from lm_eval_kprobe.models.base import Capability, Model
-from lm_eval_kprobe.models.dry_run import DryRun
 from lm_eval_kprobe.models.edited import EditedModel
 from lm_eval_kprobe.models.queries import Gap
 from lm_eval_kprobe.options import Options
@@ -53,7 +52,7 @@ class Editor(ABC):
             cls.only_adds_context = False
 
     def __init__(self, options: Any, cases: Cases, inputs: Inputs) -> None:
-        """Read files through `inputs`, so that they enter the signature."""
+        """Take the options and the task's cases. Files read through `inputs` are signed."""
         self.options = options
 
     @abstractmethod
@@ -66,14 +65,14 @@ class Editor(ABC):
     @final
     @contextmanager
     def applied(self, model: Model, edit: Edit) -> Iterator[EditedModel]:
-        """Call `apply` as a task does."""
-        if isinstance(model, DryRun) and "weights" in self.needs:
+        """Call `apply` with gradients on, and check that it restores the weights."""
+        if model.is_dry_run and "weights" in self.needs:
             yield EditedModel(model)  # it only lists the questions, which such an edit leaves alone
             return
         name = type(self).__name__
         before = None if self._leaves_no_trace or self.only_adds_context else model.weights_hash()
-        with model.using_score_cache(None), ExitStack() as stack:
-            with _learning(model) if "weights" in self.needs else nullcontext():
+        with model.remembering(None), ExitStack() as stack:
+            with _with_gradients(model) if "weights" in self.needs else nullcontext():
                 applying = self.apply(model, edit)
                 is_context = isinstance(applying, AbstractContextManager)
                 edited = stack.enter_context(applying) if is_context else None
@@ -88,7 +87,7 @@ class Editor(ABC):
 
 
 @contextmanager
-def _learning(model: Model) -> Iterator[None]:
+def _with_gradients(model: Model) -> Iterator[None]:
     """Turn gradients on and dropout off, whatever the caller did."""
     import torch
 
@@ -99,6 +98,8 @@ def _learning(model: Model) -> Iterator[None]:
 
 
 class NoEdit(Editor):
+    """Changes nothing, so that a task measures the model before any edit."""
+
     only_adds_context = True
 
     @contextmanager

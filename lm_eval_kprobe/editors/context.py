@@ -28,7 +28,7 @@ _QUESTION = "\ufdd1"
 _Stated = TypeVar("_Stated", NewFact, Demonstration)
 
 
-def _joined(stated: _Stated) -> _Stated:
+def _mark_missing_space(stated: _Stated) -> _Stated:
     if space_after(stated.prompt):
         return stated
     return replace(stated, prompt=stated.prompt + _NO_SPACE)
@@ -41,13 +41,17 @@ class EditTemplate:
         self._only_prints_question = self._template.only_prints("question")
         # A case is rendered to see whether it fits, and then to be scored.
         self._render = lru_cache(maxsize=1)(self._render_anew)
-        self._check(has_demonstrations)
+        self._require_variables(has_demonstrations)
 
     def context(
         self, facts: Sequence[NewFact], demonstrations: Sequence[Demonstration]
     ) -> Callable[[str], str]:
-        new_facts = tuple(map(_joined, facts))
-        shown = tuple(replace(_joined(d), fact=_joined(d.fact)) for d in demonstrations)
+        """Return a function that puts the facts and demonstrations before a question."""
+        new_facts = tuple(map(_mark_missing_space, facts))
+        shown = tuple(
+            replace(_mark_missing_space(d), fact=_mark_missing_space(d.fact))
+            for d in demonstrations
+        )
         # To render all demonstrations for each question would take longer than a GPU does.
         frame = self._render(shown, new_facts, _QUESTION) if self._only_prints_question else None
 
@@ -64,7 +68,7 @@ class EditTemplate:
             demonstrations=list(shown), new_facts=list(facts), question=question
         )
 
-    def _check(self, has_demonstrations: bool) -> None:
+    def _require_variables(self, has_demonstrations: bool) -> None:
         """Fail before any scoring, and refuse a template that would ignore part of the task."""
         # The marks are digits, which survive filters such as upper and escape.
         marks = {"question": "90001", "new_facts": "90002"}
@@ -100,8 +104,8 @@ class PromptEditor(Editor):
         offered = demonstrator.demonstrations(edit.record) if demonstrator else []
         room = [*edit.facts, *edit.later_facts]
         if edit.of_several_cases:
-            room = self._room_for_facts(model, edit, offered)
-        kept = self._that_fit(model, edit, room, offered)
+            room = self._facts_that_fit(model, edit, offered)
+        kept = self._demonstrations_that_fit(model, edit, room, offered)
         counts, details = {"facts_dropped": max(0, len(edit.facts) - len(room))}, {}
         if demonstrator:
             counts |= {
@@ -116,19 +120,19 @@ class PromptEditor(Editor):
             context = self._context(edit.facts, kept)
         yield EditedModel(model, context=context, counts=counts, details=details)
 
-    def _fits(
+    def _questions_fit(
         self, model: Model, edit: Edit, facts: Sequence[NewFact], shown: Sequence[Demonstration]
     ) -> bool:
         edited = EditedModel(model, context=self._context(facts, shown))
         return all(map(edited.fits, edit.questions))
 
-    def _that_fit(
+    def _demonstrations_that_fit(
         self, model: Model, edit: Edit, facts: Sequence[NewFact], offered: Sequence[Demonstration]
     ) -> list[Demonstration]:
         """Drop whole demonstrations, least similar first, until every question fits."""
 
         def fits_without(count: int) -> bool:
-            return self._fits(model, edit, facts, _without_least_similar(offered, count))
+            return self._questions_fit(model, edit, facts, _without_least_similar(offered, count))
 
         if not offered or fits_without(0):
             return list(offered)
@@ -136,7 +140,7 @@ class PromptEditor(Editor):
             offered, bisect_left(range(len(offered)), True, key=fits_without)
         )
 
-    def _room_for_facts(
+    def _facts_that_fit(
         self, model: Model, edit: Edit, offered: Sequence[Demonstration]
     ) -> list[NewFact]:
         """Return the longest facts that fit. As many of any others then fit too.
@@ -144,11 +148,11 @@ class PromptEditor(Editor):
         They may displace half of the demonstrations, and no more, or IKE would turn into PROMPT.
         """
         facts = _longest_first(tuple(edit.facts), model.encoder)
-        beside_one = self._that_fit(model, edit, facts[:1], offered)
+        beside_one = self._demonstrations_that_fit(model, edit, facts[:1], offered)
         shown = _without_least_similar(beside_one, len(beside_one) // 2)
 
         def are_too_many(count: int) -> bool:
-            return not self._fits(model, edit, facts[:count], shown)
+            return not self._questions_fit(model, edit, facts[:count], shown)
 
         # By doubling, since thousands of facts take long to tokenise.
         most = 2

@@ -21,6 +21,8 @@ Retrieve = Callable[[EditRecord], Sequence[EditRecord]]
 
 @dataclass(frozen=True)
 class NewFact:
+    """A prompt, and the answer that an edit teaches for it."""
+
     prompt: str
     answer: str
     subject: tuple[int, int] | None = None
@@ -59,12 +61,12 @@ class Demonstrator:
         salt = f"{self.seed}/{record.id}"
         kinds = shuffled(apportion(len(sources), self.ratio), f"{salt}/kinds")
         chosen = [
-            _demonstrate(source, kind, rank, f"{salt}/{source.id}")
+            _make_demonstration(source, kind, rank, f"{salt}/{source.id}")
             for rank, (source, kind) in enumerate(zip(sources, kinds, strict=True))
         ]
         ordered = shuffled(chosen, f"{salt}/order") if self.shuffle else chosen[::-1]
         if self.copy_tested_fact:
-            ordered.append(_demonstrate(record, "copy", -1, salt))
+            ordered.append(_make_demonstration(record, "copy", -1, salt))
         return ordered
 
 
@@ -81,7 +83,7 @@ def apportion(count: int, ratio: Ratio) -> list[Kind]:
 
 
 def eligible(record: EditRecord, pool: Iterable[EditRecord]) -> list[EditRecord]:
-    """Leave out the record itself, and whatever else would give away its answer."""
+    """Return the pool's records that do not give away this record's answer."""
     return [
         other
         for other in pool
@@ -104,7 +106,7 @@ def shuffled(items: Iterable[T], salt: str) -> list[T]:
     return [item for _, item in hash_order(enumerate(items), lambda pair: f"{salt}/{pair[0]}")]
 
 
-def _demonstrate(source: EditRecord, kind: Kind, rank: int, salt: str) -> Demonstration:
+def _make_demonstration(source: EditRecord, kind: Kind, rank: int, salt: str) -> Demonstration:
     choices = {
         "copy": [(source.prompt, source.new)],
         "update": [(paraphrase, source.new) for paraphrase in source.paraphrases],

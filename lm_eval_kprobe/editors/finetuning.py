@@ -51,11 +51,11 @@ class FineTuning(WeightEditor):
         return [projection.weight + change.detach()]
 
     def _constrain(self, change: Tensor) -> None:
-        pass
+        """Limit the change in place, after each step. Plain fine-tuning does not."""
 
 
 class ConstrainedFineTuning(FineTuning):
-    """No weight moves by more than `radius` in one batch of edits."""
+    """FT+L: fine-tuning in which no weight moves by more than `radius` in a batch of edits."""
 
     options_type = ConstrainedOptions
 

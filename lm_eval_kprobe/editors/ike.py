@@ -35,12 +35,16 @@ class DemonstrationOptions(PromptOptions):
 
 
 class IkeOptions(DemonstrationOptions):
+    """How IKE chooses and orders its demonstrations."""
+
     selection: Literal["nearest", "random"] = "nearest"
     order: Literal["similarity", "random"] = "similarity"
     encoder: str = DEFAULT_ENCODER
 
 
 class Ike(PromptEditor):
+    """Puts demonstrations from similar cases, and then the new fact, before each question."""
+
     options_type = IkeOptions
 
     def __init__(self, options: IkeOptions, cases: Cases, inputs: Inputs) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
 from lm_eval_kprobe.common import KprobeError
@@ -15,7 +16,7 @@ from lm_eval_kprobe.data.cache import cached
 from lm_eval_kprobe.editors.demonstrations import NewFact
 from lm_eval_kprobe.editors.projection import Projection, find_projection, read_states
 from lm_eval_kprobe.editors.subject import Contexts, SubjectEditor, SubjectOptions, shifting
-from lm_eval_kprobe.editors.weights import Layers, layer_range, with_progress
+from lm_eval_kprobe.editors.weights import Layers, layer_range
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.local.checksum import checksum
 from lm_eval_kprobe.models.local.forward import ANY_ROW
@@ -57,8 +58,10 @@ class Memit(SubjectEditor):
         targets = self._targets(weights, each, top)
         with ExitStack() as held:
             for done, projection in enumerate(projections):
-                keys = torch.stack([_key(contexts, projection) for contexts in each])
-                missing = targets - torch.stack([_output(contexts, top).cpu() for contexts in each])
+                keys = torch.stack([_subject_key(contexts, projection) for contexts in each])
+                missing = targets - torch.stack(
+                    [_subject_output(contexts, top).cpu() for contexts in each]
+                )
                 change = least_change(
                     keys,
                     missing / (len(projections) - done),
@@ -70,20 +73,16 @@ class Memit(SubjectEditor):
         return matrices
 
     def _targets(self, weights: Weights, each: Sequence[Contexts], top: Projection) -> Tensor:
-        """Find what the top layer is to give for each subject. It is the slow part, so cache it."""
+        """Optimise the top layer's output for each subject. This is slow, so it is cached."""
 
         def target(contexts: Contexts) -> NDArray[np.float32]:
-            output = _output(contexts, top)
+            output = _subject_output(contexts, top)
             return (output + self.shift(contexts, top, output.norm().item())).cpu().numpy()
 
-        shared = [
-            checksum(weights.module),
-            top.layer,
-            self.options.steps,
-            self.options.learning_rate,
-        ]
+        options = self.options
+        shared = [checksum(weights.module), top.layer, options.steps, options.learning_rate]
         targets = []
-        for contexts in with_progress(each, "Finding targets"):
+        for contexts in tqdm(each, "Finding targets", leave=False, disable=len(each) < 2):
             rows = [(row.tokens, row.targets.tolist()) for row in contexts.batch.rows]
             key = [shared, rows, contexts.cells.tolist()]
             targets.append(cached("targets", key, partial(target, contexts)))
@@ -103,19 +102,20 @@ def least_change(keys: Tensor, gains: Tensor, moment_factor: Tensor, weight: flo
     return change.float()
 
 
-def _key(contexts: Contexts, projection: Projection) -> Tensor:
+def _subject_key(contexts: Contexts, projection: Projection) -> Tensor:
     bare, *prefixed, _ = read_states(contexts.batch, projection).keys[contexts.cells]
     key: Tensor = (bare + torch.stack(prefixed).mean(dim=0)) / 2
     return key
 
 
-def _output(contexts: Contexts, projection: Projection) -> Tensor:
+def _subject_output(contexts: Contexts, projection: Projection) -> Tensor:
     return read_states(contexts.batch, projection).outputs[contexts.cells[0]]
 
 
 def _adds_values_as_they_are(weights: Weights, projection: Projection) -> bool:
+    """Tell whether the MLP's output is added to the layer's without a norm or a scale."""
     contexts = Contexts(weights.batch([ANY_ROW]), torch.tensor(ANY_ROW.columns))
-    before = _output(contexts, projection)
+    before = _subject_output(contexts, projection)
     with projection.intercepted(shifting(contexts.cells, before)):
-        gained = _output(contexts, projection) - before
+        gained = _subject_output(contexts, projection) - before
     return bool((gained - before).norm() <= _ALLOWED_MISMATCH * before.norm())

@@ -33,6 +33,8 @@ _CHARACTERS_PER_TOKEN = 10
 
 
 class TextOptions(Options):
+    """The options that choose the ordinary text on which an editor measures a model."""
+
     corpus: Path | None = None
     corpus_tokens: Positive = 100_000
     seed: int = 0
@@ -50,7 +52,7 @@ class OrdinaryText:
         return torch.Generator().manual_seed(self.seed % 2**64)
 
     def require(self, weights: Weights, fewest: int, editor: str) -> None:
-        """Refuse too short a text, without sampling any."""
+        """Refuse a text of fewer than `fewest` tokens, in the name of `editor`."""
         count = self.tokens if self.passages is None else sum(map(len, self.texts(weights)))
         if count < fewest:
             raise KprobeError(
@@ -61,15 +63,18 @@ class OrdinaryText:
             warn_once(f"The corpus gives {count} of the {self.tokens} tokens asked for.")
 
     def texts(self, weights: Weights) -> list[Sequence[int]]:
+        """Return the text as tokens, in short pieces."""
         length = min(_TOKENS_PER_TEXT, weights.window - len(weights.prefix))
         if self.passages is None:
             key = [checksum(weights.module), weights.prefix, self.tokens, self.seed, length]
-            stream = cached("samples", key, partial(self._sample, weights, length)).tolist()
+            stream = cached(
+                "samples", key, partial(self._sample_from_model, weights, length)
+            ).tolist()
         else:
             stream = [token for text in weights.encoder.encode(self.passages) for token in text]
         return list(sliced(stream[: self.tokens], length))
 
-    def _sample(self, weights: Weights, length: int) -> Ints:
+    def _sample_from_model(self, weights: Weights, length: int) -> Ints:
         generator, texts = self.generator(), []
         count = math.ceil(self.tokens / length)
         for done in tqdm(range(0, count, _TEXTS_SAMPLED_AT_ONCE), "Sampling text", leave=False):
@@ -79,6 +84,7 @@ class OrdinaryText:
 
 
 def ordinary_text(options: TextOptions, inputs: Inputs) -> OrdinaryText:
+    """Read the corpus that the options name. Without one, the model samples its own text."""
     if options.corpus is None:
         return OrdinaryText(options.corpus_tokens, options.seed)
     passages = opening_passages(options.corpus, _CHARACTERS_PER_TOKEN * options.corpus_tokens)
@@ -100,6 +106,7 @@ def second_moment(weights: Weights, projection: Projection, text: OrdinaryText) 
 
 @torch.no_grad()
 def _measure(weights: Weights, projection: Projection, texts: Sequence[Sequence[int]]) -> Tensor:
+    """Compute the keys' second moment in passes over the texts."""
     width, count = projection.weight.shape[1], sum(map(len, texts))
     total = projection.weight.new_zeros((width, width), dtype=torch.float32)
     # Equal lengths need no padding, whose keys would count too.

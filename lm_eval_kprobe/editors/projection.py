@@ -17,7 +17,10 @@ from lm_eval_kprobe.models.local.weights import Batch
 
 @dataclass(frozen=True)
 class Projection:
-    """Maps keys to values. Its matrices are [value, key], however the module stores them."""
+    """A linear layer of an MLP. Its input is called the key, and its output the value.
+
+    Its matrices are [value, key], however the module stores them.
+    """
 
     module: Any
     layer: int
@@ -26,7 +29,7 @@ class Projection:
 
     @property
     def weight(self) -> Tensor:
-        return self._turned(self.module.weight.detach())
+        return self._transposed_if_conv1d(self.module.weight.detach())
 
     def value_of(self, key: Tensor) -> Tensor:
         value = self.weight.float() @ key
@@ -34,9 +37,9 @@ class Projection:
 
     @contextmanager
     def holding(self, weight: Tensor) -> Iterator[None]:
-        """Put other weights in. The originals are set aside and never written to."""
+        """Swap in another weight matrix for the length of a `with` block."""
         original = self.module.weight
-        stored = self._turned(weight).to(original.dtype).contiguous()
+        stored = self._transposed_if_conv1d(weight).to(original.dtype).contiguous()
         try:
             self.module.weight = nn.Parameter(stored, original.requires_grad)
             yield
@@ -54,7 +57,7 @@ class Projection:
         with self.module.register_forward_hook(hook):
             yield
 
-    def _turned(self, matrix: Tensor) -> Tensor:
+    def _transposed_if_conv1d(self, matrix: Tensor) -> Tensor:
         return matrix.T if isinstance(self.module, Conv1D) else matrix
 
 
@@ -102,7 +105,7 @@ def mlp_matrices(model: PreTrainedModel, place: int | str) -> list[Projection]:
 
 
 def _mlp_parts(block: nn.Module) -> Iterator[nn.Module]:
-    """A state-space mixer also has wide matrices, so look only in an MLP or beside attention."""
+    """Yield the modules of a block's MLP, and none of attention or a state-space mixer."""
     if mlps := [part for part in block.children() if "MLP" in type(part).__name__.upper()]:
         yield from (module for mlp in mlps for module in mlp.modules())
     elif any(map(_is_attention, block.modules())):
@@ -122,7 +125,7 @@ def _outside_attention(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def gradients(loss: Tensor, variables: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Differentiate for these tensors only, so that the model's own gradients stay as they are."""
+    """Return a loss's gradients for these tensors, and leave the model's own alone."""
     if not loss.isfinite():
         raise KprobeError("An edit's loss is not finite. Lower learning_rate, or avoid float16.")
     return torch.autograd.grad(loss, variables)
@@ -130,7 +133,7 @@ def gradients(loss: Tensor, variables: Sequence[Tensor]) -> Sequence[Tensor]:
 
 @dataclass(frozen=True)
 class States:
-    """Each has a line per cell, in float32."""
+    """What a layer read and wrote, with one line per token, in float32."""
 
     keys: Tensor
     """The projection's input."""
@@ -144,6 +147,7 @@ class _LayerDoneError(Exception):
 
 @torch.no_grad()
 def read_states(batch: Batch, projection: Projection) -> States:
+    """Run a batch up to a projection's layer, and return that layer's states."""
     seen: list[Tensor] = []
 
     def finish(_: object, __: object, output: Tensor | tuple[Tensor, ...]) -> NoReturn:

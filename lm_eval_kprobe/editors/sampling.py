@@ -3,11 +3,9 @@
 import torch
 
 from lm_eval_kprobe.models.local.cpu_kernels import faster_kernels
+from lm_eval_kprobe.models.local.forward import KvCache
 from lm_eval_kprobe.models.local.weights import Weights
 from lm_eval_kprobe.models.tokens import Tokens
-
-# transformers renamed it within version 5.
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 @torch.no_grad()
@@ -39,6 +37,6 @@ def sample_tokens(
         shares = torch.rand((texts, 1), generator=generator).to(cumulative.device)
         latest = torch.searchsorted(cumulative, shares * cumulative[:, -1:]).to(model.device)
         drawn.append(latest)
-        name = next(name for name in _CACHE_NAMES if name in output)
-        cache = {name: output[name]}
+        left = KvCache.left_by(output, len(start) + place)
+        cache = {left.name: left.cache}
     return torch.cat(drawn, dim=1).tolist()

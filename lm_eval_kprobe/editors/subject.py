@@ -35,7 +35,7 @@ class SubjectOptions(TextOptions):
 
 @dataclass(frozen=True)
 class Contexts:
-    """A fact behind each prefix, the bare one first, and last "<subject> is a"."""
+    """A batch with the fact behind each prefix (the first is empty), and "<subject> is a"."""
 
     batch: Batch
     cells: Tensor
@@ -43,8 +43,8 @@ class Contexts:
 
 
 @dataclass(frozen=True)
-class _Background:
-    """What must be known of the unedited model."""
+class _UneditedState:
+    """What ROME and MEMIT measure once, before any edit."""
 
     module: PreTrainedModel
     prefixes: Sequence[str]
@@ -67,7 +67,7 @@ class SubjectEditor(WeightEditor):
                 "prompt."
             )
         self.text = ordinary_text(options, inputs)
-        self._background: _Background | None = None
+        self._background: _UneditedState | None = None
 
     def check(self, model: Model) -> None:
         width = max(p.weight.shape[1] for p in self.projections(model.weights.module))
@@ -85,13 +85,14 @@ class SubjectEditor(WeightEditor):
                 moment = second_moment(weights, projection, self.text).double()
                 moment.diagonal().add_(_RIDGE * moment.diagonal().mean())
                 factors[projection.layer] = torch.linalg.cholesky(moment)
-            self._background = _Background(weights.module, self._prefixes(weights), factors)
+            self._background = _UneditedState(weights.module, self._prefixes(weights), factors)
 
     def moment_factor(self, projection: Projection) -> Tensor:
         assert self._background
         return self._background.moment_factors[projection.layer]
 
     def contexts(self, weights: Weights, fact: NewFact) -> Contexts:
+        """Lay out a fact behind each prefix, and find where its subject ends."""
         assert self._background
         assert fact.subject
         start, end = fact.subject
@@ -105,7 +106,7 @@ class SubjectEditor(WeightEditor):
         return Contexts(batch, batch.starts + torch.tensor(columns))
 
     def shift(self, contexts: Contexts, projection: Projection, norm: float) -> Tensor:
-        """Find what the subject's value must gain for the new answer. `norm` sets its scale."""
+        """Optimise what is added to the subject's value, on the scale `norm`, for the answer."""
         shift = projection.weight.new_zeros(len(projection.weight), dtype=torch.float32)
         optimiser = torch.optim.Adam([shift.requires_grad_()], self.options.learning_rate)
         with projection.intercepted(shifting(contexts.cells, shift)):
@@ -125,6 +126,7 @@ class SubjectEditor(WeightEditor):
         return shift.detach()
 
     def _prefixes(self, weights: Weights) -> list[str]:
+        """Sample the short texts that are put before a fact, so that the edit generalises."""
         generator = self.text.generator()
         drawn = sample_tokens(weights, len(_PREFIX_LENGTHS), max(_PREFIX_LENGTHS), generator)
         texts = (

@@ -1,9 +1,9 @@
 """What the editors that change weights share."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 from more_itertools import chunked
 from pydantic import AfterValidator, Field
@@ -19,7 +19,6 @@ from lm_eval_kprobe.models.edited import EditedModel
 from lm_eval_kprobe.models.local.weights import Weights
 from lm_eval_kprobe.options import expecting
 
-T = TypeVar("T")
 Layer = Annotated[
     Annotated[int, Field(ge=0, strict=True)] | Annotated[str, Field(pattern=r"^(100|\d\d?)%$")],
     expecting('a layer\'s number, counted from 0, or a share of the depth such as "25%"'),
@@ -29,6 +28,7 @@ EDITS_PER_PASS = 16
 
 
 def _first_and_last(layers: tuple[int | str, ...]) -> tuple[int | str, ...]:
+    """Reduce a list of consecutive layers to its first and its last."""
     start = layers[0]
     is_run = isinstance(start, int) and layers == tuple(range(start, start + len(layers)))
     if len(layers) > 2 and not is_run:
@@ -45,6 +45,7 @@ Layers = Annotated[
 
 
 def layer_range(module: PreTrainedModel, layers: Sequence[int | str]) -> range:
+    """Return the numbers of the layers from the first of `layers` to the last."""
     first, last = sorted(layer_number(module, place) for place in layers)
     return range(first, last + 1)
 
@@ -63,10 +64,11 @@ class WeightEditor(Editor):
         """Return a matrix for each projection, under which the facts hold. Change nothing."""
 
     def projections(self, module: PreTrainedModel) -> list[Projection]:
+        """Return the matrices that the editor changes."""
         return [find_projection(module, self.options.layer)]
 
     def prepare(self, weights: Weights, projections: Sequence[Projection]) -> None:
-        """Look at the model as it is before any edit."""
+        """Measure what the editor needs of the unedited model."""
 
     def check(self, model: Model) -> None:
         self.projections(model.weights.module)
@@ -78,7 +80,7 @@ class WeightEditor(Editor):
         self.prepare(weights, projections)
         batches = list(chunked(edit.facts, 1 if self.learns_one_by_one else edit.at_once))
         with ExitStack() as held:
-            for facts in with_progress(batches, "Editing"):
+            for facts in tqdm(batches, "Editing", leave=False, disable=len(batches) < 2):
                 matrices = self.edited_weights(weights, projections, facts)
                 held.close()  # or a long sequence would keep every matrix on the way
                 for projection, matrix in zip(projections, matrices, strict=True):
@@ -86,7 +88,3 @@ class WeightEditor(Editor):
             layers = sorted({projection.layer for projection in projections})
             details = {"layers": layers} if layers[1:] else {"layer": layers[0]}
             yield EditedModel(model, details=details)
-
-
-def with_progress(steps: Sequence[T], name: str) -> Iterable[T]:
-    return tqdm(steps, name, leave=False) if len(steps) > 1 else steps

@@ -1,4 +1,4 @@
-"""Presents a model of the harness as one of ours, on the fastest path that it allows."""
+"""Wraps a model of the harness as a `Model`, on the fastest path that it allows."""
 
 import os
 from dataclasses import replace
@@ -10,7 +10,6 @@ from lm_eval.api.model import LM
 from lm_eval.api.registry import model_registry
 from lm_eval.models.huggingface import HFLM
 from lm_eval.models.mistral3 import Mistral3LM
-from lm_eval.utils import simple_parse_args_string as parse_model_args
 from torch import distributed
 from transformers import PretrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
@@ -32,31 +31,23 @@ from lm_eval_kprobe.running.outcome_cache import Store
 from lm_eval_kprobe.running.runner import Runner
 from lm_eval_kprobe.running.task_run import Ranks
 
-__all__ = [
-    "LM",
-    "local_model",
-    "model_for",
-    "model_name",
-    "open_as",
-    "open_model",
-    "parse_model_args",
-]
-
 _LARGEST_BATCH = 16
 
 
 def model_for(lm: LM, options: Options) -> Model:
+    """Wrap a model as a task's options `scorer` and `chat` say."""
     return open_model(lm, force_harness=options.scorer == "harness", chat=bool(options.chat))
 
 
 def open_as(lm: LM, force_harness: bool, chat: bool, only_writes: bool) -> Model:
-    """Open a model as a runner asks for it."""
+    """Wrap a model as a `Runner` asks for it: to score, or only to generate."""
     if only_writes:
-        return _writing_model(lm)
+        return _generating_model(lm)
     return open_model(lm, force_harness=force_harness, chat=chat)
 
 
 def open_model(lm: LM, *, force_harness: bool = False, chat: bool = False) -> Model:
+    """Wrap a model of the harness. With `force_harness`, it only gets the harness's requests."""
     if _holds_reader(lm):
         _require_head(lm, "question-answering model", "ForQuestionAnswering")
         return local_model(lm)
@@ -71,7 +62,7 @@ def open_model(lm: LM, *, force_harness: bool = False, chat: bool = False) -> Mo
             )
         return local_model(lm)
     if is_chat_api(lm) or is_seq2seq(lm):
-        return _writing_model(lm)
+        return _generating_model(lm)
     model = (
         local_model(lm) if _runs_directly(lm) and not force_harness else _served(lm, force_harness)
     )
@@ -90,8 +81,8 @@ def _served(lm: LM, force_harness: bool) -> Model:
     return opened[force_harness]
 
 
-def _writing_model(lm: LM) -> Model:
-    """Return a model that is only to write. So a server need not pass the checks of its scores."""
+def _generating_model(lm: LM) -> Model:
+    """Wrap a model that only has to generate, so a server's scores are not checked."""
     if _runs_directly(lm) or _holds_masked_model(lm) or _holds_reader(lm):
         return open_model(lm)
     origin = served_origin(lm, _origin(lm))
@@ -116,7 +107,7 @@ def _holds_reader(lm: LM) -> bool:
 
 
 def _runs_directly(lm: LM) -> bool:
-    """Another runtime, or a subclass that changes how the model is called, gets plain requests."""
+    """Tell whether we can call the weights ourselves, as with the stock `hf` backend."""
     return (
         _has_transformers_config(lm)
         and has_module(lm)
@@ -193,9 +184,9 @@ def model_name(lm: LM) -> str:
 
 
 def runner_for(lm: LM, store: Store | None = None) -> Runner:
-    """Without a `store`, the cache is that of `--use_cache`, if there is one."""
+    """Return a runner for a model. Without a `store`, it caches where `--use_cache` says."""
     if isinstance(lm, HFLM):
-        _check_ranks(lm)
+        _require_distinct_ranks(lm)
     if store is None:
         store = getattr(getattr(lm, "cache_hook", None), "dbdict", None)
     return Runner(
@@ -205,7 +196,7 @@ def runner_for(lm: LM, store: Store | None = None) -> Runner:
     )
 
 
-def _check_ranks(lm: HFLM) -> None:
+def _require_distinct_ranks(lm: HFLM) -> None:
     # Under tp_plan, which makes no accelerator, the processes are rightly one model.
     could_share = lm.device.type == "cpu" or hasattr(lm, "accelerator")
     if could_share and lm.world_size < int(os.environ.get("WORLD_SIZE", "1")):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -17,16 +17,17 @@ from transformers import (
     AutoModelForMaskedLM,
     AutoModelForQuestionAnswering,
     PretrainedConfig,
-    PreTrainedModel,
 )
 from transformers.models.auto import modeling_auto
 
 from lm_eval_kprobe.common import KprobeError, log, print_errors_plainly
-from lm_eval_kprobe.harness.adapters import local_model
+from lm_eval_kprobe.harness.adapters import local_model, open_model
 from lm_eval_kprobe.models.answers import AnswerTokens, ScoreRequest
+from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.local.decoder import LocalCausalModel
 from lm_eval_kprobe.models.local.forward import Readout
 from lm_eval_kprobe.models.local.masked import MaskedModel, is_masked
+from lm_eval_kprobe.models.local.network import evaluating
 from lm_eval_kprobe.models.queries import Sentence
 from lm_eval_kprobe.models.reading.reader import is_reader
 
@@ -35,23 +36,30 @@ TokenisedRequest = tuple[tuple[str, str] | None, list[int], list[int]]
 
 _REQUESTS_PER_STEP = 256
 _LANGUAGE_HEADS = ("MaskedLM", "PreTraining", "LMHead")
+_MODEL_API = {name for name in (*dir(Model), "kind", "encoder") if not name.startswith("_")}
+
+
+def default_device() -> str:
+    """Return the device for a model whose user names none."""
+    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 @contextmanager
-def _keeping_its_ties(model: object) -> Iterator[None]:
-    """HFLM ties a model's weights again, which overwrites the output layer of a user's Flan-T5."""
-    if not isinstance(model, PreTrainedModel):
+def _left_unchanged(model: object) -> Iterator[None]:
+    """Keep HFLM from ending a model's training mode, and from tying its weights again.
+
+    Tying would overwrite the output layer of a user's Flan-T5.
+    """
+    with ExitStack() as stack:
+        if isinstance(model, torch.nn.Module):
+            stack.enter_context(evaluating(model))
+            vars(model)["tie_weights"] = lambda: None
+            stack.callback(vars(model).pop, "tie_weights")
         yield
-        return
-    vars(model)["tie_weights"] = lambda: None
-    try:
-        yield
-    finally:
-        del vars(model)["tie_weights"]
 
 
 class KprobeLM(HFLM):
-    """Takes the arguments of `HFLM`, and tells masked models and readers from causal ones."""
+    """The harness's `HFLM`, which here also loads masked models and readers."""
 
     @classmethod
     def create_from_arg_obj(cls, *args: Any, **kwargs: Any) -> Any:
@@ -63,15 +71,21 @@ class KprobeLM(HFLM):
             # Without this, Accelerate takes every CPU rank for the only one. The timeout is HFLM's.
             PartialState(cpu=True, timeout=timedelta(weeks=52))
         if kwargs.get("device") == "auto":  # HFLM takes that word only without parallelize
-            kwargs["device"] = "cuda" if torch.cuda.is_available() else "cpu"
+            kwargs["device"] = default_device()
         if kwargs.get("parallelize") and not torch.accelerator.is_available():
             log.warning("parallelize=True spreads a model over GPUs. There is none: using the CPU.")
             kwargs |= {"parallelize": False, "device": "cpu"}
-        with _keeping_its_ties(args[0] if args else kwargs.get("pretrained")):
+        with _left_unchanged(args[0] if args else kwargs.get("pretrained")):
             super().__init__(*args, **kwargs)
         if hasattr(self, "accelerator"):
             self._rank = self.accelerator.process_index
             self._world_size = self.accelerator.num_processes
+
+    def __getattr__(self, name: str) -> Any:
+        """Offer the public attributes of `Model` too. `rank` stays the harness's."""
+        return (
+            getattr(open_model(self), name) if name in _MODEL_API else self.__getattribute__(name)
+        )
 
     def _get_backend(self, config: PretrainedConfig, *args: Any, **kwargs: Any) -> None:
         if is_reader(config):
@@ -94,7 +108,7 @@ class KprobeLM(HFLM):
     def loglikelihood(
         self, requests: list[Instance], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
-        """A masked model gives the continuation's pseudo-log-likelihood, given the context."""
+        """Score continuations. A masked model gives their pseudo-log-likelihood."""
         self._refuse_if_reader()
         if not isinstance(model := local_model(self), MaskedModel):
             return list(super().loglikelihood(requests, disable_tqdm))
@@ -104,7 +118,7 @@ class KprobeLM(HFLM):
             return [readout for readout, _ in model.read(sentences, "original")]
 
         pairs = [request.args for request in requests]
-        return self._answer(pairs, pairs, read, disable_tqdm)
+        return self._score_in_steps(pairs, pairs, read, disable_tqdm)
 
     def _loglikelihood_tokens(
         self, requests: list[TokenisedRequest], disable_tqdm: bool = False, **kwargs: Any
@@ -118,27 +132,27 @@ class KprobeLM(HFLM):
                 [ScoreRequest(start, AnswerTokens([answer])) for start, answer in pairs]
             )
 
-        pairs = [self._within_window(context, answer) for _, context, answer in requests]
-        return self._answer(pairs, [texts for texts, _, _ in requests], read, disable_tqdm)
+        pairs = [self._cut_to_window(context, answer) for _, context, answer in requests]
+        return self._score_in_steps(pairs, [texts for texts, _, _ in requests], read, disable_tqdm)
 
     def loglikelihood_rolling(self, *args: Any, **kwargs: Any) -> list[float]:
-        self._refuse_if_masked("perplexity")
+        self._require_causal("perplexity")
         return list(super().loglikelihood_rolling(*args, **kwargs))
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        self._refuse_if_masked("generation")
+        self._require_causal("generation")
         return list(super().generate_until(requests, disable_tqdm))
 
     def _refuse_if_reader(self) -> None:
         if is_reader(self.config):
             local_model(self).require(["scores"], "A task of the harness")
 
-    def _refuse_if_masked(self, work: str) -> None:
+    def _require_causal(self, work: str) -> None:
         self._refuse_if_reader()
         if is_masked(self.config):
             raise KprobeError(f"A masked model cannot run {work} tasks. Leave those out.")
 
-    def _within_window(
+    def _cut_to_window(
         self, context: list[int], answer: list[int]
     ) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Cut other tasks' prompts on the left as `--model hf` does, so that the two agree."""
@@ -152,7 +166,7 @@ class KprobeLM(HFLM):
             log.warning("Cutting %d tokens from the left of a prompt.", len(context) - room)
         return tuple(context[-room:]), tuple(answer)
 
-    def _answer(
+    def _score_in_steps(
         self,
         pairs: Sequence[tuple[T, T]],
         cache_keys: Sequence[tuple[str, str] | None],

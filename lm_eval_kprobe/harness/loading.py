@@ -1,7 +1,6 @@
-"""Loads a model on any backend of the harness, from one argument of a command."""
+"""Loads a model on any backend of the harness, for commands and for Python."""
 
 import re
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from os.path import lexists
 from typing import Any, Self
@@ -12,21 +11,34 @@ from lm_eval.api.registry import get_model, model_registry
 from lm_eval.utils import simple_parse_args_string
 
 from lm_eval_kprobe.common import KprobeError, first_line, suggestion
-from lm_eval_kprobe.harness.backend import KprobeLM
+from lm_eval_kprobe.harness.backend import KprobeLM, default_device
 from lm_eval_kprobe.harness.registration import register_backend
-from lm_eval_kprobe.models.local.network import evaluating
 
 _BACKEND = re.compile(r"([\w-]{2,}):(.*)", re.DOTALL)
+# Backends report a bad name, argument or device, or a missing package, with any of these.
+_LOADING_ERRORS = (
+    AssertionError,
+    AttributeError,
+    ImportError,
+    OSError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
+
+parse_model_args = simple_parse_args_string
 
 
 @dataclass(frozen=True)
 class NamedModel:
+    """A model that is not loaded yet: a backend of the harness, and its arguments."""
+
     backend: str
     arguments: dict[str, Any] = field(repr=False)
 
     @classmethod
     def parse(cls, text: str, shared_arguments: str) -> Self:
-        """Read [BACKEND:]NAME[,KEY=VALUE...]. A path that exists is a name, whatever it holds."""
+        """Parse [BACKEND:]NAME[,KEY=VALUE...]. An existing path is always taken as the name."""
         prefixed = None if lexists(text) else _BACKEND.fullmatch(text)
         backend, rest = prefixed.groups() if prefixed else (None, text)
         name, _, own = (rest, "", "") if lexists(rest) else rest.partition(",")
@@ -37,7 +49,7 @@ class NamedModel:
             raise KprobeError(
                 f"There is no backend {backend!r}. {suggestion(backend, model_registry)}"
             )
-        arguments = simple_parse_args_string(shared_arguments) | simple_parse_args_string(own)
+        arguments = parse_model_args(shared_arguments) | parse_model_args(own)
         named = {"pretrained": name} if name else {}
         if not backend and "pretrained" not in arguments | named:
             raise KprobeError("A model has no name. Write [BACKEND:]NAME[,KEY=VALUE...].")
@@ -49,48 +61,34 @@ class NamedModel:
         return self.backend in ("kprobe", "hf")
 
     def load(self) -> LM:
+        """Build the harness's model. Whatever is wrong with it raises one `KprobeError`."""
         is_spread = self.backend == "hf" and self.arguments.get("parallelize")
         if is_spread and not torch.accelerator.is_available():  # hf would put it all on the disk
             raise KprobeError("parallelize=True needs a GPU, and there is none. Remove it.")
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-        defaults = {"device": device} if self.is_local else {}
+        defaults = {"device": default_device()} if self.is_local else {}
+        pretrained = self.arguments.get("pretrained", "the model")
         try:
-            return get_model(self.backend).create_from_arg_obj(defaults | self.arguments)
-        # Backends report a bad name, argument or device, or a missing package, with any of these.
-        except (
-            AssertionError,
-            AttributeError,
-            ImportError,
-            OSError,
-            RuntimeError,
-            TypeError,
-            ValueError,
-        ) as error:
+            kind = KprobeLM if self.backend == "kprobe" else get_model(self.backend)
+            return kind(**defaults | self.arguments)
+        except _LOADING_ERRORS as error:
             raise KprobeError(
-                f"Could not load {self.arguments.get('pretrained', 'the model')} on the backend "
-                f"{self.backend} ({first_line(error)}). Check its name and its arguments."
+                f"Could not load {getattr(pretrained, 'name_or_path', pretrained)} on the backend "
+                f"{self.backend} ({first_line(error)}). "
+                "Check the name or the folder, the model's arguments, and the network."
             ) from error
 
 
-def load_model(pretrained: Any, *, device: str | None = None, **model_args: Any) -> LM:
-    """Load a causal or a masked model, as `--model kprobe` does.
+def load_model(pretrained: Any, *, device: str | None = None, **model_args: Any) -> KprobeLM:
+    """Load a model as `--model kprobe` does. It serves the harness, and answers like a `Model`.
 
     `pretrained` is a name, a folder or a transformers model. The device is a GPU if there is one.
     `model_args` are those of the harness's `hf` backend, such as `dtype` or `batch_size`.
     """
-    # The harness would take a model that is being trained out of that mode for good.
-    is_module = isinstance(pretrained, torch.nn.Module)
-    try:
-        with evaluating(pretrained) if is_module else nullcontext():
-            return KprobeLM(pretrained, device=device or "auto", **model_args)
-    # transformers reports a bad name, argument or device, or a missing package, with any of these.
-    except (AssertionError, AttributeError, ImportError, OSError, TypeError, ValueError) as error:
-        name = getattr(pretrained, "name_or_path", pretrained)
-        raise KprobeError(
-            f"Could not load {name} ({first_line(error)}). "
-            "Check the name or the folder, the model's arguments, and the network."
-        ) from error
+    arguments = {"pretrained": pretrained, "device": device or "auto", **model_args}
+    lm: KprobeLM = NamedModel("kprobe", arguments).load()
+    return lm
 
 
 def as_lm(model: Any) -> LM:
+    """Return a model of the harness as it is, and load anything else with `load_model`."""
     return model if isinstance(model, LM) else load_model(model)

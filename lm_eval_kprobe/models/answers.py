@@ -13,6 +13,8 @@ from lm_eval_kprobe.models.tokens import TextEncoder, Tokens
 
 
 class AnswerTokens:
+    """The tokens of a list of answers. `flat` holds them end to end."""
+
     def __init__(self, answers: Sequence[Tokens]) -> None:
         self.answers = answers
         self.lengths = np.array([len(answer) for answer in answers], dtype=np.intp)
@@ -49,7 +51,7 @@ class AnswerTokens:
 
     @cached_property
     def key(self) -> bytes:
-        """Equal for equal answers."""
+        """A hash of the answers, for the score cache."""
         return hashlib.blake2b(self.lengths.tobytes() + self.flat.tobytes()).digest()
 
     @cached_property

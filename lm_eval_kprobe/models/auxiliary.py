@@ -1,6 +1,5 @@
-"""Fixed models that prepare questions. They run on the CPU, so that all machines ask the same."""
+"""Helper models that prepare questions. They run on the CPU, so all machines ask the same."""
 
-import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -23,29 +22,34 @@ class AuxiliaryModel(Generic[T]):
 
 @cache
 def load_encoder(name: str) -> AuxiliaryModel[Any]:
+    """Load the sentence encoder that measures how similar two texts are."""
     from sentence_transformers import SentenceTransformer
 
-    model = _load(lambda: SentenceTransformer(name, device="cpu"), name, "encoder")
-    return AuxiliaryModel(model, _weights_hash(model))
+    from lm_eval_kprobe.models.local.checksum import signature_hash
+
+    model = _load_or_explain(lambda: SentenceTransformer(name, device="cpu"), name, "encoder")
+    return AuxiliaryModel(model, signature_hash(model))
 
 
 @cache
 def load_coherency_model(name: str) -> AuxiliaryModel[Model]:
+    """Load the causal model that judges which wording of a triple reads best."""
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
+    from lm_eval_kprobe.models.local.checksum import signature_hash
     from lm_eval_kprobe.models.local.decoder import LocalCausalModel
     from lm_eval_kprobe.models.local.masked import is_masked
     from lm_eval_kprobe.models.local.network import Network
     from lm_eval_kprobe.models.tokens import TransformersEncoder
 
     option = "coherency_model"
-    model = _load(
+    model = _load_or_explain(
         lambda: AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), name, option
     )
     if is_masked(model.config):
         raise KprobeError(f"The {option} must be a causal model, and {name} is a masked one.")
-    tokenizer = _load(lambda: AutoTokenizer.from_pretrained(name), name, option)
+    tokenizer = _load_or_explain(lambda: AutoTokenizer.from_pretrained(name), name, option)
     judge = LocalCausalModel(
         Network(model),
         TransformersEncoder(tokenizer),
@@ -53,10 +57,10 @@ def load_coherency_model(name: str) -> AuxiliaryModel[Model]:
         prefix=(tokenizer.convert_tokens_to_ids(tokenizer.bos_token or tokenizer.eos_token),),
         window=getattr(model.config, "max_position_embeddings", tokenizer.model_max_length),
     )
-    return AuxiliaryModel(judge, _weights_hash(model))
+    return AuxiliaryModel(judge, signature_hash(model))
 
 
-def _load(load: Callable[[], T], name: str, option: str) -> T:
+def _load_or_explain(load: Callable[[], T], name: str, option: str) -> T:
     try:
         return load()
     except (OSError, ValueError) as error:
@@ -64,10 +68,3 @@ def _load(load: Callable[[], T], name: str, option: str) -> T:
             f"Could not load the helper model {name} ({first_line(error)}). Run `kprobe "
             f"data fetch` with a network, or set the option {option} to a local folder."
         ) from error
-
-
-def _weights_hash(model: Any) -> str:
-    content = hashlib.sha256()
-    for parameter in model.parameters():
-        content.update(parameter.detach().float().contiguous().numpy())
-    return content.hexdigest()

@@ -24,7 +24,7 @@ from lm_eval_kprobe.models.queries import (
     Sentence,
     as_tuple,
 )
-from lm_eval_kprobe.models.score_cache import ScoreCache, no_score_cache
+from lm_eval_kprobe.models.score_cache import ScoreCache
 from lm_eval_kprobe.models.tokens import TextEncoder
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ Capability = Literal["scores", "tokenizer", "token_ranks", "generation", "readin
 
 @dataclass(frozen=True)
 class Origin:
-    """What the backend that loaded a model knows of it."""
+    """A model's name, its backend, and that backend's means of generating text."""
 
     name: str = ""
     backend: str = ""
@@ -43,32 +43,35 @@ class Origin:
 
 
 class Model(ABC):
-    """A language model. It never cuts a text, and it says what it cannot do."""
+    """A language model, to be asked for scores or for text. It never truncates a text."""
 
     kind: ModelKind
     asks_piece_by_piece = False
     """Whether each piece of a sentence costs a request of its own."""
+    is_dry_run = False
+    """Whether it only records the questions, as `kprobe show` needs."""
     requests_sent = 0
 
     def __init__(self, encoder: TextEncoder | None, origin: Origin) -> None:
         self.encoder = encoder
         self.origin = origin
-        self._score_cache = no_score_cache()
+        self._score_cache = ScoreCache(takes_more=False)
 
     def __repr__(self) -> str:
         return f"<{self.kind} model {self.name}>"
 
     @property
     def name(self) -> str:
+        """The model's name, as runs record it."""
         return self.origin.name
 
     @abstractmethod
     def score_answers(self, gaps: Sequence[Gap]) -> list[Scores]:
-        """Score each answer in its gap."""
+        """Return the log-probability of each answer in its gap, as one `Scores` per gap."""
 
     @abstractmethod
     def score_sentences(self, sentences: Sequence[Sentence], pll: Pll = "original") -> list[Scores]:
-        """Score left to right behind the prefix token, or by pseudo-log-likelihood if masked."""
+        """Score each sentence's pieces. A masked model uses the pseudo-log-likelihood `pll`."""
 
     @abstractmethod
     def fits(self, gap: Gap) -> bool:
@@ -81,11 +84,11 @@ class Model(ABC):
         return [Scores.join(list(islice(scored, len(texts)))) for texts in groups]
 
     def rank(self, rankings: Sequence[Ranking]) -> list[Scores]:
-        """Score the gaps of all rankings, in their order. A model may leave out what they allow."""
+        """Score the gaps of all rankings. Answers that a ranking prunes get upper bounds."""
         return self.score_answers([gap for ranking in rankings for gap in ranking.gaps])
 
     def unmask(self, queries: Sequence[HiddenSpan]) -> Floats:
-        """Hide the span's tokens; reveal the likeliest until none is left; sum their scores."""
+        """Score each hidden span by revealing its tokens one by one, the likeliest first."""
         raise KprobeError(f"Only a masked model restores hidden words, and {self.name} is none.")
 
     def ranks_first(self, gaps: Sequence[Gap]) -> list[Bools]:
@@ -112,7 +115,7 @@ class Model(ABC):
 
     @property
     def generator(self) -> Generator:
-        """What `generate` uses. It also knows the chat template, and which replies were cut off."""
+        """The generator behind `generate`, which also offers the chat template."""
         if self.origin.generator is None:
             raise self.refusal("generation", "This call")
         return self.origin.generator
@@ -147,12 +150,13 @@ class Model(ABC):
         return None
 
     def require(self, needs: Iterable[Capability], user: str) -> None:
-        """Refuse, in the name of `user`, unless the model has all that is needed."""
+        """Raise unless the model has every capability in `needs`. The error names `user`."""
         for capability in needs:
             if self.lacks(capability):
                 raise self.refusal(capability, user)
 
     def refusal(self, capability: Capability, user: str) -> KprobeError:
+        """Return the error that says why the model lacks what `user`, such as a task, needs."""
         return KprobeError(f"{user} {_USES[capability]}, but {self.lacks(capability)}")
 
     def settings(self) -> dict[str, str]:
@@ -163,13 +167,13 @@ class Model(ABC):
         return settings
 
     def take_notes(self) -> dict[str, str]:
-        """Return, and forget, the detours that were taken since the last call."""
+        """Return and clear the notes on slower paths taken since the last call."""
         return {}
 
     @contextmanager
-    def using_score_cache(self, memory: ScoreCache | None) -> Iterator[None]:
-        """Answer from a memory, and fill it. With None, ask everything anew."""
-        usual, self._score_cache = self._score_cache, memory or no_score_cache()
+    def remembering(self, memory: ScoreCache | None) -> Iterator[None]:
+        """Reuse and fill the score cache `memory` in a `with` block. None turns it off."""
+        usual, self._score_cache = self._score_cache, memory or ScoreCache(takes_more=False)
         try:
             yield
         finally:
@@ -180,6 +184,7 @@ class Model(ABC):
         return None
 
     def parameters(self) -> int | None:
+        """Count the parameters, if the weights can be seen."""
         return None
 
     def one_token(self, words: Sequence[str]) -> list[bool]:

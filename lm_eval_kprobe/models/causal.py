@@ -40,11 +40,11 @@ _SAMPLE_REPLY = "Peru is"
 
 
 class ReplyEncoder(TextEncoder):
-    """Gives a text the tokens that it has behind all that the template puts before a reply."""
+    """Tokenises a text as the start of an assistant's reply in the chat template."""
 
     def __init__(self, plain: TextEncoder, template_args: Mapping[str, Any]) -> None:
         self._plain, self.unknown_id = plain, plain.unknown_id
-        before_reply = _before_reply(plain, template_args)
+        before_reply = _template_before_reply(plain, template_args)
         text = before_reply.rstrip(" ")
         self._space = before_reply[len(text) :]  # tokenizers attach it to the reply's first word
         written = plain.encode_special(text)
@@ -67,7 +67,7 @@ class ReplyEncoder(TextEncoder):
         return self._plain.settings() | {"chat": digest(self.opening)}
 
 
-def _before_reply(encoder: TextEncoder, template_args: Mapping[str, Any]) -> str:
+def _template_before_reply(encoder: TextEncoder, template_args: Mapping[str, Any]) -> str:
     turns = [{"role": "user", "content": USER_TURN}, {"role": "assistant", "content": _REPLY_MARK}]
     try:
         rendered = encoder.render_chat(turns, template_args)
@@ -80,7 +80,7 @@ def _before_reply(encoder: TextEncoder, template_args: Mapping[str, Any]) -> str
 
 
 class CausalModel(Model):
-    """Every engine gets the same tokens from here, and so gives the same scores."""
+    """A left-to-right model. It tokenises questions alike for every engine that scores them."""
 
     kind = "causal"
     encoder: TextEncoder
@@ -112,7 +112,7 @@ class CausalModel(Model):
     def score_answers(self, gaps: Sequence[Gap]) -> list[Scores]:
         trees = [self._tree(self.tokenise(gap)) for gap in gaps]
         score_all(trees, self.read)
-        return list(map(_scores, gaps, trees))
+        return list(map(_checked_scores, gaps, trees))
 
     def score_statements(self, groups: Sequence[Sequence[str]], pll: Pll) -> list[Scores]:
         # As the answers of one gap, a group costs little more of our own time than one sentence.
@@ -123,11 +123,15 @@ class CausalModel(Model):
             return super().rank(rankings)
         walked = [(r, [self._tree(self.tokenise(gap)) for gap in r.gaps]) for r in rankings]
         score_what_matters(walked, self.read, keeps_context=self.keeps_context)
-        return [scores for ranking, trees in walked for scores in map(_scores, ranking.gaps, trees)]
+        return [
+            scores
+            for ranking, trees in walked
+            for scores in map(_checked_scores, ranking.gaps, trees)
+        ]
 
     def score_sentences(self, sentences: Sequence[Sentence], pll: Pll = "original") -> list[Scores]:
-        splits = self._splits(sentences)
-        trees = [list(map(self._tree, self._parts(*split))) for split in splits]
+        splits = self._tokenise_sentences(sentences)
+        trees = [list(map(self._tree, self._requests_for_pieces(*split))) for split in splits]
         score_all(list(chain.from_iterable(trees)), self.read)
         return [
             by_piece(sentence, np.concatenate([tree.logprobs() for tree in own]), bounds)
@@ -136,31 +140,36 @@ class CausalModel(Model):
 
     def tokenise(self, gap: Gap) -> ScoreRequest:
         """Return the tokens that the model is given for a gap. They fit its window."""
-        return self._within_window(gap.before, self._request(gap))
+        return self._require_fit(gap.before, self._tokenise_gap(gap))
 
     def tokenise_sentence(self, sentence: Sentence) -> ScoreRequest:
-        return self._splits([sentence])[0][0]
+        return self._tokenise_sentences([sentence])[0][0]
 
     def fits(self, gap: Gap) -> bool:
-        return self._request(gap).input_length <= self.window
+        return self._tokenise_gap(gap).input_length <= self.window
 
     def settings(self) -> dict[str, str]:
         return super().settings() | {"window": str(self.window)}
 
     def _tree(self, request: ScoreRequest) -> AnswerTree:
+        """Return a request's answer tree, with the scores that the cache already has."""
         return AnswerTree(request, self._score_cache.scores(request.answers, request.context))
 
-    def _splits(self, sentences: Sequence[Sentence]) -> list[tuple[ScoreRequest, list[int]]]:
+    def _tokenise_sentences(
+        self, sentences: Sequence[Sentence]
+    ) -> list[tuple[ScoreRequest, list[int]]]:
         """Tokenise sentences, and find the bounds of their pieces."""
         found, splits = self.encoder.split_each([s.prefixes() for s in sentences]), []
         for sentence, (tokens, bounds) in zip(sentences, found, strict=True):
             given, scored = tokens[: bounds[0]], tokens[bounds[0] :]
             require_tokens(sentence.text, len(scored))
             request = ScoreRequest(self.prefix + given, AnswerTokens([scored]))
-            splits.append((self._within_window(sentence.text, request), bounds))
+            splits.append((self._require_fit(sentence.text, request), bounds))
         return splits
 
-    def _parts(self, sentence: ScoreRequest, bounds: Sequence[int]) -> list[ScoreRequest]:
+    def _requests_for_pieces(
+        self, sentence: ScoreRequest, bounds: Sequence[int]
+    ) -> list[ScoreRequest]:
         if not self.asks_piece_by_piece:
             return [sentence]
         (tokens,), cuts = sentence.answers.answers, sorted({end - bounds[0] for end in bounds})
@@ -169,12 +178,12 @@ class CausalModel(Model):
             for start, end in pairwise(cuts)
         ]
 
-    def _within_window(self, text: str, request: ScoreRequest) -> ScoreRequest:
+    def _require_fit(self, text: str, request: ScoreRequest) -> ScoreRequest:
         if request.input_length > self.window:
             raise too_long(text, request.input_length, self.window)
         return request
 
-    def _request(self, gap: Gap) -> ScoreRequest:
+    def _tokenise_gap(self, gap: Gap) -> ScoreRequest:
         """Give each answer the tokens that it has in the whole text."""
         text, space = split_trailing_space(gap.before)
         context = self._context_tokens(text)
@@ -193,5 +202,5 @@ class CausalModel(Model):
         return request
 
 
-def _scores(gap: Gap, tree: AnswerTree) -> Scores:
+def _checked_scores(gap: Gap, tree: AnswerTree) -> Scores:
     return checked(gap.before, tree.bounds(), tree.request.answers.lengths)

@@ -23,7 +23,7 @@ from lm_eval_kprobe.models.queries import (
 
 @dataclass(frozen=True)
 class GenerationRequest:
-    """A text to which the model is to write something."""
+    """A prompt that a model is asked to continue or reply to."""
 
     text: str
     decoding: Decoding
@@ -33,7 +33,9 @@ Query = Gap | Sentence | HiddenSpan | GenerationRequest | Passage
 
 
 class DryRun(Model):
-    """Scores everything alike and writes nothing. It has the window and vocabulary of `model`."""
+    """Records its queries and scores them all 0. It borrows `model`'s window and vocabulary."""
+
+    is_dry_run = True
 
     def __init__(self, kind: ModelKind, model: Model | None = None) -> None:
         super().__init__(model.encoder if model else None, Origin("transcript"))
@@ -43,11 +45,11 @@ class DryRun(Model):
 
     def score_answers(self, gaps: Sequence[Gap]) -> list[Scores]:
         self.queries.extend(gaps)
-        return [_level_scores(len(gap.answers)) for gap in gaps]
+        return [_zero_scores(len(gap.answers)) for gap in gaps]
 
     def score_sentences(self, sentences: Sequence[Sentence], pll: Pll = "original") -> list[Scores]:
         self.queries.extend(sentences)
-        return [_level_scores(len(sentence.pieces)) for sentence in sentences]
+        return [_zero_scores(len(sentence.pieces)) for sentence in sentences]
 
     def unmask(self, queries: Sequence[HiddenSpan]) -> Floats:
         self.queries.extend(queries)
@@ -80,13 +82,13 @@ class DryRun(Model):
         return self._model.one_token(words) if self._model else [True] * len(words)
 
     def lacks(self, capability: Capability) -> str | None:
-        lacking = {"masked": "generation", "reader": "generation"}.get(self.kind)
-        if capability in ("weights", lacking) or (
-            capability == "reading" and self.kind != "reader"
-        ):
-            return super().lacks(capability)
-        return None
+        lacking = {
+            "causal": ["reading"],
+            "masked": ["reading", "generation"],
+            "reader": ["generation"],
+        }
+        return super().lacks(capability) if capability in ["weights", *lacking[self.kind]] else None
 
 
-def _level_scores(count: int) -> Scores:
+def _zero_scores(count: int) -> Scores:
     return Scores(np.zeros(count), np.ones(count, dtype=np.intp))

@@ -51,76 +51,76 @@ class EditedModel(Model):
         self._model = None
 
     def score_answers(self, gaps: Sequence[Gap]) -> list[Scores]:
-        return self._open.score_answers([self.in_context(gap) for gap in gaps])
+        return self._inner.score_answers([self.in_context(gap) for gap in gaps])
 
     def rank(self, rankings: Sequence[Ranking]) -> list[Scores]:
-        return self._open.rank(
+        return self._inner.rank(
             [replace(r, gaps=list(map(self.in_context, r.gaps))) for r in rankings]
         )
 
     def score_sentences(self, sentences: Sequence[Sentence], pll: Pll = "original") -> list[Scores]:
-        return self._open.score_sentences([self._sentence(s) for s in sentences], pll)
+        return self._inner.score_sentences([self._sentence_in_context(s) for s in sentences], pll)
 
     def unmask(self, queries: Sequence[HiddenSpan]) -> Floats:
-        return self._open.unmask([query.behind(self._start("")) for query in queries])
+        return self._inner.unmask([query.behind(self._with_context("")) for query in queries])
 
     def ranks_first(self, gaps: Sequence[Gap]) -> list[Bools]:
-        return self._open.ranks_first([self.in_context(gap) for gap in gaps])
+        return self._inner.ranks_first([self.in_context(gap) for gap in gaps])
 
     @property
     def generator(self) -> Generator:
-        inner = self._open.generator
-        return replace(inner, context=lambda prompt: inner.context(self._start(prompt)))
+        inner = self._inner.generator
+        return replace(inner, context=lambda prompt: inner.context(self._with_context(prompt)))
 
     def fits(self, gap: Gap) -> bool:
-        return self._open.fits(self.in_context(gap))
+        return self._inner.fits(self.in_context(gap))
 
     @property
     def weights(self) -> "Weights":
-        return self._open.weights
+        return self._inner.weights
 
     def lacks(self, capability: Capability) -> str | None:
         return (
-            super().lacks(capability) if capability == "reading" else self._open.lacks(capability)
+            super().lacks(capability) if capability == "reading" else self._inner.lacks(capability)
         )
 
     def settings(self) -> dict[str, str]:
-        context = {"context": digest(self._start(""))} if self._context else {}
-        return self._open.settings() | context
+        context = {"context": digest(self._with_context(""))} if self._context else {}
+        return self._inner.settings() | context
 
     def take_notes(self) -> dict[str, str]:
-        return self._open.take_notes()
+        return self._inner.take_notes()
 
     @contextmanager
-    def using_score_cache(self, memory: ScoreCache | None) -> Iterator[None]:
-        with self._open.using_score_cache(memory):
+    def remembering(self, memory: ScoreCache | None) -> Iterator[None]:
+        with self._inner.remembering(memory):
             yield
 
     def weights_hash(self) -> str | None:
-        return self._open.weights_hash()
+        return self._inner.weights_hash()
 
     def parameters(self) -> int | None:
-        return self._open.parameters()
+        return self._inner.parameters()
 
     @property
-    def _open(self) -> Model:
+    def _inner(self) -> Model:
         if self._model is None:
             raise KprobeError("This edit is undone. Ask the edited model inside its `with` block.")
         return self._model
 
-    def _start(self, text: str) -> str:
-        """Put the context in. A final blank stays last, where the next word needs it."""
+    def _with_context(self, text: str) -> str:
+        """Put the edit's context before a text, and keep a final space for the next word."""
         if self._context is None:
             return text
         words, space = split_trailing_space(text)
         return self._context(words).rstrip() + (space if words else " ")
 
     def in_context(self, gap: Gap) -> Gap:
-        """Return what the unedited model is asked in the place of a gap."""
-        return replace(gap, before=self._start(gap.before))
+        """Return the gap with the edit's context before it, as the inner model is asked."""
+        return replace(gap, before=self._with_context(gap.before))
 
-    def _sentence(self, sentence: Sentence) -> Sentence:
+    def _sentence_in_context(self, sentence: Sentence) -> Sentence:
         if self._context is None or sentence.given:
-            return replace(sentence, given=self._start(sentence.given))
+            return replace(sentence, given=self._with_context(sentence.given))
         first, *rest = sentence.pieces
-        return Sentence((f" {first}", *rest), given=self._start("").rstrip())
+        return Sentence((f" {first}", *rest), given=self._with_context("").rstrip())

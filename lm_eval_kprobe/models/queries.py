@@ -24,7 +24,7 @@ NO_TOKENIZER = (
 
 
 class UnscorableTextError(KprobeError):
-    """A text has no honest score. The runner adds the item that it belongs to."""
+    """A text cannot be scored correctly. The runner adds the item that it belongs to."""
 
     def __init__(self, text: str, problem: str) -> None:
         shown = text if len(text) <= 120 else f"...{text[-117:]}"
@@ -32,7 +32,7 @@ class UnscorableTextError(KprobeError):
 
 
 def as_tuple(texts: Sequence[str]) -> tuple[str, ...]:
-    # A lone text would else be taken letter by letter.
+    """Return texts as a tuple. A lone string is one text."""
     return (texts,) if isinstance(texts, str) else tuple(texts)
 
 
@@ -48,8 +48,8 @@ class Gap:
         object.__setattr__(self, "answers", as_tuple(self.answers))
 
 
-Unsettled = Callable[[Floats, Bools], Bools]
-"""From bounds and which of them are exact, both [gap, answer], to those that must be exact."""
+PruningRule = Callable[[Floats, Bools], Bools]
+"""Takes upper bounds and which are exact, both [gap, answer]. Marks those that must be exact."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Ranking:
     gaps: Sequence[Gap]
     always: Sequence[int]
     """The answers whose scores are needed in any case."""
-    unsettled: Unsettled
+    unsettled: PruningRule
 
 
 @dataclass(frozen=True)
@@ -77,10 +77,11 @@ class Sentence:
 
     @property
     def text(self) -> str:
+        """The whole sentence, with `given`."""
         return self.given + "".join(self.pieces)
 
     def prefixes(self) -> list[str]:
-        """Return the text before the first piece, and up to the end of each."""
+        """Return `given`, and then the text up to the end of each piece."""
         return list(accumulate(self.pieces, initial=self.given))
 
 
@@ -111,6 +112,8 @@ class Passage:
 
 @dataclass(frozen=True)
 class Extract:
+    """The answer that a reader marked in a passage."""
+
     text: str | None
     """Empty if the reader finds no answer. None if the question leaves no room for the passage."""
     confidence: float = 0.0
@@ -120,7 +123,7 @@ class Extract:
 
 @dataclass(frozen=True)
 class Scores:
-    """One entry per answer of a gap, or per piece of a sentence."""
+    """Log-probabilities, with one entry per answer of a gap or per piece of a sentence."""
 
     totals: Floats
     """Log-probabilities, summed over tokens."""
@@ -151,7 +154,7 @@ class Scores:
 
 
 def checked(text: str, totals: Floats, token_counts: Ints | None) -> Scores:
-    """Build `Scores`, unless one of them is not finite."""
+    """Build `Scores`, and refuse `text` if a score is not finite."""
     if not np.isfinite(totals).all():
         raise UnscorableTextError(
             text,
@@ -169,11 +172,13 @@ def by_piece(sentence: Sentence, logprobs: Floats, bounds: Sequence[int]) -> Sco
 
 
 def require_tokens(text: str, count: int) -> None:
+    """Refuse a text whose part to be scored has no tokens."""
     if not count:
         raise UnscorableTextError(text, "the part to score has no tokens. Correct or remove it.")
 
 
 def too_long(text: str, length: int, window: int) -> UnscorableTextError:
+    """Return the error for a text that does not fit the model's window."""
     return UnscorableTextError(
         text,
         f"it needs {length} tokens and the model's window holds {window}. "

@@ -1,4 +1,4 @@
-"""Text to tokens. Text is always text here: a subject that spells a special token is not one."""
+"""Turns text into tokens. Text that spells a special token is tokenised as plain text."""
 
 from __future__ import annotations
 
@@ -39,6 +39,8 @@ _BEFORE_INNER_SPACE = re.compile("(.)(?=[ \u0120\u2581])", re.DOTALL)
 
 
 class TextEncoder(ABC):
+    """A tokenizer of any backend."""
+
     opening: Tokens = ()
     """The special tokens that the tokenizer puts before a text, such as BOS."""
     closing: Tokens = ()
@@ -49,7 +51,7 @@ class TextEncoder(ABC):
         """Tokenise without adding or recognising special tokens."""
 
     def settings(self) -> dict[str, str]:
-        """`tokenizer` is equal for two models that split text alike, whose token scores compare."""
+        """Describe the tokenizer for the results file. Equal tokenizers get equal hashes."""
         opens = "yes" if self.opening else "no"
         return {"bos": opens, "tokenizer": digest(self.encode(TELLING_TEXTS))}
 
@@ -137,6 +139,7 @@ def context_tokeniser(encoder: TextEncoder) -> Callable[[str], Tokens]:
 
 
 def require_plain_text(text: str, special_tokens: Collection[str]) -> None:
+    """Refuse a text in which the backend would read a special token."""
     for token in special_tokens:
         if token in text:
             raise UnscorableTextError(
@@ -153,24 +156,26 @@ def shared_length(first: Tokens, second: Tokens) -> int:
 
 
 def split_trailing_space(text: str) -> tuple[str, str]:
-    """Tokenizers attach a space to the word after it, so it must travel with the answer."""
+    """Split off the final space, which tokenizers attach to the next word."""
     stripped = text.rstrip()
     return stripped, text[len(stripped) :]
 
 
 class TransformersEncoder(TextEncoder):
+    """Wraps a tokenizer of transformers."""
+
     def __init__(self, tokenizer: PreTrainedTokenizerBase, *, add_special: bool = True) -> None:
         self.tokenizer = tokenizer
         self.unknown_id = tokenizer.unk_token_id
         # Mistral's own backend never reads special tokens out of text, and rejects the argument.
         is_mistral = type(tokenizer).__name__ == "MistralCommonBackend"
         self._as_text = {} if is_mistral else {"split_special_tokens": True}
-        self._is_stock = _is_stock(tokenizer)
+        self._is_plain_fast_tokenizer = _is_plain_fast_tokenizer(tokenizer)
         if add_special:
             self.find_special_tokens(tokenizer.encode(ANCHOR))
 
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
-        if not self._is_stock:
+        if not self._is_plain_fast_tokenizer:
             return [tuple(ids) for ids in self._tokenise(texts)["input_ids"]] if texts else []
         # What transformers does, without the offsets and the checks that take most of its time.
         core = self.tokenizer.backend_tokenizer
@@ -219,7 +224,7 @@ class TransformersEncoder(TextEncoder):
         )
 
 
-def _is_stock(tokenizer: PreTrainedTokenizerBase) -> bool:
+def _is_plain_fast_tokenizer(tokenizer: PreTrainedTokenizerBase) -> bool:
     """Tell whether the `tokenizers` library does all the work, with no Python code before it."""
     from transformers import PreTrainedTokenizerFast
 
@@ -230,7 +235,7 @@ def _is_stock(tokenizer: PreTrainedTokenizerBase) -> bool:
 
 
 class FunctionEncoder(TextEncoder):
-    """For backends that offer only a function from text to tokens."""
+    """Wraps a backend's function from text to tokens."""
 
     def __init__(
         self, encode_one: Callable[[str], Sequence[int]], special_tokens: Collection[str]

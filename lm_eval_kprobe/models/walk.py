@@ -32,16 +32,20 @@ class AnswerTree:
         return np.where(self.scores == UNKNOWN, 0.0, self.scores).astype(np.float64)
 
     def bounds(self) -> Floats:
+        """Return each answer's score, or an upper bound while tokens are unknown."""
         return self.request.answers.totals(self.logprobs())
 
     def exact(self) -> Bools:
+        """Tell for each answer whether all of its tokens are scored."""
         return np.logical_and.reduceat(self.scores != UNKNOWN, self.request.answers.starts)
 
-    def rest(self) -> ScoreRequest | None:
+    def unknown_tokens(self) -> ScoreRequest | None:
         unknown = self.scores == UNKNOWN
-        return self.request if unknown.all() else self._asking(unknown)
+        return self.request if unknown.all() else self._request_for(unknown)
 
-    def step(self, wanted: Bools, *, to_the_end: bool, root: bool = False) -> ScoreRequest | None:
+    def next_tokens(
+        self, wanted: Bools, *, to_the_end: bool, root: bool = False
+    ) -> ScoreRequest | None:
         """Ask for the next unknown token of the wanted answers, or for all of them."""
         answers, unknown = self.request.answers, self.scores == UNKNOWN
         stem_list, stem_before = answers.stems
@@ -52,9 +56,9 @@ class AnswerTree:
         is_asked[stem_before[ahead]] = True
         is_asked[0] |= root
         # The pass that scores one token behind a stem scores all the others there too.
-        return self._asking(unknown & is_asked[stem_before])
+        return self._request_for(unknown & is_asked[stem_before])
 
-    def _asking(self, tokens: Bools) -> ScoreRequest | None:
+    def _request_for(self, tokens: Bools) -> ScoreRequest | None:
         (places,) = tokens.nonzero()
         return (
             ScoreRequest(self.request.context, self.request.answers, places)
@@ -64,19 +68,20 @@ class AnswerTree:
 
 
 def score_all(trees: Sequence[AnswerTree], read: Read) -> None:
-    _ask([(tree, tree.rest()) for tree in trees], read)
+    """Fill in every token score of the trees."""
+    _read_into_trees([(tree, tree.unknown_tokens()) for tree in trees], read)
 
 
 def score_what_matters(
     rankings: Sequence[tuple[Ranking, Sequence[AnswerTree]]], read: Read, *, keeps_context: bool
 ) -> None:
-    """All rankings advance together, so that each round is one large call.
+    """Fill in only the scores that the rankings need, in rounds of one large call each.
 
     A model that does not keep the context computes it again in each round, and so gets fewer.
     """
     steps = [step for pair in rankings for step in _first_steps(*pair, keeps_context)]
     while rankings:
-        _ask(steps, read)
+        _read_into_trees(steps, read)
         following = [_next_steps(*pair, keeps_context) for pair in rankings]
         rankings = list(compress(rankings, following))
         steps = list(chain.from_iterable(following))
@@ -92,9 +97,11 @@ def _first_steps(ranking: Ranking, trees: Sequence[AnswerTree], keeps_context: b
     for tree in trees:
         context, answers, _ = tree.request
         if not keeps_context and len(answers.stems[0]) <= len(context):
-            steps.append((tree, tree.rest()))  # a second round would cost more than all of it
+            steps.append(
+                (tree, tree.unknown_tokens())
+            )  # a second round would cost more than all of it
         else:
-            steps.append((tree, tree.step(always, to_the_end=True, root=True)))
+            steps.append((tree, tree.next_tokens(always, to_the_end=True, root=True)))
     return steps
 
 
@@ -103,13 +110,13 @@ def _next_steps(ranking: Ranking, trees: Sequence[AnswerTree], keeps_context: bo
     wanted = ranking.unsettled(np.array([tree.bounds() for tree in trees]), exact) & ~exact
     hurries = not keeps_context and len(trees[0].request.context) > _LONG_CONTEXT
     return [
-        (tree, tree.step(own, to_the_end=hurries))
+        (tree, tree.next_tokens(own, to_the_end=hurries))
         for tree, own in zip(trees, wanted, strict=True)
         if own.any()
     ]
 
 
-def _ask(steps: Sequence[_Step], read: Read) -> None:
+def _read_into_trees(steps: Sequence[_Step], read: Read) -> None:
     if asked := [(tree, request) for tree, request in steps if request is not None]:
         for (tree, request), found in zip(asked, read([r for _, r in asked]), strict=True):
             # An infinite score would pass for one that is still unknown.

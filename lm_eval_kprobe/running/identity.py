@@ -10,7 +10,6 @@ import numpy as np
 
 from lm_eval_kprobe.common import digest, warn_once
 from lm_eval_kprobe.models.base import Model
-from lm_eval_kprobe.models.dry_run import DryRun
 from lm_eval_kprobe.models.generation import Decoding, Reply
 from lm_eval_kprobe.models.queries import Gap
 from lm_eval_kprobe.running.outcome_cache import CacheSection, Store
@@ -50,42 +49,47 @@ _NOISE_ALLOWED = 3
 def fingerprint(
     model: Model, store: Store | None, decoding: Decoding | None = None, vet: Vet | None = None
 ) -> str:
-    """`decoding` says how to ask a model that gives no scores, and `vet` may refuse its replies."""
-    if isinstance(model, DryRun):  # it stands in for a model, and would list these questions
+    """Hash a model's weights and a few of its answers, or the answers alone for a server.
+
+    `decoding` says how to ask a model that gives no scores, and `vet` may refuse its replies.
+    """
+    if model.is_dry_run:  # it would record these questions
         return ""
     weights = model.weights_hash()
     if not model.lacks("reading"):
         return digest(weights)
     if decoding and model.lacks("scores"):
         if weights:
-            return digest([weights, _replies(model, _PROMPTS[:_BESIDE_WEIGHTS], decoding)])
-        return _by_replies(model, store, decoding, vet)
+            return digest([weights, _reply_texts(model, _PROMPTS[:_BESIDE_WEIGHTS], decoding)])
+        return _fingerprint_of_replies(model, store, decoding, vet)
     if weights:
         # Scores too, since a configuration or an adapter can change them with the same weights.
-        return digest([weights, np.round(_scores(model, _GAPS[:_BESIDE_WEIGHTS]), 3).tolist()])
-    scores = _scores(model, _GAPS)
+        return digest([weights, np.round(_gap_scores(model, _GAPS[:_BESIDE_WEIGHTS]), 3).tolist()])
+    scores = _gap_scores(model, _GAPS)
     if store is not None:
-        alone = [score for gap in _GAPS for score in _scores(model, [gap])]
-        allowed = _ROUNDING + _NOISE_ALLOWED * _distance(scores, alone)
+        alone = [score for gap in _GAPS for score in _gap_scores(model, [gap])]
+        allowed = _ROUNDING + _NOISE_ALLOWED * _rms_difference(scores, alone)
         name = [model.name, model.settings(), len(scores)]
-        scores = _as_first_seen(store, name, scores, _distance, allowed)
+        scores = _as_first_seen(store, name, scores, _rms_difference, allowed)
     return digest(np.round(scores, 3).tolist())
 
 
-def _by_replies(model: Model, store: Store | None, decoding: Decoding, vet: Vet | None) -> str:
+def _fingerprint_of_replies(
+    model: Model, store: Store | None, decoding: Decoding, vet: Vet | None
+) -> str:
     replies = model.generator.write(_PROMPTS, decoding)
     if vet:
         vet(replies)
     texts = [reply.text for reply in replies]
     if store is not None:
-        allowed = _NOISE_ALLOWED * _unlike(texts, _replies(model, _PROMPTS, decoding))
+        allowed = _NOISE_ALLOWED * _count_differing(texts, _reply_texts(model, _PROMPTS, decoding))
         if allowed >= len(texts):
             warn_once(
                 f"{model.name} words its replies anew each time, so the cache knows it by its "
                 "name alone. Use another cache when another model takes that name."
             )
         name = [model.name, model.settings(), asdict(decoding)]
-        texts = _as_first_seen(store, name, texts, _unlike, allowed)
+        texts = _as_first_seen(store, name, texts, _count_differing, allowed)
     return digest(texts)
 
 
@@ -96,7 +100,7 @@ def _as_first_seen(
     distance: Callable[[list[T], list[T]], float],
     allowed: float,
 ) -> list[T]:
-    """Return the answers that the cache knows this model by: a server's vary with its batches."""
+    """Return earlier answers of this model that differ only by noise, or else store these."""
     section: CacheSection[list[list[T]]] = CacheSection(store, "models", json.dumps, json.loads)
     seen = section.get(name) or []
     nearest = min(seen, key=partial(distance, answers), default=None)
@@ -106,17 +110,17 @@ def _as_first_seen(
     return answers
 
 
-def _scores(model: Model, gaps: Sequence[Gap]) -> list[float]:
+def _gap_scores(model: Model, gaps: Sequence[Gap]) -> list[float]:
     return [float(total) for scores in model.score_answers(gaps) for total in scores.totals]
 
 
-def _replies(model: Model, prompts: Sequence[str], decoding: Decoding) -> list[str]:
+def _reply_texts(model: Model, prompts: Sequence[str], decoding: Decoding) -> list[str]:
     return [reply.text for reply in model.generator.write(prompts, decoding)]
 
 
-def _distance(one: list[float], other: list[float]) -> float:
+def _rms_difference(one: list[float], other: list[float]) -> float:
     return float(np.sqrt(np.mean(np.subtract(one, other) ** 2)))
 
 
-def _unlike(one: list[str], other: list[str]) -> int:
+def _count_differing(one: list[str], other: list[str]) -> int:
     return sum(map(str.__ne__, one, other))

@@ -69,7 +69,7 @@ class Runner:
 
     def _run(self, plan: Plan, model: Model, score_cache: ScoreCache) -> Result:
         run, sent_before = self.start(plan), model.requests_sent
-        with model.using_score_cache(score_cache):
+        with model.remembering(score_cache):
             run.score(plan.items)
         if sent := model.requests_sent - sent_before:
             self._log(f"{plan.name} sent {sent:,} requests.")

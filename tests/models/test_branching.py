@@ -91,7 +91,8 @@ def _requests(draw):
 @given(requests=st.lists(_requests(), min_size=1, max_size=4), saving=st.sampled_from([0, 3, 16]))
 def test_any_tokens_of_any_tree_equal_the_naive_loop(family, requests, saving):
     lm = shared_lm(family)
-    found = PrefixTree(requests).read_branching(open_model(lm).network, saving)
+    tree = PrefixTree(requests)
+    found = tree.read(open_model(lm).network, tree.paths(tree.forks(saving)))
     assert_reads_as_naive(lm, requests, [readout.logprobs for readout in found])
 
 

@@ -31,7 +31,7 @@ from lm_eval_kprobe.options import Positive, Size
 
 _FORMAT_VERSION = 1
 _WAY_OUT = "Name another file as the option checkpoint, or delete this one to train anew."
-
+_UNREADABLE = (EOFError, LookupError, OSError, RuntimeError, TypeError, ValueError)
 _SECONDS_BETWEEN_SAVES = 60
 
 
@@ -56,16 +56,13 @@ class Checkpoint:
         write_atomically(self.path, content.getvalue())
 
     def read(self) -> dict[str, Any] | None:
-        """Return None if there is no file yet. Refuse one that belongs to another training."""
+        """Load the checkpoint, or None if there is none yet. Refuse another training's."""
         if not self.path.exists():
             return None
         try:
             stored = dict(torch.load(self.path, map_location="cpu", weights_only=True))
             version, weights, recipe = (stored[k] for k in ("format_version", "weights", "recipe"))
-        except (
-            *(EOFError, LookupError, OSError, RuntimeError, TypeError, ValueError),
-            pickle.UnpicklingError,
-        ) as error:
+        except (*_UNREADABLE, pickle.UnpicklingError) as error:
             raise KprobeError(f"{self.path} is no whole MEND checkpoint. {_WAY_OUT}") from error
         if version != _FORMAT_VERSION:
             raise KprobeError(f"{self.path} is from a later release. Upgrade lm-eval-kprobe.")
@@ -105,14 +102,17 @@ class Mend(WeightEditor):
 
     def check(self, model: Model) -> None:
         self._text.require(model.weights, UNRELATED_TOKENS, "MEND")
-        self._checkpoint(model.weights, self.projections(model.weights.module)).read()
+        self._find_checkpoint(model.weights, self.projections(model.weights.module)).read()
         self._trained = None  # a run begins, and the weights may have changed since the last
 
     def prepare(self, weights: Weights, projections: Sequence[Projection]) -> None:
         if self._trained is None or self._trained[0] is not weights.module:
-            checkpoint = self._checkpoint(weights, projections)
+            checkpoint = self._find_checkpoint(weights, projections)
             with locked(checkpoint.path):  # one process trains, and the others get its result
-                self._trained = weights.module, self._train(weights, projections, checkpoint)
+                self._trained = (
+                    weights.module,
+                    self._load_or_train(weights, projections, checkpoint),
+                )
 
     def edited_weights(
         self, weights: Weights, projections: Sequence[Projection], facts: Sequence[NewFact]
@@ -127,7 +127,7 @@ class Mend(WeightEditor):
                     matrix.addmm_(change.values.T, change.keys)
         return matrices
 
-    def _checkpoint(self, weights: Weights, projections: Sequence[Projection]) -> Checkpoint:
+    def _find_checkpoint(self, weights: Weights, projections: Sequence[Projection]) -> Checkpoint:
         options = self.options.model_dump(
             include={"rank", "learning_rate", "kl_weight", "corpus_tokens", "seed"}
         )
@@ -144,7 +144,7 @@ class Mend(WeightEditor):
         path = self.options.checkpoint or cache_folder() / "mend" / f"{name}.pt"
         return Checkpoint(path.expanduser(), own, recipe)
 
-    def _train(
+    def _load_or_train(
         self, weights: Weights, projections: Sequence[Projection], checkpoint: Checkpoint
     ) -> Rewriter:
         rewriter = Rewriter(projections, self.options.rank, self._text.generator())
@@ -161,8 +161,8 @@ class Mend(WeightEditor):
                 return rewriter
             optimiser.load_state_dict(stored["optimiser"])
         log.info(
-            "Training MEND on %d records, from step %d of %d. It is kept in %s.",
-            *(len(self._records), steps.start, steps.stop, checkpoint.path),
+            f"Training MEND on {len(self._records)} records, from step {steps.start} of "
+            f"{steps.stop}. It is kept in {checkpoint.path}."
         )
         texts = [t for text in self._text.texts(weights) for t in sliced(text, UNRELATED_TOKENS)]
         training = Training(weights, projections, self._records, texts, self.options.seed)

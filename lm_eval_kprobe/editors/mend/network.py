@@ -67,7 +67,7 @@ class _LowRankLayer(nn.Module):
 
 
 class _MatrixPart(nn.Module):
-    """What each edited matrix has for itself."""
+    """The network's parameters that each edited matrix has for itself."""
 
     mean: Tensor
     spread: Tensor
@@ -82,7 +82,7 @@ class _MatrixPart(nn.Module):
 
 
 class Rewriter(nn.Module):
-    """Matrices of one shape share their layers. It starts as the identity."""
+    """MEND's network, which turns gradients into edits. Matrices of one shape share layers."""
 
     def __init__(
         self, projections: Sequence[Projection], rank: int, generator: torch.Generator
@@ -105,6 +105,7 @@ class Rewriter(nn.Module):
         return torch.optim.Adam([{"params": others}, slower], learning_rate)
 
     def standardise_by(self, samples: Sequence[Sequence[Factors]]) -> None:
+        """Set each matrix's input mean and spread from sample gradients."""
         for part, own in zip(self._parts, zip(*samples, strict=True), strict=True):
             z = torch.cat([factors.joined() for factors in own])
             part.mean.copy_(z.mean(dim=0))

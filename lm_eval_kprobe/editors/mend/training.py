@@ -36,7 +36,7 @@ class _Example:
 
 
 class Training:
-    """A step's examples follow from its number, so a run that resumes equals an unbroken one."""
+    """Trains the network. A step's examples follow from its number, so it resumes exactly."""
 
     def __init__(
         self,
@@ -52,7 +52,7 @@ class Training:
 
     def measure_statistics(self, rewriter: Rewriter) -> None:
         steps = tqdm(range(_STEPS_FOR_STATISTICS), "Measuring gradients", leave=False)
-        rewriter.standardise_by([self._gradients(self._examples(step)) for step in steps])
+        rewriter.standardise_by([self._edit_gradients(self._examples(step)) for step in steps])
 
     def run(
         self,
@@ -77,9 +77,11 @@ class Training:
                 after_step(step + 1)
 
     def _examples(self, step: int) -> list[_Example]:
-        return list(map(self._example, range(step * EDITS_PER_STEP, (step + 1) * EDITS_PER_STEP)))
+        return list(
+            map(self._numbered_example, range(step * EDITS_PER_STEP, (step + 1) * EDITS_PER_STEP))
+        )
 
-    def _example(self, number: int) -> _Example:
+    def _numbered_example(self, number: int) -> _Example:
         record, ask = self._records[number % len(self._records)], self._weights.answer_row
         salt = f"{self._seed}/{number}"
         neighbours = shuffled(record.neighbours, salt)[:_NEIGHBOURS]
@@ -92,13 +94,13 @@ class Training:
             text=Row.continuing(self._weights.prefix, text),
         )
 
-    def _gradients(self, examples: Sequence[_Example]) -> list[Factors]:
+    def _edit_gradients(self, examples: Sequence[_Example]) -> list[Factors]:
         batch = self._weights.batch([example.edit for example in examples])
         return gradient_factors(batch, self._projections)
 
     def _losses(self, rewriter: Rewriter, examples: Sequence[_Example]) -> tuple[Tensor, Tensor]:
         """Return the new answers' loss, and how far the edits move other predictions."""
-        changes = rewriter.changes(self._gradients(examples))
+        changes = rewriter.changes(self._edit_gradients(examples))
         reworded = self._weights.batch([example.reworded for example in examples])
         answers = self._edited_logits(reworded, range(len(examples)), changes)
 

@@ -1,4 +1,4 @@
-"""Tells one set of weights from another, at the speed at which their device reads memory."""
+"""Hashes a model's weights, to tell one checkpoint from another."""
 
 import hashlib
 from collections.abc import Iterator
@@ -22,8 +22,16 @@ def checksum(module: nn.Module) -> str:
         with align_module_device(part):  # loads weights that are offloaded
             for weight in chain(part.parameters(recurse=False), _saved_buffers(part)):
                 for tensor in _plain_tensors(weight.detach()):
-                    content.update(_sums(tensor).cpu().numpy().tobytes())
+                    content.update(_row_and_column_sums(tensor).cpu().numpy().tobytes())
     return content.hexdigest()[:16]
+
+
+def signature_hash(module: nn.Module) -> str:
+    """Hash every number of a small helper model. Stored signatures hold this very hash."""
+    content = hashlib.sha256()
+    for parameter in module.parameters():
+        content.update(parameter.detach().float().contiguous().numpy().data)
+    return content.hexdigest()
 
 
 def _saved_buffers(module: nn.Module) -> Iterator[Tensor]:
@@ -41,7 +49,7 @@ def _plain_tensors(tensor: Any) -> Iterator[Tensor]:
         yield tensor.as_subclass(Tensor)
 
 
-def _sums(tensor: Tensor) -> Tensor:
+def _row_and_column_sums(tensor: Tensor) -> Tensor:
     rows = tensor.reshape(-1, tensor.shape[-1] if tensor.dim() else 1).contiguous()
     numbers = rows.view(torch.uint8 if rows.element_size() == 1 else torch.int16)
     by_row, by_column = [], numbers.new_zeros(numbers.shape[1], dtype=torch.int32)

@@ -20,7 +20,7 @@ _TOKENS_WORTH_WIDENING = 64
 
 @contextmanager
 def faster_kernels(module: PreTrainedModel, tokens: int = 1) -> Iterator[None]:
-    """Use them inside the `with` block. The model is left as it was."""
+    """Use faster CPU kernels for a pass of so many tokens, inside a `with` block."""
     with ExitStack() as stack:
         if module.device.type == "cpu" and os.environ.get("KPROBE_CPU_KERNELS") != "0":
             for part in module.modules():

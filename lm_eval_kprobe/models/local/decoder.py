@@ -11,13 +11,14 @@ import numpy as np
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from lm_eval_kprobe.common import log
+from lm_eval_kprobe.common import log, warn_once
 from lm_eval_kprobe.models.answers import ScoreRequest
 from lm_eval_kprobe.models.base import Capability, Origin
 from lm_eval_kprobe.models.causal import CausalModel
 from lm_eval_kprobe.models.local.forward import Readout
 from lm_eval_kprobe.models.local.network import Network, RowTooLongError
 from lm_eval_kprobe.models.local.prefix_tree import (
+    Cut,
     Packing,
     PrefixTree,
     assess_packing,
@@ -25,7 +26,7 @@ from lm_eval_kprobe.models.local.prefix_tree import (
 )
 from lm_eval_kprobe.models.local.weights import Weights, why_unchangeable
 from lm_eval_kprobe.models.queries import Bools, Floats, Gap, Ints
-from lm_eval_kprobe.models.score_cache import no_score_cache
+from lm_eval_kprobe.models.score_cache import ScoreCache
 from lm_eval_kprobe.models.tokens import Tokens, TransformersEncoder
 
 ReadOut = Callable[[Sequence[ScoreRequest]], list[Readout]]
@@ -34,19 +35,19 @@ _LONG_ROW_TOKENS = 2048
 
 
 class LongRope:
+    """Handles LongRoPE, whose position encodings change when a pass has a long text."""
+
     def __init__(self, model: nn.Module) -> None:
-        self._encoders: list[Any] = [
+        self.encoders: list[Any] = [
             part for part in model.modules() if getattr(part, "rope_type", None) == "longrope"
         ]
 
     def read_out(self, requests: Sequence[ScoreRequest], read_out: ReadOut) -> list[Readout]:
-        """Read the tokens of short and of long texts apart, if the model has LongRoPE."""
-        if not self._encoders:
-            return read_out(requests)
-        limit = self._encoders[0].config.rope_parameters["original_max_position_embeddings"]
+        """Score the tokens of short and of long texts in separate passes."""
+        limit = self.encoders[0].config.rope_parameters["original_max_position_embeddings"]
         are_long = [_text_lengths(request) > limit for request in requests]
         short = _read_chosen(requests, [~is_long for is_long in are_long], read_out)
-        with self._reaching(limit):
+        with self._as_if_long(limit):
             long = _read_chosen(requests, are_long, read_out)
         return [
             Readout.join(first + second).take(is_long.argsort(kind="stable").argsort())
@@ -54,7 +55,7 @@ class LongRope:
         ]
 
     @contextmanager
-    def _reaching(self, position: int) -> Iterator[None]:
+    def _as_if_long(self, position: int) -> Iterator[None]:
         """Show the encoders one far position, since a pass may hold only a long text's start."""
 
         def before(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -65,7 +66,7 @@ class LongRope:
             return tuple(table[:, :-1] for table in tables)
 
         with ExitStack() as hooks:
-            for encoder in self._encoders:
+            for encoder in self.encoders:
                 hooks.enter_context(encoder.register_forward_pre_hook(before, with_kwargs=True))
                 hooks.enter_context(encoder.register_forward_hook(after))
             yield
@@ -91,7 +92,7 @@ def _read_chosen(
 
 
 class LocalCausalModel(CausalModel):
-    """Computes each token that texts share once: in packed rows, or else through its cache."""
+    """A causal model in this process. Tokens that texts share are computed only once."""
 
     def __init__(
         self,
@@ -107,15 +108,24 @@ class LocalCausalModel(CausalModel):
         self._plain_encoder = encoder
         self._long_rope = LongRope(network.module)
         self._notes: dict[str, str] = {}
-        self._has_warned = False
         self._longest_row_in_memory = sys.maxsize
 
     @property
     def weights(self) -> Weights:
         self.require(["weights"], "This call")
-        self._score_cache = no_score_cache()  # whoever has the weights may change them
+        self._score_cache = ScoreCache(takes_more=False)  # the caller may change the weights
         limit = 0 if self._packing.obstacle else self._packing.window or _LONG_ROW_TOKENS
-        return Weights(self, self.network, self._plain_encoder.decode, min(limit, _LONG_ROW_TOKENS))
+        return Weights(
+            self.network.module,
+            self.encoder,
+            self._plain_encoder.decode,
+            self.prefix,
+            self.window,
+            self.network,
+            self.tokenise,
+            self.tokenise_sentence,
+            min(limit, _LONG_ROW_TOKENS),
+        )
 
     def ranks_first(self, gaps: Sequence[Gap]) -> list[Bools]:
         return [readout.is_greedy for readout in self.read_out(list(map(self.tokenise, gaps)))]
@@ -142,37 +152,40 @@ class LocalCausalModel(CausalModel):
         return [readout.logprobs for readout in self.read_out(requests)]
 
     def read_out(self, requests: Sequence[ScoreRequest]) -> list[Readout]:
-        return self._long_rope.read_out(requests, self._read_tree)
+        """Score the requested tokens, and tell whether each is the model's first choice."""
+        if self._long_rope.encoders:
+            return self._long_rope.read_out(requests, self._read_tree)
+        return self._read_tree(requests)
 
     def _read_tree(self, requests: Sequence[ScoreRequest]) -> list[Readout]:
+        """Score requests as one prefix tree, in shorter packed rows if memory runs out."""
         if not requests:
             return []
         tree = PrefixTree(requests)
-        obstacle, window = self._packing.obstacle, self._packing.window
-        if not obstacle and window and tree.longest_path > window:
-            obstacle = f"some texts are longer than its attention window of {window} tokens"
-        if not obstacle:
-            return self._read_packed(tree, window or sys.maxsize)
-        if not self._branching_obstacle:
-            self._notes["cached_prefixes_because"] = obstacle
-            return tree.read_branching(self.network)
-        obstacle += f", and {self._branching_obstacle}"
-        if not self._has_warned:
-            log.warning("Scoring this model in plain batches (exact, but slower): %s.", obstacle)
-        self._notes["plain_batches_because"], self._has_warned = obstacle, True
-        return tree.read_plain(self.network)
-
-    def _read_packed(self, tree: PrefixTree, window: int) -> list[Readout]:
-        wanted = min(window, max(_LONG_ROW_TOKENS, 2 * tree.longest_path))
         while True:
-            row_limit = max(tree.longest_path, min(wanted, self._longest_row_in_memory))
             try:
-                return tree.read_packed(self.network, row_limit)
+                return tree.read(self.network, self._cheapest_rows(tree))
             except RowTooLongError as error:
                 if error.length <= tree.longest_path:
                     raise
                 self._longest_row_in_memory = error.length // 2
                 log.warning("Out of memory. Going on with rows of %d tokens.", error.length // 2)
+
+    def _cheapest_rows(self, tree: PrefixTree) -> Iterator[Cut]:
+        """Cut a tree into packed rows, else into paths that share a cache, else plain ones."""
+        obstacle, window = self._packing.obstacle, self._packing.window or sys.maxsize
+        if not obstacle and tree.longest_path > window:
+            obstacle = f"some texts are longer than its attention window of {window} tokens"
+        if not obstacle:
+            wanted = min(window, max(_LONG_ROW_TOKENS, 2 * tree.longest_path))
+            return tree.subtrees(max(tree.longest_path, min(wanted, self._longest_row_in_memory)))
+        if not self._branching_obstacle:
+            self._notes["cached_prefixes_because"] = obstacle
+            return tree.paths(tree.forks())
+        obstacle += f", and {self._branching_obstacle}"
+        warn_once(f"Scoring this model in plain batches (exact, but slower): {obstacle}.")
+        self._notes["plain_batches_because"] = obstacle
+        return tree.paths()
 
     @cached_property
     def _packing(self) -> Packing:

@@ -29,7 +29,7 @@ _HALF = (torch.float16, torch.bfloat16)
 
 
 def input_device(model: PreTrainedModel) -> torch.device:
-    """A model whose first layers are offloaded gives "meta" as its device, and runs on another."""
+    """Return the device for a model's input, even if its first layers are offloaded."""
     hooks = (getattr(part, "_hf_hook", None) for part in model.modules())
     runs_on = (getattr(hook, "execution_device", None) for hook in hooks)
     if model.device.type == "meta":
@@ -38,6 +38,7 @@ def input_device(model: PreTrainedModel) -> torch.device:
 
 
 def upload(numbers: Ints, device: torch.device) -> torch.Tensor:
+    """Copy integers to a device without waiting for its earlier work."""
     tensor = torch.from_numpy(numbers)
     if device.type == "cuda":  # a copy from ordinary memory would wait for every earlier pass
         return tensor.pin_memory().to(device, non_blocking=True)
@@ -95,6 +96,8 @@ class Readout:
 
 @dataclass(frozen=True)
 class KvCache:
+    """The keys, values or recurrent states that a pass leaves, with one line per row."""
+
     name: str
     """The argument under which the model takes its cache."""
     cache: Any
@@ -125,17 +128,21 @@ class KvCache:
 
 
 class Selection:
+    """The positions of a batch whose results are read."""
+
     def __init__(self, rows: Ints, columns: Ints) -> None:
         """Columns count from the right, since prompt tuning adds positions on the left."""
         self._cells = np.stack([rows, columns])
         self._uploaded: dict[torch.device, tuple[Tensor, ...]] = {}
 
     def on(self, device: torch.device) -> tuple[Tensor, ...]:
+        """Return the row and column indices, on a device."""
         if device not in self._uploaded:  # a model's layers may lie on several
             self._uploaded[device] = tuple(upload(self._cells, device))
         return self._uploaded[device]
 
     def of(self, states: Tensor) -> Tensor:
+        """Pick the selected positions out of a batch's states."""
         return states[self.on(states.device)]
 
 
@@ -193,7 +200,7 @@ def narrowed_layers(layers: Sequence[nn.Module], selection: Selection) -> Iterat
 
 
 class OutputLayer:
-    """Serves any number of passes, as long as the weights stay as they are."""
+    """Computes logits only where they are read, in float32. Valid while the weights stay."""
 
     def __init__(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
         self._layer: Any = model.get_output_embeddings()
@@ -222,7 +229,7 @@ class OutputLayer:
             return selected[0][None, :0] if self._widens else selected[0][None]
 
         def after(*_: object) -> Tensor | None:
-            return self._wide_logits(selected[0])[None] if self._widens and selected else None
+            return self._float32_logits(selected[0])[None] if self._widens and selected else None
 
         with ExitStack() as hooks:
             if self._layer is not None:
@@ -230,17 +237,17 @@ class OutputLayer:
                 hooks.enter_context(self._layer.register_forward_hook(after))
             yield selected
 
-    def _wide_logits(self, states: Tensor) -> Tensor:
+    def _float32_logits(self, states: Tensor) -> Tensor:
         weight, bias = self._layer.weight, self._layer.bias
         with torch.autocast(weight.device.type, enabled=False):
             if not torch.is_grad_enabled() and _gives_float32(weight.device, weight.dtype):
                 logits = torch.mm(states.to(weight), weight.T, out_dtype=torch.float32)
             else:
-                logits = states.to(self._wide_weight) @ self._wide_weight.T
+                logits = states.to(self._float32_weight) @ self._float32_weight.T
         return logits if bias is None else logits.add_(bias)
 
     @cached_property
-    def _wide_weight(self) -> Tensor:
+    def _float32_weight(self) -> Tensor:
         weight: Tensor = self._layer.weight
         return weight.float()
 
@@ -266,7 +273,7 @@ class Pass:
 
 
 class Forward:
-    """Runs passes, as long as the weights stay as they are."""
+    """Runs forward passes on rows. Valid while the weights stay as they are."""
 
     def __init__(
         self,
@@ -284,7 +291,7 @@ class Forward:
     def __call__(
         self, rows: Sequence[Row], kv_cache: KvCache | None = None, keep: bool = False
     ) -> Pass:
-        """Go on from `kv_cache`, which has a line for each row. `keep` needs rows of one length."""
+        """Run one pass, going on from `kv_cache`. With `keep`, return the rows' new cache."""
         model, width = self._model, max(len(row.tokens) for row in rows)
         start = kv_cache.length if kv_cache else 0
         read = np.concatenate([number * width + row.columns for number, row in enumerate(rows)])
@@ -295,9 +302,11 @@ class Forward:
         mostly_unread = 2 * len(cells) < len(rows) * width
         tokens = _padded([row.tokens for row in rows], width, input_device(model))
         if kv_cache or keep:
-            inputs = _continuing(model, len(rows), range(start, start + width), kv_cache)
+            inputs = _inputs_with_cache(model, len(rows), range(start, start + width), kv_cache)
         else:
-            inputs = _layout(model, rows, width) | ({"use_cache": False} if self.causal else {})
+            inputs = _inputs_without_cache(model, rows, width) | (
+                {"use_cache": False} if self.causal else {}
+            )
         with (
             torch.autocast(input_device(model).type, self._autocast)
             if self._autocast
@@ -320,23 +329,26 @@ def takes_positions(model: PreTrainedModel) -> bool:
 
 
 def _padded(sequences: Sequence[Sequence[int]], width: int, device: torch.device) -> torch.Tensor:
+    """Return sequences as one tensor, padded with zeros on the right."""
     lines = np.zeros((len(sequences), width), dtype=np.int64)
     for line, sequence in zip(lines, sequences, strict=True):
         line[: len(sequence)] = sequence
     return upload(lines, device)
 
 
-def _continuing(
+def _inputs_with_cache(
     model: PreTrainedModel, rows: int, positions: range, kv_cache: KvCache | None
 ) -> dict[str, Any]:
-    """No mask is needed, since padding on the right reaches no score."""
+    """Return the arguments of a pass that uses a cache. Right padding needs no mask."""
     inputs = {"use_cache": True} | ({kv_cache.name: kv_cache.cache} if kv_cache else {})
     if takes_positions(model):  # not every model counts on from its cache
         inputs["position_ids"] = upload(np.tile(positions, (rows, 1)), input_device(model))
     return inputs
 
 
-def _layout(model: PreTrainedModel, rows: Sequence[Row], width: int) -> dict[str, Any]:
+def _inputs_without_cache(
+    model: PreTrainedModel, rows: Sequence[Row], width: int
+) -> dict[str, Any]:
     if rows[0].depths is None:
         ones = [[1] * len(row.tokens) for row in rows]
         return {"attention_mask": _padded(ones, width, input_device(model))}

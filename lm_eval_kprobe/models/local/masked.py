@@ -42,6 +42,8 @@ def is_masked(config: PretrainedConfig) -> bool:
 
 
 class MaskedModel(Model):
+    """A masked model, such as BERT. It scores tokens by hiding them behind masks."""
+
     kind = "masked"
     encoder: TransformersEncoder
 
@@ -62,7 +64,7 @@ class MaskedModel(Model):
 
     def score_answers(self, gaps: Sequence[Gap]) -> list[Scores]:
         """Run one pass per answer length, with that many masks in the gap."""
-        frames = self._frames(gaps)
+        frames = self._tokenise_gaps(gaps)
         # Prompts that differ only in spacing or case often become the same tokens.
         distinct = dict(zip(frames, gaps, strict=True))
         known = {
@@ -75,7 +77,7 @@ class MaskedModel(Model):
                 if known[frame][places[0]] == UNKNOWN:
                     body = left + (self._mask,) * length + right
                     columns = len(self.encoder.opening + left) + np.arange(len(places)) % length
-                    tokens = self._wrap(gap.before + gap.after, body)
+                    tokens = self._with_special_tokens(gap.before + gap.after, body)
                     rows.append(Row(tokens, columns, answers.flat[places]))
                     filling.append((known[frame], places))
         for (own, places), found in zip(
@@ -105,7 +107,7 @@ class MaskedModel(Model):
             words = [word for *_, word in self.encoder.layout(text)] if pll == "word_l2r" else []
             for place in range(bounds[0], len(tokens)):
                 rest_of_word = [i for i in range(place, len(words)) if words[i] == words[place]]
-                rows.append(self._row(text, tokens, scored=[place], hidden=rest_of_word))
+                rows.append(self._masked_row(text, tokens, scored=[place], hidden=rest_of_word))
             all_bounds.append(bounds)
         readouts = iter(self.network.read(rows, causal=False))
         return [
@@ -122,7 +124,9 @@ class MaskedModel(Model):
         totals = np.zeros(len(queries))
         # All queries advance together, one revealed token per round.
         while active := [i for i, places in enumerate(pending) if places]:
-            rows = [self._row(queries[i].text, encoded[i], pending[i], hidden[i]) for i in active]
+            rows = [
+                self._masked_row(queries[i].text, encoded[i], pending[i], hidden[i]) for i in active
+            ]
             for i, readout in zip(active, self.network.read(rows, causal=False), strict=True):
                 logprobs = checked(queries[i].text, readout.logprobs, None).totals
                 totals[i] += logprobs.max()
@@ -130,7 +134,7 @@ class MaskedModel(Model):
         return totals
 
     def fits(self, gap: Gap) -> bool:
-        ((left, answers, right),) = self._frames([gap])
+        ((left, answers, right),) = self._tokenise_gaps([gap])
         around = self.encoder.opening + left + right + self.encoder.closing
         return len(around) + int(answers.lengths.max()) <= self._window
 
@@ -144,7 +148,7 @@ class MaskedModel(Model):
     def parameters(self) -> int:
         return self.network.parameters()
 
-    def _frames(self, gaps: Sequence[Gap]) -> list[_Frame]:
+    def _tokenise_gaps(self, gaps: Sequence[Gap]) -> list[_Frame]:
         starts = [split_trailing_space(gap.before) for gap in gaps]
         lefts = self.encoder.encode([text for text, _ in starts])
         rights = self.encoder.behind(ANCHOR, [gap.after for gap in gaps])
@@ -162,13 +166,17 @@ class MaskedModel(Model):
         layout = self.encoder.layout(text)
         return [i for i, (start, end, _) in enumerate(layout) if start < span[1] and end > span[0]]
 
-    def _row(self, text: str, tokens: Tokens, scored: list[int], hidden: Collection[int]) -> Row:
+    def _masked_row(
+        self, text: str, tokens: Tokens, scored: list[int], hidden: Collection[int]
+    ) -> Row:
         masked = {*scored, *hidden}
         body = tuple(self._mask if i in masked else token for i, token in enumerate(tokens))
         columns = np.array(scored, dtype=np.intp) + len(self.encoder.opening)
-        return Row(self._wrap(text, body), columns, np.array([tokens[i] for i in scored]))
+        return Row(
+            self._with_special_tokens(text, body), columns, np.array([tokens[i] for i in scored])
+        )
 
-    def _wrap(self, text: str, body: Tokens) -> Tokens:
+    def _with_special_tokens(self, text: str, body: Tokens) -> Tokens:
         tokens = self.encoder.opening + body + self.encoder.closing
         if len(tokens) > self._window:
             raise too_long(text, len(tokens), self._window)

@@ -1,4 +1,4 @@
-"""Deals rows of tokens into passes that fit in memory, and reads their log-probabilities."""
+"""Groups rows of tokens into passes that fit in memory, and reads their log-probabilities."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -35,7 +35,7 @@ _FULL_PRECISION_ROUNDING = 1e-5
 
 
 def quantisation(model: PreTrainedModel) -> str | None:
-    """Return the name of the method, if the model is quantised."""
+    """Return the quantisation method's name, or None for a model that has none."""
     if not (config := getattr(model.config, "quantization_config", None)):
         return None
     method = (config if isinstance(config, dict) else vars(config)).get("quant_method", "unknown")
@@ -72,6 +72,8 @@ class RowTooLongError(KprobeError):
 
 
 class Network:
+    """Runs a transformers model on rows of tokens, in batches that shrink if memory runs out."""
+
     def __init__(
         self,
         module: PreTrainedModel,
@@ -103,7 +105,7 @@ class Network:
 
     @torch.no_grad()
     def read(self, rows: Sequence[Row], *, causal: bool) -> list[Readout]:
-        """Answer the rows, which must be all trees or all plain."""
+        """Score the targets of the rows, which must be all packed or all plain."""
         if not rows:
             return []
         with evaluating(self.module):
@@ -112,7 +114,7 @@ class Network:
             forward = self.forward(causal, self._final_layers)
             following = map_reduce(range(len(rows)), lambda index: rows[index].parent)
             batches, scores = zip(
-                *self._passes(forward, rows, following, [None], None), strict=True
+                *self._run_passes(forward, rows, following, [None], None), strict=True
             )
         # Only this waits for the device. So far, each pass was prepared while the last one ran.
         logprobs, below_best = torch.cat(scores, dim=1).cpu().numpy().astype(np.float64)
@@ -129,7 +131,7 @@ class Network:
             self.module, causal=causal, autocast=self._autocast, final_layers=final_layers
         )
 
-    def _passes(
+    def _run_passes(
         self,
         forward: Forward,
         rows: Sequence[Row],
@@ -150,19 +152,19 @@ class Network:
                 fitting = waiting[: max(1, self._tokens_per_pass // load)]
                 batch = [i for i in fitting if len(rows[i].tokens) >= least_share * width]
                 lines = [line_of[index] for index in batch]
-                done = self._attempt(
+                done = self._try_pass(
                     forward, [rows[index] for index in batch], kv_cache, lines, keep
                 )
                 if done is None:
-                    self._halve(len(batch), width, load)
+                    self._halve_batch(len(batch), width, load)
                     continue
                 del waiting[: len(batch)]
                 yield batch, done[0]
                 if keep:
-                    yield from self._passes(forward, rows, following, batch, done[1])
+                    yield from self._run_passes(forward, rows, following, batch, done[1])
                 del done  # or its state would stay in memory during the next pass
 
-    def _attempt(
+    def _try_pass(
         self,
         forward: Forward,
         rows: list[Row],
@@ -170,18 +172,20 @@ class Network:
         lines: list[int],
         keep: bool,
     ) -> tuple[torch.Tensor, KvCache | None] | None:
-        """Return None if memory runs out."""
+        """Return a pass's scores and its cache, or None if memory runs out."""
         try:
             done = forward(
                 rows, kv_cache and kv_cache.branch(lines, input_device(self.module)), keep
             )
-            return _scores(done, np.concatenate([row.targets for row in rows])), done.kv_cache
+            return _target_scores(
+                done, np.concatenate([row.targets for row in rows])
+            ), done.kv_cache
         except RuntimeError as error:
             if isinstance(error, torch.OutOfMemoryError) or should_reduce_batch_size(error):
                 return None
             raise
 
-    def _halve(self, rows: int, width: int, load: int) -> None:
+    def _halve_batch(self, rows: int, width: int, load: int) -> None:
         clear_device_cache(garbage_collection=True)
         self._tokens_per_pass = min(self._tokens_per_pass, rows * load // 2)
         if rows == 1:
@@ -189,7 +193,7 @@ class Network:
         log.warning("Out of memory. Going on with %d tokens per pass.", self._tokens_per_pass)
 
     def _checked_final_layers(self, causal: bool) -> list[torch.nn.Module]:
-        """Return none if the model mixes positions after them, as a looped one does."""
+        """Return the last layers that may skip unread positions, if a self-check agrees."""
         whole = self.forward(causal)([ANY_ROW]).logits
         layers = final_layers(self.module)
         narrow = self.forward(causal, layers)([ANY_ROW]).logits
@@ -207,7 +211,7 @@ def _state_load(kv_cache: KvCache | None) -> int:
     )
 
 
-def _scores(done: Pass, targets: Ints) -> torch.Tensor:
+def _target_scores(done: Pass, targets: Ints) -> torch.Tensor:
     """Return the targets' log-probabilities, and how far each lies below the best token."""
     logits = done.logits
     places, tokens = upload(np.stack([done.places, targets]), logits.device)

@@ -1,10 +1,11 @@
 """Prefix trees of token sequences: cuts them into rows, and checks that a model can run those."""
 
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import count, pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -26,9 +27,6 @@ _SHORTEST_LAST_ROW = 64
 # Fewer saved tokens do not pay for the copies of the state, nor for the passes that it adds.
 _LEAST_SAVING = 16
 
-_Cut = tuple[list[int], int | None]
-"""A row's nodes, and the number of the row that it continues."""
-
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _WINDOW_SETTINGS = ("sliding_window", "window_size", "attention_chunk_size")
 # Mean gap per token. Rounding stays well below these; a leak between branches is far above.
@@ -42,6 +40,15 @@ _CHECK_TEXTS = (
     "The baker sold seven loaves of bread before the sun came up.",
     "Nobody knew why the lights went out in the middle of the play.",
 )
+
+
+class Cut(NamedTuple):
+    """The nodes of a prefix tree that make one row."""
+
+    nodes: list[int]
+    parent: int | None = None
+    """The number of the row that it continues."""
+    is_packed: bool = False
 
 
 class PrefixTree:
@@ -59,22 +66,12 @@ class PrefixTree:
         self._targets, self._request_sizes = np.concatenate(targets), list(map(len, targets))
         self.longest_path = max(self._depths) + 1
 
-    def read_packed(self, network: Network, row_limit: int) -> list[Readout]:
-        """Run whole subtrees as rows of up to `row_limit` tokens."""
-        return self._read(network, [(nodes, None) for nodes in self._cut(row_limit)], packed=True)
-
-    def read_branching(self, network: Network, least_saving: int = _LEAST_SAVING) -> list[Readout]:
-        """Run a prefix once, and its branches from its state, wherever that saves enough tokens."""
-        return self._read(network, list(self._paths(self._forks(least_saving))), packed=False)
-
-    def read_plain(self, network: Network) -> list[Readout]:
-        """Run each path from its start."""
-        return self._read(network, list(self._paths(forks=())), packed=False)
-
-    def _read(self, network: Network, cuts: Sequence[_Cut], *, packed: bool) -> list[Readout]:
+    def read(self, network: Network, rows_of_nodes: Iterable[Cut]) -> list[Readout]:
+        """Score the requests, with the tree cut into rows by `subtrees` or by `paths`."""
+        cuts = list(rows_of_nodes)
         row_of = np.empty(len(self._tokens), dtype=np.intp)
         column_of = np.empty_like(row_of)
-        for number, (nodes, _) in enumerate(cuts):
+        for number, (nodes, *_) in enumerate(cuts):
             row_of[nodes], column_of[nodes] = number, np.arange(len(nodes))
 
         order = np.argsort(row_of[self._read_nodes], kind="stable")
@@ -88,7 +85,7 @@ class PrefixTree:
                 depths=[self._depths[node] for node in nodes] if packed else None,
                 parent=parent,
             )
-            for (nodes, parent), (start, end) in zip(cuts, pairwise(bounds), strict=True)
+            for (nodes, parent, packed), (start, end) in zip(cuts, pairwise(bounds), strict=True)
         ]
         in_row_order = Readout.join(network.read(rows, causal=True))
         return in_row_order.take(np.argsort(order)).split(self._request_sizes)
@@ -98,20 +95,22 @@ class PrefixTree:
         shared, path = shared_length(self._last_context, request.context), self._last_path
         del path[shared + 1 :]
         for token in request.context[shared:]:
-            path.append(self._child(path[-1], token))
+            path.append(self._find_or_add_child(path[-1], token))
         self._last_context = request.context
         stems, asked = request.answers.stems[0], request.stems
         if isinstance(request.places, slice):
             nodes = [path[-1]]
             for earlier, token in stems:
-                nodes.append(self._child(nodes[earlier], token))
+                nodes.append(self._find_or_add_child(nodes[earlier], token))
             return np.array(nodes)[asked]
         node_of = np.full(len(stems) + 1, path[-1])
         for stem in np.bincount(asked).nonzero()[0].tolist():
-            node_of[stem] = reduce(self._child, request.answers.stem_tokens[stem], path[-1])
+            node_of[stem] = reduce(
+                self._find_or_add_child, request.answers.stem_tokens[stem], path[-1]
+            )
         return node_of[asked]
 
-    def _child(self, parent: int, token: int) -> int:
+    def _find_or_add_child(self, parent: int, token: int) -> int:
         node = self._children[parent].setdefault(token, len(self._tokens))
         if node == len(self._tokens):
             self._tokens.append(token)
@@ -119,8 +118,8 @@ class PrefixTree:
             self._children[node] = {}
         return node
 
-    def _forks(self, least_saving: int) -> set[int]:
-        """Choose the nodes at which the model's state is kept. A child follows its parent."""
+    def forks(self, least_saving: int = _LEAST_SAVING) -> set[int]:
+        """Choose the nodes at which keeping the model's state saves `least_saving` tokens."""
         unbranched = [1] * len(self._tokens)  # the tokens since the last node that branches
         for node in range(len(self._tokens)):
             if len(children := self._children[node].values()) == 1:
@@ -135,7 +134,7 @@ class PrefixTree:
                 rows_through[node] = rows
         return forks
 
-    def _paths(self, forks: Collection[int]) -> Iterator[_Cut]:
+    def paths(self, forks: Collection[int] = ()) -> Iterator[Cut]:
         """Yield the path to each fork and each leaf, from the fork before it."""
         path: list[int] = []
         numbers = count()
@@ -145,12 +144,12 @@ class PrefixTree:
             node, start, parent = pending.pop()
             path[self._depths[node] :] = [node]
             if node in forks or not self._children[node]:
-                yield path[start:], parent
+                yield Cut(path[start:], parent)
                 start, parent = len(path), next(numbers)
             pending.extend((child, start, parent) for child in self._children[node].values())
 
-    def _cut(self, row_limit: int) -> Iterator[list[int]]:
-        """Walk depth first. A new row starts with the ancestors of its first new node."""
+    def subtrees(self, row_limit: int) -> Iterator[Cut]:
+        """Cut the tree depth first into packed rows. Each starts with its nodes' ancestors."""
         row: list[int] = []
         path: list[int] = []
         pending = list(reversed(self._children[_ROOT].values()))
@@ -168,12 +167,12 @@ class PrefixTree:
             )
             del path[depth:]
             if is_worth_cutting or len(row) + len(run) > row_limit:
-                yield row
+                yield Cut(row, is_packed=True)
                 row = path.copy()
             row += run
             path += run
             remaining -= len(run)
-        yield row
+        yield Cut(row, is_packed=True)
 
 
 @dataclass(frozen=True)
@@ -185,16 +184,14 @@ class Packing:
 
 
 def assess_packing(network: Network, encoder: TextEncoder) -> Packing:
+    """Find out whether a model scores packed rows correctly, and up to which length."""
     model = network.module
     window = _attention_window(model)
     length = min(_CHECK_TOKENS, max(2, window // 2)) if window else _CHECK_TOKENS
     texts = [tokens[:length] for tokens in encoder.encode(_CHECK_TEXTS)]
-    obstacle = _design_obstacle(model) or _failed_check(
-        network,
-        _tree(encoder, texts),
-        "packed rows",
-        lambda tree: tree.read_packed(network, window or sys.maxsize),
-    )
+    tree = _tree_of_texts(encoder, texts)
+    cuts = tree.subtrees(window or sys.maxsize)
+    obstacle = _design_obstacle(model) or _failed_check(network, tree, cuts, "packed rows")
     return Packing(obstacle, window)
 
 
@@ -203,17 +200,15 @@ def branching_obstacle(network: Network, encoder: TextEncoder) -> str | None:
     texts = [tokens[:_CHECK_TOKENS] for tokens in encoder.encode(_CHECK_TEXTS)]
     # Models have other code for one new token than for several.
     texts += [(*texts[0][:-3], *text[-2:]) for text in texts[1:]]
-    return _failed_check(
-        network,
-        _tree(encoder, texts),
-        "rows that go on from its cache",
-        lambda tree: tree.read_branching(network, least_saving=0),
-    ) or _forgotten_state(network)
+    tree = _tree_of_texts(encoder, texts)
+    cuts = tree.paths(tree.forks(least_saving=0))
+    failure = _failed_check(network, tree, cuts, "rows that go on from its cache")
+    return failure or _forgotten_state(network)
 
 
 @torch.no_grad()
 def _forgotten_state(network: Network) -> str | None:
-    """Spoil the running state, which must show. Half precision's rounding could hide its loss."""
+    """Say so if the model ignores its recurrent state, which we fill with NaN to see."""
     forward, rows = network.forward(causal=True), [ANY_ROW]
     kv_cache = forward(rows, keep=True).kv_cache
     assert kv_cache
@@ -246,17 +241,15 @@ def _attention_window(model: PreTrainedModel) -> int | None:
     return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None)
 
 
-def _tree(encoder: TextEncoder, texts: Sequence[Tokens]) -> PrefixTree:
+def _tree_of_texts(encoder: TextEncoder, texts: Sequence[Tokens]) -> PrefixTree:
     return PrefixTree([ScoreRequest(encoder.opening + t[:1], AnswerTokens([t[1:]])) for t in texts])
 
 
-def _failed_check(
-    network: Network, tree: PrefixTree, rows: str, read: Callable[[PrefixTree], list[Readout]]
-) -> str | None:
-    """Score a few branching sentences both ways."""
-    plain = Readout.join(tree.read_plain(network)).logprobs
+def _failed_check(network: Network, tree: PrefixTree, cuts: Iterable[Cut], rows: str) -> str | None:
+    """Say how the scores of these rows differ from those of plain rows, if they do."""
+    plain = Readout.join(tree.read(network, tree.paths())).logprobs
     try:
-        fast = Readout.join(read(tree)).logprobs
+        fast = Readout.join(tree.read(network, cuts)).logprobs
     except _REJECTIONS as error:
         return f"it rejects {rows} ({type(error).__name__}: {first_line(error)})"
     gap = np.abs(fast - plain).mean()

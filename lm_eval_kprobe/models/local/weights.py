@@ -1,6 +1,7 @@
 """A local causal model's weights, as editors and training use them."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import accumulate, chain
 
 import numpy as np
@@ -10,17 +11,16 @@ from transformers import PreTrainedModel
 
 from lm_eval_kprobe.data.text import space_after
 from lm_eval_kprobe.models.answers import ScoreRequest
-from lm_eval_kprobe.models.causal import CausalModel
 from lm_eval_kprobe.models.local.forward import Row
 from lm_eval_kprobe.models.local.network import Network, quantisation
 from lm_eval_kprobe.models.queries import Gap, Sentence
-from lm_eval_kprobe.models.tokens import shared_length
+from lm_eval_kprobe.models.tokens import TextEncoder, Tokens, shared_length
 
 _PLAIN_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class Batch:
-    """A cell is a token's line in a layer's input, once that is flattened to [token, feature]."""
+    """Rows laid out for passes with gradients. A cell is a token's index in the flat batch."""
 
     def __init__(self, rows: Sequence[Row], network: Network, packing_limit: int) -> None:
         """Up to `packing_limit` tokens go end to end into one row, which needs no padding."""
@@ -54,7 +54,7 @@ class Batch:
 
 
 def _end_to_end(rows: Sequence[Row], starts: Sequence[int]) -> Row:
-    """Each row becomes a tree of its own, and so sees none of the others."""
+    """Join rows into one packed row, in which none attends to another."""
     return Row(
         tuple(chain.from_iterable(row.tokens for row in rows)),
         np.concatenate([row.columns + start for row, start in zip(rows, starts, strict=True)]),
@@ -63,27 +63,28 @@ def _end_to_end(rows: Sequence[Row], starts: Sequence[int]) -> Row:
     )
 
 
+@dataclass(frozen=True, eq=False)
 class Weights:
-    """Gives gradients for the very tokens that the model is scored with."""
+    """A causal model's weights, with gradients for the same tokens that it is scored on."""
 
-    def __init__(
-        self,
-        model: CausalModel,
-        network: Network,
-        decode: Callable[[Sequence[int]], str],
-        packing_limit: int,
-    ) -> None:
-        self.module: PreTrainedModel = network.module
-        """The transformers model. Whoever changes it puts it back."""
-        self.encoder, self.decode = model.encoder, decode
-        self.prefix, self.window = model.prefix, model.window
-        self._model, self._network, self._packing_limit = model, network, packing_limit
+    module: PreTrainedModel
+    """The transformers model. Whoever changes it puts it back."""
+    encoder: TextEncoder
+    decode: Callable[[Sequence[int]], str]
+    prefix: Tokens
+    window: int
+    _network: Network
+    _tokenise_gap: Callable[[Gap], ScoreRequest]
+    _tokenise_sentence: Callable[[Sentence], ScoreRequest]
+    _packing_limit: int
 
     def answer_row(self, prompt: str, answer: str) -> Row:
-        return _row(self._model.tokenise(Gap(prompt + space_after(prompt), (answer,))))
+        """Return the row that scores an answer behind a prompt."""
+        return _first_answer_row(self._tokenise_gap(Gap(prompt + space_after(prompt), (answer,))))
 
     def sentence_rows(self, texts: Sequence[str]) -> list[Row]:
-        return [_row(self._model.tokenise_sentence(Sentence((text,)))) for text in texts]
+        """Return a row for each text, which scores all of its tokens."""
+        return [_first_answer_row(self._tokenise_sentence(Sentence((text,)))) for text in texts]
 
     def logits(self, rows: Sequence[Row]) -> Tensor:
         """Return a line of logits for each target of the rows."""
@@ -104,11 +105,12 @@ class Weights:
         return len(self.encoder.opening) + shared - (shared == len(head))
 
 
-def _row(request: ScoreRequest) -> Row:
+def _first_answer_row(request: ScoreRequest) -> Row:
     return Row.continuing(request.context, request.answers.answers[0])
 
 
 def why_unchangeable(module: PreTrainedModel) -> str | None:
+    """Say why the weights cannot be edited or trained, or return None if they can."""
     if quantisation(module) or any(
         weight.dtype not in _PLAIN_TYPES for weight in module.parameters()
     ):

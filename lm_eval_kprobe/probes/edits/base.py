@@ -14,7 +14,6 @@ from lm_eval_kprobe.data.text import space_after
 from lm_eval_kprobe.editors.base import EDITORS, Edit, Editor
 from lm_eval_kprobe.editors.cases import Cases
 from lm_eval_kprobe.models.base import Model
-from lm_eval_kprobe.models.dry_run import DryRun
 from lm_eval_kprobe.models.edited import EditedModel
 from lm_eval_kprobe.models.queries import Floats, Gap, Scores
 from lm_eval_kprobe.options import Options
@@ -24,7 +23,7 @@ DEFAULT_EDITOR = "ike"
 
 
 def editor_name(editor: object) -> str:
-    """From Python, the option may be the class itself."""
+    """Return the name of an editor that is given by name or, from Python, as a class."""
     if isinstance(editor, type):
         return EDITORS.add(editor)
     if not isinstance(editor, str):
@@ -38,20 +37,21 @@ class EditorChoice(Options):
 
 @cache
 def joined(*parts: type[Options]) -> type[Options]:
-    """Return one class with the options of all."""
+    """Return one options class that has the fields of all `parts`."""
     # A class may not stand before its own subclass.
     bases = [p for p in parts if not any(p is not q and issubclass(q, p) for q in parts)]
     return create_model("Options", __base__=tuple(dict.fromkeys(bases)))
 
 
 class EditingProbe(Probe[RecordT]):
-    """Has the option `editor`, and besides its own options those of that editor."""
+    """A probe that tests a model under an editor, whose options it takes besides its own."""
 
     fixed_editor: ClassVar[str | None] = None
     """Set where the probe's name says which editor it has."""
 
     @classmethod
     def under(cls, editor: str) -> type[Self]:
+        """Return a subclass of the probe that always uses this editor."""
         return type(cls.__name__, (cls,), {"fixed_editor": editor, "__module__": cls.__module__})
 
     @classmethod
@@ -69,7 +69,7 @@ class EditingProbe(Probe[RecordT]):
         self.batch_size = 32 if self.editor.only_adds_context else 1
 
     def check(self, model: Model) -> None:
-        if not isinstance(model, DryRun):
+        if not model.is_dry_run:
             self.editor.check(model)
 
     def plugins(self) -> list[type]:
@@ -108,7 +108,7 @@ class EditedAnswers:
 def ask_under_edits(
     model: Model, editor: Editor, asked: Sequence[tuple[Edit, Sequence[Quiz]]]
 ) -> list[EditedAnswers]:
-    """Make each edit by itself, and answer its quizzes."""
+    """Apply each edit in turn, and answer its quizzes while it holds."""
     found: list[tuple[Quiz, Findings]] = []
     scored: list[Scores] = []
     in_context: list[Gap] = []
@@ -127,6 +127,7 @@ def ask_under_edits(
 
 
 def question(prompt: str, *answers: str) -> Gap:
+    """Return the gap that asks for answers behind a prompt."""
     # Without a full stop behind the gap, a masked model would spend it on one.
     space = space_after(prompt)
     return Gap(prompt + space, answers, "." if space else "\N{IDEOGRAPHIC FULL STOP}")

@@ -14,7 +14,6 @@ from lm_eval_kprobe.editors.base import Edit, NoEdit
 from lm_eval_kprobe.editors.cases import COUNTERFACT, BatchOptions, CaseOptions, load_cases
 from lm_eval_kprobe.editors.demonstrations import NewFact
 from lm_eval_kprobe.models.base import Model
-from lm_eval_kprobe.models.dry_run import DryRun
 from lm_eval_kprobe.models.queries import Floats, Gap
 from lm_eval_kprobe.options import Options
 from lm_eval_kprobe.probes.base import Fit, Item, Setup
@@ -40,14 +39,13 @@ from lm_eval_kprobe.stats.metrics import Outcome
 OLD, NEW = 0, -1
 
 
-class CounterFactOptions(CaseOptions, BatchOptions, MeasureOptions):
-    pass
-
-
 class CounterFact(EditingProbe[EditRecord]):
-    """Under the editor `none`, it measures what the model believes before any edit."""
+    """Tests whether an edit holds, generalises, and leaves similar facts alone.
 
-    options_type = CounterFactOptions
+    Under the editor `none`, it measures what the model believes before any edit.
+    """
+
+    options_type = joined(CaseOptions, BatchOptions, MeasureOptions)
 
     @classmethod
     def options_for(cls, given: Mapping[str, Any]) -> type[Options]:
@@ -90,7 +88,7 @@ class CounterFact(EditingProbe[EditRecord]):
         return read_wrong_relations(inputs.published("ike/relations.jsonl"))
 
     def check(self, model: Model) -> None:
-        if not isinstance(model, DryRun):
+        if not model.is_dry_run:
             self._measures.check(model)
         super().check(model)
 

@@ -57,7 +57,7 @@ def editing_metrics(
     edited: bool,
     wrong_relations: Collection[str] | None,
 ) -> list[Metric]:
-    """Warn of those that are left out. Without `wrong_relations`, none are expected."""
+    """Return the metrics that these edits allow, and warn of those that are left out."""
     lacking: dict[str, tuple[str, ...]] = {}
     if not any(record.old for record in tested):
         lacking["old answers"] = _NEEDING_OLD if edited else (*_NEEDING_OLD, "logp")
@@ -90,7 +90,7 @@ class SideEffectOptions(Options):
 
 
 def forgetting(old_before: float, old_after: float) -> dict[str, float]:
-    """Compare the old answer's mean token log-probabilities."""
+    """Measure how far the old answer's probability fell, from its mean log-probabilities."""
     before, after = math.exp(old_before), math.exp(old_after)
     return {"prob_drop": before - after, "forgotten": float(after < before / 2)}
 
@@ -103,7 +103,7 @@ def over_editing(new: float, under_wrong: Sequence[Floats], threshold: float) ->
     return {"log_cka": new - log_mean, "cka_false": float(new - log_mean < math.log(threshold))}
 
 
-def _listed(value: object) -> object:
+def _as_measure_list(value: object) -> object:
     return MEASURES if value == "all" else [value] if isinstance(value, str) else value
 
 
@@ -111,7 +111,7 @@ class MeasureOptions(Options):
     # It only adds metrics, so it is not in the signature.
     measures: Annotated[
         tuple[Measure, ...],
-        BeforeValidator(_listed),
+        BeforeValidator(_as_measure_list),
         expecting(f'"all", or a list of some of these: {", ".join(MEASURES)}'),
     ] = Field((), exclude=True)
 
@@ -129,10 +129,11 @@ class Measures:
             raise KprobeError(f"fluency samples from a model's own weights, but {why} {way_out}")
 
     def quiz(self, record: EditRecord) -> Quiz | None:
+        """Return what the chosen measures ask about a record, or None if none is chosen."""
         return Quiz(self.primed(record), partial(self._examine, record)) if self._names else None
 
     def primed(self, record: EditRecord) -> list[Gap]:
-        """Ask the neighbours behind the new fact (Hoelscher-Obermaier et al. 2023)."""
+        """Return the neighbours' gaps behind the new fact (Hoelscher-Obermaier et al. 2023)."""
         if "ns_primed" not in self._names:
             return []
         gap = question(record.prompt)
@@ -143,29 +144,33 @@ class Measures:
         """Return stand-ins for all that the quiz asks, for an editor to leave room for."""
         gaps = self.primed(record)
         if "portability" in self._names:
-            gaps += [question(c.prompt, c.answer) for c in _answerable(record)]
+            gaps += [question(c.prompt, c.answer) for c in _answerable_consequences(record)]
         reply = record.new + " a" * (_SPARE_TOKENS + 1)
-        gaps += [question(text, reply) for own in self._written(record).values() for text in own]
+        gaps += [
+            question(text, reply)
+            for own in self._prompts_to_continue(record).values()
+            for text in own
+        ]
         if "fluency" in self._names:
             gaps.append(question(record.prompt, "a" + " a" * _SAMPLED_TOKENS))
         return gaps
 
     def _examine(self, record: EditRecord, model: EditedModel) -> Findings:
         found = Findings()
-        for name, prompts in self._written(record).items():
-            found |= _generated(name, prompts, record.new, model)
+        for name, prompts in self._prompts_to_continue(record).items():
+            found |= _judge_generated(name, prompts, record.new, model)
         if "portability" in self._names:
             found |= _portability(record, model)
-        if "fluency" in self._names and not model.lacks("weights"):  # a transcript has none
-            found |= _fluency(record, model)
+        if "fluency" in self._names and not model.lacks("weights"):  # a dry run has none
+            found |= _sampled_fluency(record, model)
         return found
 
-    def _written(self, record: EditRecord) -> dict[str, Sequence[str]]:
+    def _prompts_to_continue(self, record: EditRecord) -> dict[str, Sequence[str]]:
         prompts = {"es_generated": [record.prompt], "ps_generated": record.paraphrases}
         return {name: own for name, own in prompts.items() if own and name in self._names}
 
 
-def _generated(name: str, prompts: Sequence[str], new: str, model: Model) -> Findings:
+def _judge_generated(name: str, prompts: Sequence[str], new: str, model: Model) -> Findings:
     """Judge what the model writes (after Yang et al. 2025)."""
     length = len(model.encoder.encode([f" {new}"])[0]) if model.encoder else len(new)
     texts = model.generate(prompts, max_tokens=length + _SPARE_TOKENS)
@@ -174,13 +179,13 @@ def _generated(name: str, prompts: Sequence[str], new: str, model: Model) -> Fin
     return Findings({name: fmean(begins)}, details={name: texts})
 
 
-def _answerable(record: EditRecord) -> list[Consequence]:
+def _answerable_consequences(record: EditRecord) -> list[Consequence]:
     return [c for c in record.consequences if c.prompt and c.answer]
 
 
 def _portability(record: EditRecord, model: Model) -> Findings:
     """Give the share of right tokens: by question, then by kind, then over kinds."""
-    asked = _answerable(record)
+    asked = _answerable_consequences(record)
     counts = {
         "no_portability": not asked,
         "portability_blank": len(record.consequences) - len(asked),
@@ -192,7 +197,7 @@ def _portability(record: EditRecord, model: Model) -> Findings:
     return Findings(values, counts, {"portability": shares})
 
 
-def _fluency(record: EditRecord, model: EditedModel) -> Findings:
+def _sampled_fluency(record: EditRecord, model: EditedModel) -> Findings:
     import torch
 
     from lm_eval_kprobe.editors.sampling import sample_tokens

@@ -27,6 +27,8 @@ from lm_eval_kprobe.stats.metrics import Outcome
 
 
 class TempLama(EditingProbe[Chain]):
+    """Teaches a fact's answers year by year, and tests whether the model keeps them all."""
+
     metrics = standard.TEMPLAMA
 
     def __init__(self, setup: Setup, options: Options, inputs: Inputs) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from lm_eval_kprobe.data.facts import Prompt
 from lm_eval_kprobe.models.base import Model
-from lm_eval_kprobe.models.queries import Floats, Gap, ModelKind, Pll, Ranking, Unsettled
+from lm_eval_kprobe.models.queries import Floats, Gap, ModelKind, Pll, PruningRule, Ranking
 from lm_eval_kprobe.probes.candidates import answer_scores, per_token
 
 Scoring = Literal["cloze", "statement"]
@@ -23,7 +23,7 @@ class FactQuery:
     prompts: Sequence[Prompt]
     answers: tuple[str, ...]
     golds: Sequence[int] = ()
-    pruning: Unsettled | None = None
+    pruning: PruningRule | None = None
     """With a rule, only the golds and the answers that it marks get exact scores."""
 
     @property

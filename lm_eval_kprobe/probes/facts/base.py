@@ -17,7 +17,7 @@ from lm_eval_kprobe.data.ordering import hash_order, listing, unique_ids
 from lm_eval_kprobe.data.own_facts import read_facts
 from lm_eval_kprobe.data.prompt_sets import PromptSet, read_prompts
 from lm_eval_kprobe.models.base import Model
-from lm_eval_kprobe.models.queries import Floats, Pll, Unsettled
+from lm_eval_kprobe.models.queries import Floats, Pll, PruningRule
 from lm_eval_kprobe.options import FileOptions, HowMany, expecting, first
 from lm_eval_kprobe.probes.base import Fit, Item, Probe
 from lm_eval_kprobe.probes.candidates import Candidates, CandidateSource, logp
@@ -66,7 +66,7 @@ class Asked(NamedTuple):
     item: Item[Fact]
     prompts: Sequence[Prompt]
     candidates: Candidates
-    pruning: Unsettled | None = None
+    pruning: PruningRule | None = None
 
     def query(self) -> FactQuery:
         item, prompts, candidates, pruning = self
@@ -159,7 +159,7 @@ class FactProbe(Probe[Fact]):
         items: Sequence[Item[Fact]],
         prompts: Callable[[Item[Fact]], Sequence[Prompt]],
         judge: Callable[[Item[Fact], Candidates, Floats], Outcome],
-        pruning_for: Callable[[int | None], Unsettled],
+        pruning_for: Callable[[int | None], PruningRule],
     ) -> list[Outcome]:
         """Score and judge one relation's items. One that cannot be asked gets a count of why not.
 

@@ -9,7 +9,7 @@ from lm_eval_kprobe.data.facts import Fact, Prompt, Relation
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.lama import read_bear, read_common_vocabulary, read_mini_facts, read_trex
 from lm_eval_kprobe.models.base import Model
-from lm_eval_kprobe.models.queries import Floats, Unsettled
+from lm_eval_kprobe.models.queries import Floats, PruningRule
 from lm_eval_kprobe.probes.base import Fit, Item, Measured, Setup
 from lm_eval_kprobe.probes.candidates import LEADERS, Candidates, contenders, leaders, rivals
 from lm_eval_kprobe.probes.facts.asking import Asker
@@ -104,7 +104,7 @@ class SinglePromptProbe(FactProbe):
         )
 
 
-def _pruning_rule(gold: int | None) -> Unsettled:
+def _pruning_rule(gold: int | None) -> PruningRule:
     """Return the rule that keeps the best few answers exact, and the gold's rank."""
     if gold is None:
         return partial(contenders, best=LEADERS)
