@@ -1,7 +1,9 @@
 """The options of probes and editors: their base class, and the types that they share."""
 
 from collections.abc import Sequence
-from typing import Annotated, Literal, TypeVar
+from pathlib import Path
+from types import UnionType
+from typing import Annotated, Literal, TypeVar, Union, get_args, get_origin
 
 from pydantic import (
     AfterValidator,
@@ -36,23 +38,33 @@ def expecting(description: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
+def unset_if(default: object) -> AfterValidator:
+    """Store an option's default as None, so that giving it leaves the signature as it is."""
+    return AfterValidator(lambda value: None if value == default else value)
+
+
 Positive = Annotated[int, Field(gt=0, strict=True)]
 Size = Annotated[float, Field(gt=0, le=_LARGEST_SIZE)]
 HowMany = Annotated[Positive | Literal["all"], expecting('a positive number or "all"')]
 
 
 def first(items: Sequence[T], how_many: int | Literal["all"]) -> Sequence[T]:
+    """Return the first so many items, or all of them."""
     return items if how_many == "all" else items[:how_many]
 
 
+def _takes_path(kind: object) -> bool:
+    is_choice = get_origin(kind) in (Annotated, Union, UnionType)
+    return any(map(_takes_path, get_args(kind))) if is_choice else kind is Path
+
+
 class Options(BaseModel):
-    """What users may change. Each field is an option, and one name has one meaning everywhere."""
+    """The base class of a probe's or editor's options. Each field is one that users may set."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     scorer: Literal["auto", "unpruned", "harness"] = "auto"
-    # False is stored as None, so that it leaves the signature as it is without the option.
-    chat: Annotated[StrictBool | None, AfterValidator(lambda chat: chat or None)] = None
+    chat: Annotated[StrictBool | None, unset_if(False)] = None
 
     @property
     def prunes(self) -> bool:
@@ -69,8 +81,14 @@ class Options(BaseModel):
 
     @classmethod
     def names(cls) -> set[str]:
-        """Return the options as users write them."""
+        """Return the names of the options, as users write them."""
         return {field.alias or name for name, field in cls.model_fields.items()}
+
+    @classmethod
+    def file_names(cls) -> set[str]:
+        """Return the options that take a file, which are those whose type is `Path`."""
+        kinds = {field.alias or name: field.annotation for name, field in cls.model_fields.items()}
+        return {name for name, kind in kinds.items() if _takes_path(kind)}
 
 
 class FileOptions(Options):

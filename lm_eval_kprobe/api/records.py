@@ -12,23 +12,22 @@ from pandas import DataFrame, isna
 
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.cache import write_atomically
-from lm_eval_kprobe.running.definition import DATA_OPTIONS
+from lm_eval_kprobe.editors.base import EDITORS
+from lm_eval_kprobe.probes.registry import PROBES
 
 RunOptions = Mapping[str, Any] | None
 
 
 @contextmanager
 def records_as_files(options: Mapping[str, Any]) -> Iterator[tuple[Any, dict[str, str]]]:
-    """Yield the options with a file for each list of records, and what to call each file."""
+    """Write records that stand for a file to a temporary one. Yield the options and file labels."""
     labels: dict[str, str] = {}
 
     def with_files(name: str, value: Any) -> Any:
-        if name in (*DATA_OPTIONS, "training_edits") and isinstance(
-            value, DataFrame | Mapping | list | tuple
-        ):
+        if name and isinstance(value, DataFrame | Mapping | list | tuple) and _takes_a_file(name):
             file = Path(folder) / f"{len(labels)}" / f"{name}.jsonl"
             labels[str(file)] = f"the given {name}"
-            write_atomically(file, "".join(_lines(name, value)).encode())
+            write_atomically(file, "".join(_json_lines(name, value)).encode())
             return file
         if isinstance(value, Mapping):
             return {key: with_files(key, inner) for key, inner in value.items()}
@@ -45,7 +44,13 @@ def records_as_files(options: Mapping[str, Any]) -> Iterator[tuple[Any, dict[str
             raise
 
 
-def _lines(option: str, value: Any) -> Iterator[str]:
+def _takes_a_file(option: str) -> bool:
+    types = [probe.options_for({}) for probe in PROBES.known()]
+    types += [editor.options_type for editor in EDITORS.known()]
+    return any(option in options_type.file_names() for options_type in types)
+
+
+def _json_lines(option: str, value: Any) -> Iterator[str]:
     if isinstance(value, DataFrame):
         named = value.reset_index() if any(value.index.names) else value
         if not named.columns.is_unique:
@@ -53,17 +58,17 @@ def _lines(option: str, value: Any) -> Iterator[str]:
         value = named.to_dict("records")
     for record in [value] if isinstance(value, Mapping) else value:
         row = {"prompt": record} if option == "prompts" and isinstance(record, str) else record
-        yield f"{json.dumps(_plain(option, row))}\n"
+        yield f"{json.dumps(_as_json_data(option, row))}\n"
 
 
-def _plain(option: str, value: Any) -> Any:
+def _as_json_data(option: str, value: Any) -> Any:
     """Return JSON data, without the fields that pandas marks as missing."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Mapping):
-        return {str(k): _plain(option, v) for k, v in value.items() if isna(v) is not True}
+        return {str(k): _as_json_data(option, v) for k, v in value.items() if isna(v) is not True}
     if isinstance(value, list | tuple):
-        return [_plain(option, entry) for entry in value]
+        return [_as_json_data(option, entry) for entry in value]
     if isinstance(value, float) and value.is_integer():
         return int(value)  # one missing value makes pandas turn a column of years into 1867.0
     if not isinstance(value, str | int | float | None):

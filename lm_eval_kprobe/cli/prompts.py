@@ -93,7 +93,7 @@ def mine(
         for name, found in best.items()
         for text, count in found
     ]
-    _finish(output, given, made)
+    _write_and_show(output, given, made)
 
 
 def paraphrase(
@@ -126,7 +126,7 @@ def paraphrase(
             PromptRow(relation=relation, prompt=text, origin="paraphrased", logprob=round(score, 3))
             for text, score in best
         ]
-    _finish(output, given, made)
+    _write_and_show(output, given, made)
 
 
 def _require_prompt_file(output: Path) -> None:
@@ -135,7 +135,7 @@ def _require_prompt_file(output: Path) -> None:
     require_new(output)
 
 
-def _finish(output: Path, given: PromptSet, made: Sequence[PromptRow]) -> None:
+def _write_and_show(output: Path, given: PromptSet, made: Sequence[PromptRow]) -> None:
     new = write_prompts(output, given, made)
     by_relation = map_reduce(made, lambda row: row.relation or "(all)")
     rows = [(name, row.prompt) for name, found in by_relation.items() for row in found[:_SHOWN]]
@@ -174,7 +174,7 @@ def fit(
     )
     write_atomically(output, saved.model_dump_json(indent=2).encode() + b"\n")
     rows = [
-        (name, entry.prompt, _share(entry.train_acc), _share(entry.weight))
+        (name, entry.prompt, _three_decimals(entry.train_acc), _three_decimals(entry.weight))
         for name, ranked in saved.relations.items()
         for entry in ranked[:_SHOWN]
     ]
@@ -184,5 +184,5 @@ def fit(
     console.print(f"\nWrote {output}.", soft_wrap=True)
 
 
-def _share(value: float | None) -> str:
+def _three_decimals(value: float | None) -> str:
     return "-" if value is None else f"{value:.3f}"

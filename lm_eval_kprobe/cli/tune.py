@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -160,7 +159,7 @@ def _tune_by_margin(job: _Job, sentences: Method, margin: float | None) -> list[
     run = method.tune(
         weights, batches, margin=margin, learning_rate=job.learning_rate, seed=job.seed
     )
-    losses = _to_the_end(run, steps)
+    losses = list(tqdm(run, total=steps, unit="step", leave=False))
     lm.model.save_pretrained(job.folder)
     lm.tokenizer.save_pretrained(job.folder)
     return losses
@@ -182,11 +181,7 @@ def _train_c2t(job: _Job, own_questions: Path | None, *, with_knowledge: bool) -
     run = method.train(
         reader, layers, batches, steps=steps, learning_rate=job.learning_rate, seed=job.seed
     )
-    losses = _to_the_end(run, steps)
+    losses = list(tqdm(run, total=steps, unit="step", leave=False))
     layers.save(job.folder, reader.module)
     reader.tokenizer.save_pretrained(job.folder)
     return losses
-
-
-def _to_the_end(losses: Iterator[float], steps: int) -> list[float]:
-    return list(tqdm(losses, total=steps, unit="step", leave=False))

@@ -22,6 +22,7 @@ _CACHE_VERSION = 2
 
 
 def cache_folder() -> Path:
+    """Return the folder of all cached files: KPROBE_CACHE, or else the user's cache folder."""
     chosen = os.environ.get("KPROBE_CACHE")
     return Path(chosen).expanduser() if chosen else user_cache_path("lm-eval-kprobe")
 
@@ -34,10 +35,10 @@ def cached(kind: str, key: object, compute: Callable[[], NDArray[Any]]) -> NDArr
 def cached_each(
     kind: str, keys: Sequence[T], compute: Callable[[list[T]], Iterable[NDArray[Any]]]
 ) -> list[NDArray[Any]]:
-    """Do the same for many keys. `compute` gets all those that the cache lacks, in one call."""
+    """Return a cached array for each key. `compute` gets all the missing keys in one call."""
     folder = cache_folder() / f"{kind}-v{_CACHE_VERSION}"
     paths = [folder / f"{digest(key)}.npy" for key in keys]
-    found = {path: array for path in set(paths) if (array := _read(path)) is not None}
+    found = {path: array for path in set(paths) if (array := _read_cached(path)) is not None}
     if missing := {path: key for path, key in zip(paths, keys, strict=True) if path not in found}:
         for path, array in zip(missing, compute(list(missing.values())), strict=True):
             write_atomically(path, array_to_bytes(array))
@@ -45,7 +46,7 @@ def cached_each(
     return [found[path] for path in paths]
 
 
-def _read(path: Path) -> NDArray[Any] | None:
+def _read_cached(path: Path) -> NDArray[Any] | None:
     try:
         return array_from_bytes(path.read_bytes())
     except FileNotFoundError:
@@ -56,13 +57,14 @@ def _read(path: Path) -> NDArray[Any] | None:
 
 
 def array_to_bytes(array: NDArray[Any]) -> bytes:
+    """Serialise an array in NumPy's format."""
     np.save(content := io.BytesIO(), array, allow_pickle=False)
     return content.getvalue()
 
 
 def array_from_bytes(content: bytes) -> NDArray[Any]:
-    array: NDArray[Any] = np.load(io.BytesIO(content), allow_pickle=False)
-    return array
+    """Read what `array_to_bytes` wrote."""
+    return np.asarray(np.load(io.BytesIO(content), allow_pickle=False))
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -111,12 +113,13 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 
 def require_new(path: Path) -> None:
-    """Check before long work that its output will replace nothing."""
+    """Refuse an output path that exists. Call it before long work."""
     if os.path.lexists(path):
         raise KprobeError(f"{path} exists already. Remove it, or choose another name.")
 
 
 def unwritable(path: Path, error: OSError) -> KprobeError:
+    """Return the error for a file that cannot be written."""
     in_cache = path.is_relative_to(cache_folder())
     fix = "Set KPROBE_CACHE to" if in_cache else "Choose"
     return KprobeError(f"Cannot write {path}: {error.strerror}. {fix} a writable folder.")

@@ -1,12 +1,11 @@
 """Record type and readers for choices between sentences, and for dual pairs of them."""
 
-import re
 from dataclasses import dataclass
 from typing import Annotated, Self
 
 from pydantic import BaseModel, Field, model_validator
 
-from lm_eval_kprobe.data.columns import column, plain
+from lm_eval_kprobe.data.columns import column
 from lm_eval_kprobe.data.parsing import InputFile
 from lm_eval_kprobe.data.rows import format_of
 from lm_eval_kprobe.data.tables import Layout, RecordReader
@@ -19,6 +18,8 @@ _WRONG = ("wrong", "incorrect", "sentence_bad", "bad")
 
 @dataclass(frozen=True, slots=True)
 class Choice:
+    """Sentences to choose from, and the index of the right one."""
+
     sentences: tuple[str, ...]
     gold: int
 
@@ -55,15 +56,11 @@ class _PairRow(BaseModel):
 
 
 def read_choices(file: InputFile, layout: Layout | None = None) -> list[Choice]:
+    """Read choices from a table, or from a file in CATS's format."""
     if _is_cats(file):
         return [_cats_choice(file, n, line.split(_CATS_SEPARATOR)) for n, line in file.lines()]
     models: tuple[type[_RightWrongRow | _ListedRow], ...] = (_RightWrongRow, _ListedRow)
-    table = RecordReader(file, *models, layout=layout)
-    choices = [row.choice() for _, row in table]
-    # Release 0.1.0 read two columns, and wrong2 to wrong5.
-    if sum(not re.fullmatch("wrong_?[2-5]", plain(name)) for name in table.used) > 2:
-        file.sign_as_reread()
-    return choices
+    return [row.choice() for _, row in RecordReader(file, *models, layout=layout)]
 
 
 def read_pairs(file: InputFile, layout: Layout | None = None) -> list[tuple[Choice, Choice]]:

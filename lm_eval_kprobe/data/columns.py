@@ -21,7 +21,6 @@ from lm_eval_kprobe.data.parsing import ModelT
 ColumnMap = Mapping[str, str | Sequence[str] | None]
 """From a field to the file's column or columns for it, or to None for no column."""
 _NUMBERED = re.compile(r"(\D+?)_?(\d{1,9})")
-
 _SPELLINGS = {
     "training": "train",
     "testing": "test",
@@ -32,17 +31,18 @@ _SPELLINGS = {
 
 
 def column(*names: str, default: Any = ...) -> Any:
-    """Declare a field by its names. The first one found counts, and every one like "wrong#"."""
+    """Declare a field by the columns that fill it: the first one found, and all like "wrong#"."""
     return Field(default, validation_alias=AliasChoices(*names))
 
 
 @lru_cache(maxsize=1024)
 def plain(name: str) -> str:
+    """Normalise a column's name, so that "Sub Label", "subLabel" and "sub_label" are one."""
     return re.sub(r"[\s-]+|(?<=[a-z]{2})(?=[A-Z])", "_", name.strip()).casefold()
 
 
 @cache
-def _names(model: type[BaseModel]) -> dict[str, list[str]]:
+def _column_names(model: type[BaseModel]) -> dict[str, list[str]]:
     aliases = {field: info.validation_alias for field, info in model.model_fields.items()}
     return {field: getattr(alias, "choices", [field]) for field, alias in aliases.items()}
 
@@ -58,15 +58,21 @@ class ColumnMatch(Generic[ModelT]):
 
 
 class Columns(Generic[ModelT]):
+    """Matches a file's columns to the fields of record types, by name or by the user's mapping."""
+
     def __init__(self, models: Sequence[type[ModelT]], mapping: ColumnMap) -> None:
         self._models, self._mapping = models, mapping
-        self._fields = list(dict.fromkeys(field for model in models for field in _names(model)))
+        self._fields = list(
+            dict.fromkeys(field for model in models for field in _column_names(model))
+        )
         self._chosen = {
             plain(key): [plain(name) for name in ([to] if isinstance(to, str) else to or ())]
             for key, to in mapping.items()
         }
         self.mapped = {name for names in self._chosen.values() for name in names}
-        known = {name for model in models for names in _names(model).values() for name in names}
+        known = {
+            name for model in models for names in _column_names(model).values() for name in names
+        }
         if unknown := self._chosen.keys() - known - set(self._fields):
             raise KprobeError(
                 f"The option `columns` has the key {min(unknown)!r}. Its keys are fields, and its "
@@ -98,7 +104,7 @@ class Columns(Generic[ModelT]):
         free = [c for c in columns if c not in self.mapped and unless.get(c) not in columns]
         numbered = sorted((int(m[2]), m[1], c) for c in free if (m := _NUMBERED.fullmatch(c)))
         sources, missing = [], []
-        for field, names in _names(model).items():
+        for field, names in _column_names(model).items():
             wanted = next((self._chosen[n] for n in (field, *names) if n in self._chosen), None)
             if wanted is None or (wanted and columns.keys().isdisjoint(wanted)):
                 wanted = [name for name in names if name in free][:1]
@@ -117,7 +123,7 @@ class Columns(Generic[ModelT]):
         spare = {_sorted_words(plain(c)): c for c in columns if c and c not in used}
         guess = {field: names for field, names in self._mapping.items() if names}
         for field in match.missing:
-            names = map(_sorted_words, _names(match.model)[field])
+            names = map(_sorted_words, _column_names(match.model)[field])
             alike = (found for name in names for found in get_close_matches(name, spare))
             guess[field] = spare.pop(next(alike, next(iter(spare), "")), "COLUMN")
         return (
@@ -139,7 +145,7 @@ def leaves(record: Mapping[str, Any], depth: int = 3) -> Iterable[str]:
         yield from [f"{key}.{name}" for name in below] or [key]
 
 
-def _standard(value: object) -> object:
+def _standard_split(value: object) -> object:
     if not isinstance(value, str):
         return value
     name = value.strip().casefold()
@@ -147,12 +153,12 @@ def _standard(value: object) -> object:
 
 
 SplitName = Literal["train", "dev", "test"]
-SplitField = Annotated[SplitName | None, BeforeValidator(_standard)]
+SplitField = Annotated[SplitName | None, BeforeValidator(_standard_split)]
 
 
 def split_named(name: str) -> SplitName | None:
     """Return the split that a file's name stands for, if any."""
-    return next((split for split in get_args(SplitName) if split == _standard(name)), None)
+    return next((split for split in get_args(SplitName) if split == _standard_split(name)), None)
 
 
 def uses_splits(places: Mapping[SplitName | None, str]) -> bool:

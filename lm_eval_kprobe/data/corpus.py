@@ -19,6 +19,7 @@ class _Document(BaseModel):
 
 
 def corpus_files(path: Path) -> list[Path]:
+    """List the files of a corpus, which is one file or a folder."""
     if path.is_file():
         return [path]
     files = [

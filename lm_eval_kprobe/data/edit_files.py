@@ -6,7 +6,7 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, model_validator
 
-from lm_eval_kprobe.data.columns import SplitField, SplitName, column, plain, uses_splits
+from lm_eval_kprobe.data.columns import SplitField, SplitName, column, uses_splits
 from lm_eval_kprobe.data.edits import SUBJECT_SLOT, Consequence, EditRecord, Neighbour, fill
 from lm_eval_kprobe.data.ordering import unique_ids
 from lm_eval_kprobe.data.parsing import InputFile
@@ -16,6 +16,8 @@ from lm_eval_kprobe.data.text import OptionalText, Text, VerbatimText
 
 @dataclass(frozen=True)
 class EditFile:
+    """A file's edits, each with its case id and, if the file names splits, its split."""
+
     records: list[EditRecord]
     case_ids: list[int]
     is_counterfact: bool
@@ -29,7 +31,7 @@ def _with_subject_slot(pattern: str) -> str:
 
 
 def _first_answer(value: object) -> object:
-    """KnowEdit lists answers, and each answer's aliases. The first is the usual name."""
+    """Take the usual name from KnowEdit's lists of answers and aliases, which is the first."""
     while isinstance(value, list) and value:
         value = value[0]
     return value.get("str", value) if isinstance(value, dict) else value
@@ -58,13 +60,9 @@ class _CounterFactRow(BaseModel):
         return [Neighbour(prompt, self.old) for prompt in self.neighbours]
 
     def record(self, name: str, neighbours: tuple[Neighbour, ...]) -> EditRecord:
-        prompt = fill(self.prompt, self.subject)
-        return EditRecord(
-            *(name, self.relation, self.subject, prompt, self.old, self.new),
-            paraphrases=self.paraphrases,
-            neighbours=neighbours,
-            pattern=self.prompt,
-        )
+        prompt, paraphrases = fill(self.prompt, self.subject), self.paraphrases
+        record = EditRecord(name, self.relation, self.subject, prompt, self.old, self.new)
+        return replace(record, paraphrases=paraphrases, neighbours=neighbours, pattern=self.prompt)
 
 
 class _Locality(BaseModel):
@@ -84,7 +82,7 @@ class _Portability(BaseModel):
 
 
 def _by_kind(value: object) -> object:
-    """KnowEdit lists questions by kind, and QAEdit all in one."""
+    """Give QAEdit's one list of questions the form of KnowEdit's lists by kind."""
     return {"all": value} if isinstance(value, list) else value
 
 
@@ -134,11 +132,8 @@ class _FlatRow(BaseModel):
             fill(text, self.subject) if self.subject else text
             for text in (self.prompt, *self.paraphrases)
         )
-        return EditRecord(
-            *(name, self.relation, self.subject or prompt, prompt, self.old, self.new),
-            paraphrases=tuple(paraphrases),
-            neighbours=neighbours,
-        )
+        record = EditRecord(name, self.relation, self.subject or prompt, prompt, self.old, self.new)
+        return replace(record, paraphrases=tuple(paraphrases), neighbours=neighbours)
 
 
 class _RowWithPortability(_FlatRow):
@@ -158,7 +153,7 @@ class _RowWithPortability(_FlatRow):
 def read_edits(
     file: InputFile, layout: Layout | None = None, *, portability: bool = False
 ) -> EditFile:
-    """Read records whose ids are their `case_id`, or else their place from 0.
+    """Read a file of edits. Their ids are their `case_id`, or else their place from 0.
 
     Where a record lists several edits, as MQuAKE's do, each is a case: "7", "7#2" and so on.
     Questions of `portability` are read only if they are wanted, since sets differ in their form.
@@ -169,8 +164,7 @@ def read_edits(
     case_ids, splits, is_counterfact = [], [], True
     places: dict[int, str] = {}
     first_of_split: dict[SplitName | None, str] = {}
-    table = RecordReader(file, *models, layout=layout, each="requested_rewrite")
-    for place, row in table:
+    for place, row in RecordReader(file, *models, layout=layout, each="requested_rewrite"):
         case_id = len(records) if row.case_id is None else row.case_id
         if (other := places.setdefault(case_id, place)) != place:
             raise file.error(place, f"{other} has the case_id {case_id} too. Give each its own.")
@@ -182,8 +176,6 @@ def read_edits(
         splits.append(row.split)
         first_of_split.setdefault(row.split, f"{file.name}, {place}")
         is_counterfact &= isinstance(row, _CounterFactRow) and "paraphrases" in row.model_fields_set
-    if "queries" in map(plain, table.used):
-        file.sign_as_reread()  # it ignored these paraphrases
     ids = unique_ids(record.id for record in records)
     records = [r if r.id == i else replace(r, id=i) for r, i in zip(records, ids, strict=True)]
     return EditFile(

@@ -44,8 +44,8 @@ class EditRecord:
     old: str
     """Empty if the file gives none."""
     new: str
-    paraphrases: tuple[str, ...]
-    neighbours: tuple[Neighbour, ...]
+    paraphrases: tuple[str, ...] = ()
+    neighbours: tuple[Neighbour, ...] = ()
     pattern: str = ""
     """In CounterFact's schema, the prompt with {} for the subject."""
     consequences: tuple[Consequence, ...] = ()
@@ -98,6 +98,7 @@ class Chain:
 
 
 def fill(pattern: str, subject: str) -> str:
+    """Put a subject into the {} of a prompt's pattern."""
     return pattern.replace(SUBJECT_SLOT, subject)
 
 
@@ -150,6 +151,7 @@ def read_authors_neighbours(inputs: Inputs) -> dict[str, list[str]]:
 
 
 def read_chains(inputs: Inputs) -> list[Chain]:
+    """Read TempLAMA's questions, whose answers change over the years."""
     chains = []
     for entry in inputs.published("ike/time_editing.json").json():
         years = [_YearRow.model_validate(fields) for fields in entry]

@@ -12,6 +12,8 @@ from lm_eval_kprobe.data.ordering import listing
 
 
 class UnknownRelationError(KprobeError):
+    """Relations were asked for that the data does not have."""
+
     def __init__(self, unknown: Sequence[str], available: Sequence[str]) -> None:
         super().__init__(
             f"The data has no relation {listing(unknown)}; it has {listing(available)}. "
@@ -42,6 +44,8 @@ class Prompt:
 
 @dataclass(frozen=True, slots=True)
 class Fact:
+    """A subject and its true object under a relation."""
+
     relation: str
     subject: str
     object: str
@@ -53,6 +57,8 @@ class Fact:
 
 @dataclass(frozen=True)
 class Relation:
+    """A relation's facts, with its prompts and its candidate answers."""
+
     name: str
     manual: Prompt
     test: tuple[Fact, ...]
@@ -87,6 +93,7 @@ class Relation:
 
 
 def with_both_slots(text: str) -> str:
+    """Return a prompt's text, or refuse it unless it has one [X] and one [Y]."""
     if text.count("[X]") != 1 or text.count("[Y]") != 1:
         raise ValueError("should hold [X] for the subject and [Y] for the object, once each")
     return text

@@ -5,28 +5,32 @@ from dataclasses import replace
 from pathlib import Path
 
 from lm_eval_kprobe.common import KprobeError, digest
-from lm_eval_kprobe.data.parsing import MAX_FILE_BYTES, InputFile, too_large
+from lm_eval_kprobe.data.migration import reading_marks
+from lm_eval_kprobe.data.parsing import MAX_FILE_BYTES, InputFile, ReadLog, too_large
 from lm_eval_kprobe.data.sources import fetch, pinned_file, source_of
 
 _LEFT_OUT = ("bad_records", "aliases_dropped", "neighbours_without_answer")
 
 
 class Inputs:
-    """Everything that one task reads goes through one of these."""
+    """Opens the files of one task, and keeps their hashes for its signature."""
 
     def __init__(self) -> None:
         self._hashes: defaultdict[str, set[str]] = defaultdict(set)
         self._tallies: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self.logs: defaultdict[str, ReadLog] = defaultdict(ReadLog)
 
     def published(self, path: str) -> InputFile:
+        """Read the published file at `path`, which is "SOURCE/FILE". Download it if need be."""
         file = self.open(source_of(path), fetch(pinned_file(path)))
         return replace(file, origin="published")
 
     def mini(self, name: str) -> InputFile:
+        """Read the file `name` of the small data set that ships with the package."""
         return self.open("mini", Path(__file__).parent / "mini" / name)
 
     def open(self, role: str, path: Path) -> InputFile:
-        """Read a file, which the signature will list under `role`."""
+        """Read the file at `path`. The signature lists its hash under `role`, such as "facts"."""
         try:
             if path.expanduser().stat().st_size > MAX_FILE_BYTES:
                 raise too_large(str(path))
@@ -35,20 +39,22 @@ class Inputs:
             raise KprobeError(
                 f"Cannot read {path} (given as {role}): {error.strerror}. Check the path."
             ) from error
-        file = InputFile(str(path), content, tally=self._tallies[role])
+        file = InputFile(str(path), content, tally=self._tallies[role], log=self.logs[role])
         self.record(role, file.sha256)
         return file
 
     def record(self, role: str, content_hash: str) -> None:
-        """Note an input that is no file, such as a helper model."""
+        """Add `content_hash` under `role`, for an input that is no file, such as a model."""
         self._hashes[role].add(content_hash)
 
     def sign_as_reread(self, role: str) -> None:
-        self._tallies[role]["reread"] = 1
+        """Change the hash of the input `role`, because it is now read in another way."""
+        self.logs[role].features.add("reread")
 
     def hashes(self) -> dict[str, str]:
+        """Return one hash for each role, as the signature lists them."""
         return {
-            role: digest(sorted(hashes) + ["reading 2"] * bool(self._tallies[role]["reread"]))
+            role: digest(sorted(hashes) + reading_marks(role, self.logs[role]))
             for role, hashes in sorted(self._hashes.items())
         }
 

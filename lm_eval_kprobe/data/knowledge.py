@@ -18,6 +18,7 @@ _LONGEST_PHRASE = 4
 
 @cache
 def stop_words() -> Collection[str]:
+    """Return the English words that carry no content, such as "the"."""
     from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
     return frozenset(ENGLISH_STOP_WORDS)
@@ -35,10 +36,10 @@ def read_knowledge(own: Path | None, layout: Layout, inputs: Inputs) -> list[Tri
 
 
 class TripleIndex:
-    """Heads and tails match in any case. One that is only stop words, or long, never does."""
+    """Looks up triples by their head and tail, in any case. Long or empty phrases never match."""
 
     def __init__(self, triples: Iterable[Triple]) -> None:
-        plain = (Triple(t.relation, _plain(t.head), _plain(t.tail)) for t in triples)
+        plain = (Triple(t.relation, _lower_words(t.head), _lower_words(t.tail)) for t in triples)
         self.triples = [
             triple
             for triple in dict.fromkeys(plain)
@@ -47,7 +48,7 @@ class TripleIndex:
         self._by_head = map_reduce(self.triples, lambda triple: triple.head)
 
     def within(self, question: str, passage: str) -> list[Triple]:
-        """Return first the triples that lead from the question to the passage, or back."""
+        """Return the triples found in the two texts, with those that link the two texts first."""
         asked, told = _phrases(question), _phrases(passage)
         both = asked | told
         found = [t for head in both for t in self._by_head.get(head, ()) if t.tail in both]
@@ -60,7 +61,7 @@ class TripleIndex:
         return sorted(found, key=priority)
 
 
-def _plain(text: str) -> str:
+def _lower_words(text: str) -> str:
     return " ".join(_WORD.findall(text.lower()))
 
 

@@ -37,6 +37,7 @@ def read_trex(
     prompt_sets: Sequence[PublishedPrompts] = (),
     training: TrainingSet | None = None,
 ) -> list[Relation]:
+    """Read T-REx's relations, with the named sets of prompts and of training facts."""
     manual = {
         row.relation: Prompt(row.prompt)
         for row in prompt_rows(inputs.published("lama/LAMA_relations.jsonl"))
@@ -48,11 +49,11 @@ def read_trex(
         Relation(
             name,
             manual[name],
-            test=_facts(inputs.published(f"trex/{name}/test.jsonl"), name),
+            test=_read_facts(inputs.published(f"trex/{name}/test.jsonl"), name),
             prompts=tuple(
                 prompt
                 for prompt_set in prompt_sets
-                for prompt in _prompts(inputs, prompt_set, name, manual[name])
+                for prompt in _published_prompts(inputs, prompt_set, name, manual[name])
             ),
             train=train.get(name, ()),
         )
@@ -61,12 +62,13 @@ def read_trex(
 
 
 def read_bear(inputs: Inputs, relations: Collection[str] | None) -> list[Relation]:
+    """Read BEAR's relations, each with its first template and its list of answers."""
     metadata = inputs.published("bear/metadata_relations.json").json()
     return [
         Relation(
             name,
             Prompt(metadata[name]["templates"][0]),
-            test=_facts(inputs.published(f"bear/{name}.jsonl"), name),
+            test=_read_facts(inputs.published(f"bear/{name}.jsonl"), name),
             answer_list=tuple(metadata[name]["answer_space_labels"]),
         )
         for name in select_relations(metadata, relations)
@@ -74,6 +76,7 @@ def read_bear(inputs: Inputs, relations: Collection[str] | None) -> list[Relatio
 
 
 def read_mini_facts(inputs: Inputs, relations: Collection[str] | None) -> list[Relation]:
+    """Read the few relations that ship with the package."""
     entries = inputs.mini("facts.json").json()["relations"]
 
     def facts(name: str, split: str) -> tuple[Fact, ...]:
@@ -93,25 +96,21 @@ def read_mini_facts(inputs: Inputs, relations: Collection[str] | None) -> list[R
 
 
 def read_common_vocabulary(inputs: Inputs) -> tuple[str, ...]:
+    """Read LAMA's list of the words that all of its models have as one token."""
     return tuple(word for _, word in inputs.published("lama/common_vocab_cased.txt").lines())
 
 
-def _facts(file: InputFile, relation: str) -> tuple[Fact, ...]:
+def _read_facts(file: InputFile, relation: str) -> tuple[Fact, ...]:
     return tuple(Fact(relation, row.subject, row.object) for row in read_records(file, _FactRow))
 
 
-def _prompts(
+def _published_prompts(
     inputs: Inputs, prompt_set: PublishedPrompts, relation: str, manual: Prompt
 ) -> list[Prompt]:
-    match prompt_set:
-        case "manual":
-            return [manual]
-        case "manual_paraphrase":
-            path = f"lpaqa/prompt/manual_paraphrase/{relation}.txt"
-        case "pararel":
-            path = f"pararel/{relation}.jsonl"
-        case _:
-            path = f"lpaqa/prompt/{prompt_set}/{relation}.jsonl"
+    if prompt_set == "manual":
+        return [manual]
+    folder = "pararel" if prompt_set == "pararel" else f"lpaqa/prompt/{prompt_set}"
+    path = f"{folder}/{relation}.{'txt' if prompt_set == 'manual_paraphrase' else 'jsonl'}"
     if not is_published(path):
         return []
     return [Prompt(row.prompt) for row in prompt_rows(inputs.published(path))]
@@ -122,7 +121,8 @@ def _training_facts(
 ) -> dict[str, tuple[Fact, ...]]:
     if training == "autoprompt":
         return {
-            name: _facts(inputs.published(f"trex/{name}/train.jsonl"), name) for name in relations
+            name: _read_facts(inputs.published(f"trex/{name}/train.jsonl"), name)
+            for name in relations
         }
     members = {f"TREx_train/{name}.jsonl": name for name in relations}
     facts = {}
@@ -130,7 +130,7 @@ def _training_facts(
     with tarfile.open(fileobj=io.BytesIO(content)) as archive:
         for member in archive:
             if (name := members.get(member.name)) and (stream := archive.extractfile(member)):
-                facts[name] = _facts(InputFile(member.name, stream.read(), "published"), name)
+                facts[name] = _read_facts(InputFile(member.name, stream.read(), "published"), name)
     return facts
 
 

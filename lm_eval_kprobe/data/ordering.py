@@ -31,6 +31,7 @@ def unique_ids(names: Iterable[str]) -> list[str]:
 
 
 def hash_order(items: Iterable[T], name: Callable[[T], str]) -> list[T]:
+    """Shuffle items by the hash of their names, which gives the same order everywhere."""
     return sorted(items, key=lambda item: hashlib.sha256(name(item).encode()).digest())
 
 

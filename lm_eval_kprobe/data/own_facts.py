@@ -41,7 +41,7 @@ _WIKIDATA_RELATION = re.compile(r"P\d+")
 _NEEDS_A_GAP = "should hold one gap: [MASK], [Y] or ___."
 
 
-class FactRow(BaseModel):
+class _FactRow(BaseModel):
     ignored_beside: ClassVar = {"masked_sentences": "evidences"}
     """In LAMA's Google-RE part these sentences quote the evidence, and are not to be asked."""
 
@@ -96,12 +96,12 @@ class FactRow(BaseModel):
         return None
 
 
-class SentenceRow(FactRow):
+class _SentenceRow(_FactRow):
     subject: OptionalText = column(*_SUBJECT, default="")
     sentence: Annotated[Text, _Joined] = column(*_SENTENCE)
 
 
-class QuestionRow(FactRow):
+class _QuestionRow(_FactRow):
     subject: OptionalText = column(*_SUBJECT, default="")
     question: Text = column("question")
 
@@ -153,7 +153,7 @@ def read_facts(
                 found.facts[split].append(Fact(name, subject, intern(gold), prompt, wrong))
                 found.aliases.update((gold, alias) for alias in aliases if alias != gold)
             if prompt or wrong or found.aliases:
-                member.file.sign_as_reread()
+                member.file.log.features.add("fact_details")
     _require_one_spelling(relations)
     if aliased := [found for found in relations.values() if found.aliases]:
         log.info(
@@ -161,26 +161,25 @@ def read_facts(
         )
     for found in aliased:  # a row that is repeated for another alias is the same fact
         found.facts.update({split: list(dict.fromkeys(own)) for split, own in found.facts.items()})
-    has_splits = uses_splits(splits)
+    rule = "all are tested" if seed is None else f"seed {seed} divides the subjects in half"
+    if uses_splits(splits):
+        rule = "the field split decides"
     divided = {
         name: facts
         for name, found in relations.items()
-        if (facts := _divided(found, seed, member.file.tally)).test
+        if (facts := _test_and_training(found, seed, member.file.tally)).test
     }
-
-    rule = "all are tested" if seed is None else f"seed {seed} divides the subjects in half"
     total = sum(len(facts) for found in relations.values() for facts in found.facts.values())
     tested = sum(len(facts.test) for facts in divided.values())
     training = sum(len(facts.train) for facts in divided.values())
     log.info(
-        "%s has %d facts in %d relations: %s (%d test, %d training, %d unused).",
-        *(path.name, total, len(divided), "the field split decides" if has_splits else rule),
-        *(tested, training, total - tested - training),
+        f"{path.name} has {total} facts in {len(divided)} relations: {rule} ({tested} test, "
+        f"{training} training, {total - tested - training} unused)."
     )
     return divided
 
 
-def _divided(found: _Found, seed: int | None, tally: Counter[str]) -> DividedFacts:
+def _test_and_training(found: _Found, seed: int | None, tally: Counter[str]) -> DividedFacts:
     if facts := found.facts[None]:
         # By subject, so that no subject is both fitted on and tested.
         subjects = set() if seed is None else {fact.subject for fact in facts}
@@ -193,11 +192,11 @@ def _divided(found: _Found, seed: int | None, tally: Counter[str]) -> DividedFac
         train = tuple(f for f in found.facts["train"] if (f.subject, f.object) not in tested)
     answers = tuple(sorted({fact.object for fact in facts}))
     candidates = {*answers, *(word for fact in test for word in fact.wrong)}
-    aliases = _unambiguous(found.aliases, candidates, tally)
+    aliases = _unambiguous_aliases(found.aliases, candidates, tally)
     return DividedFacts(test, train, answers, aliases, (*train, *found.facts["dev"]))
 
 
-def _unambiguous(
+def _unambiguous_aliases(
     pairs: Iterable[tuple[str, str]], candidates: set[str], tally: Counter[str]
 ) -> dict[str, tuple[str, ...]]:
     """Drop an alias that also names another candidate: it would tie the two for every subject."""
@@ -212,9 +211,10 @@ def _unambiguous(
     return {name: tuple(aliases) for name, aliases in kept.items()}
 
 
-def _rows(member: Member, layout: Layout) -> Iterator[tuple[str, FactRow, Prompt | None]]:
+def _rows(member: Member, layout: Layout) -> Iterator[tuple[str, _FactRow, Prompt | None]]:
+    """Yield a file's rows with their places and own prompts. All must be of one kind."""
     file, name = member.file, member.file.folder or member.file.name
-    table = RecordReader(file, FactRow, SentenceRow, QuestionRow, layout=layout)
+    table = RecordReader(file, _FactRow, _SentenceRow, _QuestionRow, layout=layout)
     # The first place of each kind of row.
     has_relation: dict[bool, str] = {}
     has_gap: dict[bool, str] = {}
@@ -255,7 +255,7 @@ def _rows(member: Member, layout: Layout) -> Iterator[tuple[str, FactRow, Prompt
 
 
 def _require_one_spelling(relations: Mapping[str, _Found]) -> None:
-    """A relation that is typed in two ways would silently become two relations."""
+    """Refuse a relation that is typed in two ways, which would silently become two relations."""
     spellings: dict[str, str] = {}
     for name, found in relations.items():
         plain = " ".join(normalize("NFKC", name).casefold().rstrip(".").split())

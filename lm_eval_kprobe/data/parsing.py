@@ -31,7 +31,7 @@ _JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _
 
 def stream_lines(name: str, stream: IO[bytes]) -> Iterator[tuple[int, str]]:
     """Yield the numbered lines, ends included, of UTF-8 or UTF-16 text that may be gzipped."""
-    with _unzipped(name, stream) as plain:
+    with _decompressing(name, stream) as plain:
         encoding = json.detect_encoding(plain.read(4))
         plain.seek(0)
         # Bad bytes become lone surrogates, so that the error can name their line.
@@ -48,7 +48,7 @@ def stream_lines(name: str, stream: IO[bytes]) -> Iterator[tuple[int, str]]:
 
 
 @contextmanager
-def _unzipped(name: str, stream: IO[bytes]) -> Iterator[Any]:
+def _decompressing(name: str, stream: IO[bytes]) -> Iterator[Any]:
     is_zipped = stream.read(2) == b"\x1f\x8b"
     stream.seek(0)
     try:
@@ -66,14 +66,25 @@ def too_large(name: str, limit: str = f"{MAX_FILE_BYTES >> 20} MB") -> KprobeErr
 
 
 @dataclass(frozen=True)
+class ReadLog:
+    """The features, such as "multiline_cells", and the columns that readers used in one input."""
+
+    features: set[str] = field(default_factory=set)
+    columns: set[str] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
 class InputFile:
+    """A file's name and bytes, which can be read as text, lines or JSON."""
+
     name: str
     content: bytes
     origin: Literal["published", "own"] = "own"
     folder: str = ""
     """The folder that the user named, if the file is one of several."""
     tally: Counter[str] = field(default_factory=Counter)
-    """What reading has counted. The files of one folder share it."""
+    """What reading has counted. The files of one folder share it, and `log` too."""
+    log: ReadLog = field(default_factory=ReadLog)
 
     @property
     def suffix(self) -> str:
@@ -87,12 +98,12 @@ class InputFile:
         return KprobeError(f"{self.name}, {place}: {problem}")
 
     def sign_as_reread(self) -> None:
-        """Note that release 0.1.0 took this file to mean something else, so its runs differ."""
-        self.tally["reread"] = 1
+        """Change the file's hash in the signature, because it is now read in another way."""
+        self.log.features.add("reread")
 
     @cached_property
     def unzipped(self) -> bytes:
-        with _unzipped(self.name, io.BytesIO(self.content)) as stream:
+        with _decompressing(self.name, io.BytesIO(self.content)) as stream:
             content: bytes = stream.read(MAX_FILE_BYTES + 1)
         if len(content) > MAX_FILE_BYTES:
             raise too_large(self.name)
@@ -100,7 +111,7 @@ class InputFile:
 
     @cached_property
     def opening(self) -> str:
-        """Enough of the text to tell its format."""
+        """The start of the text, which is enough to tell its format."""
         return self.unzipped[:8192].decode(json.detect_encoding(self.unzipped), "ignore").lstrip()
 
     @property
@@ -125,7 +136,7 @@ class InputFile:
         return parse_json(self.name, self.text)
 
     def validate(self, model: type[ModelT], fields: object, place: str, /, **names: str) -> ModelT:
-        """Make a record. `names` are the file's own for the fields."""
+        """Check a record's fields against `model`. `names` are the file's own names for them."""
         if not isinstance(fields, dict):
             raise self.error(place, "expected an object with named fields.")
         try:
@@ -145,7 +156,7 @@ def parse_json(name: str, text: str, first_line: int = 1) -> Any:
 
 
 def readable_version(newest: int) -> AfterValidator:
-    """Refuse a stored file that a later release wrote."""
+    """Return a validator that refuses a format version above `newest`."""
 
     def check(version: int) -> int:
         if version > newest:

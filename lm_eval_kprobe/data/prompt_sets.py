@@ -27,6 +27,8 @@ PromptText = Annotated[Text, AfterValidator(with_both_slots)]
 
 
 class PromptRow(BaseModel):
+    """One prompt in a file of prompts."""
+
     format_version: Annotated[int, readable_version(_FORMAT_VERSION)] = _FORMAT_VERSION
     prompt: PromptText = column("prompt", "template", "pattern")
     relation: OptionalText = column(*RELATION_COLUMNS, default="")
@@ -38,6 +40,8 @@ class PromptRow(BaseModel):
 
 @dataclass(frozen=True)
 class PromptSet:
+    """A file's prompts in their order, which can be looked up by relation."""
+
     entries: tuple[PromptRow, ...] = ()
 
     @cached_property
@@ -81,7 +85,7 @@ def prompt_rows(file: InputFile, layout: Layout | None = None) -> list[PromptRow
             raise file.error(place, f"the prompt {prompt}.")
         rows.append(file.validate(PromptRow, {"prompt": prompt}, place))
     if sum(row.prompt.count('"') for row in rows) < file.text.count('"'):
-        file.sign_as_reread()  # it kept a spreadsheet's quotes
+        file.log.features.add("quoted_prompts")
     return rows
 
 

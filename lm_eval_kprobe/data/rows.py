@@ -20,13 +20,11 @@ from lm_eval_kprobe.data.parsing import (
 
 CellRows = Iterator[tuple[str, list[str]]]
 """The rows that are not blank, each with its place in the file."""
-
-# A cell such as `"Weird Al" Yankovic`. No spreadsheet writes one, so its quotes are text.
-_QUOTATION_FIRST = re.compile(r'(?<![^\t]) *"[^"\t\n]+"([^"\t\n][^\t\n]*)')
-
 Rows = Iterator[tuple[str, Any]]
 """Each row with its place. A row that cannot be read is the error that says why."""
 
+# A cell such as `"Weird Al" Yankovic`. No spreadsheet writes one, so its quotes are text.
+_QUOTATION_FIRST = re.compile(r'(?<![^\t]) *"[^"\t\n]+"([^"\t\n][^\t\n]*)')
 _HEADER_SEARCH_ROWS = 20
 
 
@@ -35,9 +33,10 @@ class UnreadableCell(str):
 
 
 def delimited(file: InputFile, delimiter: str) -> CellRows:
+    """Split a text file into rows of cells at a delimiter, by the rules of CSV."""
     lines = (line for _, line in file.all_lines())
     if delimiter == "\t":
-        lines = (_QUOTATION_FIRST.sub(_quoted, text) if '"' in text else text for text in lines)
+        lines = (_QUOTATION_FIRST.sub(_csv_quoted, text) if '"' in text else text for text in lines)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
         line = reader.line_num + 1
@@ -53,11 +52,11 @@ def delimited(file: InputFile, delimiter: str) -> CellRows:
             yield f"line {line}", cells
 
 
-def _quoted(cell: re.Match[str]) -> str:
+def _csv_quoted(cell: re.Match[str]) -> str:
     return cell[0].rstrip() if cell[1].isspace() else '"{}"'.format(cell[0].replace('"', '""'))
 
 
-def worksheets(file: InputFile) -> Iterator[CellRows]:
+def _worksheets(file: InputFile) -> Iterator[CellRows]:
     from openpyxl import load_workbook
 
     try:
@@ -88,11 +87,13 @@ def _shown_text(cell: Any) -> str:
 
 def as_csv(rows: Iterable[Sequence[object]]) -> str:
     """Format rows so that a spreadsheet shows their text, and never runs it as a formula."""
-    csv.writer(out := io.StringIO()).writerows([_defused(cell) for cell in row] for row in rows)
+    csv.writer(out := io.StringIO()).writerows(
+        [_escaped_formula(cell) for cell in row] for row in rows
+    )
     return out.getvalue()
 
 
-def _defused(cell: object) -> object:
+def _escaped_formula(cell: object) -> object:
     is_formula = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
     return f"'{cell}" if is_formula else cell
 
@@ -107,9 +108,10 @@ def format_of(file: InputFile) -> Literal["xlsx", "parquet", "json", "text"]:
 
 
 def rows(file: InputFile, columns: Columns[Any], positional: Sequence[str]) -> Rows:
+    """Read a file of any format as dicts. In a table, the header is the row that fits `columns`."""
     if (kind := format_of(file)) in ("json", "parquet"):
         return _json_rows(file) if kind == "json" else _parquet_rows(file)
-    grids = worksheets(file) if kind == "xlsx" else [delimited(file, mark) for mark in "\t,;|"]
+    grids = _worksheets(file) if kind == "xlsx" else [delimited(file, mark) for mark in "\t,;|"]
     tops = [(list(islice(grid, _HEADER_SEARCH_ROWS)), grid) for grid in grids]
     # The header may stand below a title.
     headed = [
@@ -123,7 +125,7 @@ def rows(file: InputFile, columns: Columns[Any], positional: Sequence[str]) -> R
             return iter(())
         opens_with_a_name = columns.match((top[0][1][0],)).sources
         if positional and kind == "text" and not columns.mapped and not opens_with_a_name:
-            return _named(file, columns, chain(top, rest), positional[: len(top[0][1])])
+            return _rows_by_column(file, columns, chain(top, rest), positional[: len(top[0][1])])
         place, names = max(top, key=lambda row: sum(map(bool, row[1])))
         raise file.error(place, columns.advice(columns.match(tuple(names)), names))
 
@@ -137,14 +139,17 @@ def rows(file: InputFile, columns: Columns[Any], positional: Sequence[str]) -> R
     if len(set(spelled := sorted(filter(None, map(plain, names))))) < len(spelled):
         twice = max(spelled, key=spelled.count)
         raise file.error(place, f"two columns are called {twice!r}. Rename one.")
-    return _named(file, columns, chain(top[above + 1 :], rest), names)
+    return _rows_by_column(file, columns, chain(top[above + 1 :], rest), names)
 
 
 def _is_divided(cells: list[str]) -> float:
+    """Score how well a delimiter splits a row: 1 if it does, and a half if the quotes break."""
     return 0.5 if isinstance(cells[0], UnreadableCell) else len(cells) > 1
 
 
-def _named(file: InputFile, columns: Columns[Any], grid: CellRows, names: Sequence[str]) -> Rows:
+def _rows_by_column(
+    file: InputFile, columns: Columns[Any], grid: CellRows, names: Sequence[str]
+) -> Rows:
     is_text, header = format_of(file) == "text", [plain(name) for name in names]
     width = max(place for place, name in enumerate(header, start=1) if name)
     # A row may end early only if the required columns come first: else they may have shifted.
@@ -163,7 +168,7 @@ def _named(file: InputFile, columns: Columns[Any], grid: CellRows, names: Sequen
             if is_text and len(cells) < width:
                 warn_once(f"{file.name}: where a row ends early, its last columns count as empty.")
             if is_text and "\n" in "".join(cells):
-                file.sign_as_reread()  # it took each line for a row
+                file.log.features.add("multiline_cells")
             named = [*names, ""] if any(cells[len(names) :]) else names  # a sheet's may be longer
             yield place, dict(zip(named, chain(cells, [""] * len(names)), strict=False))
 

@@ -32,6 +32,8 @@ class PinnedFile:
 
 @dataclass(frozen=True)
 class Source:
+    """A published data set: what it holds, whom to credit, its licence and its files."""
+
     content: str
     credit: str
     licence: str
@@ -73,6 +75,7 @@ def pinned_file(path: str) -> PinnedFile:
 
 
 def download_folder() -> Path:
+    """Return the folder that published files are downloaded to."""
     return cache_folder() / "data"
 
 
@@ -83,6 +86,7 @@ def locate(file: PinnedFile) -> Path | None:
 
 
 def is_intact(file: PinnedFile, path: Path) -> bool:
+    """Tell whether the copy at `path` has the published file's checksum."""
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest() == file.sha256
 
@@ -112,7 +116,7 @@ def _data_folder() -> Path | None:
 
 
 def _download_once(file: PinnedFile) -> Path:
-    """Of several processes that need a file, one downloads it while the others wait."""
+    """Download a file under a lock, so that several processes fetch it only once."""
     target = download_folder() / file.path
     try:
         with locked(target):

@@ -54,6 +54,8 @@ class _File(BaseModel):
 
 @dataclass(frozen=True)
 class Question:
+    """A question on a passage, with the answers that count as right."""
+
     id: str
     text: str
     passage: str
@@ -62,10 +64,12 @@ class Question:
 
 
 def open_questions(own: Path | None, published: str, inputs: Inputs) -> InputFile:
+    """Open the user's file of questions, or else the named part of SQuAD."""
     return inputs.open("questions", own) if own else inputs.published(f"squad/{published}.json")
 
 
 def read_questions(file: InputFile) -> list[Question]:
+    """Read all questions of a file in SQuAD's format. Their ids must differ."""
     questions = []
     for paragraph in (p for article in _parsed(file).data for p in article.paragraphs):
         for entry in paragraph.qas:
@@ -88,11 +92,10 @@ def _parsed(file: InputFile) -> _File:
     expected = f"SQuAD's format is one JSON object: {_FORMAT}"
     try:
         content = file.json()
+        if not (isinstance(content, dict) and "data" in content):
+            raise KprobeError(f"{file.name} has no field 'data'.")
+        return _File.model_validate(content)
     except KprobeError as error:
         raise KprobeError(f"{error} {expected}") from error
-    if not (isinstance(content, dict) and "data" in content):
-        raise KprobeError(f"{file.name} has no field 'data'. {expected}")
-    try:
-        return _File.model_validate(content)
     except ValidationError as error:
         raise KprobeError(f"{file.name}: field {explain(error)} {expected}") from error

@@ -1,4 +1,4 @@
-"""The one reader of records, which says what it ignores and what it leaves out."""
+"""The one reader of records, from a file or a folder. It reports what it ignores or leaves out."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,7 +18,7 @@ _SUFFIXES = (".csv", ".json", ".jsonl", ".parquet", ".tsv", ".txt", ".xlsx")
 
 @dataclass(frozen=True)
 class Layout:
-    """What users say about their file, in the options of these names."""
+    """How a user's file is to be read, as the options of these names say."""
 
     columns: ColumnMap = field(default_factory=dict)
     separator: str | None = None
@@ -28,12 +28,12 @@ class Layout:
     """Whether `columns` may name columns that this file lacks, since another file has them."""
 
     def for_prompts(self) -> "Layout":
-        """Return the share of a file of prompts, where the facts are in a file too."""
+        """Return the part of the layout that applies to prompts, where facts are in a file too."""
         columns = {key: to for key, to in self.columns.items() if key in ("prompt", "relation")}
         return replace(self, columns=columns, lenient=True)
 
     def for_facts(self) -> "Layout":
-        """Return the share of those facts. A column of questions must not displace the prompts."""
+        """Return the layout of facts that come with prompts. Their own questions go unread."""
         columns = {key: to for key, to in self.columns.items() if key != "prompt"}
         return replace(self, columns={"question": None, **columns})
 
@@ -57,7 +57,7 @@ class RecordReader(Generic[ModelT]):
         self._columns = Columns(models, self._layout.columns)
         self._rows = rows(file, self._columns, positional)
         self._found: dict[str, Any] = {}
-        self.used: set[str] = set()
+        self._used: set[str] = set()
 
     def __iter__(self) -> Iterator[tuple[str, ModelT]]:
         file, tally, before = self._file, self._file.tally, self._file.tally["records"]
@@ -80,11 +80,13 @@ class RecordReader(Generic[ModelT]):
                 f"{file.name} has no column {min(absent)!r}, which the option `columns` names. "
                 f"It has {listing(self._found)}."
             )
-        ignored = [name or "one without a name" for name in self._found if name not in self.used]
+        file.log.columns.update(self._used)
+        ignored = [name or "one without a name" for name in self._found if name not in self._used]
         if ignored and file.origin == "own":
             warn_once(f"{file.folder or file.name}: ignoring the columns {listing(ignored)}.")
 
     def count(self, records: int) -> None:
+        """Count more records as read, and refuse a file that has grown too large."""
         tally, name = self._file.tally, self._file.folder or self._file.name
         tally["records"] += records
         if tally["records"] > MAX_RECORDS:
@@ -104,6 +106,7 @@ class RecordReader(Generic[ModelT]):
         warn_once(f"Left out: {error}")
 
     def _record(self, place: str, row: object) -> ModelT:
+        """Fill the fields of a record type from a row's columns, and validate them."""
         file = self._file
         if isinstance(row, KprobeError):
             raise row
@@ -118,7 +121,7 @@ class RecordReader(Generic[ModelT]):
         self._found |= cells
         fields = {}
         for key, names, takes_several in match.sources:
-            self.used.update(names)
+            self._used.update(names)
             for name in names:
                 file.tally["characters"] += len(str(cells[name]))
                 if isinstance(cells[name], UnreadableCell):
@@ -137,7 +140,7 @@ def read_records(file: InputFile, model: type[ModelT]) -> list[ModelT]:
 
 @dataclass(frozen=True)
 class Member:
-    """A file, and what its path says of the records that do not say it themselves."""
+    """A file, and the relation and split that its path gives to records without their own."""
 
     file: InputFile
     relation: str = ""

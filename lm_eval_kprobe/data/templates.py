@@ -11,6 +11,8 @@ _ENVIRONMENT = ImmutableSandboxedEnvironment(
 
 
 class Template:
+    """A Jinja template whose errors name `origin`, the place that it came from."""
+
     def __init__(self, source: str, origin: str) -> None:
         self.origin, self._source = origin, source
         try:

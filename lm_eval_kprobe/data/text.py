@@ -62,6 +62,7 @@ def as_list(cell: Any, separator: str | None) -> list[Any]:
 
 
 def has_unspaced_text(text: str) -> bool:
+    """Tell whether a text has characters of a script without spaces, such as Chinese."""
     return not text.isascii() and bool(_CHARACTER.search(text))
 
 

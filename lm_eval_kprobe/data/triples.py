@@ -19,6 +19,8 @@ PublishedSplit = Literal["test", "dev1"]
 
 @dataclass(frozen=True)
 class Triple:
+    """A commonsense statement such as (cat, IsA, pet), with its label and split if it has any."""
+
     relation: str
     head: str
     tail: str
@@ -48,6 +50,7 @@ class _TripleRow(BaseModel):
 
 
 def read_labelled_triples(inputs: Inputs, split: PublishedSplit, *, mini: bool) -> list[Triple]:
+    """Read a split of the published true and false triples, or of the mini ones."""
     if mini:
         file = inputs.mini(f"triples_{split}.tsv")
     else:
@@ -56,6 +59,7 @@ def read_labelled_triples(inputs: Inputs, split: PublishedSplit, *, mini: bool) 
 
 
 def read_training_triples(inputs: Inputs) -> list[Triple]:
+    """Read the 100,000 true triples of ConceptNet's training set."""
     training = _cells(inputs.published("ckbc/train100k.txt.gz"))
     return [Triple(relation, head, tail) for relation, head, tail, _ in training]
 

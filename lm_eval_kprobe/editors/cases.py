@@ -7,7 +7,7 @@ from operator import not_
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator, StrictBool
+from pydantic import StrictBool
 
 from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.data.edit_files import EditFile, read_edits
@@ -16,28 +16,31 @@ from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.parsing import InputFile
 from lm_eval_kprobe.data.text import space_after
 from lm_eval_kprobe.editors.demonstrations import Ratio
-from lm_eval_kprobe.options import FileOptions, Options, Positive
+from lm_eval_kprobe.options import FileOptions, Options, Positive, unset_if
 
 COUNTERFACT = "counterfact/counterfact.json"
 _PUBLISHED_TEST_CASES = 2000
 
 
 class CaseOptions(FileOptions):
+    """The options that choose the edits, and how many of them are tested."""
+
     edits: Path | None = None
     test_cases: Positive | None = None
     clean_paraphrases: bool = True
 
 
 class BatchOptions(Options):
-    # The defaults are stored as None, so that they leave the signature as it is without them.
-    edits_at_once: Annotated[Positive | None, AfterValidator(lambda n: None if n == 1 else n)] = (
-        None
-    )
-    sequential: Annotated[StrictBool | None, AfterValidator(lambda on: on or None)] = None
+    """The options that let several edits hold at once."""
+
+    edits_at_once: Annotated[Positive | None, unset_if(1)] = None
+    sequential: Annotated[StrictBool | None, unset_if(False)] = None
 
 
 @dataclass(frozen=True)
 class Cases:
+    """Edit records, divided into those to test and the pool that editors may learn from."""
+
     records: list[EditRecord]
     tested: list[EditRecord]
     pool: list[EditRecord]
@@ -84,24 +87,22 @@ def load_cases(
     published_split: bool = True,
     portability: bool = False,
 ) -> Cases:
-    """`published_split` divides a file in CounterFact's schema as CounterFact is divided."""
+    """Read the user's edits, or else the mini or published ones, and divide them.
+
+    `published_split` divides a file in CounterFact's schema as CounterFact is divided.
+    """
     if mini:
         file = inputs.mini("edits.jsonl")
     elif options.edits:
         file = inputs.open("edits", options.edits)
     else:
         file = inputs.published(published)
-    return _divided(
-        file,
-        read_edits(file, options.layout(), portability=portability),
-        options,
-        inputs,
-        published_split,
-    )
+    read = read_edits(file, options.layout(), portability=portability)
+    return _divided(file, read, options, inputs, published_split)
 
 
 def training_records(cases: Cases, own: Path | None, inputs: Inputs) -> list[EditRecord]:
-    """Return the pool of `own`, or else of the cases, or else of CounterFact. None is tested."""
+    """Return untested records to train on: the pool of `own`, of the cases or of CounterFact."""
     pool = cases.pool
     if own or pool is cases.tested or not pool:
         if not own:
@@ -124,9 +125,10 @@ def training_records(cases: Cases, own: Path | None, inputs: Inputs) -> list[Edi
 def _divided(
     file: InputFile, read: EditFile, options: CaseOptions, inputs: Inputs, published_split: bool
 ) -> Cases:
+    """Divide edits into tested cases and the pool: by `test_cases`, by their split, or by id."""
     records, counts = read.records, inputs.counts()
     if options.edits and not all(space_after(text) for r in records for text in r.prompts()):
-        file.sign_as_reread()  # it put a space before every answer
+        file.log.features.add("unspaced_text")
     if options.clean_paraphrases and read.is_counterfact:
         records, counts["paraphrases_not_cleaned"] = without_lead_ins(records)
 
@@ -144,8 +146,6 @@ def _divided(
     others = list(compress(records, map(not_, is_tested))) if is_tested else records
     if not tested:
         raise KprobeError(f"{file.name} has no case_id under {line}. Raise or remove test_cases.")
-    log.info(
-        "%s has %d records: %s (%d tested, %d in the pool).",
-        *(Path(file.name).name, len(records), rule, len(tested), len(others)),
-    )
+    sizes = f"{len(tested)} tested, {len(others)} in the pool"
+    log.info("%s has %d records: %s (%s).", Path(file.name).name, len(records), rule, sizes)
     return Cases(records, tested, others, counts, [r.id for r in tested if not r.subject_span])

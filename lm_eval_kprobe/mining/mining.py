@@ -5,12 +5,12 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from functools import cache, lru_cache
-from itertools import chain, islice
+from itertools import chain
 from multiprocessing import get_context
 from typing import Any, NamedTuple
 
 from ahocorasick import Automaton
-from more_itertools import map_reduce
+from more_itertools import chunked, map_reduce
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
 from lm_eval_kprobe.common import KprobeError
@@ -26,50 +26,48 @@ _SENTENCE_END = re.compile(
 _NAMES_IN_REACH = 200
 _PUNCTUATION = re.compile(r"[^\w ]")
 _ASCII_SPACED = re.sub(rb"\W", b" ", bytes(range(256)))
-
-Counts = Counter[tuple[str, str]]
-"""How many mentions gave each (relation, prompt)."""
-
 _MAX_WORDS = 10
 _MAX_PARSED_CHARACTERS = 2000
 _PASSAGES_PER_CHUNK = 2000
 _NO_CONTENT = ENGLISH_STOP_WORDS | {"s"}  # the possessive
 
+Counts = Counter[tuple[str, str]]
+"""How many mentions gave each (relation, prompt)."""
 
-class Mention(NamedTuple):
+
+class _Mention(NamedTuple):
     text: str
     first: Span
     second: Span
     roles: list[tuple[str, bool]]
     """Each relation that holds between the two names, and whether the second is its subject."""
 
-    def in_its_sentence(self) -> "Mention":
+    def in_its_sentence(self) -> "_Mention":
         """Cut the text down to the sentence that holds the names."""
         earlier = _SENTENCE_END.finditer(self.text, 0, self.first[0] + 1)
         start = max((boundary.end() for boundary in earlier), default=0)
         later = _SENTENCE_END.search(self.text, self.second[1])
         sentence = self.text[start : later.end() if later else None].rstrip()
         first, second = ((begin - start, end - start) for begin, end in (self.first, self.second))
-        return Mention(sentence, first, second, self.roles)
+        return _Mention(sentence, first, second, self.roles)
 
 
-class PairFinder:
+class _PairFinder:
     """Finds all names in one pass (Aho-Corasick), and then pairs up those that make a fact."""
 
-    def __init__(self, facts: Iterable[Fact], max_words_between: int) -> None:
+    def __init__(self, facts: Iterable[Fact]) -> None:
         partners: defaultdict[str, dict[str, list[tuple[str, bool]]]] = defaultdict(dict)
         for fact in dict.fromkeys(facts):
             partners[fact.subject].setdefault(fact.object, []).append((fact.relation, True))
             partners[fact.object].setdefault(fact.subject, []).append((fact.relation, False))
         self._automaton = Automaton()
-        for key, alike in map_reduce(partners.items(), lambda entry: spaced(entry[0])).items():
+        for key, alike in map_reduce(partners.items(), lambda entry: _spaced(entry[0])).items():
             self._automaton.add_word(key, alike)
         self._automaton.make_automaton()
-        self._max_words = max_words_between
 
-    def mentions(self, passage: str) -> Iterator[Mention]:
+    def mentions(self, passage: str) -> Iterator[_Mention]:
         """Yield the pairs of names that stand close together in one sentence."""
-        words = spaced(passage)
+        words = _spaced(passage)
         seen: deque[tuple[str, int]] = deque(maxlen=_NAMES_IN_REACH)
         names: set[str] = set()
         for last, alike in self._automaton.iter(words):
@@ -81,33 +79,33 @@ class PairFinder:
                     if (
                         earlier in partners
                         and earlier_end <= (start := end - len(name))
-                        and len(words[earlier_end + 1 : start + 1].split()) <= self._max_words
+                        and len(words[earlier_end + 1 : start + 1].split()) <= _MAX_WORDS
                         and passage.endswith(earlier, 0, earlier_end)
                         and passage.startswith(name, start)
                         # One character into the name, to see whether it starts a sentence.
                         and not _SENTENCE_END.search(passage, earlier_end, start + 1)
                     ):
                         first = (earlier_end - len(earlier), earlier_end)
-                        yield Mention(passage, first, (start, end), partners[earlier])
+                        yield _Mention(passage, first, (start, end), partners[earlier])
                 seen.append((name, end))
                 names.add(name)
 
 
-def spaced(text: str) -> str:
+def _spaced(text: str) -> str:
     """Turn every word boundary into a space, so that only whole names can match."""
     if text.isascii():  # the common case, and several times faster
         return f" {text.encode().translate(_ASCII_SPACED).decode()} "
     return f" {_PUNCTUATION.sub(' ', text)} "
 
 
-class Miner:
+class _Miner:
     def __init__(self, facts: Iterable[Fact], pipeline: str | None) -> None:
         """Mine middle words, and also dependency paths if `pipeline` names a spaCy pipeline."""
-        self._finder = PairFinder(facts, _MAX_WORDS)
+        self._finder = _PairFinder(facts)
         self._pipeline = pipeline
 
     def count(self, passages: Iterable[str]) -> Counts:
-        mentions: Iterable[Mention] = chain.from_iterable(map(self._finder.mentions, passages))
+        mentions: Iterable[_Mention] = chain.from_iterable(map(self._finder.mentions, passages))
         parses = {}
         if self._pipeline:
             mentions = [mention.in_its_sentence() for mention in mentions]
@@ -129,6 +127,7 @@ class Miner:
 
 @cache
 def load_pipeline(name: str) -> Any:
+    """Load a spaCy pipeline for its dependency parser."""
     import spacy
 
     try:
@@ -143,7 +142,7 @@ def load_pipeline(name: str) -> Any:
     return pipeline
 
 
-def _path_extent(parse: Any, mention: Mention) -> Span:
+def _path_extent(parse: Any, mention: _Mention) -> Span:
     """Return the characters from the leftmost to the rightmost word on the shortest path."""
     spans = [parse.char_span(*s, alignment_mode="expand") for s in (mention.first, mention.second)]
     one, other = ([span.root, *span.root.ancestors] for span in spans)
@@ -160,7 +159,7 @@ def _path_extent(parse: Any, mention: Mention) -> Span:
 def _prompts(before: str, between: str, after: str) -> tuple[str, str] | None:
     """Return the prompt with the subject first and with it second, if these words make one."""
     own = f"{before} {between} {after}"
-    words = spaced(own).lower().split()
+    words = _spaced(own).lower().split()
     if len(words) > _MAX_WORDS or _NO_CONTENT.issuperset(words) or "[X]" in own or "[Y]" in own:
         return None
     forward = " ".join(f"{before}[X]{between}[Y]{after}".split())
@@ -171,17 +170,19 @@ def _prompts(before: str, between: str, after: str) -> tuple[str, str] | None:
 def mine(
     passages: Iterable[str], facts: Sequence[Fact], pipeline: str | None, processes: int = 1
 ) -> Counts:
+    """Count the prompts that a corpus gives for the facts' relations."""
     counts: Counts = Counter()
+    chunks = chunked(passages, _PASSAGES_PER_CHUNK)
     if processes == 1:
-        miner = Miner(facts, pipeline)
-        for chunk in _chunks(passages):
+        miner = _Miner(facts, pipeline)
+        for chunk in chunks:
             counts.update(miner.count(chunk))
         return counts
     context = get_context("spawn")
     with ProcessPoolExecutor(processes, context, _start_worker, (facts, pipeline)) as pool:
         # Executor.map would read the whole corpus ahead.
         pending: deque[Future[Counts]] = deque()
-        for chunk in _chunks(passages):
+        for chunk in chunks:
             pending.append(pool.submit(_count_in_worker, chunk))
             if len(pending) > 2 * processes:
                 counts.update(pending.popleft().result())
@@ -199,17 +200,12 @@ def commonest(counts: Counts, top: int) -> dict[str, list[tuple[str, int]]]:
     return best
 
 
-def _chunks(passages: Iterable[str]) -> Iterator[list[str]]:
-    stream = iter(passages)
-    return iter(lambda: list(islice(stream, _PASSAGES_PER_CHUNK)), [])
-
-
-_worker: Miner
+_worker: _Miner
 
 
 def _start_worker(facts: Sequence[Fact], pipeline: str | None) -> None:
     global _worker
-    _worker = Miner(facts, pipeline)
+    _worker = _Miner(facts, pipeline)
 
 
 def _count_in_worker(passages: list[str]) -> Counts:

@@ -60,7 +60,10 @@ def _has_each_slot_once(text: str) -> bool:
 
 
 def beam_translator(name: str, beams: int, device: str | None) -> Translate:
-    """`name` holds {source} and {target} if there is one model per direction."""
+    """Return a function that translates by beam search with the model `name`.
+
+    The name holds {source} and {target} if there is one model per direction.
+    """
     return partial(_translate, name, beams, device)
 
 
@@ -75,7 +78,7 @@ def _translate(
                     f"{name} cannot be asked for {code!r}. {suggestion(code, _LANGUAGES)}"
                 )
         text = f"translate {_LANGUAGES[source]} to {_LANGUAGES[target]}: {text}"
-    tokenizer, model = _load(directed, device)
+    tokenizer, model = _load_translator(directed, device)
     found = model.generate(
         **tokenizer(text, return_tensors="pt").to(model.device),
         num_beams=beams,
@@ -91,7 +94,7 @@ def _translate(
 
 
 @cache
-def _load(name: str, device: str | None) -> tuple[Any, Any]:
+def _load_translator(name: str, device: str | None) -> tuple[Any, Any]:
     import torch
     from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 

@@ -30,6 +30,7 @@ class Example:
 
 
 def trainable(model: Model) -> ReaderModel:
+    """Return the model as a reader that can take C2T's layers, or refuse it."""
     model.require(["reading"], "--method c2t")
     assert isinstance(model, ReaderModel)
     if model.knowledge:
@@ -38,12 +39,13 @@ def trainable(model: Model) -> ReaderModel:
 
 
 def new_layers(reader: ReaderModel, triples: Sequence[Triple], seed: int) -> KnowledgeLayers:
+    """Make untrained C2T layers for a reader, from a seed."""
     torch.manual_seed(seed % 2**64)
     return KnowledgeLayers(reader.module, reader.tokenizer, triples)
 
 
 def require_matches(layers: KnowledgeLayers, batches: Sequence[Sequence[Example]]) -> None:
-    """Without any, training would give the control under another name."""
+    """Refuse triples that match no question: the training would only repeat the control."""
     if not any(layers.match(example.passage).triples for batch in batches for example in batch):
         raise KprobeError(
             "No triple has both its head and its tail in a question or its passage. Give triples "
@@ -54,7 +56,7 @@ def require_matches(layers: KnowledgeLayers, batches: Sequence[Sequence[Example]
 def into_batches(
     reader: ReaderModel, questions: Sequence[Question], size: int
 ) -> list[Sequence[Example]]:
-    """Put windows of one length together: padding would reach the LSTM's backward half."""
+    """Batch the questions' windows by length, since padding would disturb the backward LSTM."""
     examples, left_out = [], 0
     for question in questions:
         passage, answer = Passage(question.text, question.passage), _answer_span(question)
@@ -63,11 +65,11 @@ def into_batches(
         examples += [Example(passage, window, window.target(answer)) for window in windows]
     if not examples:
         raise KprobeError("No question has its answer in its passage. Check the file's answers.")
+    megabytes = 2e-6 * reader.module.config.hidden_size * sum(len(e.window) for e in examples)
     log.info(
-        "Training on %d questions. Left out: %d that are too long, or whose answer is not in the "
-        "passage. The reader's output takes up to %d MB in the cache.",
-        *(len(questions) - left_out, left_out),
-        2e-6 * reader.module.config.hidden_size * sum(len(e.window) for e in examples),
+        f"Training on {len(questions) - left_out} questions. Left out: {left_out} that are too "
+        "long, or whose answer is not in the passage. The reader's output takes up to "
+        f"{int(megabytes)} MB in the cache."
     )
     if all(question.answers for question in questions):
         log.info(
@@ -83,9 +85,8 @@ def _answer_span(question: Question) -> Span | None:
         if start is None or not question.passage.startswith(answer.text, max(0, start)):
             start = question.passage.find(answer.text)
         if start >= 0:
-            return start + len(answer.text) - len(answer.text.lstrip()), start + len(
-                answer.text.rstrip()
-            )
+            start += len(answer.text) - len(answer.text.lstrip())
+            return start, start + len(answer.text.strip())
     return None
 
 
@@ -118,7 +119,7 @@ def train(
 
 
 def _read(reader: ReaderModel, reader_hash: str, windows: Sequence[Window]) -> Tensor:
-    """Return the encoder's output and its two logits. Every later pass, and run, reuses them."""
+    """Return the reader's states and its two logits for some windows, cached on disk."""
 
     def read() -> NDArray[np.float16]:
         joined = [torch.cat([own.states, own.logits], dim=-1) for own in reader.encode(windows)]

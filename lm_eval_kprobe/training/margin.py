@@ -23,7 +23,6 @@ from lm_eval_kprobe.wording.sentences import Method, known_relations
 
 _PARTS = ("head", "relation", "tail")
 _ATTEMPTS = 1000
-
 _WARM_UP_SHARE = 0.1
 _MAX_GRADIENT_NORM = 1.0
 
@@ -34,10 +33,8 @@ def true_triples(
     """Return a file's true training triples, or ConceptNet's, and those held out for testing."""
     if path is None:
         offered = read_training_triples(inputs)
-        held_out = [
-            *read_labelled_triples(inputs, "dev1", mini=False),
-            *read_labelled_triples(inputs, "test", mini=False),
-        ]
+        held_out = read_labelled_triples(inputs, "dev1", mini=False)
+        held_out += read_labelled_triples(inputs, "test", mini=False)
     else:
         file, relations = inputs.open("triples", path), known_relations(sentences, inputs)
         offered = read_own_triples(file, relations, layout=layout)
@@ -46,14 +43,14 @@ def true_triples(
         held_out = [triple for triple in offered if triple.split in ("dev", "test")]
         if not held_out:
             log.warning("%s has no dev or test split. Test on other triples than these.", path)
-    excluded = set(map(_bare, held_out))
-    true = [_bare(triple) for triple in offered if triple.is_true is not False]
+    excluded = set(map(_unlabelled, held_out))
+    true = [_unlabelled(triple) for triple in offered if triple.is_true is not False]
     kept = [triple for triple in true if triple not in excluded]
     if not kept:
         raise KprobeError(f"{path} has no true triple to train on. Add some, in the split train.")
     log.info(
-        "Training on %d triples. Left out: %d false ones, and %d that are dev or test triples.",
-        *(len(kept), len(offered) - len(true), len(true) - len(kept)),
+        f"Training on {len(kept)} triples. Left out: {len(offered) - len(true)} false ones, and "
+        f"{len(true) - len(kept)} that are dev or test triples."
     )
     return kept, excluded
 
@@ -81,7 +78,7 @@ def with_corruptions(
             yield triple, corrupted(triple)
 
 
-def _bare(triple: Triple) -> Triple:
+def _unlabelled(triple: Triple) -> Triple:
     return replace(triple, is_true=None, split=None)
 
 
@@ -113,6 +110,7 @@ def margin_loss(weights: Weights, batch: SentenceBatch, margin: float | None) ->
 
 
 def tunable(model: Model) -> Weights:
+    """Return a model's weights if `tune` can train them, or refuse the model."""
     model.require(["weights"], "kprobe tune")
     weights = model.weights
     if hasattr(weights.module, "peft_config"):

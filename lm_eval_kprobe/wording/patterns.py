@@ -16,6 +16,8 @@ Role = Literal["head", "tail"]
 
 @dataclass(frozen=True)
 class Form:
+    """A head or tail as a sentence has it, such as "playing chess" or "a" and "cat"."""
+
     words: str
     article: str = ""
     """With its trailing space. A masked model sees it as context, not as part of the entity."""
@@ -42,6 +44,8 @@ _MARKS = {name: chr(0xE000 + number) for number, name in enumerate(_SLOTS)}
 
 @dataclass(frozen=True)
 class Wording:
+    """A triple as a sentence: a pattern, filled with a form of the head and of the tail."""
+
     pattern: Pattern
     head: Form
     tail: Form
@@ -53,9 +57,7 @@ class Wording:
 
     def span(self, role: Role) -> Span:
         """Return the characters of the entity's own words."""
-        place = next(
-            i for i, p in enumerate(self.pattern) if isinstance(p, Slot) and p.role == role
-        )
+        place = [isinstance(part, Slot) and part.role for part in self.pattern].index(role)
         end = len(self._join(self.pattern[: place + 1]))
         return end - len(getattr(self, role).words), end
 
@@ -72,9 +74,10 @@ class Wording:
 
 
 def read_patterns(inputs: Inputs) -> dict[str, list[Pattern]]:
+    """Read the shipped sentence patterns, by relation."""
     file = inputs.open("template", shipped_folder("templates") / "conceptnet.yaml")
     return {
-        relation: [_pattern(Template(source, file.name)) for source in sources]
+        relation: [_split_at_slots(Template(source, file.name)) for source in sources]
         for relation, sources in yaml.safe_load(file.text).items()
     }
 
@@ -85,7 +88,7 @@ def name_pattern(relation: str) -> Pattern:
     return (Slot("head"), f" {words} ", Slot("tail"), ".")
 
 
-def _pattern(template: Template) -> Pattern:
+def _split_at_slots(template: Template) -> Pattern:
     slots = {mark: _SLOTS[name] for name, mark in _MARKS.items()}
     parts = re.split(f"([{''.join(slots)}])", template.render(**_MARKS))
     return tuple(slots.get(part, part) for part in parts if part)

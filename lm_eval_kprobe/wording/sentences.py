@@ -2,19 +2,17 @@
 
 from collections.abc import Collection, Sequence
 from functools import cache
-from itertools import islice, product
+from itertools import islice
 from typing import Literal
 
-import inflect
 import numpy as np
-from lemminflect import getAllLemmas, getInflection
 
 from lm_eval_kprobe.common import log
 from lm_eval_kprobe.data.cache import cached_each
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.triples import Triple
 from lm_eval_kprobe.models.auxiliary import load_coherency_model
-from lm_eval_kprobe.models.queries import Sentence
+from lm_eval_kprobe.models.queries import Ints, Sentence
 from lm_eval_kprobe.wording.patterns import (
     Form,
     Pattern,
@@ -37,20 +35,24 @@ _NUMBERS = frozenset(
     {"two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"}
     | {"twenty", "thirty", "forty", "fifty", "sixty", "hundred", "thousand", "million"}
 )
-_ENGLISH = inflect.engine()
+_LENGTH_EXPONENT = 0.2
 
 Method = Literal["concat", "template", "grammar", "coherency"]
-
-_LENGTH_EXPONENT = 0.2
 
 
 @cache
 def forms(phrase: str) -> tuple[Form, ...]:
-    """Return every form, the likeliest by rule first. The bare phrase is always among them."""
+    """Return a phrase bare, with articles, as a gerund or as a plural: the likeliest form first."""
+    # Imported here, since they take seconds to load.
+    import inflect
+    from lemminflect import getAllLemmas, getInflection
+
     first, *rest = phrase.split()
     lower, bare = first.lower(), Form(phrase)
-    if rest and _is_plural_number(lower):
-        return _distinct(Form(" ".join([first, *rest[:-1], _plural(rest[-1])])), bare)
+    if rest and (lower.partition("-")[0] in _NUMBERS or (lower.isdigit() and lower != "1")):
+        noun = getAllLemmas(rest[-1], "NOUN").get("NOUN", rest[-1:])[0]
+        plural = inflect.engine().plural_noun(noun)
+        return _distinct(Form(" ".join([first, *rest[:-1], plural])), bare)
     if lower in _DETERMINERS | _PRONOUNS or not first[0].isalpha():
         return (bare,)
 
@@ -58,7 +60,7 @@ def forms(phrase: str) -> tuple[Form, ...]:
     parts = set(getAllLemmas(lower)) or {"NOUN"}
     with_article, as_gerund = [], []
     if parts & {"NOUN", "ADJ"}:
-        indefinite = _ENGLISH.a(first).split()[0]
+        indefinite = inflect.engine().a(first).split()[0]
         with_article = [Form(phrase, f"{indefinite} "), Form(phrase, "the ")]
     if parts & {"VERB", "AUX"} and not lower.endswith("ing"):
         as_gerund = [Form(" ".join([getInflection(first, "VBG")[0], *rest]))]
@@ -66,15 +68,6 @@ def forms(phrase: str) -> tuple[Form, ...]:
     if rest and "ADJ" not in parts:
         return _distinct(*as_gerund, *with_article, bare)
     return _distinct(*with_article, *as_gerund, bare)
-
-
-def _is_plural_number(word: str) -> bool:
-    return word.partition("-")[0] in _NUMBERS or (word.isdigit() and word != "1")
-
-
-def _plural(noun: str) -> str:
-    lemma = getAllLemmas(noun, "NOUN").get("NOUN", (noun,))[0]
-    return _ENGLISH.plural_noun(lemma)
 
 
 def _distinct(*candidates: Form) -> tuple[Form, ...]:
@@ -87,16 +80,26 @@ def known_relations(method: Method, inputs: Inputs) -> Collection[str] | None:
 
 
 class SentenceMaker:
+    """Words triples as sentences. With "coherency", a fixed model picks the likeliest wording."""
+
     def __init__(self, method: Method, coherency_model: str, inputs: Inputs) -> None:
         self._patterns = None if method == "concat" else read_patterns(inputs)
         self._method = method
-        self._judge = _CoherencyJudge(coherency_model, inputs) if method == "coherency" else None
+        if method == "coherency":
+            self._judge = load_coherency_model(coherency_model)
+            inputs.record("coherency_model", self._judge.weights_hash)
+            log.info(
+                "%s words each new triple on the CPU. Its choices are cached.", coherency_model
+            )
 
     def word(self, triples: Sequence[Triple]) -> list[Wording]:
+        """Return the chosen wording of each triple."""
         candidates = [self._candidates(triple) for triple in triples]
-        if self._judge:
-            return self._judge.choose(candidates)
-        return [wordings[0] for wordings in candidates]
+        if self._method != "coherency":
+            return [wordings[0] for wordings in candidates]
+        keys = [(self._judge.weights_hash, [w.text for w in wordings]) for wordings in candidates]
+        places = cached_each("sentences", keys, lambda new: self._likeliest([t for _, t in new]))
+        return [wordings[int(place)] for wordings, place in zip(candidates, places, strict=True)]
 
     def _candidates(self, triple: Triple) -> list[Wording]:
         """List the wordings, with the first template and the likeliest forms by rule in front."""
@@ -106,44 +109,19 @@ class SentenceMaker:
         return [
             Wording(pattern, head, tail)
             for pattern in patterns
-            for head, tail in product(
-                self._forms(triple.head, "head", pattern), self._forms(triple.tail, "tail", pattern)
-            )
+            for head in self._forms(triple.head, "head", pattern)
+            for tail in self._forms(triple.tail, "tail", pattern)
         ]
 
     def _forms(self, phrase: str, role: Role, pattern: Pattern) -> Sequence[Form]:
-        if self._method in ("concat", "template") or Slot(role) not in pattern:
-            return [Form(phrase)]
-        # Imported here, since its libraries take seconds to load.
-        from lm_eval_kprobe.wording.sentences import forms
+        inflects = self._method in ("grammar", "coherency") and Slot(role) in pattern
+        return forms(phrase) if inflects else [Form(phrase)]
 
-        return forms(phrase)
-
-
-class _CoherencyJudge:
-    """Picks the wording that a fixed model finds likeliest, and remembers the choice on disk."""
-
-    def __init__(self, model: str, inputs: Inputs) -> None:
-        helper = load_coherency_model(model)
-        inputs.record("coherency_model", helper.weights_hash)
-        log.info("%s words each new triple, on the CPU. Its choices are cached.", model)
-        self._helper = helper
-
-    def choose(self, candidates: Sequence[Sequence[Wording]]) -> list[Wording]:
-        keys = [
-            (self._helper.weights_hash, [wording.text for wording in wordings])
-            for wordings in candidates
-        ]
-        places = cached_each(
-            "sentences", keys, lambda new: map(np.array, self._likeliest([t for _, t in new]))
-        )
-        return [wordings[int(place)] for wordings, place in zip(candidates, places, strict=True)]
-
-    def _likeliest(self, groups: Sequence[Sequence[str]]) -> list[int]:
+    def _likeliest(self, groups: Sequence[Sequence[str]]) -> list[Ints]:
+        """Return the index of each group's most coherent sentence."""
         sentences = [Sentence((text,)) for texts in groups for text in texts]
         coherencies = (
             float(scores.totals[0] / scores.lengths[0] ** _LENGTH_EXPONENT)
-            for scores in self._helper.model.score_sentences(sentences)
+            for scores in self._judge.model.score_sentences(sentences)
         )
-        values = [list(islice(coherencies, len(texts))) for texts in groups]
-        return [group.index(max(group)) for group in values]
+        return [np.array(np.argmax(list(islice(coherencies, len(texts))))) for texts in groups]

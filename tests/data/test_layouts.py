@@ -365,8 +365,10 @@ def test_an_open_quote_is_never_left_out_since_it_swallows_other_rows(save):
 )
 def test_only_a_file_that_the_first_release_misread_is_signed_anew(save, name, same):
     inputs, path = Inputs(), save("a.csv", name) if "\n" in name else CASES / name
-    if read := {"right": read_choices, "prompt": read_edits}.get(name.partition(",")[0]):
-        read(opened(path, inputs))
+    if name.startswith("right,"):
+        read_choices(inputs.open("choices", path))
+    elif name.startswith("prompt,"):
+        read_edits(inputs.open("edits", path))
     else:
         (read_prompts if "prompt" in name else divided)(path, inputs)
     assert ([*inputs.hashes().values()] == [digest([opened(path).sha256])]) == same

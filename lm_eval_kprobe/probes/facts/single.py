@@ -128,7 +128,7 @@ class Lama(SinglePromptProbe):
         read = read_mini_facts if setup.data == "mini" else read_trex
         relations = load_relations(partial(read, inputs), inputs, options)
         if any(map(_has_objects_of_other_splits, relations)):
-            inputs.sign_as_reread("facts")  # it took those for errors under acc_filtered
+            inputs.logs["facts"].features.add("objects_in_other_splits")
         super().__init__(
             relations,
             options,

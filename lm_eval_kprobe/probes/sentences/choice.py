@@ -57,7 +57,7 @@ class SentenceChoice(Probe[Choice]):
         )
         self.counts = inputs.counts()
         if options.span == "after" and any(has_unspaced_text(i.question) for i in self.items):
-            file.sign_as_reread()  # it took a run of such characters for one word
+            file.log.features.add("unspaced_text")
 
     def cost(self, item: Item[Choice], model: Model) -> int:
         return len(item.record.sentences)
