@@ -17,6 +17,7 @@ from lm_eval_kprobe.cli import (
     new,
     prompts,
     report,
+    run,
     show,
     triples,
     tune,
@@ -32,7 +33,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 _COMMANDS_BY_JOB: dict[str, list[Callable[..., None]]] = {
-    "Rank models, and check a release": [report.report, check.check, compare.compare],
+    "Rank models, and check a release": [run.run, report.report, check.check, compare.compare],
     "See what a model is asked, and what it says": [
         show.show,
         ask.ask,

@@ -7,27 +7,32 @@ import typer
 from rich.filesize import decimal
 from rich.progress import track
 
-from lm_eval_kprobe.cli.output import console, table
+from lm_eval_kprobe.cli.output import console
 from lm_eval_kprobe.common import KprobeError, shipped_folder, suggestion
 from lm_eval_kprobe.data.cache import write_atomically
 from lm_eval_kprobe.data.sources import Source, download_folder, fetch, is_intact, locate, sources
 from lm_eval_kprobe.models import auxiliary
 
 _MODELS = "models"
+_COMMERCIAL_USE = {
+    True: "It allows commercial use.",
+    False: "It does NOT allow commercial use.",
+    None: "Whether commercial use is allowed is unknown.",
+}
 
 app = typer.Typer()
 
 
 @app.callback(invoke_without_command=True)
 def list_sources(context: typer.Context) -> None:
-    """List the published data with its licence and state, or fetch it."""
+    """List the published data, with its licences and the tasks that use it, or fetch it."""
     if context.invoked_subcommand:
         return
-    rows = [
-        (name, f"{source.content} ({source.credit})", source.licence, _size(source), _state(source))
-        for name, source in sources().items()
-    ]
-    console.print(table(["Source", "Content", "Licence", "Size", "State"], rows))
+    for name, source in sources().items():
+        console.print(f"{name}: {source.content} ({source.credit})", style="bold")
+        console.print(f"  Licence: {source.licence}. {_COMMERCIAL_USE[source.commercial]}")
+        console.print(f"  Used by: {', '.join(source.tasks)}")
+        console.print(f"  Files: {_size(source)}, {_state(source)}\n")
     console.print(f"Downloads go to {download_folder()}", soft_wrap=True)
 
 

@@ -3,13 +3,14 @@
 import hashlib
 import os
 import tomllib
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
 from tqdm.auto import tqdm
 
-from lm_eval_kprobe.common import KprobeError, log
+from lm_eval_kprobe.common import KprobeError, log, warn_once
 from lm_eval_kprobe.data.cache import cache_folder, locked, unwritable
 
 _CONNECT_SECONDS = 5
@@ -37,6 +38,10 @@ class Source:
     content: str
     credit: str
     licence: str
+    commercial: bool | None
+    """Whether the licence allows commercial use. None if the source states no licence."""
+    tasks: list[str]
+    """The names or globs of the shipped tasks that use it."""
     files: dict[str, PinnedFile]
 
 
@@ -46,7 +51,14 @@ def sources() -> dict[str, Source]:
     folder = Path(__file__).parent
     entries = tomllib.loads((folder / "sources.toml").read_text("utf-8"))
     registry = {
-        name: Source(entry["content"], entry["credit"], entry["licence"], files={})
+        name: Source(
+            content=entry["content"],
+            credit=entry["credit"],
+            licence=entry["licence"],
+            commercial=entry.get("commercial"),
+            tasks=entry["tasks"],
+            files={},
+        )
         for name, entry in entries.items()
     }
     for line in (folder / "checksums.txt").read_text("utf-8").splitlines():
@@ -60,6 +72,22 @@ def sources() -> dict[str, Source]:
         )
         registry[name].files[path] = PinnedFile(path, int(size), sha256, urls)
     return registry
+
+
+def warn_of_restricted_licences(inputs: Collection[str]) -> None:
+    """Say once which of a run's inputs are sources that a company may not be allowed to use."""
+    used = {name: source for name, source in sources().items() if name in inputs}
+    problems = {False: "may not be used commercially", None: "state no licence"}
+    found = [
+        f"sources that {problem} ({', '.join(names)})"
+        for commercial, problem in problems.items()
+        if (names := [name for name, source in used.items() if source.commercial is commercial])
+    ]
+    if found:
+        warn_once(
+            f"This run uses {' and '.join(found)}. `kprobe data` lists the licences. The suite "
+            "kprobe-core uses only data that allows commercial use."
+        )
 
 
 def source_of(path: str) -> str:

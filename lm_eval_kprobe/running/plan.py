@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any, cast
 
 from more_itertools import map_reduce
@@ -96,6 +97,11 @@ class Plan:
             items=digest(sorted(item.id for item in items or self.items)),
         )
         return canonical_signature(signature)
+
+    def cost(self, model: Model) -> int:
+        """Count the answers and sentences to score, as a rough measure of the work."""
+        items = chain(self.items, *self.training.values())
+        return max(1, sum(self.task.probe.cost(item, model) for item in items))
 
     def describe_cost(self, model: Model) -> str:
         """Say how many items are tested and how much work that is, for the log."""

@@ -6,6 +6,7 @@ from types import MappingProxyType
 from typing import Any
 
 from lm_eval_kprobe.common import KprobeError, log
+from lm_eval_kprobe.data.sources import warn_of_restricted_licences
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.generation import Decoding
 from lm_eval_kprobe.models.score_cache import ScoreCache
@@ -16,7 +17,7 @@ from lm_eval_kprobe.results.store import Result
 from lm_eval_kprobe.running.identity import fingerprint
 from lm_eval_kprobe.running.outcome_cache import Store
 from lm_eval_kprobe.running.plan import Plan
-from lm_eval_kprobe.running.task_run import Ranks, StoredFits, TaskRun
+from lm_eval_kprobe.running.task_run import Progress, Ranks, StoredFits, TaskRun
 
 OpenModel = Callable[[bool, bool, bool], Model]
 """Opens a model, given whether to use the harness's scorer, to chat, and only to generate."""
@@ -56,30 +57,40 @@ class Runner:
             plan, model, self._record(model, plan.task.probe), self._store, self._ranks, fits
         )
 
-    def run(self, plans: Sequence[Plan]) -> list[Result]:
-        """Run whole plans. If any of them cannot run, none does."""
+    def run(self, plans: Sequence[Plan], progress: Progress | None = None) -> list[Result]:
+        """Run whole plans. If any of them cannot run, none does.
+
+        With `progress`, the caller shows how the run goes, and the tasks show and log nothing.
+        """
         models = [self.check(plan) for plan in plans]
-        for plan, model in zip(plans, models, strict=True):
-            self._log_cost(plan, model)
+        warn_of_restricted_licences({name for plan in plans for name in plan.task.input_hashes})
+        costs = [plan.cost(model) for plan, model in zip(plans, models, strict=True) if progress]
+        if not progress:
+            for plan, model in zip(plans, models, strict=True):
+                self._log_cost(plan, model)
         caches, results = {model: ScoreCache() for model in models}, []
         for place, (plan, model) in enumerate(zip(plans, models, strict=True)):
             caches[model].takes_more &= model in models[place + 1 :]
-            results.append(self._run(plan, model, caches[model]))
+            run, sent_before = self.start(plan), model.requests_sent
+            if progress:
+                run.progress = partial(_scaled, progress, costs[place] / sum(costs))
+            with model.remembering(caches[model]):
+                run.score(plan.items)
+            results.append(run.result())
+            if not progress:
+                self._log_result(results[-1], model.requests_sent - sent_before)
         return results
 
-    def _run(self, plan: Plan, model: Model, score_cache: ScoreCache) -> Result:
-        run, sent_before = self.start(plan), model.requests_sent
-        with model.remembering(score_cache):
-            run.score(plan.items)
-        if sent := model.requests_sent - sent_before:
-            self._log(f"{plan.name} sent {sent:,} requests.")
-        if counts := (result := run.result()).record.counts:
+    def _log_result(self, result: Result, requests_sent: int) -> None:
+        """Log what a task sent and counted, and warn of what makes its result doubtful."""
+        if requests_sent:
+            self._log(f"{result.task} sent {requests_sent:,} requests.")
+        if counts := result.record.counts:
             listed = ", ".join(f"{reason} {count:,}" for reason, count in counts.items())
-            self._log(f"{plan.name} counted: {listed}")
+            self._log(f"{result.task} counted: {listed}")
         if self._ranks.rank == 0:
             for caution in cautions(result.record, result.outcomes):
-                log.warning("%s: %s", plan.name, caution)
-        return result
+                log.warning("%s: %s", result.task, caution)
 
     def _record(self, model: Model, probe: Probe[Any]) -> ModelRecord:
         """Describe the model for the results file, once for each way in which it is asked."""
@@ -104,6 +115,10 @@ class Runner:
     def _log(self, message: str) -> None:
         if self._ranks.rank == 0:
             log.info("%s", message)
+
+
+def _scaled(progress: Progress, share_of_run: float, share_of_task: float) -> None:
+    progress(share_of_run * share_of_task)
 
 
 def _already_open(model: Model, plain: bool, chat: bool, only_generates: bool) -> Model:

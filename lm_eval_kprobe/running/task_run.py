@@ -35,6 +35,8 @@ T = TypeVar("T")
 Items = Sequence[Item[Any]]
 StoredFits = Mapping[str, Mapping[str, Any]]
 """By part, as a task's record holds them."""
+Progress = Callable[[float], object]
+"""Is told each further share of the work as it gets done. The shares sum to 1."""
 
 # A kill loses the batch in hand, so with a cache a step has at least this many.
 _FEWEST_CACHED_BATCHES = 25
@@ -133,6 +135,8 @@ class TaskRun:
         self._asked: set[str] = set()
         self._notes: dict[str, str] = {}
         self._seconds = 0.0
+        self.progress: Progress | None = None
+        """If it is set, it takes the place of the task's own progress bar."""
 
     def fit(self) -> dict[str, Fit]:
         """Fit every part, and score nothing."""
@@ -169,8 +173,9 @@ class TaskRun:
         self._batch_size = self._probe.batch_size
         if self._is_cached:
             self._batch_size = max(1, min(self._batch_size, total // _FEWEST_CACHED_BATCHES))
-        hidden = self._ranks.rank > 0 or not total
-        with tqdm(total=total, desc=self.plan.name, unit="item", disable=hidden) as self._progress:
+        self._done, self._total = 0, total
+        hidden = self._ranks.rank > 0 or not total or self.progress is not None
+        with tqdm(total=total, desc=self.plan.name, unit="item", disable=hidden) as self._bar:
             self._fits |= {part: self._fit_part(part, own) for part, own in training.items()}
             mine = [outcome for own in share(sets) for outcome in self._score_linked(own)]
             for part, own in map_reduce(share(lone), self._probe.part).items():
@@ -179,6 +184,13 @@ class TaskRun:
         self._outcomes |= {outcome.id: outcome for outcome in self._ranks.gather(mine)}
         self._notes |= dict(self._ranks.gather(list(self._model.take_notes().items())))
         self._seconds += time.perf_counter() - started
+
+    def _advance(self, items: int) -> None:
+        """Show that so many more items are done."""
+        self._done += items
+        self._bar.update(items)
+        if self.progress and items:
+            self.progress(items / self._total)
 
     def _score_batch(self, fit: Fit, items: Items) -> list[Outcome]:
         return checked_outcomes(self._probe, items, self._probe.score(self._model, items, fit))
@@ -191,12 +203,12 @@ class TaskRun:
         if len(outcomes) < len(items):
             for outcome in (outcomes := self._score_batch(fit, items)):
                 section.put(outcome.id, outcome)
-        self._progress.update(len(items))
+        self._advance(len(items))
         return outcomes
 
     def _fit_part(self, part: str, training: Items) -> Fit:
         fits, measurements = self._cache.fits(part), self._cache.measurements(part)
-        done = self._progress.n + len(self._ranks.share(training))
+        done = self._done + len(self._ranks.share(training))
         # Each rank has its own cache. After a kill, only some of them may hold the fit.
         cached: list[Fit | None] = self._ranks.gather([fits.get(len(training))])
         if (fit := next((fit for fit in cached if fit is not None), None)) is None:
@@ -205,7 +217,7 @@ class TaskRun:
             fits.put(len(training), fit)
             for item in self._ranks.share(training):
                 measurements.discard(item.id)  # they can be far larger than all else in the cache
-        self._progress.update(done - self._progress.n)
+        self._advance(done - self._done)
         return fit
 
     def _measured(
@@ -224,12 +236,12 @@ class TaskRun:
         self, work: Callable[[Items], Sequence[T]], items: Items, section: CacheSection[T]
     ) -> list[T]:
         found = {item.id: value for item in items if (value := section.get(item.id)) is not None}
-        self._progress.update(len(found))
+        self._advance(len(found))
         for batch in chunked([item for item in items if item.id not in found], self._batch_size):
             for item, value in zip(batch, _naming_the_item(work, batch), strict=True):
                 found[item.id] = value
                 section.put(item.id, value)
-            self._progress.update(len(batch))
+            self._advance(len(batch))
         return [found[item.id] for item in items]
 
 

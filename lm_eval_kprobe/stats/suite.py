@@ -150,9 +150,6 @@ def _normalised(weights: Mapping[str, float]) -> TaskWeights:
     return {name: weight / sum(weights.values()) for name, weight in weights.items()}
 
 
-FAMILIES, INDEX = shipped_suites()[0].families, shipped_suites()[0].index
-
-
 @dataclass(frozen=True)
 class Skill:
     """One task's skill, with each item's part in it once it is floored."""

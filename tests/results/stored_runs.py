@@ -15,7 +15,7 @@ from lm_eval_kprobe.cli import main
 from lm_eval_kprobe.common import digest
 from lm_eval_kprobe.results.format import ModelRecord, Signature, TaskRecord, sample_doc
 from lm_eval_kprobe.stats.metrics import Metric, Outcome, estimate, with_skill
-from lm_eval_kprobe.stats.suite import INDEX, shipped_suite_of
+from lm_eval_kprobe.stats.suite import shipped_suite_of
 
 REAL_RUN = Path(__file__).parent / "run_v1"
 TIME = "2026-01-01T00-00-00.000000"
@@ -81,7 +81,7 @@ def suite_run(folder, right, *, without=(), **more_right):
             replace(outcome, question=f"{task} {outcome.question}")
             for outcome in facts(next((n for k, n in more_right.items() if k in task), right), 40)
         ]
-        for task in INDEX
+        for task in shipped_suite_of("kprobe_bear").index
         if task not in without
     }
     return write_run(folder, tasks, metrics=COIN, parameters=10**6 * right**2)

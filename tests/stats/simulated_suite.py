@@ -6,7 +6,10 @@ from scipy.stats import hmean, norm
 from lm_eval_kprobe.stats import standard
 from lm_eval_kprobe.stats.intervals import value_interval
 from lm_eval_kprobe.stats.metrics import Outcome, with_skill
-from lm_eval_kprobe.stats.suite import FAMILIES, INDEX, mean_interval, shipped_suite_of, task_skill
+from lm_eval_kprobe.stats.suite import mean_interval, shipped_suite_of, task_skill
+
+SUITE = shipped_suite_of("kprobe_bear")
+FAMILIES, INDEX = SUITE.families, SUITE.index
 
 # How common a relation's answers are, and how the model guesses when it does not know.
 GOLDS = np.array([0.4, 0.25, 0.15, 0.1, 0.06, 0.04])
@@ -99,10 +102,7 @@ def coverage(size, samples, seed=0):
         suite = draw(random, size)
         skills, truths = skills_of(suite), {task: truth for task, (*_, truth) in suite.items()}
         intervals = {task: value_interval(skill.estimate) for task, skill in skills.items()}
-        intervals |= {
-            name: mean_interval(mean)
-            for name, mean in shipped_suite_of("kprobe_bear").summary(skills).items()
-        }
+        intervals |= {name: mean_interval(mean) for name, mean in SUITE.summary(skills).items()}
         for name, weights in (FAMILIES | {"index": INDEX}).items():
             truths[name] = sum(weight * truths[task] for task, weight in weights.items())
         for name, (low, high) in intervals.items():

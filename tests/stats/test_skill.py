@@ -8,6 +8,7 @@ import pytest
 import simulated_suite
 from hypothesis import given
 from hypothesis import strategies as st
+from simulated_suite import FAMILIES, INDEX
 
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.stats import standard
@@ -22,8 +23,6 @@ from lm_eval_kprobe.stats.metrics import (
 )
 from lm_eval_kprobe.stats.paired import paired_difference
 from lm_eval_kprobe.stats.suite import (
-    FAMILIES,
-    INDEX,
     evenly,
     mean_interval,
     mean_skill,
