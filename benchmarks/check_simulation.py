@@ -17,6 +17,7 @@ from synthetic_suite import SUITE
 from lm_eval_kprobe.results.compare.evidence import LOGP_TOLERANCE, weigh_tables
 from lm_eval_kprobe.results.compare.policy import Rule
 from lm_eval_kprobe.results.compare.stages import (
+    USUAL_TOLERANCE,
     default_tolerance,
     items_to_fit_on,
     mixed_order,
@@ -25,6 +26,7 @@ from lm_eval_kprobe.results.compare.stages import (
 )
 from lm_eval_kprobe.stats.metrics import Metric, headline
 from lm_eval_kprobe.stats.reducers import Table
+from lm_eval_kprobe.stats.suite import shipped_suite_of
 
 DISAGREEMENT = 0.05
 LOGP = Metric("logp", range=(None, 0))
@@ -50,7 +52,8 @@ class SimulatedTask:
         items = [SimpleNamespace(id=str(i), group=str(g)) for i, g in enumerate(task.groups)]
         self.order = np.array([int(item.id) for item in mixed_order(items, self.metric, seed=0)])
         self.groups = task.groups[self.order]
-        self.tolerance = default_tolerance(task.name, self.metric, [item.group for item in items])
+        usual = shipped_suite_of(task.name).tolerances.get(task.name, USUAL_TOLERANCE)
+        self.tolerance = default_tolerance(usual, self.metric, [item.group for item in items])
         tolerances = {self.metric.name: self.tolerance, LOGP.name: LOGP_TOLERANCE}
         self.rules = {(name, None): Rule(tolerance=value) for name, value in tolerances.items()}
         self.stages = plan_stages(self.rules, len(items))

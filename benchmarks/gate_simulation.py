@@ -15,11 +15,13 @@ from lm_eval_kprobe.results.compare.gate import judge, overall
 from lm_eval_kprobe.results.compare.policy import Rule
 from lm_eval_kprobe.stats.metrics import headline
 from lm_eval_kprobe.stats.paired import paired_difference
+from lm_eval_kprobe.stats.sequential import Stage
 from lm_eval_kprobe.stats.significance import ALPHA
 
 DROP = 0.02
 GATED = {task: metric for task in SUITE if (metric := headline(task.metrics))}
 TREX = SUITE[0]
+ONCE = Stage(0, 0)
 
 
 def draw_evidence(random):
@@ -30,16 +32,20 @@ def draw_evidence(random):
         baseline, *candidates = (task.table(metric, values) for values in models)
         for drop, candidate in zip(evidence, candidates, strict=True):
             difference = paired_difference(metric.reducer, baseline, candidate)
-            evidence[drop][task] = Evidence(metric, Rule(), difference, difference.candidate)
+            evidence[drop][task] = Evidence(metric, Rule(), difference, difference.candidate, ONCE)
     return evidence
+
+
+def judged(evidence):
+    return judge({"suite": list(evidence.values())})["suite"]
 
 
 def simulate(suites, seed):
     random, events, covered = np.random.default_rng(seed), Counter(), Counter()
     for _ in range(suites):
         evidence = draw_evidence(random)
-        equal = judge(list(evidence[0.0].values()))
-        only_trex_worse = judge(list((evidence[0.0] | {TREX: evidence[DROP][TREX]}).values()))
+        equal = judged(evidence[0.0])
+        only_trex_worse = judged(evidence[0.0] | {TREX: evidence[DROP][TREX]})
         events["equal models: the gate fails"] += overall(equal) == "fail"
         events["equal models: told apart, either way"] += any(f.p_holm <= ALPHA for f in equal)
         events[f"T-REx alone drops by {DROP}: it fails"] += only_trex_worse[0].verdict == "fail"

@@ -1,12 +1,10 @@
 """`kprobe check`: from two models to a verdict, on no more items than it takes."""
 
 import os
-import sqlite3
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, redirect_stdout
+from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -16,9 +14,6 @@ from lm_eval_kprobe.common import KprobeError, digest
 from lm_eval_kprobe.data.cache import cache_folder, unwritable
 from lm_eval_kprobe.results.compare.policy import chosen_policy
 from lm_eval_kprobe.results.store import Run, read_run
-
-if TYPE_CHECKING:
-    from lm_eval_kprobe.running.outcome_cache import Store
 
 _MODEL = "[BACKEND:]NAME[,KEY=VALUE...]"
 _MODEL_FILES = ("config.json", "adapter_config.json")
@@ -49,33 +44,35 @@ def check(
     Exits with 0 (pass), 1 (worse), 2 (cannot be compared) or 3 (inconclusive).
     """
     rules, run_options = chosen_policy(policy, tolerance), parse_options(options)
-    stored = read_run(Path(baseline)) if _is_run(baseline) else None
-    if _is_run(candidate):
+    stored = read_run(Path(baseline)) if _is_stored_run(baseline) else None
+    if _is_stored_run(candidate):
         raise KprobeError(
             f"{candidate} is a run. Name a model, or use `kprobe compare` on two runs."
         )
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise KprobeError("A check is one process. To use several GPUs, add parallelize=True.")
     if output:
-        _prepare(output, stored)
+        _prepare_output(output, stored)
 
     unfinished = cache_folder() / f"check-{digest([baseline, candidate, model_args])}.db"
     # Backends print as they load, and standard output is the verdict's.
     with redirect_stdout(sys.stderr), ExitStack() as stores:
-        shared = stores.enter_context(_remembered(cache_folder() / "checks.db"))
         from lm_eval_kprobe.harness.adapters import runner_for
         from lm_eval_kprobe.harness.catalog import find_tasks, shipped_tasks
         from lm_eval_kprobe.harness.loading import NamedModel
         from lm_eval_kprobe.running.check.sides import ModelSide, StoredSide
         from lm_eval_kprobe.running.check.staged import StagedCheck
+        from lm_eval_kprobe.running.outcome_cache import open_store
         from lm_eval_kprobe.running.plan import LoadedTask
+
+        shared = stores.enter_context(open_store(cache_folder() / "checks.db"))
 
         def side(role: str, text: str) -> ModelSide:
             model, store = NamedModel.parse(text, model_args), shared
-            # Known only by a few answers, it could be taken for the baseline or for the last
-            # candidate, and pass on their answers. So it has a store that ends with the check.
+            # A served candidate is known only by a few answers, so it could be taken for another
+            # model and pass on that one's outcomes. So its cache ends with the check.
             if role == "candidate" and not model.is_local:
-                store = stores.enter_context(_remembered(unfinished))
+                store = stores.enter_context(open_store(unfinished))
             return ModelSide(role, lambda: runner_for(model.load(), store))
 
         before = StoredSide(stored) if stored else side("baseline", baseline)
@@ -83,14 +80,14 @@ def check(
         names = patterns(tasks) if tasks else list(stored.tasks) if stored else ["kprobe_*"]
         definitions = find_tasks(names, run_options)
         known = [*shipped_tasks(), *(stored.tasks if stored else ())]
-        rules = rules.narrowed([definition.name for definition in definitions], known)
+        rules = rules.for_tasks([definition.name for definition in definitions], known)
         staged = StagedCheck(before, after, list(map(LoadedTask, definitions)), rules, seed)
         comparison = staged.run(examples, output)
     unfinished.unlink(missing_ok=True)
     announce(comparison, output_format)
 
 
-def _is_run(text: str) -> bool:
+def _is_stored_run(text: str) -> bool:
     path = Path(text)
     if not (os.path.lexists(text) and path.is_dir()):
         return path.suffix in (".json", ".jsonl") and "=" not in text
@@ -98,8 +95,8 @@ def _is_run(text: str) -> bool:
     return not is_model and any(path.rglob("*_????-??-??T*.json"))
 
 
-def _prepare(output: Path, stored: Run | None) -> None:
-    """Find out before the work whether its runs can be left there."""
+def _prepare_output(output: Path, stored: Run | None) -> None:
+    """Create the output folder now, so that a bad one is refused before any scoring."""
     folders = [output / "baseline", output / "candidate"]
     if stored and any(stored.file.resolve().is_relative_to(f.resolve()) for f in folders):
         raise KprobeError(
@@ -109,22 +106,3 @@ def _prepare(output: Path, stored: Run | None) -> None:
         output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise unwritable(output, error) from error
-
-
-@contextmanager
-def _remembered(path: Path) -> Iterator["Store"]:
-    """Open what was scored, so that a check resumes, and the next one reuses its baseline."""
-    from sqlitedict import SqliteDict
-
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # SqliteDict would meet a damaged file in a thread, which prints a traceback.
-        with closing(sqlite3.connect(path)) as connection:
-            connection.execute("PRAGMA schema_version")
-        store = SqliteDict(str(path), autocommit=True)
-    except (OSError, sqlite3.Error) as error:
-        raise KprobeError(
-            f"Cannot use {path} ({error}). Delete it, or set KPROBE_CACHE to a writable folder."
-        ) from error
-    with store:
-        yield store

@@ -71,7 +71,7 @@ def announce(comparison: Comparison, output_format: str) -> NoReturn:
 
 
 def _for_terminal(comparison: Comparison) -> str:
-    """Put the verdict last, where a terminal and a CI log show it."""
+    """Render the comparison as text, with the verdict last, where a terminal and a log show it."""
     # A log has no width, and the 80 columns that Rich assumes would fold the tables.
     console = Console(width=None if sys.stdout.isatty() else _LOG_WIDTH)
     with console.capture() as captured:

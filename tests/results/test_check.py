@@ -143,6 +143,7 @@ def test_a_stored_run_stands_in_for_the_baseline(check, folders, loads, tmp_path
     options = own_facts(folders)
     result = evaluate(str(folders / "old"), "kprobe_lama_manual", limit=500, options=options)
     result.save(stored := tmp_path / "stored")
+    loads.clear()
     found = kprobe(
         "check", stored, folders / "copy", "--options", json.dumps(options), "-o", tmp_path
     )

@@ -88,17 +88,17 @@ def test_the_order_depends_on_the_seed_and_not_on_the_file():
 
 
 @pytest.mark.parametrize(
-    ("task", "relations", "tolerance"),
+    ("usual", "relations", "tolerance"),
     [
-        ("kprobe_lama_manual", [""] * 34039, 0.02),
-        ("kprobe_lama_manual", [""] * 1000, 0.05),
-        ("mine", [""] * 34039, 0.03),
-        ("mine", ["large"] * 34039 + ["small"] * 25, 0.14),
-        ("mine", [""] * 4, 0.2),
+        (0.02, [""] * 34039, 0.02),
+        (0.02, [""] * 1000, 0.05),
+        (0.03, [""] * 34039, 0.03),
+        (0.03, ["large"] * 34039 + ["small"] * 25, 0.14),
+        (0.03, [""] * 4, 0.2),
     ],
 )
-def test_the_default_tolerance_widens_on_few_items_but_not_without_end(task, relations, tolerance):
-    assert default_tolerance(task, BY_RELATION, relations) == tolerance
+def test_the_default_tolerance_widens_on_few_items_up_to_a_limit(usual, relations, tolerance):
+    assert default_tolerance(usual, BY_RELATION, relations) == tolerance
 
 
 def test_the_simulated_suite_is_checked_rightly_and_cheaply(monkeypatch):

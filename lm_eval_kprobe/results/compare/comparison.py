@@ -1,12 +1,14 @@
 """Compares a candidate's run with a baseline's, item by item."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from itertools import chain, islice
+from dataclasses import dataclass
+from itertools import chain
+from typing import Self
 
 from lm_eval_kprobe.common import KprobeError, suggestion
 from lm_eval_kprobe.results.compare.evidence import (
     TaskOutcomes,
+    TaskPair,
     metrics_of,
     weigh_task,
     with_logp_gate,
@@ -14,14 +16,12 @@ from lm_eval_kprobe.results.compare.evidence import (
 from lm_eval_kprobe.results.compare.explanation import (
     Causes,
     Changes,
-    find_causes,
-    find_changes,
-    merged,
-    scored_pairs,
+    explain_task,
+    merge_caveats,
     task_caveats,
 )
 from lm_eval_kprobe.results.compare.gate import Finding, Verdict, judge, overall
-from lm_eval_kprobe.results.compare.policy import Gateable, Policy, TaskRules
+from lm_eval_kprobe.results.compare.policy import Gateable, Policy
 from lm_eval_kprobe.results.matching import matching_tasks, require_equal_signatures
 from lm_eval_kprobe.results.notes import data_notes
 from lm_eval_kprobe.results.store import Run
@@ -31,13 +31,21 @@ from lm_eval_kprobe.stats.sequential import Stage
 
 @dataclass(frozen=True)
 class Side:
+    """Names the baseline or the candidate, and its results file."""
+
     model: str
     kind: str
     file: str
 
+    @classmethod
+    def of(cls, run: Run, name: str = "") -> Self:
+        return cls(name or run.model.name, run.model.kind, str(run.file))
+
 
 @dataclass(frozen=True)
 class TaskComparison:
+    """One task's findings, and what changed among its items."""
+
     task: str
     items_scored: int
     items_total: int
@@ -54,24 +62,13 @@ class TaskComparison:
 
 @dataclass(frozen=True)
 class Comparison:
-    """The fields, here and below, are those of the JSON output."""
+    """The verdict on a candidate, with its evidence. The fields are those of the JSON output."""
 
     verdict: Verdict
     baseline: Side
     candidate: Side
     notes: list[str]
     tasks: list[TaskComparison]
-
-
-@dataclass(frozen=True)
-class TaskPair:
-    """One task's two sides, and what is asked of them."""
-
-    task: str
-    before: TaskOutcomes
-    after: TaskOutcomes
-    rules: TaskRules
-    stage: Stage
 
 
 def compare_runs(
@@ -84,25 +81,23 @@ def compare_runs(
             f"The candidate lacks tasks that the baseline has: {', '.join(lacking)}. "
             "Run them too, or choose the tasks to compare with --tasks."
         )
-    require_equal_signatures([baseline, candidate], tasks)
-    rules = policy.rules(
-        {
-            task: Gateable(metrics_of(record, candidate.tasks.get(task, record)), record.groups)
-            for task, record in baseline.tasks.items()
-        }
-    )
+    require_equal_signatures(runs := [baseline, candidate], tasks)
+    gateable = {
+        task: Gateable(metrics_of(record, candidate.tasks.get(task, record)), record.groups)
+        for task, record in baseline.tasks.items()
+    }
+    rules = policy.rules(gateable)
 
-    def match(task: str) -> TaskPair:
-        before, after = _answered(baseline, task), _answered(candidate, task)
-        return TaskPair(
-            task, before, after, with_logp_gate(rules[task], before, after), _once(before)
-        )
+    def paired(task: str) -> TaskPair:
+        before, after = (TaskOutcomes(r.tasks[task], r.outcomes(task)) for r in runs)
+        whole = Stage(len(before.outcomes), len(before.outcomes))
+        return TaskPair(task, before, after, with_logp_gate(rules[task], before, after), whole)
 
     notes = same_model_notes(baseline, candidate)
     if left_out := sorted((baseline.tasks | candidate.tasks).keys() - set(tasks)):
         notes.append(f"Not compared: {', '.join(left_out)}.")
     notes += data_notes(candidate, tasks)
-    return conclude(side(baseline), side(candidate), map(match, tasks), examples, notes)
+    return conclude(Side.of(baseline), Side.of(candidate), map(paired, tasks), examples, notes)
 
 
 def compare_tasks(
@@ -111,77 +106,58 @@ def compare_tasks(
     """Compare two tasks that ask the same questions, such as two editors on the same cases."""
     if len(pair) != 2:
         raise KprobeError("--pair takes two tasks with a comma between, the baseline's first.")
-    for run, task in zip((baseline, candidate), pair, strict=True):
+    sides = list(zip((baseline, candidate), pair, strict=True))
+    for run, task in sides:
         if task not in run.tasks:
             raise KprobeError(f"{run.file} has no task {task!r}. {suggestion(task, run.tasks)}")
     first, second = pair
-    before, after = _answered(baseline, first), _answered(candidate, second)
+    before, after = (TaskOutcomes(run.tasks[task], run.outcomes(task)) for run, task in sides)
     if len({tuple((o.id, o.question) for o in s.outcomes) for s in (before, after)}) > 1:
         raise KprobeError(
             f"{first} ({len(before.outcomes):,} items) and {second} ({len(after.outcomes):,}) did "
             "not ask the same questions. Run both on the same data, with the same --limit."
         )
-    shared = [metric for metric in before.record.metrics if after.has(metric.name)]
+    shared = [metric for metric in before.record.metrics if after.has_metric(metric.name)]
     rules = policy.rules({second: Gateable(shared, before.record.groups)})[second]
     notes = data_notes(candidate, [second])
     if [o.gold for o in before.outcomes] != [o.gold for o in after.outcomes]:
         notes.append("The two tasks take different answers for the right ones.")
-    sides = [
-        replace(side(run), model=f"{run.model.name} on {task}")
-        for run, task in zip((baseline, candidate), pair, strict=True)
-    ]
-    match = TaskPair(second, before, after, rules, _once(before))
-    return conclude(sides[0], sides[1], [match], examples, notes)
+    old, new = (Side.of(run, f"{run.model.name} on {task}") for run, task in sides)
+    whole = Stage(len(before.outcomes), len(before.outcomes))
+    return conclude(old, new, [TaskPair(second, before, after, rules, whole)], examples, notes)
 
 
 def conclude(
-    baseline: Side,
-    candidate: Side,
-    matches: Iterable[TaskPair],
-    examples: int,
-    notes: Sequence[str],
+    baseline: Side, candidate: Side, pairs: Iterable[TaskPair], examples: int, notes: Sequence[str]
 ) -> Comparison:
-    """Judge and explain all tasks. Only one task's outcomes are needed at a time."""
-    evidence, caveats, unjudged = {}, {}, []
-    for match in matches:
-        task, before, after, stage = match.task, match.before, match.after, match.stage
-        evidence[task] = list(weigh_task(task, before, after, match.rules, stage))
-        caveats[task] = list(task_caveats(before, after, evidence[task]))
-        metrics = [found.metric for found in evidence[task]]
-        metric = headline(metrics) or metrics[0]
-        pairs = scored_pairs(metric, before.outcomes, after.outcomes)
-        changes = find_changes(metric, pairs, examples)
-        causes = find_causes(metric, pairs, changes.relations)
-        unjudged.append(TaskComparison(task, stage.items, stage.total, [], [], changes, causes))
-    findings = judge(list(chain(*evidence.values())))
-    in_turn = iter(findings)
-    compared = [_judged(task, list(islice(in_turn, len(evidence[task.task])))) for task in unjudged]
-    return Comparison(overall(findings), baseline, candidate, [*merged(caveats), *notes], compared)
-
-
-def side(run: Run) -> Side:
-    return Side(run.model.name, run.model.kind, str(run.file))
+    """Judge and explain all tasks. Only one task's outcomes are in memory at a time."""
+    evidence, caveats, explained = {}, {}, {}
+    for pair in pairs:
+        evidence[pair.task] = own = list(weigh_task(pair))
+        caveats[pair.task] = list(task_caveats(pair.before, pair.after, own))
+        metric = headline([found.metric for found in own]) or own[0].metric
+        explained[pair.task] = pair.stage, *explain_task(metric, pair, examples)
+    findings = judge(evidence)
+    tasks = [
+        TaskComparison(
+            task=task,
+            items_scored=stage.items,
+            items_total=stage.total,
+            metrics=[f for f in findings[task] if f.relation is None],
+            gated_relations=[f for f in findings[task] if f.relation is not None],
+            changes=changes,
+            causes=causes,
+        )
+        for task, (stage, changes, causes) in explained.items()
+    ]
+    verdict = overall(chain(*findings.values()))
+    return Comparison(verdict, baseline, candidate, [*merge_caveats(caveats), *notes], tasks)
 
 
 def same_model_notes(baseline: Run, candidate: Run) -> list[str]:
+    """Return a warning if both runs seem to come from one model."""
     if baseline.tasks == candidate.tasks:
         return ["The baseline and the candidate are the same run."]
     if baseline.model.fingerprint and baseline.model.fingerprint == candidate.model.fingerprint:
         return ["The baseline and the candidate have one fingerprint: they seem to be one model."]
     return []
-
-
-def _answered(run: Run, task: str) -> TaskOutcomes:
-    return TaskOutcomes(run.tasks[task], run.outcomes(task))
-
-
-def _once(answered: TaskOutcomes) -> Stage:
-    return Stage(len(answered.outcomes), len(answered.outcomes))
-
-
-def _judged(task: TaskComparison, findings: Sequence[Finding]) -> TaskComparison:
-    return replace(
-        task,
-        metrics=[finding for finding in findings if finding.relation is None],
-        gated_relations=[finding for finding in findings if finding.relation is not None],
-    )

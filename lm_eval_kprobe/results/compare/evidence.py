@@ -1,11 +1,13 @@
-"""Sets two runs' outcomes of one task side by side, and measures what each rule asks about."""
+"""Pairs two runs' outcomes of one task, and measures the difference that each rule is about."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
+from more_itertools import unique_everseen
 
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.results.compare.policy import Rule, TaskRules, with_tolerance
@@ -18,8 +20,7 @@ from lm_eval_kprobe.stats.sequential import Stage
 
 LOGP = "logp"
 LOGP_TOLERANCE = 0.7
-"""In nats: the right answers may keep half their probability."""
-_ONLY_STAGE = Stage(0, 0)
+"""In nats: the right answers may lose half of their probability."""
 
 
 class UnsureRule(Rule):
@@ -28,12 +29,12 @@ class UnsureRule(Rule):
 
 @dataclass(frozen=True)
 class TaskOutcomes:
-    """What one run has of one task."""
+    """One run's record and outcomes of one task, with the outcomes sorted by id."""
 
     record: TaskRecord
     outcomes: Sequence[Outcome]
 
-    def has(self, metric: str) -> bool:
+    def has_metric(self, metric: str) -> bool:
         return any(declared.name == metric for declared in self.record.metrics)
 
     @cached_property
@@ -43,22 +44,35 @@ class TaskOutcomes:
 
 
 @dataclass(frozen=True)
+class TaskPair:
+    """One task's outcomes under the baseline and the candidate, and the rules that judge them."""
+
+    task: str
+    before: TaskOutcomes
+    after: TaskOutcomes
+    rules: TaskRules
+    stage: Stage
+
+
+@dataclass(frozen=True)
 class Evidence:
+    """The measured difference in one metric, with all else that its verdict depends on."""
+
     metric: Metric
     rule: Rule
     difference: Difference
-    own_value: float
+    candidate_value: float
     """The candidate's value on all its items, paired or not. Floors and ceilings hold for it."""
-    own_reach: tuple[float, float] | None = None
+    stage: Stage
+    candidate_interval: tuple[float, float] | None = None
     """Where that value may yet end up, if there are more items to come."""
     relation: str | None = None
     obstacle: str | None = None
     """Why this metric cannot pass, whatever its values."""
     losable: float = math.inf
-    """The items on which the baseline has anything to lose."""
+    """The number of items on which the baseline has anything to lose."""
     rewards_guessing: bool = False
     """Whether a model that knows nothing could match the baseline here."""
-    stage: Stage = _ONLY_STAGE
 
     @property
     def is_tested(self) -> bool:
@@ -67,7 +81,7 @@ class Evidence:
         return is_headline or self.rule.tolerance is not None
 
     @property
-    def has_limit(self) -> bool:
+    def has_floor_or_ceiling(self) -> bool:
         return self.rule.floor is not None or self.rule.ceiling is not None
 
     @property
@@ -81,15 +95,12 @@ class Evidence:
 
 def metrics_of(*records: TaskRecord) -> list[Metric]:
     """Return the metrics that any of the records has, each as the first declares it."""
-    metrics: dict[str, Metric] = {}
-    for record in records:
-        for metric in record.metrics:
-            metrics.setdefault(metric.name, metric)
-    return list(metrics.values())
+    metrics = chain.from_iterable(record.metrics for record in records)
+    return list(unique_everseen(metrics, key=lambda metric: metric.name))
 
 
 def share_a_tokenizer(before: TaskRecord, after: TaskRecord) -> bool | None:
-    """Return None where a run does not say which tokenizer it had."""
+    """Tell whether two runs had the same tokenizer, or return None if one does not record it."""
     first, second = (record.model.settings.get("tokenizer") for record in (before, after))
     return first == second if first and second else None
 
@@ -97,24 +108,23 @@ def share_a_tokenizer(before: TaskRecord, after: TaskRecord) -> bool | None:
 def with_logp_gate(rules: TaskRules, before: TaskOutcomes, after: TaskOutcomes) -> TaskRules:
     """Give `logp` its default tolerance, where it may be compared and the policy sets none."""
     shared = share_a_tokenizer(before.record, after.record)
-    if shared is False or not (before.has(LOGP) and after.has(LOGP)):
+    if shared is False or not (before.has_metric(LOGP) and after.has_metric(LOGP)):
         return rules
     if shared is None and rules[LOGP, None] == Rule():
         return rules | {(LOGP, None): UnsureRule(tolerance=LOGP_TOLERANCE)}
     return with_tolerance(rules, LOGP, LOGP_TOLERANCE)
 
 
-def weigh_task(
-    task: str, before: TaskOutcomes, after: TaskOutcomes, rules: TaskRules, stage: Stage
-) -> Iterator[Evidence]:
+def weigh_task(pair: TaskPair) -> Iterator[Evidence]:
     """Yield the evidence on each metric that the runs share, and on each that has a rule."""
+    before, after, stage = pair.before, pair.after, pair.stage
     metrics = {metric.name: metric for metric in metrics_of(before.record, after.record)}
-    for (name, relation), rule in rules.items():
+    for (name, relation), rule in pair.rules.items():
         metric = metrics[name]
         if obstacle := _why_incomparable(name, before, after):
             if rule != Rule():
-                nothing = Difference(0, 0)
-                yield Evidence(metric, rule, nothing, math.nan, None, relation, obstacle)
+                unmeasured = Evidence(metric, rule, Difference(0, 0), math.nan, stage)
+                yield replace(unmeasured, relation=relation, obstacle=obstacle)
             continue
         sides = [
             [outcome for outcome in side.outcomes if relation in (None, outcome.group)]
@@ -125,10 +135,10 @@ def weigh_task(
         difference = evidence.difference
         if metric.headline and not relation and difference.unpaired and not difference.paired:
             raise KprobeError(
-                f"{task} cannot be compared: too few items have {name} in both runs. The "
+                f"{pair.task} cannot be compared: too few items have {name} in both runs. The "
                 "'counts' in the results files say why. Choose the other tasks with --tasks."
             )
-        if metric.headline and _differ(before, after):
+        if metric.headline and _any_answer_differs(before, after):
             evidence = replace(evidence, rewards_guessing=before.is_at_chance)
         yield evidence
 
@@ -136,15 +146,17 @@ def weigh_task(
 def weigh(
     metric: Metric, rule: Rule, before: Sequence[Outcome], after: Sequence[Outcome], stage: Stage
 ) -> Evidence:
+    """Measure one metric's difference between two lists of outcomes of the same items."""
     evidence = weigh_tables(metric, rule, tabulate(metric, before), tabulate(metric, after), stage)
-    if not evidence.has_limit:
+    if not evidence.has_floor_or_ceiling:
         return evidence
     own = estimate(metric, after)
-    reach = value_interval(own, alpha=stage.alpha) if stage.items < stage.total else None
-    return replace(evidence, own_value=own.value, own_reach=reach)
+    interval = value_interval(own, alpha=stage.alpha) if stage.items < stage.total else None
+    return replace(evidence, candidate_value=own.value, candidate_interval=interval)
 
 
 def weigh_tables(metric: Metric, rule: Rule, before: Table, after: Table, stage: Stage) -> Evidence:
+    """Measure one metric's difference between two tables of values of the same items."""
     difference = paired_difference(metric.reducer, before, after, alpha=stage.alpha)
     scored_before, scored_after = (~np.isnan(table.values) for table in (before, after))
     unscored = (scored_before & ~scored_after).any(axis=1).sum()
@@ -154,20 +166,20 @@ def weigh_tables(metric: Metric, rule: Rule, before: Table, after: Table, stage:
         rule,
         difference,
         difference.candidate,
+        stage,
         obstacle=f"{unscored:,} of the baseline's items were not scored" if unscored else None,
         losable=int((scored_before & scored_after & (before.values != worst)).any(axis=1).sum()),
-        stage=stage,
     )
 
 
-def _differ(before: TaskOutcomes, after: TaskOutcomes) -> bool:
+def _any_answer_differs(before: TaskOutcomes, after: TaskOutcomes) -> bool:
     pairs = zip(before.outcomes, after.outcomes, strict=True)
     return any(first.prediction != second.prediction for first, second in pairs)
 
 
 def _why_incomparable(metric: str, before: TaskOutcomes, after: TaskOutcomes) -> str | None:
     for role, side in (("baseline", before), ("candidate", after)):
-        if not side.has(metric):
+        if not side.has_metric(metric):
             return f"the {role}'s run has no {metric}; repeat that run"
     if metric == LOGP and share_a_tokenizer(before.record, after.record) is False:
         return "the models have different tokenizers"

@@ -1,9 +1,10 @@
 """Explains a comparison: where the results moved, why, and what else differs between the runs."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from statistics import fmean
 
 import numpy as np
@@ -14,6 +15,7 @@ from lm_eval_kprobe.results.compare.evidence import (
     LOGP,
     Evidence,
     TaskOutcomes,
+    TaskPair,
     UnsureRule,
     share_a_tokenizer,
 )
@@ -21,11 +23,9 @@ from lm_eval_kprobe.results.compare.gate import LARGE_DROP, ROUNDING
 from lm_eval_kprobe.stats.metrics import Metric, Outcome, applies_to, estimate
 from lm_eval_kprobe.stats.significance import ALPHA, sign_flip_p
 
-OutcomePair = tuple[Outcome, Outcome]
+_OutcomePair = tuple[Outcome, Outcome]
 """The baseline's outcome of an item, and the candidate's."""
-
 _LARGE_RISE = 0.2
-
 _DROPPED = "demonstrations_dropped"
 _SETTING_NAMES = {"bos": "BOS", _DROPPED: "demonstrations dropped"}
 
@@ -56,7 +56,7 @@ class ItemChange:
 
 @dataclass(frozen=True)
 class Changes:
-    """The fields are those of the JSON output."""
+    """The relations and items that moved. The fields are those of the JSON output."""
 
     metric: str
     relations: list[RelationChange]
@@ -65,57 +65,6 @@ class Changes:
     gained: int
     lost_examples: list[ItemChange]
     gained_examples: list[ItemChange]
-
-
-def credit(metric: Metric, outcome: Outcome) -> float:
-    """Return one item's own score, by which it counts as lost, gained or wrong."""
-    if metric.reducer in ("auc", "f1"):
-        # These have no value for a single item, but its verdict is right or wrong.
-        return float(outcome.prediction == outcome.gold)
-    return fmean(outcome.values[name] for name in metric.columns if name in outcome.values)
-
-
-def scored_pairs(
-    metric: Metric, baseline: Sequence[Outcome], candidate: Sequence[Outcome]
-) -> list[OutcomePair]:
-    return [
-        (before, after)
-        for before, after in zip(baseline, candidate, strict=True)
-        if applies_to(metric, before) and applies_to(metric, after)
-    ]
-
-
-def find_changes(metric: Metric, pairs: Sequence[OutcomePair], examples: int) -> Changes:
-    direction = 1 if metric.higher_is_better else -1
-
-    def gain(item: ItemChange) -> float:
-        return direction * (item.candidate.credit - item.baseline.credit)
-
-    items = (_item_change(metric, *pair) for pair in pairs if pair[0].values != pair[1].values)
-    # Among equal changes, hash order gives a fair sample and not the start of the alphabet.
-    moved = sorted(hash_order(items, lambda item: item.id), key=lambda item: -abs(gain(item)))
-    lost = [item for item in moved if gain(item) < 0]
-    gained = [item for item in moved if gain(item) > 0]
-    relations = _relation_changes(metric, pairs)
-    return Changes(
-        metric.name, relations, len(lost), len(gained), lost[:examples], gained[:examples]
-    )
-
-
-def _item_change(metric: Metric, before: Outcome, after: Outcome) -> ItemChange:
-    answers = (
-        GradedAnswer(outcome.prediction, credit(metric, outcome)) for outcome in (before, after)
-    )
-    return ItemChange(before.id, before.question, before.gold, *answers)
-
-
-def _relation_changes(metric: Metric, pairs: Sequence[OutcomePair]) -> list[RelationChange]:
-    changes = []
-    for relation, members in map_reduce(pairs, lambda pair: pair[0].group).items():
-        before, after = (estimate(metric, side).value for side in zip(*members, strict=True))
-        if relation and not math.isnan(after - before) and not math.isclose(before, after):
-            changes.append(RelationChange(relation, len(members), before, after, after - before))
-    return sorted(changes, key=lambda change: (-abs(change.difference), -change.paired))
 
 
 @dataclass(frozen=True)
@@ -132,7 +81,7 @@ class Takeover:
 
 @dataclass(frozen=True)
 class Causes:
-    """The fields are those of the JSON output."""
+    """Patterns that may explain a drop. The fields are those of the JSON output."""
 
     answers_changed: float
     """The share of the paired items."""
@@ -141,52 +90,93 @@ class Causes:
     """Relations that lost at least half of their score."""
 
 
-def find_causes(
-    metric: Metric, pairs: Sequence[OutcomePair], moved: Sequence[RelationChange]
-) -> Causes:
+def credit(metric: Metric, outcome: Outcome) -> float:
+    """Return one item's own score, by which it counts as lost, gained or wrong."""
+    if metric.reducer in ("auc", "f1"):
+        # These have no value for a single item, but its verdict is right or wrong.
+        return float(outcome.prediction == outcome.gold)
+    return fmean(outcome.values[name] for name in metric.columns if name in outcome.values)
+
+
+def explain_task(metric: Metric, task: TaskPair, examples: int) -> tuple[Changes, Causes]:
+    """Find the items and relations that moved in a metric, and the patterns among them."""
+    pairs = [
+        (before, after)
+        for before, after in zip(task.before.outcomes, task.after.outcomes, strict=True)
+        if applies_to(metric, before) and applies_to(metric, after)
+    ]
     by_relation = map_reduce(pairs, lambda pair: pair[0].group)
+    moved = _relation_changes(metric, by_relation)
+    lost, gained = _lost_and_gained(metric, pairs)
     changed = sum(before.prediction != after.prediction for before, after in pairs)
-    takeovers = [found for group in by_relation.items() if (found := _takeover(*group))]
-    return Causes(
-        changed / len(pairs) if pairs else np.nan,
-        sorted(takeovers, key=lambda t: (t.baseline - t.candidate, t.relation)),
-        [
-            change
-            for change in moved
-            if _has_collapsed(metric, change, by_relation[change.relation])
-        ],
+    takeovers = [found for group in by_relation.items() if (found := _find_takeover(*group))]
+    return (
+        Changes(metric.name, moved, len(lost), len(gained), lost[:examples], gained[:examples]),
+        Causes(
+            answers_changed=changed / len(pairs) if pairs else math.nan,
+            takeovers=sorted(takeovers, key=lambda t: (t.baseline - t.candidate, t.relation)),
+            collapsed=[c for c in moved if _has_collapsed(metric, c, by_relation[c.relation])],
+        ),
     )
 
 
-def _takeover(relation: str, pairs: Sequence[OutcomePair]) -> Takeover | None:
+def _lost_and_gained(
+    metric: Metric, pairs: Sequence[_OutcomePair]
+) -> tuple[list[ItemChange], list[ItemChange]]:
+    """Return the items that got worse and those that got better, the largest change first."""
+    direction = 1 if metric.higher_is_better else -1
+
+    def gain(item: ItemChange) -> float:
+        return direction * (item.candidate.credit - item.baseline.credit)
+
+    items = (_item_change(metric, *pair) for pair in pairs if pair[0].values != pair[1].values)
+    # Among equal changes, hash order gives a fair sample and not the start of the alphabet.
+    moved = sorted(hash_order(items, lambda item: item.id), key=lambda item: -abs(gain(item)))
+    return [item for item in moved if gain(item) < 0], [item for item in moved if gain(item) > 0]
+
+
+def _item_change(metric: Metric, before: Outcome, after: Outcome) -> ItemChange:
+    answers = (
+        GradedAnswer(outcome.prediction, credit(metric, outcome)) for outcome in (before, after)
+    )
+    return ItemChange(before.id, before.question, before.gold, *answers)
+
+
+def _relation_changes(
+    metric: Metric, by_relation: Mapping[str, Sequence[_OutcomePair]]
+) -> list[RelationChange]:
+    changes = []
+    for relation, members in by_relation.items():
+        before, after = (estimate(metric, side).value for side in zip(*members, strict=True))
+        if relation and not math.isnan(after - before) and not math.isclose(before, after):
+            changes.append(RelationChange(relation, len(members), before, after, after - before))
+    return sorted(changes, key=lambda change: (-abs(change.difference), -change.paired))
+
+
+def _find_takeover(relation: str, pairs: Sequence[_OutcomePair]) -> Takeover | None:
     ((answer, now),) = Counter(after.prediction for _, after in pairs).most_common(1)
     gains = [
         (after.prediction == answer) - (before.prediction == answer) for before, after in pairs
     ]
-    if 2 * now > len(pairs) and sum(gains) >= _LARGE_RISE * len(pairs) and _is_no_accident(gains):
+    if 2 * now > len(pairs) and sum(gains) >= _LARGE_RISE * len(pairs) and _is_significant(gains):
         return Takeover(relation, answer, now - sum(gains), now, len(pairs))
     return None
 
 
-def _has_collapsed(metric: Metric, change: RelationChange, pairs: Sequence[OutcomePair]) -> bool:
+def _has_collapsed(metric: Metric, change: RelationChange, pairs: Sequence[_OutcomePair]) -> bool:
     is_large = -change.difference >= max(LARGE_DROP, change.baseline / 2) - ROUNDING
-    return (
-        metric.higher_is_better
-        and is_large
-        and _is_no_accident(
-            [credit(metric, after) - credit(metric, before) for before, after in pairs]
-        )
-    )
+    changes = [credit(metric, after) - credit(metric, before) for before, after in pairs]
+    return metric.higher_is_better and is_large and _is_significant(changes)
 
 
-def _is_no_accident(changes: Sequence[float]) -> bool:
+def _is_significant(changes: Sequence[float]) -> bool:
     return sign_flip_p(np.array(changes, dtype=np.float64), sum(changes)) <= ALPHA
 
 
 def task_caveats(
     before: TaskOutcomes, after: TaskOutcomes, evidence: Sequence[Evidence]
 ) -> Iterator[str]:
-    """Yield sentences without their full stop, so that tasks which share one can be listed."""
+    """Yield what makes two runs of a task hard to compare, as sentences without a full stop."""
     first, second = before.record, after.record
     if (kinds := {first.model.kind, second.model.kind}) == {"masked", "causal"}:
         yield "One model is masked and one is causal, so they saw different context"
@@ -207,22 +197,16 @@ def task_caveats(
     if any(isinstance(e.rule, UnsureRule) for e in whole_task):
         yield f"A run does not record its tokenizer, so {LOGP} can withhold a pass, but not fail"
     if not any(e.metric.name == LOGP and e.is_tested for e in whole_task):
-        yield from _why_no_logp_gate(before, after)
+        if share_a_tokenizer(first, second) is False:
+            yield f"The models have different tokenizers, so {LOGP} is not compared"
+        elif before.has_metric(LOGP) != after.has_metric(LOGP):
+            yield f"Only one of the runs has {LOGP}, so it is not gated"
 
 
-def _why_no_logp_gate(before: TaskOutcomes, after: TaskOutcomes) -> Iterator[str]:
-    if share_a_tokenizer(before.record, after.record) is False:
-        yield f"The models have different tokenizers, so {LOGP} is not compared"
-    elif before.has(LOGP) != after.has(LOGP):
-        yield f"Only one of the runs has {LOGP}, so it is not gated"
-
-
-def merged(caveats: Mapping[str, Sequence[str]]) -> list[str]:
+def merge_caveats(caveats: Mapping[str, Sequence[str]]) -> list[str]:
     """Say each caveat once, with its tasks unless it holds for all."""
-    tasks = defaultdict(list)
-    for task, sentences in caveats.items():
-        for sentence in sentences:
-            tasks[sentence].append(task)
+    said = ((sentence, task) for task, sentences in caveats.items() for sentence in sentences)
+    tasks = map_reduce(said, keyfunc=itemgetter(0), valuefunc=itemgetter(1))
     return [
         f"{sentence}." if len(named) == len(caveats) else f"{sentence} ({', '.join(named)})."
         for sentence, named in tasks.items()

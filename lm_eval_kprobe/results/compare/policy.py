@@ -1,12 +1,10 @@
-"""What a release may lose: tolerances and limits, from a TOML file."""
+"""Reads a policy: the TOML file of tolerances, floors and ceilings that a release must meet."""
 
 import math
 import tomllib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import filter as filter_names
-from fnmatch import fnmatchcase
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from lm_eval_kprobe.common import KprobeError, suggestion
 from lm_eval_kprobe.data.parsing import InputFile, explain
-from lm_eval_kprobe.results.matching import matching_tasks
+from lm_eval_kprobe.results.matching import matching, matching_tasks
 from lm_eval_kprobe.results.store import too_new
 from lm_eval_kprobe.stats.metrics import Metric
 
@@ -26,14 +24,14 @@ _Tolerance = Annotated[float, Field(ge=0)]
 
 @dataclass(frozen=True)
 class Gateable:
-    """What a policy can name in one task."""
+    """The metrics and relations of one task, which a policy can set rules for."""
 
     metrics: Sequence[Metric]
     relations: Collection[str] = ()
 
 
 class Rule(BaseModel):
-    """What is asked of one metric of one task, in the metric's own units."""
+    """The limits that one metric of one task must meet, in the metric's own units."""
 
     model_config = _STRICT
 
@@ -57,6 +55,8 @@ class MetricRule(Rule):
 
 
 class Policy(BaseModel):
+    """The rules of a release check, as its TOML file states them."""
+
     model_config = _STRICT
 
     format_version: int = _VERSION
@@ -65,12 +65,12 @@ class Policy(BaseModel):
     tasks: dict[str, dict[str, MetricRule]] = {}
     """By task name or glob, then by metric. A name overrides a glob, a longer glob a shorter."""
 
-    def narrowed(self, chosen: Collection[str], known: Collection[str]) -> "Policy":
-        """Drop the tables that are only for known tasks which are not among those chosen."""
+    def for_tasks(self, chosen: Collection[str], known: Collection[str]) -> "Policy":
+        """Drop the tables of known tasks that are not chosen. A misspelt name stays."""
         kept = {
             pattern: table
             for pattern, table in self.tasks.items()
-            if filter_names(chosen, pattern) or not filter_names(known, pattern)
+            if matching([pattern], chosen) or not matching([pattern], known)
         }
         return self.model_copy(update={"tasks": kept})
 
@@ -85,23 +85,24 @@ class Policy(BaseModel):
         keys: defaultdict[tuple[str, Target], dict[str, float | None]] = defaultdict(dict)
         for name, task in tasks.items():
             for metric in task.metrics:
-                keys[name, (metric.name, None)] = {
-                    "tolerance": self.tolerance if metric.headline else None
-                }
+                tolerance = self.tolerance if metric.headline else None
+                keys[name, (metric.name, None)] = {"tolerance": tolerance}
         for pattern in _specific_last(self.tasks):
             matched = {t: tasks[t] for t in matching_tasks([pattern], tasks, "The policy")}
-            for place, rule in _entries(pattern, self.tasks[pattern], matched):
+            for place, rule in _rules_of_table(pattern, self.tasks[pattern], matched):
                 keys[place] |= rule.model_dump(exclude_unset=True, exclude={"relations"})
 
         rules: dict[str, TaskRules] = {name: {} for name in tasks}
         for (name, target), given in keys.items():
             rules[name][target] = rule = Rule(**given)
-            _check_fit(rule, next(m for m in tasks[name].metrics if m.name == target[0]), name)
+            _check_rule_suits_metric(
+                rule, next(m for m in tasks[name].metrics if m.name == target[0]), name
+            )
         return rules
 
 
 def with_tolerance(rules: TaskRules, metric: str, tolerance: float) -> TaskRules:
-    """Give a metric a tolerance, unless the policy has."""
+    """Return the rules with a tolerance for `metric`, unless they have one already."""
     given = rules[metric, None].model_dump(exclude_none=True)
     return rules | {(metric, None): Rule(**{"tolerance": tolerance} | given)}
 
@@ -110,10 +111,10 @@ def _specific_last(patterns: Iterable[str]) -> list[str]:
     return sorted(patterns, key=lambda pattern: (not set(pattern) & set("*?["), len(pattern)))
 
 
-def _entries(
+def _rules_of_table(
     pattern: str, table: Mapping[str, MetricRule], tasks: Mapping[str, Gateable]
 ) -> Iterator[tuple[tuple[str, Target], Rule]]:
-    """Yield what one pattern's table asks of its tasks. Each name must suit at least one."""
+    """Yield each rule in one pattern's table, with the task and target that it applies to."""
     rules = [rule for entry in table.values() for rule in (entry, *entry.relations.values())]
     if not table or not all(rule.model_dump(exclude_defaults=True) for rule in rules):
         raise KprobeError(
@@ -121,33 +122,32 @@ def _entries(
             "Set a tolerance, a floor or a ceiling under [tasks.TASK.METRIC]."
         )
     for metric, entry in table.items():
-        having = [name for name, task in tasks.items() if metric in _names(task)]
+        having = [name for name, task in tasks.items() if metric in _metric_names(task)]
         if not having:
-            raise _unknown(metric, "metric", pattern, map(_names, tasks.values()))
+            raise _unknown_name(metric, "metric", pattern, map(_metric_names, tasks.values()))
         yield from (((name, (metric, None)), entry) for name in having)
         for glob in _specific_last(entry.relations):
             places = [
                 (name, (metric, relation))
                 for name in having
-                for relation in tasks[name].relations
-                if relation == glob or fnmatchcase(relation, glob)
+                for relation in matching([glob], tasks[name].relations)
             ]
             if not places:
-                raise _unknown(glob, "relation", pattern, (tasks[t].relations for t in having))
+                raise _unknown_name(glob, "relation", pattern, (tasks[t].relations for t in having))
             yield from ((place, entry.relations[glob]) for place in places)
 
 
-def _names(task: Gateable) -> list[str]:
+def _metric_names(task: Gateable) -> list[str]:
     return [metric.name for metric in task.metrics]
 
 
-def _unknown(name: str, kind: str, tasks: str, known: Iterable[Iterable[str]]) -> KprobeError:
+def _unknown_name(name: str, kind: str, tasks: str, known: Iterable[Iterable[str]]) -> KprobeError:
     names = set(chain(*known))
     advice = suggestion(name, names) if names else "It has none."
     return KprobeError(f"The policy names {name!r}, which is no {kind} of {tasks}. {advice}")
 
 
-def _check_fit(rule: Rule, metric: Metric, task: str) -> None:
+def _check_rule_suits_metric(rule: Rule, metric: Metric, task: str) -> None:
     given = rule.model_dump(exclude_none=True)
     better, right, wrong = (
         ("higher", "floor", "ceiling") if metric.higher_is_better else ("lower", "ceiling", "floor")
@@ -167,7 +167,7 @@ def _check_fit(rule: Rule, metric: Metric, task: str) -> None:
 
 
 def chosen_policy(file: Path | None, tolerance: float | None) -> Policy:
-    """A tolerance replaces the one at the top of the file."""
+    """Return the policy that the flags give. `tolerance` replaces the file's top-level one."""
     policy = read_policy(file) if file else Policy()
     if tolerance is None:
         return policy
@@ -190,10 +190,10 @@ def read_policy(path: Path) -> Policy:
     try:
         return Policy.model_validate(fields)
     except ValidationError as error:
-        raise KprobeError(f"{path}: {_problem(error)}") from error
+        raise KprobeError(f"{path}: {_describe_error(error)}") from error
 
 
-def _problem(error: ValidationError) -> str:
+def _describe_error(error: ValidationError) -> str:
     first: Mapping[str, Any] = error.errors()[0]
     *table, key = map(str, first["loc"])
     if first["type"] == "extra_forbidden":

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from itertools import chain, islice
+from itertools import chain
 
 from more_itertools import map_reduce
 
@@ -15,15 +15,8 @@ from lm_eval_kprobe.results.compare.policy import TaskRules
 from lm_eval_kprobe.stats.metrics import Metric
 from lm_eval_kprobe.stats.sequential import Stage, doubling_stages
 
-_TOLERANCE = 0.03
-_TOLERANCES = {
-    "kprobe_lama_manual": 0.02,
-    # An item of these costs 7 to 70 times the tokens of a fact above.
-    "kprobe_lama_mined": 0.08,
-    "kprobe_lama_paraphrased": 0.08,
-    "kprobe_counterfact_ike": 0.08,
-    "kprobe_templama": 0.08,
-}
+USUAL_TOLERANCE = 0.03
+"""For a headline metric to which neither the policy nor the task's suite gives one."""
 _LARGEST_TOLERANCE = 0.2
 # Equal models that disagree on 5% of n items pass a tolerance of this / sqrt(n) 99 times in 100.
 _DECIDABLE = 1.3
@@ -31,9 +24,6 @@ _DECIDABLE = 1.3
 _FIRST_STAGE = 8
 _FEWEST_ITEMS = 32
 _FEWEST_TO_FIT = 5
-
-Weigher = Callable[[Mapping[str, Stage]], Mapping[str, Sequence[Evidence]]]
-"""Scores the given tasks as far as their stages, and returns the evidence on each."""
 
 
 def _weighs_relations_alike(metric: Metric) -> bool:
@@ -51,19 +41,20 @@ def mixed_order(items: Sequence[GroupedT], metric: Metric, seed: int) -> list[Gr
     return sorted(items, key=lambda item: places[item.id])
 
 
-def default_tolerance(task: str, metric: Metric, relations: Sequence[str]) -> float:
-    """Return the task's usual tolerance, or a larger one if its items could not decide that.
+def default_tolerance(usual: float, metric: Metric, relations: Sequence[str]) -> float:
+    """Return the `usual` tolerance, or a larger one if the task has too few items to decide it.
 
-    `relations` has each item's. Small ones that weigh as much as large ones count as fewer items.
+    `relations` holds each item's relation. Uneven relations of equal weight count as fewer items.
     """
     items, sizes = float(len(relations)), Counter(relations).values()
     if _weighs_relations_alike(metric):
         items = len(sizes) ** 2 / sum(1 / size for size in sizes)
     decidable = math.ceil(100 * _DECIDABLE / math.sqrt(items)) / 100
-    return min(max(_TOLERANCES.get(task, _TOLERANCE), decidable), _LARGEST_TOLERANCE)
+    return max(usual, min(decidable, _LARGEST_TOLERANCE))
 
 
 def plan_stages(rules: TaskRules, total: int) -> list[Stage]:
+    """Divide a task's items into stages. The tighter the tolerance, the larger the first."""
     tolerances = [rule.tolerance for rule in rules.values() if rule.tolerance is not None]
     smallest = min(tolerances, default=math.inf)
     first = math.ceil(_FIRST_STAGE / smallest) if smallest * total > _FIRST_STAGE else total
@@ -78,14 +69,18 @@ def can_be_sampled(metric: Metric, lead: Metric) -> bool:
 
 
 def items_to_fit_on(first_stage: int, parts: int) -> int:
-    """Per part. Any fit makes a fair comparison, so a small one will do."""
+    """Return the training items per part. Any fit makes a fair comparison, so few will do."""
     return max(_FEWEST_TO_FIT, first_stage // parts)
 
 
 def settle(
-    plans: Mapping[str, Sequence[Stage]], weigh: Weigher
+    plans: Mapping[str, Sequence[Stage]],
+    weigh: Callable[[Mapping[str, Stage]], Mapping[str, Sequence[Evidence]]],
 ) -> tuple[Verdict, dict[str, Stage]]:
-    """Take each task from stage to stage until it has a verdict, and return where each stopped."""
+    """Take each task from stage to stage until it has a verdict, and return where each stopped.
+
+    `weigh` scores the given tasks as far as their stages, and returns the evidence on each.
+    """
     ahead = {task: iter(stages) for task, stages in plans.items()}
     reached: dict[str, Stage] = {}
     evidence: dict[str, Sequence[Evidence]] = {}
@@ -94,14 +89,9 @@ def settle(
         reached |= wanted
         evidence |= weigh(wanted)
         # All tasks are judged anew, since Holm's correction ties each to the others.
-        findings = judge(list(chain(*evidence.values())))
-        in_turn = iter(findings)
-        undecided = [
-            task
-            for task, own in evidence.items()
-            if _needs_more_items(own, list(islice(in_turn, len(own))))
-        ]
-    return overall(findings), reached
+        findings = judge(evidence)
+        undecided = [task for task in evidence if _needs_more_items(evidence[task], findings[task])]
+    return overall(chain(*findings.values())), reached
 
 
 def _needs_more_items(evidence: Sequence[Evidence], findings: Sequence[Finding]) -> bool:

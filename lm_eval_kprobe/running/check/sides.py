@@ -25,7 +25,7 @@ SHARED_FIT = "fit_of_check"
 
 @dataclass(frozen=True)
 class StagedPlan(Plan):
-    """Its items are in the order in which the stages take them."""
+    """A plan whose items are in the order of the stages, and whose ensembles fit on few items."""
 
     items_to_fit_on: int
 
@@ -37,7 +37,7 @@ class StagedPlan(Plan):
 
 
 class ModelSide:
-    """Its runner has a store, so that a model which is loaded again repeats no work."""
+    """A model that is loaded only while it is scored. Its runner's cache spares repeated work."""
 
     def __init__(self, role: str, load: Callable[[], Runner]) -> None:
         self.role, self._load = role, load
@@ -48,7 +48,7 @@ class ModelSide:
     def is_loaded(self) -> bool:
         return self._runner is not None
 
-    def items(self, task: LoadedTask) -> Sequence[Item[Any]]:
+    def available_items(self, task: LoadedTask) -> Sequence[Item[Any]]:
         return task.probe.items
 
     def score(
@@ -62,12 +62,12 @@ class ModelSide:
         for (plan, size), kind in zip(sizes, kinds, strict=True):
             other = fitted[plan.name].record if fitted and plan.task.probe.shares_fit else None
             # A causal model cannot continue some of the prompts that suit a masked one.
-            fits = _borrowed(other) if other and other.model.kind == kind else {}
+            fits = _borrowed_fits(other) if other and other.model.kind == kind else {}
             run = self._runner.start(plan, fits)
             if plan.task.probe.shares_fit:
                 run.fit()  # all relations now, since the other side may reach one first
             run.score(plan.items[:size])
-            self.results[plan.name] = self._continued(run.result())
+            self.results[plan.name] = self._with_earlier_stages(run.result())
 
     def unload(self) -> None:
         if self._runner is not None:
@@ -75,7 +75,8 @@ class ModelSide:
             gc.collect()
             clear_device_cache()
 
-    def _continued(self, result: Result) -> Result:
+    def _with_earlier_stages(self, result: Result) -> Result:
+        """Add the earlier stages' time and settings, and refuse a model that changed since."""
         if result.task not in self.results:
             return result
         earlier, record = self.results[result.task].record, result.record
@@ -91,7 +92,7 @@ class ModelSide:
         return replace(result, record=record.model_copy(update=totals))
 
 
-def _borrowed(record: TaskRecord) -> dict[str, dict[str, Any]]:
+def _borrowed_fits(record: TaskRecord) -> dict[str, dict[str, Any]]:
     return {part: fit | {"fitted_with": record.model.name} for part, fit in record.fits.items()}
 
 
@@ -104,10 +105,10 @@ class StoredSide:
         self.run = run
         self.results: dict[str, Result] = {}
 
-    def has(self, task: str, metric: str) -> bool:
+    def has_metric(self, task: str, metric: str) -> bool:
         return any(stored.name == metric for stored in self.run.tasks[task].metrics)
 
-    def items(self, task: LoadedTask) -> Sequence[Item[Any]]:
+    def available_items(self, task: LoadedTask) -> Sequence[Item[Any]]:
         name = task.definition.name
         if name not in self.run.tasks:
             raise KprobeError(
@@ -123,6 +124,7 @@ class StoredSide:
         return items
 
     def score(self, sizes: Sequence[tuple[StagedPlan, int]]) -> None:
+        """Summarise the stored outcomes of each plan's first so many items."""
         for plan, size in sizes:
             stored, items = self.run.tasks[plan.name], plan.items[:size]
             by_id = {outcome.id: outcome for outcome in self.run.outcomes(plan.name)}

@@ -7,23 +7,19 @@ from typing import Any
 
 from lm_eval_kprobe.common import KprobeError, digest, log
 from lm_eval_kprobe.probes.base import Item
-from lm_eval_kprobe.results.compare.comparison import (
-    Comparison,
-    Side,
-    TaskPair,
-    conclude,
-    same_model_notes,
-)
+from lm_eval_kprobe.results.compare.comparison import Comparison, Side, conclude, same_model_notes
 from lm_eval_kprobe.results.compare.evidence import (
     LOGP,
     LOGP_TOLERANCE,
     Evidence,
     TaskOutcomes,
+    TaskPair,
     weigh_task,
     with_logp_gate,
 )
 from lm_eval_kprobe.results.compare.policy import Gateable, Policy, Rule, TaskRules, with_tolerance
 from lm_eval_kprobe.results.compare.stages import (
+    USUAL_TOLERANCE,
     can_be_sampled,
     default_tolerance,
     items_to_fit_on,
@@ -38,7 +34,7 @@ from lm_eval_kprobe.running.plan import LoadedTask
 from lm_eval_kprobe.stats.metrics import headline, with_skill
 from lm_eval_kprobe.stats.sequential import Stage
 
-ROLES = ("baseline", "candidate")
+_ROLES = ("baseline", "candidate")
 
 
 @dataclass(frozen=True)
@@ -48,14 +44,16 @@ class _StagedTask:
     stages: list[Stage]
 
 
-def _staged(
+def _plan_task(
     task: LoadedTask, items: Sequence[Item[Any]], rules: TaskRules, seed: int
 ) -> _StagedTask:
+    """Give a task its default tolerance, the order of its items and its stages."""
     metrics, relations = task.probe.metrics, [item.group for item in items]
     lead = headline(metrics) or metrics[0]
     if lead.headline:
-        tolerance = default_tolerance(task.definition.name, lead, relations)
-        rules = with_tolerance(rules, lead.name, tolerance)
+        tolerances = suite.tolerances if (suite := task.definition.suite) else {}
+        usual = tolerances.get(task.definition.name, USUAL_TOLERANCE)
+        rules = with_tolerance(rules, lead.name, default_tolerance(usual, lead, relations))
     gated = {name for (name, _), rule in rules.items() if rule != Rule()}
     if all(can_be_sampled(metric, lead) for metric in metrics if metric.name in gated):
         stages = plan_stages(rules, len(items))
@@ -65,8 +63,13 @@ def _staged(
     return _StagedTask(StagedPlan(task, mixed_order(items, lead, seed), to_fit_on), rules, stages)
 
 
+def _gated_evidence(pair: TaskPair) -> list[Evidence]:
+    gated = {target: rule for target, rule in pair.rules.items() if rule != Rule()}
+    return list(weigh_task(replace(pair, rules=gated)))
+
+
 class StagedCheck:
-    """Building it refuses a bad policy or baseline, and loads no model."""
+    """Checks a candidate against a baseline. Building it validates the input, but loads nothing."""
 
     def __init__(
         self,
@@ -78,35 +81,34 @@ class StagedCheck:
     ) -> None:
         self._baseline, self._candidate = baseline, candidate
         named = {task.definition.name: task for task in tasks}
-        items = {name: baseline.items(task) for name, task in named.items()}
+        items = {name: baseline.available_items(task) for name, task in named.items()}
         relations = {name: sorted({item.group for item in items[name]} - {""}) for name in named}
-        rules = policy.rules(
-            {
-                name: Gateable(with_skill(task.probe.metrics), relations[name])
-                for name, task in named.items()
-            }
-        )
-        if isinstance(baseline, StoredSide) and not any(baseline.has(n, LOGP) for n in named):
+        gateable = {n: Gateable(with_skill(named[n].probe.metrics), relations[n]) for n in named}
+        rules = policy.rules(gateable)
+        if isinstance(baseline, StoredSide) and not any(
+            baseline.has_metric(n, LOGP) for n in named
+        ):
             # Nothing would see a candidate that generates nothing. This rule cannot be met.
             for name in (name for name in named if (LOGP, None) in rules[name]):
                 rules[name] = with_tolerance(rules[name], LOGP, LOGP_TOLERANCE)
-        self._tasks = {n: _staged(named[n], items[n], rules[n], seed) for n in sorted(named)}
+        self._tasks = {n: _plan_task(named[n], items[n], rules[n], seed) for n in sorted(named)}
         self._stage = 0
 
     def run(self, examples: int, output: Path | None) -> Comparison:
         """Reach the verdict, and leave the two runs under `output`."""
         try:
-            _, stages = settle(
-                {name: task.stages for name, task in self._tasks.items()}, self._weigh
-            )
+            plans = {name: task.stages for name, task in self._tasks.items()}
+            _, stages = settle(plans, self._score_stage)
         finally:
             self._baseline.unload()
             self._candidate.unload()
-        results = [self._signed(side.results) for side in (self._baseline, self._candidate)]
-        runs = [own.as_run(role) for own, role in zip(results, ROLES, strict=True)]
+        results = [
+            self._mark_shared_fits(side.results) for side in (self._baseline, self._candidate)
+        ]
+        runs = [own.as_run(role) for own, role in zip(results, _ROLES, strict=True)]
         sides = [
             Side(run.model.name, run.model.kind, str(own.save(output / role)) if output else "")
-            for run, own, role in zip(runs, results, ROLES, strict=True)
+            for run, own, role in zip(runs, results, _ROLES, strict=True)
         ]
         # That a check stops early is no --limit.
         records = {n: r.model_copy(update={"partial": False}) for n, r in runs[1].tasks.items()}
@@ -116,8 +118,8 @@ class StagedCheck:
             for name, stage in stages.items()
             if (whole := len(self._tasks[name].plan.task.probe.items)) > stage.total
         ]
-        matches = (self._match(name, stage) for name, stage in stages.items())
-        comparison = conclude(sides[0], sides[1], matches, examples, notes)
+        pairs = (self._pair(name, stage) for name, stage in stages.items())
+        comparison = conclude(sides[0], sides[1], pairs, examples, notes)
         if not any(finding.verdict for task in comparison.tasks for finding in task.findings):
             raise KprobeError(
                 "No metric of these tasks is gated, so there is no verdict. Add a task with a "
@@ -125,7 +127,7 @@ class StagedCheck:
             )
         return comparison
 
-    def _weigh(self, stages: Mapping[str, Stage]) -> dict[str, list[Evidence]]:
+    def _score_stage(self, stages: Mapping[str, Stage]) -> dict[str, list[Evidence]]:
         self._stage += 1
         listed = ", ".join(f"{name} {stage.items:,}" for name, stage in stages.items())
         log.info("Stage %d. Items so far, of each task without a verdict: %s", self._stage, listed)
@@ -140,13 +142,9 @@ class StagedCheck:
         if not candidate_first:
             self._baseline.unload()
             self._candidate.score(sizes, self._baseline.results)
-        return {name: self._evidence(self._match(name, stage)) for name, stage in stages.items()}
+        return {name: _gated_evidence(self._pair(name, stage)) for name, stage in stages.items()}
 
-    def _evidence(self, match: TaskPair) -> list[Evidence]:
-        gated = {target: rule for target, rule in match.rules.items() if rule != Rule()}
-        return list(weigh_task(match.task, match.before, match.after, gated, match.stage))
-
-    def _match(self, name: str, stage: Stage) -> TaskPair:
+    def _pair(self, name: str, stage: Stage) -> TaskPair:
         before, after = (
             TaskOutcomes(result.record, sorted(result.outcomes, key=lambda outcome: outcome.id))
             for result in (self._baseline.results[name], self._candidate.results[name])
@@ -154,14 +152,13 @@ class StagedCheck:
         rules = with_logp_gate(self._tasks[name].rules, before, after)
         return TaskPair(name, before, after, rules, stage)
 
-    def _signed(self, results: Mapping[str, Result]) -> Results:
+    def _mark_shared_fits(self, results: Mapping[str, Result]) -> Results:
         """Keep ensembles with a small or a borrowed fit from being ranked among ordinary runs."""
         signed = dict(results)
         for name, result in results.items():
             if self._tasks[name].plan.task.probe.shares_fit:
                 record = result.record.model_copy(deep=True)
-                record.signature.inputs[SHARED_FIT] = digest(
-                    self._baseline.results[name].record.fits
-                )
+                fits = self._baseline.results[name].record.fits
+                record.signature.inputs[SHARED_FIT] = digest(fits)
                 signed[name] = replace(result, record=record)
         return Results(signed.values())
