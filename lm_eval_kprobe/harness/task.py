@@ -97,7 +97,7 @@ class ProbeTask(Task):
             item = self.plan.items[number]
             yield number, {"id": item.id, "question": item.question, "gold": item.gold}
 
-    def set_result(self, result: Result) -> None:
+    def accept(self, result: Result) -> None:
         """Keep the result, from which the harness then takes the samples and the metrics."""
         self.result = result
         self._outcomes = {outcome.id: outcome for outcome in result.outcomes}
@@ -178,7 +178,7 @@ def _answer_requests(lm: LM, requests: list[_Request]) -> list[str | None]:
     for run_options in {repr(task.run_options): task.run_options for task in tasks}.values():
         check_options(run_options, definitions)
     for task, result in zip(tasks, runner_for(lm).run([task.plan for task in tasks]), strict=True):
-        task.set_result(result)
+        task.accept(result)
     return [request.task.prediction(request.doc) for request in requests]
 
 

@@ -238,22 +238,23 @@ class TaskRun:
         found = {item.id: value for item in items if (value := section.get(item.id)) is not None}
         self._advance(len(found))
         for batch in chunked([item for item in items if item.id not in found], self._batch_size):
-            for item, value in zip(batch, _naming_the_item(work, batch), strict=True):
+            try:
+                values = work(batch)
+            except UnscorableTextError:
+                _blame_one_item(work, batch)
+                raise
+            for item, value in zip(batch, values, strict=True):
                 found[item.id] = value
                 section.put(item.id, value)
             self._advance(len(batch))
         return [found[item.id] for item in items]
 
 
-def _naming_the_item(work: Callable[[Items], T], items: Items) -> T:
-    """Do the work on a batch. If a text cannot be scored, the error names its item."""
-    try:
-        return work(items)
-    except UnscorableTextError as batch_error:
-        # One NaN spreads over its whole packed row, so only a lone item shows the true culprit.
-        for item in items:
-            try:
-                work([item])
-            except UnscorableTextError as error:
-                raise KprobeError(f"Item {item.id[:120]!r}: {error}") from batch_error
-        raise
+def _blame_one_item(work: Callable[[Items], object], items: Items) -> None:
+    """Repeat a failed batch item by item, and raise an error that names the first that fails."""
+    # One NaN spreads over its whole packed row, so only a lone item shows the true culprit.
+    for item in items:
+        try:
+            work([item])
+        except UnscorableTextError as error:
+            raise KprobeError(f"Item {item.id[:120]!r}: {error}") from error
