@@ -4,6 +4,7 @@ They stand for what users keep. Never write them again: add a folder for a new r
 """
 
 import json
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -19,11 +20,15 @@ from lm_eval_kprobe.results.migration import canonical_signature
 
 V1 = Path(__file__).parent / "v1"
 MODEL = "distilbert/distilgpt2"
-SIGNED = json.loads((V1 / "signatures.json").read_text())
 
 
 def stored(run):
     return json.loads(next((V1 / run).glob("results_*.json")).read_text())
+
+
+@cache
+def mini_results():
+    return lm_eval_kprobe.evaluate(pretrained(MODEL), "kprobex_mini")
 
 
 def assert_holds(new, old, place="", tolerance=1e-4):
@@ -64,7 +69,7 @@ def assert_repeats(run, results, folder):
 
 @pytest.mark.slow
 def test_whole_runs_of_the_mini_tasks_are_what_they_were(tmp_path):
-    assert_repeats("mini", lm_eval_kprobe.evaluate(pretrained(MODEL), "kprobex_mini"), tmp_path)
+    assert_repeats("mini", mini_results(), tmp_path)
 
 
 @pytest.mark.slow
@@ -78,13 +83,23 @@ def test_a_task_yaml_with_its_prompt_set_and_fit_gives_what_it_gave(tmp_path, mo
 
 
 @pytest.mark.slow
-def test_every_task_has_the_signature_that_it_had(published, monkeypatch):
+def test_every_task_has_the_signature_metrics_and_options_that_it_had(published, monkeypatch):
     monkeypatch.chdir(ROOT / "lm_eval_kprobe" / "data" / "mini")
-    for name, old in SIGNED.items():
-        new = load_task(name.split()[0], **old["options"]).plan().signature()
-        assert new == canonical_signature(Signature(**old["signature"])), name
-        if old["options"].keys() <= {"edits"}:
-            assert new.model_dump(mode="json") == old["signature"], name
+
+    @cache
+    def loaded(task, options):
+        found = load_task(task, **json.loads(options))
+        metrics = {metric.name for metric in found.probe.metrics}
+        return found.plan().signature(), metrics, set(found.probe.options_type.model_fields)
+
+    for release in ("v1", "v2"):
+        for name, old in json.loads((V1.parent / release / "signatures.json").read_text()).items():
+            signature, metrics, options = loaded(name.split()[0], json.dumps(old["options"]))
+            assert signature == canonical_signature(Signature(**old["signature"])), name
+            if old["options"].keys() <= {"edits"}:
+                assert signature.model_dump(mode="json") == old["signature"], name
+            assert metrics >= set(old.get("metrics", ())), name
+            assert options >= set(old.get("takes", ())), name
 
 
 def test_the_policy_and_the_json_of_compare_keep_their_meaning():
