@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from importlib.util import find_spec
@@ -21,6 +22,28 @@ settings.register_profile("quick", max_examples=40, derandomize=True, deadline=N
 settings.load_profile("quick")
 
 
+def pytest_collection_finish():
+    # The garbage collector need not search the imported libraries again and again.
+    gc.freeze()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Hide the published data from a test that does not ask for it, as on a newcomer's machine."""
+    with pytest.MonkeyPatch.context() as patch:
+        if "published" not in item.fixturenames:
+            patch.delenv("KPROBE_DATA", raising=False)
+        return (yield)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_survey_of_the_machine():
+    """Spare each run of the harness the seconds that it takes to list the installed software."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("torch.utils.collect_env.get_pretty_env_info", lambda: "")
+        yield
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _isolated(tmp_path_factory):
     """Keep the tests out of the user's cache, and away from the addresses of published data."""
@@ -38,14 +61,16 @@ def _isolated(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def published():
+    """The folder that KPROBE_DATA names. A test must ask for it, as an argument, to read it."""
     if not os.environ.get("KPROBE_DATA"):
         missing("KPROBE_DATA names no folder of published data")
+    return Path(os.environ["KPROBE_DATA"])
 
 
 @pytest.fixture(scope="session")
 def counterfact(published):
     """CounterFact, or in KPROBE_TEST_EDITS a part of it that has the cases 0 to 59."""
-    whole = Path(os.environ["KPROBE_DATA"]) / "counterfact" / "counterfact.json"
+    whole = published / "counterfact" / "counterfact.json"
     path = Path(os.environ.get("KPROBE_TEST_EDITS", whole))
     if not path.is_file():
         missing(f"there is no {path}")

@@ -41,11 +41,18 @@ def sessions(block):
     return re.findall(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", block, re.MULTILINE)
 
 
-def run(command):
+def shown_exit_code(shown):
+    """Return the exit code that goes with the verdict in a command's output, or else 0."""
+    verdict = re.search(r"^(FAIL|INCONCLUSIVE)\b", shown, re.MULTILINE)
+    return {"FAIL": 1, "INCONCLUSIVE": 3}[verdict[1]] if verdict else 0
+
+
+def run(command, exit_code=0):
+    """Run `kprobe` or `lm_eval`, and return what it printed."""
     program, *arguments = words(command)
     if program == "kprobe":
         finished = kprobe(*arguments)
-        assert finished.code in ((0, 1, 3) if "--pair" in arguments else (0,)), finished.err
+        assert finished.code == exit_code, finished.out + finished.err
         return finished.out + finished.err
     assert program == "lm_eval"
     # The harness's own tasks take far longer to index than these commands to run.

@@ -66,7 +66,7 @@ class Completions:
     def _logprobs(self, prompt, body):
         table = self.lm.model(torch.tensor([prompt])).logits[0].log_softmax(dim=-1)
         scores = table[range(len(prompt)), [*prompt[1:], int(table[-1].argmax())]].tolist()
-        best = [{"best": line.max().item()} for line in table]
+        best = [{"best": score} for score in table.max(dim=-1).values.tolist()]
         if self.has_chosen_tokens:
             for token in body.get("logprob_token_ids", ()):
                 best[-1][f"token_id:{token}"] = table[-1, token].item() + self.chosen_shift

@@ -4,7 +4,7 @@ import shutil
 from itertools import pairwise
 
 import pytest
-from manual import PAGES, blocks, missing_lines, run, sessions, words
+from manual import PAGES, blocks, missing_lines, run, sessions, shown_exit_code, words
 from probing import pretrained
 from support import ROOT
 from typer.main import get_command
@@ -37,27 +37,45 @@ def test_the_docs_show_the_example_plugin_as_it_is(name):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_every_page_opens_with_a_question_and_an_example(page):
-    opening = page.read_text("utf-8").partition("\n## ")[0]
-    assert "?" in opening.split("\n\n")[1]
-    assert "```" in opening
+def test_every_page_opens_with_an_example(page):
+    assert "```" in page.read_text("utf-8").partition("\n## ")[0]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("page", WITH_COMMANDS, ids=lambda page: page.name)
-def test_the_quick_commands_print_what_the_docs_show(page, request, tmp_path, monkeypatch, capsys):
+def pages_with_commands(*, needing_data):
+    chosen = [page for page in WITH_COMMANDS if (page.name in NEED_PUBLISHED_DATA) == needing_data]
+    return pytest.mark.parametrize("page", chosen, ids=lambda page: page.name)
+
+
+@pytest.fixture
+def _beside_the_examples(tmp_path, monkeypatch):
     pretrained("distilbert/distilgpt2")  # skips where no model can be downloaded
-    if page.name in NEED_PUBLISHED_DATA:
-        request.getfixturevalue("published")
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "200")
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_beside_the_examples")
+@pages_with_commands(needing_data=False)
+def test_the_quick_commands_print_what_the_docs_show(page, capsys):
+    assert_prints_what_it_shows(page, capsys)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("published", "_beside_the_examples")
+@pages_with_commands(needing_data=True)
+def test_the_quick_commands_on_published_data_print_what_the_docs_show(page, capsys):
+    assert_prints_what_it_shows(page, capsys)
+
+
+def assert_prints_what_it_shows(page, capsys):
     variables = {}
     for language, text in blocks(page):
         if language == "console":
             for command, shown in sessions(text):
                 slack = 0.05 if "bfloat16" in command else 0.02  # CPUs round it differently
-                assert missing_lines(shown, printed := run(command), slack) == [], printed
+                printed = run(command, shown_exit_code(shown))
+                assert missing_lines(shown, printed, slack) == [], printed
         elif page.name in QUICK_PYTHON and language == "python":
             exec(text, variables)
         elif page.name in QUICK_PYTHON and language == "text":

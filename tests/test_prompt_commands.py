@@ -1,15 +1,13 @@
 """The commands that make tasks and prompts."""
 
 import json
-import os
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
+from manual import run
 from support import ROOT, missing
 from typer.testing import CliRunner
 
@@ -42,18 +40,10 @@ def test_the_walk_through_in_the_docs():
     except OSError as error:
         missing(str(error))
     script = re.search(r"```sh\n(.*?)```", (ROOT / "docs/own-data.md").read_text(), re.DOTALL)[1]
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    finished = subprocess.run(
-        ["bash", "-ec", script],
-        env=os.environ | {"PATH": path},
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    assert finished.returncode == 0, finished.stderr
+    *_, table = map(run, script.replace("\\\n", " ").splitlines())
     assert {row["origin"] for row in rows("prompts.jsonl")} == {"given", "mined", "paraphrased"}
     assert "[X] was founded in [Y]." in [row["prompt"] for row in rows("prompts.jsonl")]
-    assert re.search(r"\|companies \(.*fit\.json\).*\|acc +\|↑ *\| *[01]\.\d+", finished.stdout)
+    assert re.search(r"\|companies \(.*fit\.json\).*\|acc +\|↑ *\| *[01]\.\d+", table)
 
 
 def test_mining_never_sees_a_test_fact():

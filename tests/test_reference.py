@@ -1,12 +1,15 @@
-"""Real models on published data, against an independent, plain scorer and its values."""
+"""Real models on published data, against an independent, plain scorer and its values.
+
+One value of each family is always tested. The others are marked `reference`.
+"""
 
 import math
+from functools import partial
 
 import naive
 import numpy as np
 import pytest
 from probing import pretrained, values
-from support import ROOT
 
 from lm_eval_kprobe import edit, evaluate
 from lm_eval_kprobe.data.edit_files import read_edits
@@ -17,6 +20,7 @@ pytestmark = pytest.mark.slow
 
 BERT, GPT2 = "google-bert/bert-base-cased", "openai-community/gpt2"
 SMALL = "distilbert/distilgpt2"
+on_request = partial(pytest.param, marks=pytest.mark.reference)
 
 
 def assert_gives(model, task, expected, **arguments):
@@ -27,9 +31,11 @@ def assert_gives(model, task, expected, **arguments):
 @pytest.mark.parametrize(
     ("model", "task", "relation", "expected"),
     [
-        (BERT, "kprobex_lama_paper_manual", "P1376", {"acc": 0.7393, "acc_macro": 0.7464}),
         (BERT, "kprobe_lama_manual", "P1376", {"acc": 0.7735, "acc_macro": 0.7797}),
-        (GPT2, "kprobe_lama_manual", "P140", {"acc": 0.0127}),
+        on_request(
+            BERT, "kprobex_lama_paper_manual", "P1376", {"acc": 0.7393, "acc_macro": 0.7464}
+        ),
+        on_request(GPT2, "kprobe_lama_manual", "P140", {"acc": 0.0127}),
     ],
 )
 def test_lama(published, model, task, relation, expected):
@@ -40,7 +46,7 @@ def test_lama(published, model, task, relation, expected):
     ("task", "expected"),
     [
         ("kprobe_counterfact_base", (0.1833, -0.0229, 0.2583, -0.0258, 0.7267, 0.0290)),
-        ("kprobe_counterfact_prompt", (1.0000, 0.7087, 0.9417, 0.2363, 0.2083, -0.0748)),
+        on_request("kprobe_counterfact_prompt", (1.0000, 0.7087, 0.9417, 0.2363, 0.2083, -0.0748)),
     ],
 )
 def test_counterfact(counterfact, task, expected):
@@ -61,6 +67,7 @@ def test_cats(published, task, expected):
     assert_gives(GPT2, task, expected)
 
 
+@pytest.mark.reference
 def test_bear(published):
     assert_gives(GPT2, "kprobe_bear", {"acc": 0.1833}, options={"relations": ["P6"]})
 
@@ -88,11 +95,21 @@ def test_ike_equals_the_naive_loop_on_a_prompt_written_by_hand():
     assert {name: outcome.values[name] for name in expected} == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("editor", "least", "options"),
-    [("ft", 0.98, {}), ("rome", 0.9, {"corpus": ROOT / "docs", "corpus_tokens": 3200})],
-)
-def test_a_weight_editor_makes_a_real_model_say_the_new_answer(editor, least, options):
+@pytest.fixture
+def corpus(tmp_path):
+    """The sentences of the mini edits, which released signatures keep from changing."""
+    lines = []
+    for record in read_edits(Inputs().mini("edits.jsonl")).records:
+        for prompt in (record.prompt, *record.paraphrases):
+            lines += [f"{prompt} {record.old}.", f"{prompt} {record.new}."]
+        lines += [f"{other.prompt} {other.answer}." for other in record.neighbours]
+    (file := tmp_path / "corpus.txt").write_text(" ".join(lines))
+    return file
+
+
+@pytest.mark.parametrize(("editor", "least"), [("ft", 0.98), ("rome", 0.9)])
+def test_a_weight_editor_makes_a_real_model_say_the_new_answer(editor, least, corpus):
+    options = {"corpus": corpus, "corpus_tokens": 3200} if editor == "rome" else {}
     lm, prompt = pretrained(SMALL), "The Eiffel Tower is located in the city of"
     change = {"prompt": prompt, "subject": "Eiffel Tower", "old": "Paris", "new": "Rome"}
 

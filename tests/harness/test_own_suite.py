@@ -1,12 +1,14 @@
 """A suite is one YAML, which a user can write."""
 
 import json
-import sys
+import math
 
 import pytest
+import tiny
 import yaml
 from harness_run import harness
-from lm_eval.__main__ import cli_evaluate
+from manual import run as run_command
+from probing import pretrained
 from results.stored_runs import kprobe
 from support import ROOT
 
@@ -36,7 +38,7 @@ def suite(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def model():
-    return load_model("distilbert/distilgpt2", device="cpu")
+    return pretrained("distilbert/distilgpt2")
 
 
 @pytest.fixture(scope="module")
@@ -57,14 +59,10 @@ def test_evaluate_gives_the_families_and_their_weighted_mean(results):
 
 
 @pytest.mark.slow
-def test_lm_eval_and_the_report_give_the_same_index(suite, results, tmp_path, monkeypatch, capsys):
-    # The harness would spend seconds on listing the installed packages.
-    monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda _: None)
-    arguments = "--model_args pretrained=distilbert/distilgpt2 --device cpu --log_samples"
-    output = ["--tasks", str(suite), "--output_path", str(tmp_path)]
-    monkeypatch.setattr(sys, "argv", ["lm_eval", *arguments.split(), *output])
-    cli_evaluate()
-    assert "- recall" in capsys.readouterr().out
+def test_lm_eval_and_the_report_give_the_same_index(suite, results, tmp_path):
+    model = "--model_args pretrained=distilbert/distilgpt2 --device cpu"
+    table = run_command(f"lm_eval {model} --tasks {suite} --output_path {tmp_path} --log_samples")
+    assert "- recall" in table
     run = read_run(tmp_path)
     assert run.suites == results.as_run("").suites
     rows = json.loads(run.file.read_text())["groups"]
@@ -134,3 +132,9 @@ def test_the_docs_show_a_suite_that_can_be_read():
     example = ROOT / "examples" / "suite.yaml"
     assert example.read_text() in (ROOT / "docs" / "extending.md").read_text(encoding="utf-8")
     assert find_tasks([example], {})[0].suite.index[FACTS] == pytest.approx(2 / 3)
+
+
+def test_there_is_no_index_where_a_task_s_skill_is_undefined(suite):
+    # Two facts of two relations have no answers that could be shuffled among them.
+    table = harness(tiny.lm("gpt2"), ["mine"], also=[suite.parent], limit=2)
+    assert math.isnan(table["groups"]["mine"]["skill,none"])

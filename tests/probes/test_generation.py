@@ -105,10 +105,10 @@ def test_published_facts_have_aliases_and_examples_from_the_training_facts(publi
 
 
 def test_ike_is_asked_in_the_prompt_that_is_scored():
-    ranked, transcript = load_task("kprobe_counterfact_ike", **EDITS).probe, DryRun("causal")
+    ranked, transcript = load_task("kprobex_mini_ike").probe, DryRun("causal")
     ranked.score(transcript, ranked.items, Fit())
     model = scripted(lambda _: "Nothing")
-    result = run_task("kprobex_generate_ike", model, **EDITS)
+    result = run_task("kprobex_generate_ike", model, **EDITS | {"test_cases": len(ranked.items)})
     scored = [gap.before.rstrip() for gap in transcript.queries if len(gap.answers) == 2]
     assert model.asked == scored
     assert values(result) == {"es": 0, "ps": 0, "ns": 1, "score": 0, "skill": 0}

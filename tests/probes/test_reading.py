@@ -48,7 +48,7 @@ def questions(tmp_path):
 @pytest.fixture(scope="module")
 def squad2(published):
     """SQuAD 2.0's development set, or in KPROBE_TEST_SQUAD2 a file with the same questions."""
-    official = Path(os.environ["KPROBE_DATA"]) / "squad" / "dev-v2.0.json"
+    official = published / "squad" / "dev-v2.0.json"
     if not (path := Path(os.environ.get("KPROBE_TEST_SQUAD2", official))).is_file():
         missing(f"there is no {path}")
     return path
@@ -158,6 +158,7 @@ def test_distilbert_gives_the_spans_of_the_naive_reader(published):
 
 
 @pytest.mark.slow
+@pytest.mark.reference
 def test_distilbert_has_the_reference_scores_on_the_files_first_300_questions(published):
     model = open_model(pretrained("distilbert/distilbert-base-cased-distilled-squad"))
     articles = kprobe.Inputs().published("squad/dev-v1.1.json").json()["data"]

@@ -7,6 +7,7 @@ from lm_eval_kprobe import evaluate
 
 
 @pytest.mark.slow
+@pytest.mark.reference
 def test_half_of_gpt2_s_accuracy_needs_no_subject(published):
     options = {"relations": ["P30", "P140", "P413"], "test_facts": 100}
     found = values(
