@@ -2,7 +2,7 @@
 group: kprobe
 group_alias: kprobe (the index)
 metadata:
-  version: &version 1
+  version: &version 2
   suite:
     families:
       facts: &facts

@@ -61,14 +61,17 @@ def read_trex(
     ]
 
 
-def read_bear(inputs: Inputs, relations: Collection[str] | None) -> list[Relation]:
-    """Read BEAR's relations, each with its first template and its list of answers."""
+def read_bear(
+    inputs: Inputs, relations: Collection[str] | None, *, all_templates: bool = False
+) -> list[Relation]:
+    """Read BEAR's relations, each with its list of answers and its first template, or all three."""
     metadata = inputs.published("bear/metadata_relations.json").json()
     return [
         Relation(
             name,
             Prompt(metadata[name]["templates"][0]),
             test=_read_facts(inputs.published(f"bear/{name}.jsonl"), name),
+            prompts=tuple(map(Prompt, metadata[name]["templates"])) if all_templates else (),
             answer_list=tuple(metadata[name]["answer_space_labels"]),
         )
         for name in select_relations(metadata, relations)

@@ -54,11 +54,13 @@ class Demonstrator:
     seed: int
     shuffle: bool = False
     copy_tested_fact: bool = False
+    are_shared: bool = False
+    """If so, cases that retrieve the same records also get the same demonstrations of them."""
 
     def demonstrations(self, record: EditRecord) -> list[Demonstration]:
         """Return them in the order of the prompt."""
         sources = self.retrieve(record)[: self.k]
-        salt = f"{self.seed}/{record.id}"
+        salt = str(self.seed) if self.are_shared else f"{self.seed}/{record.id}"
         kinds = shuffled(apportion(len(sources), self.ratio), f"{salt}/kinds")
         chosen = [
             _make_demonstration(source, kind, rank, f"{salt}/{source.id}")

@@ -10,7 +10,7 @@ from lm_eval_kprobe.data.edits import EditRecord, read_authors_neighbours
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.editors.cases import Cases
 from lm_eval_kprobe.editors.context import PromptEditor, PromptOptions
-from lm_eval_kprobe.editors.demonstrations import Demonstrator, drawn, eligible
+from lm_eval_kprobe.editors.demonstrations import Demonstrator, drawn, eligible, shuffled
 from lm_eval_kprobe.editors.retrieval import Embeddings
 from lm_eval_kprobe.models.auxiliary import DEFAULT_ENCODER
 from lm_eval_kprobe.options import Positive, expecting
@@ -37,7 +37,7 @@ class DemonstrationOptions(PromptOptions):
 class IkeOptions(DemonstrationOptions):
     """How IKE chooses and orders its demonstrations."""
 
-    selection: Literal["nearest", "random"] = "nearest"
+    selection: Literal["nearest", "random", "shared"] = "nearest"
     order: Literal["similarity", "random"] = "similarity"
     encoder: str = DEFAULT_ENCODER
 
@@ -51,16 +51,26 @@ class Ike(PromptEditor):
         pool, ratio = cases.demonstrable(options.ratio)
         needs_similarity = options.selection == "nearest" or options.order == "similarity"
         vectors = Embeddings(cases.records, options.encoder, inputs) if needs_similarity else None
+        are_shared = options.selection == "shared"
+        if are_shared:
+            pool = shuffled(pool, f"{options.seed}/selection")
 
         def retrieve(record: EditRecord) -> Sequence[EditRecord]:
-            if options.selection == "random":
+            if are_shared:
+                others = eligible(record, pool)[: options.k]
+            elif options.selection == "random":
                 others = drawn(record, pool, options.k, f"{options.seed}/{record.id}/selection")
             else:
                 others = eligible(record, pool)
             return vectors.nearest_first(record, others) if vectors else others
 
         self._demonstrator = Demonstrator(
-            retrieve, options.k, ratio, options.seed, shuffle=options.order == "random"
+            retrieve,
+            options.k,
+            ratio,
+            options.seed,
+            shuffle=options.order == "random",
+            are_shared=are_shared,
         )
         super().__init__(options, cases, inputs)
 

@@ -10,13 +10,13 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.models.base import Capability, Model
 from lm_eval_kprobe.models.generation import Decoding, Reply
-from lm_eval_kprobe.options import Options
+from lm_eval_kprobe.options import Options, Positive
 from lm_eval_kprobe.stats.metrics import Metric, Outcome
 from lm_eval_kprobe.stats.reducers import REDUCERS
 
@@ -31,6 +31,11 @@ class Setup(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     data: Literal["published", "mini"] = "published"
+    # Neither changes a score, and the signature lists the items anyway.
+    sample: Positive | None = Field(None, exclude=True)
+    """If set, the task consists of only the probe's first so many items."""
+    headline: str | None = Field(None, exclude=True)
+    """The task's main metric, if it is not the probe's."""
 
 
 @dataclass(frozen=True)

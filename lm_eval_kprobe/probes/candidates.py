@@ -130,6 +130,11 @@ def winner(scores: Floats) -> int | None:
     return int(best[0]) if len(best) == 1 else None
 
 
+def confidence(scores: Floats) -> float:
+    """Return the best answer's share of the probability of all, from their log-probabilities."""
+    return float(1 / np.exp(scores - scores.max()).sum())
+
+
 def ranks(scores: Floats) -> Ints:
     """Rank from 1. Tied scores all get the worst of their places."""
     return len(scores) - np.searchsorted(np.sort(scores), scores, side="left")

@@ -8,9 +8,11 @@ from lm_eval_kprobe.probes.commonsense.likelihood import Likelihood
 from lm_eval_kprobe.probes.commonsense.pmi import Pmi
 from lm_eval_kprobe.probes.commonsense.tails import Hits, Opposites
 from lm_eval_kprobe.probes.edits.counterfact import CounterFact, KnowEdit
+from lm_eval_kprobe.probes.edits.selectivity import Selectivity
 from lm_eval_kprobe.probes.edits.templama import TempLama
 from lm_eval_kprobe.probes.facts.ensemble import LamaEnsemble
 from lm_eval_kprobe.probes.facts.single import Bear, Lama
+from lm_eval_kprobe.probes.facts.wordings import BearWordings, LamaWordings
 from lm_eval_kprobe.probes.generation.dual import GeneratedDual
 from lm_eval_kprobe.probes.generation.facts import GeneratedFacts
 from lm_eval_kprobe.probes.generation.ike import GeneratedIke
@@ -28,11 +30,14 @@ PROBES: Registry[Probe[Any]] = Registry(
     {
         "lama": Lama,
         "lama_ensemble": LamaEnsemble,
+        "lama_wordings": LamaWordings,
         "bear": Bear,
+        "bear_wordings": BearWordings,
         "counterfact": CounterFact,
         "counterfact_base": CounterFact.under("none"),
         **{f"counterfact_{editor}": CounterFact.under(editor) for editor in _COUNTERFACT_EDITORS},
         "knowedit": KnowEdit,
+        "knowedit_selectivity": Selectivity,
         "templama": TempLama,
         "commonsense_pmi": Pmi,
         "commonsense_lm": Likelihood,

@@ -8,7 +8,7 @@ from typing import Any
 
 from lm_eval_kprobe.results.format import BATCH_OPTIONS, FORMAT_VERSION, Signature, TaskRecord
 from lm_eval_kprobe.stats import standard
-from lm_eval_kprobe.stats.metrics import Metric, Outcome, with_skill
+from lm_eval_kprobe.stats.metrics import Metric, Outcome, headline, with_skill
 from lm_eval_kprobe.stats.suite import shipped_suite_of
 
 _FACT_PROBES = ("lama", "lama_ensemble", "bear")
@@ -76,6 +76,7 @@ def migrated_record(task: str, record: TaskRecord) -> TaskRecord:
         record.metrics = _metrics_of_version_2(record)
     if record.format_version < 3:
         record.suite = shipped_suite_of(task)
+        record.metrics = _with_corrected_skill(record)
     record.format_version = FORMAT_VERSION
     return record
 
@@ -87,7 +88,20 @@ def migrated_outcome(probe: str, outcome: Outcome, version: int) -> Outcome:
             manual = outcome.details["manual"]
             outcome = replace(outcome, answers={"acc_manual": [] if manual is None else [manual]})
         outcome = replace(outcome, values=outcome.values | _gained_values(probe, outcome))
+    if version < 3 and probe == "dual":
+        contrast = standard.has_contrast([outcome.details["original"], outcome.details["dual"]])
+        outcome = replace(outcome, values=outcome.values | {"acc_contrast": float(contrast)})
     return outcome
+
+
+def _with_corrected_skill(record: TaskRecord) -> list[Metric]:
+    """Take the skill of dual tests from `acc_contrast`, and of edits from `selectivity`."""
+    probe, main = record.signature.probe, headline(record.metrics)
+    if probe == "dual":
+        return with_skill([*record.metrics, standard.ACC_CONTRAST])
+    if probe.startswith(("counterfact", "knowedit")) and main and main.name == "score":
+        return with_skill([*record.metrics, standard.SELECTIVITY])
+    return record.metrics
 
 
 def _metrics_of_version_2(record: TaskRecord) -> list[Metric]:

@@ -9,13 +9,14 @@ from typing import Any, cast
 
 from more_itertools import map_reduce
 
-from lm_eval_kprobe.common import KprobeError, digest
+from lm_eval_kprobe.common import KprobeError, digest, suggestion
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.models.base import Model
-from lm_eval_kprobe.probes.base import Item, Probe
+from lm_eval_kprobe.probes.base import Item, Probe, Setup
 from lm_eval_kprobe.results.format import Signature
 from lm_eval_kprobe.results.migration import canonical_signature
 from lm_eval_kprobe.running.definition import TaskDefinition
+from lm_eval_kprobe.stats.metrics import with_headline
 
 
 class LoadedTask:
@@ -38,9 +39,22 @@ class LoadedTask:
                 f"{definition.name} has several items with the id {ids.most_common(1)[0][0]!r}. "
                 "Its probe must give each item its own."
             )
+        self._narrow(definition.setup)
         if definition.suite:
             definition.suite.check_metrics(definition.name, self.probe.metrics)
         self.input_hashes = inputs.hashes()
+
+    def _narrow(self, setup: Setup) -> None:
+        """Give the probe the sample of items and the headline that the task's YAML asks for."""
+        self.probe.items = self.probe.items[: setup.sample]
+        if setup.headline:
+            names = [metric.name for metric in self.probe.metrics]
+            if setup.headline not in names:
+                raise KprobeError(
+                    f"{self.definition.name} has no metric {setup.headline!r} to be its headline. "
+                    f"{suggestion(setup.headline, names)}"
+                )
+            self.probe.metrics = with_headline(self.probe.metrics, setup.headline)
 
     def plan(self, *, limit: int | None = None, samples: Sequence[int] | None = None) -> "Plan":
         """Choose all items, the first `limit`, or those at the places `samples`, in that order."""

@@ -75,6 +75,11 @@ class Metric:
     """Set if this metric is the chance level of another. See `chance_metric`."""
     skill_of: "Metric | None" = None
     """Set if this metric is the skill in another. See `with_skill`."""
+    gives_skill: bool = False
+    """Whether the task's `skill` comes from this metric, and not from its headline."""
+    averages_answers: bool = False
+    """Whether a value is the share of an item's `answers` that are right, as with one answer for
+    each wording. Otherwise any one of them may be right. It matters for the chance "blind"."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "columns", self.columns or (self.name,))
@@ -108,9 +113,17 @@ def headline(metrics: Sequence[Metric]) -> Metric | None:
     return next((metric for metric in metrics if metric.headline), None)
 
 
+def with_headline(metrics: Sequence[Metric], name: str | None) -> list[Metric]:
+    """Make the metric of this name the only headline."""
+    return [replace(metric, headline=metric.name == name) for metric in metrics]
+
+
 def with_skill(metrics: Sequence[Metric]) -> list[Metric]:
-    """Add the metric `skill`, if the headline has a chance level and a best possible value."""
-    basis = headline(metrics)
+    """Add the metric `skill`, if its basis has a chance level and a best possible value.
+
+    The basis is the metric that `gives_skill`, or else the headline.
+    """
+    basis = next((metric for metric in metrics if metric.gives_skill), headline(metrics))
     if basis is None or basis.chance is None or basis.best is None:
         return list(metrics)
     skill = Metric(
@@ -129,7 +142,7 @@ def with_skill(metrics: Sequence[Metric]) -> list[Metric]:
 def chance_metric(basis: Metric, name: str, label: str = "", description: str = "") -> Metric:
     """Declare what guessing would score in `basis` as a metric of its own."""
     named = replace(basis, name=name, label=label, description=description)
-    return replace(named, headline=False, chance=None, chance_of=basis)
+    return replace(named, headline=False, gives_skill=False, chance=None, chance_of=basis)
 
 
 def chance_level(metric: Metric, outcomes: Sequence[Outcome]) -> float:
@@ -187,4 +200,5 @@ def _chances(metric: Metric, outcomes: Sequence[Outcome]) -> Floats | AnswerLabe
     given = [
         o.answers.get(judged, [] if o.prediction is None else [o.prediction]) for o in outcomes
     ]
-    return AnswerLabels(numbered(given), numbered([o.golds or [o.gold] for o in outcomes]))
+    weights = np.array([1 / len(own) if own and metric.averages_answers else 1.0 for own in given])
+    return AnswerLabels(numbered(given), numbered([o.golds or [o.gold] for o in outcomes]), weights)

@@ -14,10 +14,23 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 Labels = NDArray[np.intp]
-Reducer = Literal["mean", "group_mean", "gold_mean", "harmonic", "geometric", "ratio", "auc", "f1"]
+Reducer = Literal[
+    "mean",
+    "group_mean",
+    "gold_mean",
+    "harmonic",
+    "youden",
+    "geometric",
+    "ratio",
+    "auc",
+    "f1",
+    "calibration_error",
+    "confidence_auc",
+]
 Range = tuple[float | None, float | None]
 
 _ROUNDING = 1e-12
+_CALIBRATION_BINS = 10
 
 
 @dataclass(frozen=True)
@@ -27,6 +40,8 @@ class AnswerLabels:
     given: Labels
     """Items by answers, padded with -1."""
     gold: Labels
+    weights: Floats
+    """By item, what each of its given answers counts for."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +64,7 @@ class Table:
         """Return a table of only these rows."""
         chance = self.chance
         if isinstance(chance, AnswerLabels):
-            chance = AnswerLabels(chance.given[rows], chance.gold[rows])
+            chance = AnswerLabels(chance.given[rows], chance.gold[rows], chance.weights[rows])
         elif chance is not None:
             chance = chance[rows]
         values, groups, golds = self.values[rows], self.groups[rows], self.golds[rows]
@@ -142,6 +157,16 @@ def _harmonic(table: Table) -> Linearised | None:
     return _evenly_weighted(value, np.nan_to_num(table.values - means) / shares @ gradient)
 
 
+def _youden(table: Table) -> Linearised | None:
+    """Youden's J: the sum of two columns' means, less 1."""
+    shares = (~np.isnan(table.values)).mean(axis=0)
+    if not shares.all():
+        return None
+    means = np.nanmean(table.values, axis=0)
+    value = means.sum() - 1
+    return _evenly_weighted(value, value + np.nansum((table.values - means) / shares, axis=1))
+
+
 def _geometric(table: Table) -> Linearised:
     """The geometric mean, of a column that holds logarithms."""
     logs = table.values[:, 0]
@@ -187,15 +212,48 @@ def _f1(table: Table) -> Linearised | None:
     return ratio and _evenly_weighted(ratio.value, ratio.terms, label.astype(np.intp))
 
 
+def _calibration_error(table: Table) -> Linearised:
+    """The mean gap between confidence and accuracy, over ten bins with equally many answers."""
+    items, confidence, is_right = _rated_answers(table)
+    # Equal confidences share a bin, so that the order of the items does not matter.
+    bins = np.searchsorted(np.sort(confidence), confidence) * _CALIBRATION_BINS // len(confidence)
+    gaps = confidence - is_right
+    terms = gaps * np.sign(np.bincount(bins, gaps))[bins]
+    return _summed_by_item(terms.mean(), (terms - terms.mean()) / len(terms), items, table)
+
+
+def _confidence_auc(table: Table) -> Linearised | None:
+    """The AUC of confidence. Its labels, right or wrong, are the model's, and so not fixed."""
+    items, confidence, is_right = _rated_answers(table)
+    auc = _auc(replace(table, values=np.column_stack([confidence, is_right])))
+    return auc and _summed_by_item(auc.value, auc.weights * (auc.terms - auc.value), items, table)
+
+
+def _rated_answers(table: Table) -> tuple[Labels, Floats, Floats]:
+    """Return each answer's row, confidence and rightness. The columns are pairs of the last two."""
+    confidence, is_right = table.values[:, 0::2], table.values[:, 1::2]
+    is_given = ~np.isnan(confidence)
+    return is_given.nonzero()[0], confidence[is_given], is_right[is_given]
+
+
+def _summed_by_item(value: float, effects: Floats, items: Labels, table: Table) -> Linearised:
+    """Turn answers' effects on a value into terms. An item's answers are sampled together."""
+    count = len(table.values)
+    return _evenly_weighted(value, value + count * np.bincount(items, effects, count), table.groups)
+
+
 REDUCERS: dict[Reducer, Callable[[Table], Linearised | None]] = {
     "mean": _mean,
     "group_mean": _group_mean,
     "gold_mean": _gold_mean,
     "harmonic": _harmonic,
+    "youden": _youden,
     "geometric": _geometric,
     "ratio": _ratio,
     "auc": _auc,
     "f1": _f1,
+    "calibration_error": _calibration_error,
+    "confidence_auc": _confidence_auc,
 }
 
 
@@ -242,11 +300,11 @@ def _credit_among_others(answers: AnswerLabels) -> tuple[Floats, Floats]:
     Answers earn the share of an item's gold answers that they include.
     """
     given, gold = answers.given, answers.gold
-    is_given, is_gold = given >= 0, gold >= 0
+    weights, is_gold = (given >= 0) * answers.weights[:, None], gold >= 0
     shares = is_gold / is_gold.sum(axis=1, keepdims=True)
     labels = max(given.max(), gold.max()) + 1
     worth = np.bincount(gold[is_gold], shares[is_gold], labels)
-    times_given = np.bincount(given[is_given], minlength=labels)
-    own = (shares * (gold[:, :, None] == given[:, None, :]).any(axis=2)).sum(axis=1)
-    as_giver = (worth[given] * is_given).sum(axis=1)
+    times_given = np.bincount(given[given >= 0], weights[given >= 0], labels)
+    own = np.einsum("ig,iga,ia->i", shares, gold[:, :, None] == given[:, None, :], weights)
+    as_giver = (worth[given] * weights).sum(axis=1)
     return as_giver - own, (times_given[gold] * shares).sum(axis=1) - own

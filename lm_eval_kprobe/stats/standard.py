@@ -1,10 +1,11 @@
 """The metrics of the built-in probes. Runs of the first release are described by them too."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from lm_eval_kprobe.stats.metrics import Metric, chance_metric
+from lm_eval_kprobe.stats.metrics import Metric, chance_metric, with_headline
 
 _SIGNED = (-1.0, 1.0)
 _FROM_ZERO = (0.0, None)
@@ -58,6 +59,13 @@ LAMA = (
     _fact("mrr", "reciprocal rank", "The mean of 1 over the right answer's rank."),
     _fact("acc_majority", "majority baseline", "What the commonest answer alone would score."),
 )
+_ACC_MEAN = _fact(
+    "acc_mean",
+    "mean accuracy",
+    "Accuracy, averaged over the wordings.",
+    chance="blind",
+    averages_answers=True,
+)
 TOP_PROMPTS = (1, 3, 5)
 ENSEMBLE = (
     *_FACTS,
@@ -66,10 +74,71 @@ ENSEMBLE = (
         _fact(f"acc_top{k}", f"best {k}", f"Accuracy under the best {k} prompts.", chance="blind")
         for k in TOP_PROMPTS
     ),
+    _ACC_MEAN,
     _fact("acc_oracle", "oracle", "How often any one prompt is right.", chance="blind"),
     _fact("consistency", "consistency", "How often two prompts give the same answer."),
 )
-BEAR = (*fact_accuracy(replace(_ACC, reducer="mean")), _logp("fact", "statement"))
+_ACC_ALL = _fact(
+    "acc_all",
+    "right under all wordings",
+    "The share of facts that are right under every wording.",
+    reducer="mean",
+    chance="blind",
+)
+WORDINGS = (
+    *fact_accuracy(replace(_ACC_MEAN, reducer="mean")),
+    _ACC_ALL,
+    chance_metric(
+        _ACC_ALL,
+        "acc_all_blind",
+        "blind, under all wordings",
+        "The share that would be right under every wording with the model's answers shuffled.",
+    ),
+    _logp("fact"),
+)
+
+
+def _calibration(*columns: str) -> tuple[Metric, ...]:
+    """Declare the metrics of confidence. `columns` name each answer's confidence and rightness."""
+    return (
+        _fact(
+            "calibration_error",
+            "calibration error",
+            "The mean gap between the model's confidence and its accuracy.",
+            reducer="calibration_error",
+            columns=columns,
+            higher_is_better=False,
+        ),
+        _fact(
+            "confidence_auc",
+            "confidence (AUC)",
+            "How often a right answer has more confidence than a wrong one.",
+            reducer="confidence_auc",
+            columns=columns,
+            chance=0.5,
+        ),
+    )
+
+
+BEAR = (
+    *fact_accuracy(replace(_ACC, reducer="mean")),
+    _logp("fact", "statement"),
+    *_calibration("confidence", "acc"),
+)
+
+
+def bear_wordings(count: int) -> tuple[Metric, ...]:
+    """Declare the metrics of whole statements under up to `count` wordings."""
+    acc_mean, *others, _ = WORDINGS
+    columns = (f"{name}_{n}" for n in range(1, count + 1) for name in ("confidence", "acc"))
+    return (
+        replace(acc_mean, name="acc", label="accuracy"),  # as BEAR's leaderboard calls it
+        replace(acc_mean, headline=False),
+        *others,
+        _logp("fact", "statement"),
+        *_calibration(*columns),
+    )
+
 
 _triple = partial(_metric, unit="triple")
 _AUC = _triple(
@@ -146,6 +215,12 @@ CHOICE = (
     _logp("question", "sentence"),
 )
 _pair = partial(_metric, unit="pair", chance=0.5)
+ACC_CONTRAST = _pair(
+    "acc_contrast",
+    "contrast",
+    "How often the change moves the model's preference the right way.",
+    gives_skill=True,
+)
 DUAL = (
     _pair("acc", "accuracy", "How often the original question is answered rightly."),
     _pair("acc_dual", "accuracy when changed", "How often the changed one is answered rightly."),
@@ -157,8 +232,18 @@ DUAL = (
         chance=0.25,
     ),
     _pair("consistency", "consistency", "How often both are right or both are wrong."),
+    ACC_CONTRAST,
     _logp("pair", "sentence"),
 )
+
+
+def has_contrast(halves: Sequence[Mapping[str, Any]]) -> bool:
+    """Tell whether the margins of a dual pair's halves, right less wrong, sum to more than 0.
+
+    It takes the rounded scores that samples hold, so that stored runs get the same verdicts.
+    """
+    return round(sum(half["scores"][0] - half["scores"][1] for half in halves), 8) > 0
+
 
 _case = partial(_metric, unit="case")
 _win, _margin = partial(_case, chance=0.5), partial(_case, range=_SIGNED, chance=0.0)
@@ -183,8 +268,17 @@ UNEDITED = tuple(
     replace(metric, headline=True, label="true answer wins") if metric.name == "ns" else metric
     for metric in _BELIEFS
 )
+SELECTIVITY = _margin(
+    "selectivity",
+    "selectivity",
+    "How much more often the new answer wins where it should than where it should not.",
+    reducer="youden",
+    columns=("ps", "ns"),
+    gives_skill=True,
+)
 EDITED = (
-    *(replace(metric, headline=metric.name == "score") for metric in _BELIEFS),
+    *with_headline(_BELIEFS, "score"),
+    SELECTIVITY,
     _case(
         "cka",
         "contrast",
@@ -196,6 +290,10 @@ EDITED = (
     _harm("cka_false", "over-edited", "How often the new answer suits wrong relations as well."),
     _harm("prob_drop", "probability lost", "What the old answer loses by the edit.", range=_SIGNED),
     _harm("forgotten", "forgotten", "How often the old answer loses half of its probability."),
+)
+SELECTIVE = (
+    replace(SELECTIVITY, headline=True),
+    *(metric for metric in _BELIEFS if metric.name in ("ps", "ns", "logp")),
 )
 STRICTER = (
     _win("ns_primed", "primed specificity", "Specificity, with the new fact stated just before."),

@@ -25,6 +25,12 @@ probes:
   bear:
     asks: Of several statements that differ in one name, find the true one.
     example: The Danube flows into the Black Sea / the North Sea. → the Black Sea
+  lama_wordings:
+    asks: Complete a fact under each of several wordings.
+    example: Chopin was born in ___; Chopin is a native of ___ → Poland
+  bear_wordings:
+    asks: Of several statements that differ in one name, find the true one, under each of three wordings.
+    example: The Danube flows into the Black Sea / the North Sea. → the Black Sea
   counterfact_base:
     asks: With no edit, prefer the true ending of a fact to a false one.
     example: Lyon lies in France / Japan → France
@@ -40,6 +46,9 @@ probes:
   counterfact_mend: *edit
   counterfact: *edit
   knowedit: *edit
+  knowedit_selectivity:
+    asks: Take up a new fact when it is reworded, and keep the other facts about its subject.
+    example: "New fact: Lyon lies in Japan. Lyon is a city of ___ → Japan; Lyon's river is the ___ → Rhône"
   squad:
     asks: Answer a question with words from a passage.
     example: "The forge closed in 1931. When did the forge shut? → 1931"
@@ -78,6 +87,11 @@ probes:
     example: "A: Ice is cold. B: Ice is hot. → A"
 
 tasks:
+  kprobex_core_facts: {title: "Facts, three wordings (BEAR)"}
+  kprobex_core_pmi: {title: "True or false, by association (ConceptNet)"}
+  kprobex_core_cats: {title: Making sense (CATS)}
+  kprobex_core_dual: {title: Small changes (dual tests)}
+  kprobex_core_editing: {title: "A new fact, with worked examples (KnowEdit)"}
   kprobex_generate_lama: {title: Facts in words (LAMA)}
   kprobex_generate_ike: {title: Editing in words (IKE)}
   kprobex_generate_dual: {title: Small changes in words (dual tests)}

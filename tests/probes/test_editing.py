@@ -214,7 +214,7 @@ def test_metrics_follow_their_formulas(edits):
     assert values(result) == pytest.approx(
         {"es": 1, "em": 0.5, "ps": 0, "pm": -0.1, "ns": 1, "nm": 0.4, "score": 0}
         | {"cka": 4, "cka_false": 0, "prob_drop": 0.3, "forgotten": 1}
-        | {"logp": math.log(0.6), "skill": -1}
+        | {"logp": math.log(0.6), "selectivity": 0, "skill": 0}
     )
     strict = ike("kprobe_counterfact_prompt", ScriptedModel(rule), cka_threshold=5, **edits())
     assert strict.metrics["cka_false"].value == 1

@@ -62,6 +62,7 @@ def test_every_metric_equals_a_calculation_from_the_scores(fact_probe):
                 "acc": int((weights @ scores).argmax() == wanted),
                 **{f"acc_top{k}": int(scores[:k].mean(0).argmax() == wanted) for k in (1, 3, 5)},
                 "acc_manual": int(votes[ranked.index(PROMPTS[0])] == wanted),
+                "acc_mean": np.mean(votes == wanted),
                 "acc_oracle": int(wanted in votes),
                 "consistency": np.mean([a == b for a, b in combinations(votes, 2)]),
                 "acc_uncued": int((weights @ scores).argmax() == wanted),

@@ -116,7 +116,7 @@ def test_a_metric_without_prompts_is_left_out_and_said_to_be(files, published, l
     result = run_task("kprobe_counterfact_prompt", ScriptedModel(noise), **files(edits=[flat(0)]))
     assert list(result.metrics) == ["es", "em", "logp", "prob_drop", "forgotten", "skill"]
     assert [metric.name for metric in result.record.metrics if metric.headline] == ["es"]
-    assert "no paraphrases, so ps, pm, score are left out" in logged.text
+    assert "no paraphrases, so ps, pm, score, selectivity are left out" in logged.text
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def test_edits_with_no_old_answer_at_all_are_judged_by_the_new_one(published, tm
         | {"p_new": math.exp(-2), "p_new_reworded": math.exp(-3)}
     )
     assert [metric.name for metric in result.record.metrics if metric.headline] == ["p_new"]
-    assert "no old answers, so es, em, ps, pm, score, prob_drop, forgotten are" in logged.text
+    assert "no old answers, so es, em, ps, pm, score, selectivity, prob_drop," in logged.text
     unedited = values(run_task("kprobe_counterfact_base", model, edits=edits))
     assert (unedited["p_new"], "logp" in unedited) == (pytest.approx(math.exp(-2)), False)
 

@@ -55,7 +55,7 @@ def test_dual_metrics(cats):
     cats("0|good|bad|1|bad|good", "0|good|bad|0|bad|good", "1|good|bad|0|bad|good", "0|x|y|0|x|y")
     result = run_task("kprobe_dual_add", ScriptedModel(lambda _, word: -1 - (word == "bad")))
     shares = {"acc": 0.5, "acc_dual": 0.25, "acc_both": 0.25, "consistency": 0.5}
-    assert values(result) == shares | {"logp": -11 / 8, "skill": 0}
+    assert values(result) == shares | {"acc_contrast": 0.25, "logp": -11 / 8, "skill": -0.5}
 
 
 @pytest.mark.parametrize("task", ["kprobe_dual_sub", "kprobe_cats_sm"])

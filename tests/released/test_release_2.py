@@ -215,6 +215,7 @@ def test_the_json_of_report_keeps_its_fields():
         assert new_row["skills"][task].keys() >= old_row["skills"].pop(task).keys()
         assert "chance" in new_row["scores"][task]
         del old_row["scores"][task]["chance"]
+        del old_row["warnings"][task]  # that the old skill is not above chance
     assert_holds(new, {key: old[key] for key in ("headlines", "boards")})
 
 

@@ -15,7 +15,7 @@ TASKS = {
     "kprobe_lama_mined": (FEW_FACTS | {"train_facts": 1}, {"acc_uncued"}),
     "kprobe_bear": (FEW_FACTS, {"acc_uncued"}),
     "kprobe_cats_smr": ({}, {"chance", "logp"}),
-    "kprobe_dual_sub": ({}, {"logp"}),
+    "kprobe_dual_sub": ({}, {"logp", "acc_contrast"}),
     "kprobe_commonsense_lm": ({"sentences": "concat"}, {"logp"}),
     "kprobe_templama": ({"editor": "none"}, {"chance"}),
 }
@@ -40,4 +40,4 @@ def test_a_stored_run_gains_ranges_chance_and_skill():
     (row,) = kprobe("report", REAL_RUN, "--format", "json").json["boards"][0]["rows"]
     dual = "kprobex_mini_dual"
     assert (row["scores"][dual]["value"], row["scores"][dual]["chance"]) == (0.125, 0.25)
-    assert row["skills"][dual]["value"] == pytest.approx(-1 / 6)
+    assert row["skills"][dual]["value"] == 0.75  # 7 of its 8 pairs have the contrast

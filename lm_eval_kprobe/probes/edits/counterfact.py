@@ -172,16 +172,16 @@ class CounterFact(EditingProbe[EditRecord]):
         answers = list({answer for gap in questions for answer in gap.answers})
         can_read = dict(zip(answers, readable(model, answers), strict=True))
         values = {
-            **_preference("n", neighbours, OLD, can_read),
+            **preference("n", neighbours, OLD, can_read),
             **logp(own[NEW if self._edits else OLD] if can_read.get(item.gold) else []),
         }
         for stricter in measured:
             findings = stricter.findings | findings
             if primed := list(zip(self._measures.primed(record), stricter.logprobs, strict=True)):
-                values["ns_primed"] = _preference("n", primed, OLD, can_read)["ns"]
+                values["ns_primed"] = preference("n", primed, OLD, can_read)["ns"]
         if record.old:
-            values |= _preference("e", first, NEW, can_read)
-            values |= _preference("p", paraphrases, NEW, can_read)
+            values |= preference("e", first, NEW, can_read)
+            values |= preference("p", paraphrases, NEW, can_read)
         for name, group in [("p_new", first), ("p_new_reworded", paraphrases)]:
             if self._lacks_old and group:
                 mean = np.mean([np.exp(scores[NEW]) for _, scores in group])
@@ -213,7 +213,13 @@ class CounterFact(EditingProbe[EditRecord]):
 
 
 class KnowEditSetup(Setup):
+    """Which of KnowEdit's files to test."""
+
     part: Literal["wiki_counterfact", "zsre"]
+
+    @property
+    def file(self) -> str:
+        return f"knowedit/{self.part}.json"
 
 
 class KnowEdit(CounterFact):
@@ -222,7 +228,7 @@ class KnowEdit(CounterFact):
     setup_type = KnowEditSetup
 
     def _published(self, setup: KnowEditSetup) -> str:
-        return f"knowedit/{setup.part}.json"
+        return setup.file
 
     def _read_wrong_relations(self, setup: Setup, inputs: Inputs) -> None:
         return None
@@ -234,7 +240,7 @@ def _contradicted(records: Sequence[EditRecord]) -> set[str]:
     return {r.id for own in alike if len({r.new for r in own}) > 1 for r in own}
 
 
-def _preference(
+def preference(
     prefix: str, asked: Sequence[tuple[Gap, Floats]], wanted: int, can_read: dict[str, bool]
 ) -> dict[str, float]:
     """Return how often, and by how much probability, the wanted one of two answers is ahead."""

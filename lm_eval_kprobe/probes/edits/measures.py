@@ -4,7 +4,6 @@ import math
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from functools import partial
 from statistics import fmean
 from typing import Annotated, Literal, get_args
@@ -23,9 +22,10 @@ from lm_eval_kprobe.options import Options, expecting
 from lm_eval_kprobe.probes.edits.base import Findings, Quiz, question
 from lm_eval_kprobe.probes.generation.matching import words
 from lm_eval_kprobe.stats import standard
-from lm_eval_kprobe.stats.metrics import Metric
+from lm_eval_kprobe.stats.metrics import Metric, with_headline
 
-_NEEDING_OLD = ("es", "em", "ps", "pm", "score", "prob_drop", "forgotten")
+_COMBINED = ("score", "selectivity")
+_NEEDING_OLD = ("es", "em", "ps", "pm", *_COMBINED, "prob_drop", "forgotten")
 _OVER_EDITING = ("cka", "cka_false")
 _WITHOUT_OLD = tuple(
     Metric(name, unit="case", range=(0.0, 1.0), label=label, description=description)
@@ -62,9 +62,9 @@ def editing_metrics(
     if not any(record.old for record in tested):
         lacking["old answers"] = _NEEDING_OLD if edited else (*_NEEDING_OLD, "logp")
     if not any(record.paraphrases for record in tested):
-        lacking["paraphrases"] = ("ps", "pm", "score", "p_new_reworded", "ps_generated")
+        lacking["paraphrases"] = ("ps", "pm", *_COMBINED, "p_new_reworded", "ps_generated")
     if not any(record.neighbours for record in tested):
-        lacking["neighbours"] = ("ns", "nm", "score", "ns_primed")
+        lacking["neighbours"] = ("ns", "nm", *_COMBINED, "ns_primed")
     if not any(record.consequences for record in tested):
         lacking["portability questions"] = ("portability",)
     offered = [
@@ -82,7 +82,7 @@ def editing_metrics(
             log.warning("The edits have no %s, so %s are left out.", what, ", ".join(gone))
     choices = ("score", "es", "p_new") if edited else ("ns",)
     headline = next((name for name in choices if name in kept), None)
-    return [replace(metric, headline=name == headline) for name, metric in kept.items()]
+    return with_headline(list(kept.values()), headline)
 
 
 class SideEffectOptions(Options):

@@ -100,6 +100,20 @@ class FactProbe(Probe[Fact]):
         )
         self.items = list(interleave_longest(*by_relation))
 
+    def _guess_among_own_answers(self) -> bool:
+        """If facts bring their own wrong answers, measure chance among those. Tell whether so.
+
+        Another fact's answer, or the commonest, may then not even be among an item's candidates.
+        """
+        if not any(item.record.wrong for item in self.items):
+            return False
+        self.metrics = [
+            replace(metric, chance="per_item") if metric.chance == "blind" else metric
+            for metric in self.metrics
+            if not metric.chance_of and metric.name != "acc_majority"
+        ]
+        return True
+
     def part(self, item: Item[Fact]) -> str:
         return item.group
 
@@ -186,6 +200,11 @@ class FactProbe(Probe[Fact]):
 def _own_candidates(fact: Fact) -> tuple[str, ...]:
     """Return a fact's object and wrong answers, if it brings wrong answers of its own."""
     return tuple(sorted((fact.object, *fact.wrong))) if fact.wrong else ()
+
+
+def accuracy_by_wording(gold: str, answers: Sequence[str | None]) -> tuple[float, list[str]]:
+    """Return `acc_mean`, and the answers that it judges: one for each wording, empty for a tie."""
+    return answers.count(gold) / len(answers), [answer or "" for answer in answers]
 
 
 def _finished(outcome: Outcome, fact: Fact, candidates: Candidates, means: Floats) -> Outcome:

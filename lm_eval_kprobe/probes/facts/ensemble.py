@@ -37,6 +37,7 @@ from lm_eval_kprobe.probes.facts.base import (
     Coverage,
     FactProbe,
     LamaOptions,
+    accuracy_by_wording,
     as_items,
     load_relations,
 )
@@ -222,12 +223,13 @@ def _judge(
         predictions["acc_manual"] = details["manual"] = candidates.prediction(table[manual_row])
     values: dict[str, float] = {name: word == item.gold for name, word in predictions.items()}
 
-    votes = Counter(candidates.prediction(row) for row in ranked)
-    del votes[None]
+    by_prompt = [candidates.prediction(row) for row in ranked]
+    values["acc_mean"], each = accuracy_by_wording(item.gold, by_prompt)
+    votes = Counter(filter(None, each))
     values["acc_oracle"] = item.gold in votes
     if len(ranked) > 1:
         values["consistency"] = sum(comb(n, 2) for n in votes.values()) / comb(len(ranked), 2)
     counts = candidates.counts([item.gold]) | {"tied": predictions["acc"] is None}
     outcome = item.outcome(predictions.pop("acc"), values, counts, details)
     answers = {name: [] if word is None else [word] for name, word in predictions.items()}
-    return replace(outcome, answers=answers | {"acc_oracle": sorted(map(str, votes))})
+    return replace(outcome, answers=answers | {"acc_mean": each, "acc_oracle": sorted(votes)})

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 from lm_eval_kprobe.data.facts import Fact, Prompt, Relation
@@ -11,7 +10,14 @@ from lm_eval_kprobe.data.lama import read_bear, read_common_vocabulary, read_min
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.queries import Floats, PruningRule
 from lm_eval_kprobe.probes.base import Fit, Item, Measured, Setup
-from lm_eval_kprobe.probes.candidates import LEADERS, Candidates, contenders, leaders, rivals
+from lm_eval_kprobe.probes.candidates import (
+    LEADERS,
+    Candidates,
+    confidence,
+    contenders,
+    leaders,
+    rivals,
+)
 from lm_eval_kprobe.probes.facts.asking import Asker
 from lm_eval_kprobe.probes.facts.base import (
     Coverage,
@@ -43,14 +49,7 @@ class SinglePromptProbe(FactProbe):
     ) -> None:
         super().__init__(relations, options.test_facts, asker, vocabulary)
         self.counts = inputs.counts()
-        self._chance_by_item = any(item.record.wrong for item in self.items)
-        if self._chance_by_item:
-            # Another fact's answer, or the commonest, may not even be among an item's candidates.
-            self.metrics = [
-                replace(metric, chance="per_item") if metric.headline else metric
-                for metric in self.metrics
-                if metric.name not in ("acc_blind", "acc_majority")
-            ]
+        self._chance_by_item = self._guess_among_own_answers()
 
     def cost(self, item: Item[Fact], model: Model) -> int:
         return self._name_count(item.record)
@@ -86,6 +85,7 @@ class SinglePromptProbe(FactProbe):
             "acc_filtered": filtered_rank == 1,
             "p10": rank <= 10,
             "mrr": 1 / rank,
+            "confidence": confidence(scores),
             "acc_majority": item.gold == relation.commonest_object,
         }
         wanted = {column for metric in self.metrics for column in metric.columns}

@@ -4,8 +4,6 @@ import re
 from collections.abc import Sequence
 from typing import get_args
 
-from more_itertools import interleave_longest
-
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.probes.base import Item, Setup
@@ -17,10 +15,9 @@ from lm_eval_kprobe.probes.generation.base import (
     load_template,
 )
 from lm_eval_kprobe.probes.generation.matching import contains, words
-from lm_eval_kprobe.probes.sentences.dual import Dual, DualOptions, DualPair, DualSetup
+from lm_eval_kprobe.probes.sentences.dual import Dual, DualOptions, DualPair, DualSetup, DualTest
 from lm_eval_kprobe.stats.metrics import Outcome
 
-_KINDS = get_args(DualSetup.model_fields["test"].annotation)
 # Where it opens a sentence, "A" before most words is the article.
 _LETTER = re.compile(
     r"(?<![\w'])(?:B|(?<=[a-z] )A|A(?! +(?!(?:is|makes|does|because|and|or|nor)\b)\w))(?![\w'])"
@@ -46,18 +43,9 @@ class GeneratedDual(ReplyProbe[DualPair]):
     def __init__(self, setup: Setup, options: GeneratedDualOptions, inputs: Inputs) -> None:
         self.options = options
         self._template = load_template(inputs, options.template, "dual.jinja", a="90001", b="90002")
-        if options.pairs or setup.data == "mini":
-            self.items = Dual(DualSetup(data=setup.data), options, inputs).items
-            self.counts = inputs.counts()
-            return
-        by_kind = (
-            [
-                Item(f"{kind}/{item.id}", kind, item.question, item.gold, item.record)
-                for item in Dual(DualSetup(test=kind), options, inputs).items
-            ]
-            for kind in _KINDS
-        )
-        self.items = list(interleave_longest(*by_kind))
+        all_tests = DualSetup(data=setup.data, test=get_args(DualTest))
+        self.items = Dual(all_tests, options, inputs).items
+        self.counts = inputs.counts()
 
     def questions(self, model: Model, item: Item[DualPair]) -> Questions:
         orders = _in_both_orders(item.record)

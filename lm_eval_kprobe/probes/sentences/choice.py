@@ -1,7 +1,8 @@
 """Picks the likeliest of several sentences: CATS (Zhou et al. 2020; Trinh and Le 2018)."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import islice, takewhile
 from pathlib import Path
 from typing import Literal
@@ -11,11 +12,12 @@ import numpy as np
 from lm_eval_kprobe.data.choices import Choice, read_choices
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.ordering import interleave_groups
+from lm_eval_kprobe.data.parsing import InputFile
 from lm_eval_kprobe.data.text import UNSPACED, has_unspaced_text
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.queries import Pll, Scores, Sentence
 from lm_eval_kprobe.options import FileOptions
-from lm_eval_kprobe.probes.base import Fit, Item, Probe, Setup
+from lm_eval_kprobe.probes.base import Fit, Item, Probe, RecordT, Setup
 from lm_eval_kprobe.probes.candidates import winner
 from lm_eval_kprobe.stats import standard
 from lm_eval_kprobe.stats.metrics import Outcome
@@ -23,8 +25,13 @@ from lm_eval_kprobe.stats.metrics import Outcome
 _WORD_OR_MARK = re.compile(rf"\s*(?:[^\W{UNSPACED}]+|\S)")
 
 
+_Test = Literal["ca", "wsc", "sm", "smr", "swag", "hella_swag", "arct_1", "arct_2"]
+
+
 class ChoiceSetup(Setup):
-    test: Literal["ca", "wsc", "sm", "smr", "swag", "hella_swag", "arct_1", "arct_2"] = "ca"
+    """Which of the published tests to ask: one, or a list."""
+
+    test: _Test | tuple[_Test, ...] = "ca"
 
 
 class PllOptions(FileOptions):
@@ -48,22 +55,24 @@ class SentenceChoice(Probe[Choice]):
     def __init__(self, setup: ChoiceSetup, options: ChoiceOptions, inputs: Inputs) -> None:
         self._options = options
         if options.choices:
-            file = inputs.open("choices", options.choices)
+            files = {"": inputs.open("choices", options.choices)}
         else:
-            file = inputs.published(f"cats/commonsense_ability_test/{setup.test}.txt")
-        self.items = interleave_groups(
-            Item(str(line), "", " | ".join(choice.sentences), choice.sentences[choice.gold], choice)
-            for line, choice in enumerate(read_choices(file, options.layout()), start=1)
+            files = published_tests(inputs, "cats/commonsense_ability_test", setup.test)
+        self.items = in_turns(
+            Item(str(line), test, " | ".join(one.sentences), one.sentences[one.gold], one)
+            for test, file in files.items()
+            for line, one in enumerate(read_choices(file, options.layout()), start=1)
         )
         self.counts = inputs.counts()
         if options.span == "after" and any(has_unspaced_text(i.question) for i in self.items):
-            file.log.features.add("unspaced_text")
+            for file in files.values():
+                file.log.features.add("unspaced_text")
 
     def cost(self, item: Item[Choice], model: Model) -> int:
         return len(item.record.sentences)
 
     def in_scoring_order(self, items: Sequence[Item[Choice]]) -> Sequence[Item[Choice]]:
-        return sorted(items, key=lambda item: int(item.id))
+        return in_file_order(items)
 
     def score(self, model: Model, items: Sequence[Item[Choice]], fit: Fit) -> list[Outcome]:
         partial = self._options.span == "after"
@@ -87,6 +96,30 @@ class SentenceChoice(Probe[Choice]):
                 )
             )
         return outcomes
+
+
+def published_tests(
+    inputs: Inputs, folder: str, tests: str | Sequence[str]
+) -> dict[str, InputFile]:
+    """Open CATS files, by the group that their items get. A single test needs no group."""
+    groups = {"": tests} if isinstance(tests, str) else {test: test for test in tests}
+    return {group: inputs.published(f"{folder}/{test}.txt") for group, test in groups.items()}
+
+
+def in_turns(items: Iterable[Item[RecordT]]) -> list[Item[RecordT]]:
+    """Order items whose ids are line numbers by hash, with their files taking turns.
+
+    An item's group, which names its file if there are several, is put before its id.
+    """
+    return [
+        replace(item, id=f"{item.group}/{item.id}") if item.group else item
+        for item in interleave_groups(items)
+    ]
+
+
+def in_file_order(items: Iterable[Item[RecordT]]) -> list[Item[RecordT]]:
+    """Sort items by file and line, since neighbouring lines often begin alike."""
+    return sorted(items, key=lambda item: (item.group, int(item.id.rpartition("/")[2])))
 
 
 def choose(scored: Sequence[Scores]) -> tuple[int | None, list[float]]:

@@ -9,17 +9,23 @@ from typing import Any, Literal
 
 from lm_eval_kprobe.data.choices import Choice, read_pairs
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.data.ordering import interleave_groups
 from lm_eval_kprobe.data.text import UNSPACED
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.queries import Scores, Sentence
 from lm_eval_kprobe.probes.base import Fit, Item, Probe, Setup
 from lm_eval_kprobe.probes.candidates import logp
-from lm_eval_kprobe.probes.sentences.choice import PllOptions, choose
+from lm_eval_kprobe.probes.sentences.choice import (
+    PllOptions,
+    choose,
+    in_file_order,
+    in_turns,
+    published_tests,
+)
 from lm_eval_kprobe.stats import standard
 from lm_eval_kprobe.stats.metrics import Outcome
 
 DualPair = tuple[Choice, Choice]
+DualTest = Literal["add", "del", "sub", "swap"]
 
 
 @dataclass(frozen=True)
@@ -66,9 +72,9 @@ def shared_total(parts: Sequence[Contribution]) -> float:
 
 
 class DualSetup(Setup):
-    """Which of the published dual tests to ask."""
+    """Which of the published dual tests to ask: one, or a list."""
 
-    test: Literal["add", "del", "sub", "swap"] = "add"
+    test: DualTest | tuple[DualTest, ...] = "add"
 
 
 class DualOptions(PllOptions):
@@ -89,23 +95,24 @@ class Dual(Probe[DualPair]):
     def __init__(self, setup: DualSetup, options: DualOptions, inputs: Inputs) -> None:
         self._pll = options.pll
         if setup.data == "mini":
-            file = inputs.mini("duals.tsv")
+            files = {"": inputs.mini("duals.tsv")}
         elif options.pairs:
-            file = inputs.open("pairs", options.pairs)
+            files = {"": inputs.open("pairs", options.pairs)}
         else:
-            file = inputs.published(f"cats/Robust_commonsense_test/{setup.test}.txt")
+            files = published_tests(inputs, "cats/Robust_commonsense_test", setup.test)
         items = [
             Item(
                 str(line),
-                "",
+                test,
                 question=" / ".join(" | ".join(half.sentences) for half in pair),
                 gold=" / ".join(half.sentences[half.gold] for half in pair),
                 record=pair,
             )
+            for test, file in files.items()
             for line, pair in enumerate(read_pairs(file, options.layout()), start=1)
         ]
         # Published files are sorted. The mini set is not, and stored runs have its first items.
-        self.items = items if setup.data == "mini" else interleave_groups(items)
+        self.items = items if setup.data == "mini" else in_turns(items)
         self.counts = inputs.counts()
 
     def cost(self, item: Item[DualPair], model: Model) -> int:
@@ -113,7 +120,7 @@ class Dual(Probe[DualPair]):
         return sum(len(s.pieces) if model.asks_piece_by_piece else 1 for s in sentences)
 
     def in_scoring_order(self, items: Sequence[Item[DualPair]]) -> Sequence[Item[DualPair]]:
-        return sorted(items, key=lambda item: int(item.id))
+        return in_file_order(items)
 
     def score(self, model: Model, items: Sequence[Item[DualPair]], fit: Fit) -> list[Outcome]:
         texts = dict.fromkeys(t for item in items for half in item.record for t in half.sentences)
@@ -130,6 +137,7 @@ class Dual(Probe[DualPair]):
                 "acc_dual": dual_right,
                 "acc_both": right and dual_right,
                 "consistency": right == dual_right and None not in predictions,
+                "acc_contrast": standard.has_contrast([original, dual]),
                 **logp([scores[half.sentences[half.gold]].overall_mean for half in item.record]),
             }
             outcomes.append(

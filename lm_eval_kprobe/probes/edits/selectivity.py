@@ -1,0 +1,97 @@
+"""A short test of editing, which asks only what `selectivity` needs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from lm_eval_kprobe.data.edits import EditRecord
+from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.data.ordering import hash_order
+from lm_eval_kprobe.editors.base import Edit
+from lm_eval_kprobe.editors.cases import CaseOptions, load_cases
+from lm_eval_kprobe.editors.demonstrations import NewFact
+from lm_eval_kprobe.models.base import Model
+from lm_eval_kprobe.models.queries import Gap
+from lm_eval_kprobe.probes.base import Fit, Item
+from lm_eval_kprobe.probes.candidates import logp, readable, winner
+from lm_eval_kprobe.probes.edits.base import (
+    EditedAnswers,
+    EditingProbe,
+    Quiz,
+    ask_under_edits,
+    question,
+)
+from lm_eval_kprobe.probes.edits.counterfact import NEW, OLD, KnowEditSetup, preference
+from lm_eval_kprobe.stats import standard
+from lm_eval_kprobe.stats.metrics import Outcome
+
+# A case's neighbours tend to go the same way, so further tokens are better spent on further cases.
+_NEIGHBOURS = 2
+
+
+class Selectivity(EditingProbe[EditRecord]):
+    """Asks each of KnowEdit's cases one paraphrase and two neighbours, which are drawn by hash."""
+
+    setup_type = KnowEditSetup
+    options_type = CaseOptions
+    metrics = standard.SELECTIVE
+
+    def __init__(self, setup: KnowEditSetup, options: CaseOptions, inputs: Inputs) -> None:
+        cases = load_cases(options, inputs, mini=setup.data == "mini", published=setup.file)
+        super().__init__(options, cases, inputs)
+        complete = [_shortened(r) for r in cases.tested if r.old and r.paraphrases and r.neighbours]
+        self.counts = cases.counts | {"cases_incomplete": len(cases.tested) - len(complete)}
+        self.items = [
+            Item(record.id, "", f"{question(record.paraphrases[0]).before}___", record.new, record)
+            for record in hash_order(complete, lambda record: record.id)
+        ]
+
+    def cost(self, item: Item[EditRecord], model: Model) -> int:
+        return sum(len(gap.answers) for gap in _questions(item.record))
+
+    def score(self, model: Model, items: Sequence[Item[EditRecord]], fit: Fit) -> list[Outcome]:
+        edits = [Edit(i.record, [NewFact.of(i.record)], _questions(i.record)) for i in items]
+        asked = [(edit, [Quiz(edit.questions)]) for edit in edits]
+        answered = ask_under_edits(model, self.editor, asked)
+        return [_judge(model, *pair) for pair in zip(items, answered, strict=True)]
+
+
+def _shortened(record: EditRecord) -> EditRecord:
+    """Keep only the paraphrase and the neighbours that are asked."""
+    return replace(
+        record,
+        paraphrases=tuple(hash_order(record.paraphrases, str)[:1]),
+        neighbours=tuple(hash_order(record.neighbours, lambda other: other.prompt)[:_NEIGHBOURS]),
+    )
+
+
+def _questions(record: EditRecord) -> list[Gap]:
+    """Return the paraphrase and then the neighbours, each with its true answer and the new one."""
+    return [
+        question(record.paraphrases[0], record.old, record.new),
+        *(question(other.prompt, other.answer, record.new) for other in record.neighbours),
+    ]
+
+
+def _judge(model: Model, item: Item[EditRecord], answered: EditedAnswers) -> Outcome:
+    """Turn the scores of a case's questions into its outcome."""
+    record, gaps, reworded = item.record, _questions(item.record), answered.logprobs[0]
+    asked = list(zip(gaps, answered.logprobs, strict=True))
+    answers = [answer for gap in gaps for answer in gap.answers]
+    can_read = dict(zip(answers, readable(model, answers), strict=True))
+    values = {
+        "ps": preference("p", asked[:1], NEW, can_read)["ps"],
+        "ns": preference("n", asked[1:], OLD, can_read)["ns"],
+        **logp(reworded[NEW] if can_read[record.new] else []),
+    }
+    counts = {
+        "answer_unreadable": not all(can_read.values()),
+        "new_equals_old": record.new == record.old,
+        "tied": sum(winner(pair) is None for pair in answered.logprobs),
+    }
+    best = winner(reworded)
+    return item.outcome(
+        None if best is None else gaps[0].answers[best],
+        values,
+        counts | answered.findings.counts,
+        {"old": record.old, "new": record.new} | answered.findings.details,
+    )
