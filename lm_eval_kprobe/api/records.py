@@ -1,17 +1,18 @@
 """Hands records from Python to the readers of files, so that both are read by the same rules."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
-from pandas import DataFrame, isna
+from pandas import DataFrame, Series, isna
 
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.cache import write_atomically
+from lm_eval_kprobe.data.parsing import PYTHON_OBJECT
 from lm_eval_kprobe.editors.base import EDITORS
 from lm_eval_kprobe.probes.registry import PROBES
 
@@ -55,22 +56,35 @@ def _json_lines(option: str, value: Any) -> Iterator[str]:
         named = value.reset_index() if any(value.index.names) else value
         if not named.columns.is_unique:
             raise KprobeError(f"Two columns of the given {option} have one name. Rename one.")
-        value = named.to_dict("records")
+        rows = zip(*(_cells(column) for _, column in named.items()), strict=True)
+        value = (dict(zip(named.columns, row, strict=True)) for row in rows)
     for record in [value] if isinstance(value, Mapping) else value:
         row = {"prompt": record} if option == "prompts" and isinstance(record, str) else record
-        yield f"{json.dumps(_as_json_data(option, row))}\n"
+        yield f"{json.dumps(_as_json_data(row))}\n"
 
 
-def _as_json_data(option: str, value: Any) -> Any:
+def _cells(column: Series) -> Iterable[Any]:
+    """Return a column's values. Those of a float32 column keep their type, and so their digits."""
+    array = column.to_numpy()
+    return array if array.dtype in (np.float16, np.float32) else column.tolist()
+
+
+def _as_json_data(value: Any) -> Any:
     """Return JSON data, without the fields that pandas marks as missing."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
+    if isinstance(value, np.ndarray):
+        return _as_json_data(list(value) if value.ndim else value[()])
+    if isinstance(value, np.floating):
+        value = float(str(value))  # widened as a number, a float32 1.1 would be 1.100000023841858
+    elif isinstance(value, np.generic) and value.dtype.kind not in "mM":
+        value = value.item()
     if isinstance(value, Mapping):
-        return {str(k): _as_json_data(option, v) for k, v in value.items() if isna(v) is not True}
+        return {str(k): _as_json_data(v) for k, v in value.items() if isna(v) is not True}
     if isinstance(value, list | tuple):
-        return [_as_json_data(option, entry) for entry in value]
+        return [_as_json_data(entry) for entry in value]
     if isinstance(value, float) and value.is_integer():
         return int(value)  # one missing value makes pandas turn a column of years into 1867.0
-    if not isinstance(value, str | int | float | None):
-        raise KprobeError(f"The given {option} hold {value!r:.80}. Turn it into text.")
-    return value
+    if isinstance(value, str | int | float | None):
+        return value
+    # Only the reader knows whether the column is used. Only the type is named, since the text is
+    # hashed, and a repr may hold an address.
+    return {PYTHON_OBJECT: f"a value of the type {type(value).__name__}"}

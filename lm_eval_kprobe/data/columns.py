@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cache, lru_cache
-from typing import Annotated, Any, Generic, Literal, get_args, get_origin
+from typing import Annotated, Any, Generic, Literal, NamedTuple, get_args, get_origin
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
 
@@ -21,6 +21,10 @@ from lm_eval_kprobe.data.parsing import ModelT
 ColumnMap = Mapping[str, str | Sequence[str] | None]
 """From a field to the file's column or columns for it, or to None for no column."""
 _NUMBERED = re.compile(r"(\D+?)_?(\d{1,9})")
+# Names of columns that number the records, and of others that hold nothing to ask.
+_NUMBERING = re.compile(r"(.*[_.])?(id|idx|index|uuid|key|no|nr|n|number|row|#)|unnamed.*")
+_REMARKS = re.compile(r"(.*[_.])?(meta|metadata|note|comment|source|url|date|topic|version)s?")
+_ALIKE = 0.8
 _SPELLINGS = {
     "training": "train",
     "testing": "test",
@@ -47,11 +51,22 @@ def _column_names(model: type[BaseModel]) -> dict[str, list[str]]:
     return {field: getattr(alias, "choices", [field]) for field, alias in aliases.items()}
 
 
+class FieldSource(NamedTuple):
+    """The columns that fill one field."""
+
+    field: str
+    key: str
+    """The name under which the record type takes the field's value."""
+    columns: list[str]
+    takes_several: bool
+
+
 @dataclass(frozen=True)
 class ColumnMatch(Generic[ModelT]):
+    """How some columns fill one record type."""
+
     model: type[ModelT]
-    sources: list[tuple[str, list[str], bool]]
-    """For each field found: the model's name for it, its columns, and whether it is a tuple."""
+    sources: list[FieldSource]
     missing: list[str]
     """The required fields that were not found."""
     required: int
@@ -60,14 +75,15 @@ class ColumnMatch(Generic[ModelT]):
 class Columns(Generic[ModelT]):
     """Matches a file's columns to the fields of record types, by name or by the user's mapping."""
 
-    def __init__(self, models: Sequence[type[ModelT]], mapping: ColumnMap) -> None:
+    def __init__(self, models: Sequence[type[ModelT]], mapping: ColumnMap | None) -> None:
+        """`mapping` is None where users have no option to give one."""
         self._models, self._mapping = models, mapping
         self._fields = list(
             dict.fromkeys(field for model in models for field in _column_names(model))
         )
         self._chosen = {
             plain(key): [plain(name) for name in ([to] if isinstance(to, str) else to or ())]
-            for key, to in mapping.items()
+            for key, to in (mapping or {}).items()
         }
         self.mapped = {name for names in self._chosen.values() for name in names}
         known = {
@@ -95,6 +111,18 @@ class Columns(Generic[ModelT]):
             else:
                 yield name, value
 
+    def match_record(self, record: Mapping[str, Any]) -> ColumnMatch[ModelT]:
+        """Match the keys of a record, and the paths of its nested values."""
+        return self.match(tuple(name for name, _ in self.flat(record)))
+
+    def under(self, key: str) -> "Columns[ModelT]":
+        """Return the matcher for the records in the list `key`: "KEY.name" becomes "name"."""
+        inner = {
+            field: [name.removeprefix(f"{plain(key)}.") for name in names]
+            for field, names in self._chosen.items()
+        }
+        return Columns(self._models, None if self._mapping is None else inner)
+
     def _best_match(self, columns: tuple[str, ...]) -> ColumnMatch[ModelT]:
         matches = (self._match(model, {plain(c): c for c in columns}) for model in self._models)
         return min(matches, key=lambda match: len(match.missing) / match.required)
@@ -111,26 +139,44 @@ class Columns(Generic[ModelT]):
                 wanted += [c for _, stem, c in numbered if f"{stem}#" in names]
             info = model.model_fields[field]
             if found := [columns[name] for name in wanted if name in columns]:
-                sources.append((names[0], found, get_origin(info.annotation) is tuple))
+                takes_several = get_origin(info.annotation) is tuple
+                sources.append(FieldSource(field, names[0], found, takes_several))
             elif info.is_required():
                 missing.append(field)
         required = sum(info.is_required() for info in model.model_fields.values())
         return ColumnMatch(model, sources, missing, required)
 
     def advice(self, match: ColumnMatch[ModelT], columns: Collection[str]) -> str:
-        """Say which columns there are, and guess the mapping that would supply what is missing."""
-        used = {name for _, names, _ in match.sources for name in names}
-        spare = {_sorted_words(plain(c)): c for c in columns if c and c not in used}
-        guess = {field: names for field, names in self._mapping.items() if names}
-        for field in match.missing:
-            names = map(_sorted_words, _column_names(match.model)[field])
-            alike = (found for name in names for found in get_close_matches(name, spare))
-            guess[field] = spare.pop(next(alike, next(iter(spare), "")), "COLUMN")
-        return (
+        """Say which fields are missing, which columns there are, and how to map them."""
+        problem = (
             f"found no {' and no '.join(map(repr, match.missing))} among the columns "
-            f"{listing(columns)}. Map them with the option `columns` (--columns), such as "
+            f"{listing(filter(None, columns))}."
+        )
+        if self._mapping is None:
+            return f"{problem} Add or rename one."
+        given = {field: names for field, names in self._mapping.items() if names}
+        guess = given | dict.fromkeys(match.missing, "COLUMN") | self._likely(match, columns)
+        return (
+            f"{problem} Map them with the option `columns` (--columns), such as "
             f"{json.dumps(guess, ensure_ascii=False)}. Its keys may be: {', '.join(self._fields)}."
         )
+
+    def _likely(self, match: ColumnMatch[ModelT], columns: Collection[str]) -> dict[str, str]:
+        """Guess the missing fields' columns: by a like name, or because no others are left."""
+        used = {name for source in match.sources for name in source.columns}
+        free = (c for c in columns if c and c not in used and not _NUMBERING.fullmatch(plain(c)))
+        spare, guess = {_sorted_words(plain(c)): c for c in free}, {}
+        for field in match.missing:
+            names = map(_sorted_words, _column_names(match.model)[field])
+            alike = (c for name in names for c in get_close_matches(name, spare, cutoff=_ALIKE))
+            if closest := next(alike, None):
+                guess[field] = spare.pop(closest)
+        left = [field for field in match.missing if field not in guess]
+        if len(left) == len(spare) and not any(
+            _REMARKS.fullmatch(plain(c)) for c in spare.values()
+        ):
+            guess |= zip(left, spare.values(), strict=True)
+        return guess
 
 
 def _sorted_words(name: str) -> str:

@@ -27,7 +27,7 @@ class Inputs:
 
     def mini(self, name: str) -> InputFile:
         """Read the file `name` of the small data set that ships with the package."""
-        return self.open("mini", Path(__file__).parent / "mini" / name)
+        return replace(self.open("mini", Path(__file__).parent / "mini" / name), origin="mini")
 
     def open(self, role: str, path: Path) -> InputFile:
         """Read the file at `path`. The signature lists its hash under `role`, such as "facts"."""

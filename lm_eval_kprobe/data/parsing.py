@@ -16,6 +16,7 @@ from typing import IO, Any, Literal, TypeVar
 from pydantic import AfterValidator, BaseModel, ValidationError
 
 from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.data.ordering import listing
 
 # Together these keep a reader within 4 GB. Text takes up to four bytes a character.
 MAX_FILE_BYTES = 512 * 2**20
@@ -23,6 +24,9 @@ MAX_HELD_BYTES = 128 * 2**20
 MAX_LINE_CHARACTERS = 2**22
 MAX_RECORDS = 1_000_000
 MAX_LINES = 2**20  # a spreadsheet may save all its empty rows
+
+PYTHON_OBJECT = "python object"
+"""The one key of what stands for a value of records in memory that JSON cannot hold."""
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
 # Numbers stay as they were written: an answer such as 1.50 is text. NaN is pandas' empty cell.
@@ -79,7 +83,7 @@ class InputFile:
 
     name: str
     content: bytes
-    origin: Literal["published", "own"] = "own"
+    origin: Literal["published", "mini", "own"] = "own"
     folder: str = ""
     """The folder that the user named, if the file is one of several."""
     tally: Counter[str] = field(default_factory=Counter)
@@ -179,6 +183,14 @@ def explain(error: ValidationError, columns: Mapping[str, str] | None = None) ->
         return f"{name!r} is not known. Correct or remove it."
     if problem["input"] is None or problem.get("ctx", {}).get("min_length") == 1:
         return f"{name!r} is empty; expected a value."
+    if columns and isinstance(given := problem["input"], dict) and name and given:
+        if PYTHON_OBJECT in given:
+            return f"{name!r} holds {given[PYTHON_OBJECT]}. Turn it into text."
+        if problem["type"] == "string_type":
+            return (
+                f"{name!r} holds the fields {listing(given)}, and not text. Name one of them in "
+                f"the option `columns` by its path, such as {f'{name}.{next(iter(given))}'!r:.80}."
+            )
     expected = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if not name:  # a check of several fields, whose message names them
         return f"{expected}."

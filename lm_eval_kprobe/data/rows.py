@@ -6,12 +6,14 @@ import re
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
+from statistics import median_high
 from typing import Any, Literal
 
 from lm_eval_kprobe.common import KprobeError, warn_once
 from lm_eval_kprobe.data.columns import Columns, plain
 from lm_eval_kprobe.data.parsing import (
     MAX_FILE_BYTES,
+    MAX_LINE_CHARACTERS,
     MAX_RECORDS,
     InputFile,
     parse_json,
@@ -123,10 +125,11 @@ def rows(file: InputFile, columns: Columns[Any], positional: Sequence[str]) -> R
         top, rest = max(tops, key=lambda found: sum(_is_divided(cells) for _, cells in found[0]))
         if not top:
             return iter(())
-        opens_with_a_name = columns.match((top[0][1][0],)).sources
-        if positional and kind == "text" and not columns.mapped and not opens_with_a_name:
+        corner = top[0][1][0].strip()  # pandas leaves it blank above its index
+        opens_as_header = not corner or columns.match((corner,)).sources
+        if positional and kind == "text" and not columns.mapped and not opens_as_header:
             return _rows_by_column(file, columns, chain(top, rest), positional[: len(top[0][1])])
-        place, names = max(top, key=lambda row: sum(map(bool, row[1])))
+        place, names = _likely_header(top)
         raise file.error(place, columns.advice(columns.match(tuple(names)), names))
 
     (place, names), top, rest = headed[0]
@@ -140,6 +143,13 @@ def rows(file: InputFile, columns: Columns[Any], positional: Sequence[str]) -> R
         twice = max(spelled, key=spelled.count)
         raise file.error(place, f"two columns are called {twice!r}. Rename one.")
     return _rows_by_column(file, columns, chain(top[above + 1 :], rest), names)
+
+
+def _likely_header(top: Sequence[tuple[str, list[str]]]) -> tuple[str, list[str]]:
+    """Return the first row that reaches as far right as most rows do. A title ends earlier."""
+    widths = [max(n for n, cell in enumerate(cells, start=1) if cell.strip()) for _, cells in top]
+    usual = median_high([width for width in widths if width > 1] or widths)
+    return next(row for row, width in zip(top, widths, strict=True) if width >= usual)
 
 
 def _is_divided(cells: list[str]) -> float:
@@ -178,7 +188,7 @@ def _json_rows(file: InputFile) -> Rows:
         if len(records := file.json()) > MAX_RECORDS:
             raise too_large(file.name, f"{MAX_RECORDS:,} records")
         yield from ((f"record {number}", row) for number, row in enumerate(records, start=1))
-    elif not next(file.lines(), (0, "}"))[1].rstrip().endswith("}"):  # one object, many lines
+    elif _is_one_object(file):
         yield "its only record", file.json()
     else:
         for number, line in file.lines():
@@ -186,6 +196,14 @@ def _json_rows(file: InputFile) -> Rows:
                 yield f"line {number}", parse_json(file.name, line, number)
             except KprobeError as error:
                 yield f"line {number}", error
+
+
+def _is_one_object(file: InputFile) -> bool:
+    """Tell JSON from JSON Lines, where the file cannot be read line by line."""
+    is_long_line = len(file.unzipped) > MAX_LINE_CHARACTERS and file.unzipped.count(b"\n") <= 1
+    if is_long_line and file.suffix != ".jsonl":
+        return True
+    return not next(file.lines(), (0, "}"))[1].rstrip().endswith("}")
 
 
 def _parquet_rows(file: InputFile) -> Rows:

@@ -1,20 +1,36 @@
-"""Reads passages and questions in SQuAD's format."""
+"""Reads passages and questions: in SQuAD's nested format, or one question to a record."""
 
+import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, ValidationError
 
 from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.data.columns import column
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.parsing import InputFile, explain
+from lm_eval_kprobe.data.rows import format_of
+from lm_eval_kprobe.data.tables import read_records
 
 _FORMAT = (
     '{"data": [{"paragraphs": [{"context": ..., "qas": [{"id": ..., "question": ..., '
     '"answers": [{"text": ...}]}]}]}]}'
 )
+
+
+_NESTED = re.compile(r'"paragraphs"\s*:|"data"\s*:\s*\[\s*\]')
+_PRINTED = re.compile(r"""\s*(\{\s*["'](text|answer_start)["']|\[\s*["'].*["']\s*\]\s*$)""")
+
+
+def _not_printed(text: str) -> str:
+    if _PRINTED.match(text):
+        raise ValueError("should be text or a JSON list (JSON Lines and Parquet keep lists whole)")
+    return text
 
 
 def _not_blank(text: str) -> str:
@@ -52,6 +68,26 @@ class _File(BaseModel):
     data: list[_Article]
 
 
+class _FlatRow(BaseModel):
+    """One question with its passage, as the `datasets` library saves SQuAD."""
+
+    id: _Text
+    context: _Text
+    question: _Text
+    answers: tuple[Annotated[_Text, AfterValidator(_not_printed)], ...] = column(
+        "answers.text", "answers", "answer"
+    )
+    starts: tuple[int | None, ...] = column("answers.answer_start", "answer_start", default=())
+    is_impossible: bool | None = None
+
+    def entry(self) -> _QuestionEntry:
+        placed = zip_longest(self.answers, self.starts[: len(self.answers)])
+        answers = tuple(Answer(text=text, answer_start=start) for text, start in placed)
+        return _QuestionEntry(
+            id=self.id, question=self.question, answers=answers, is_impossible=self.is_impossible
+        )
+
+
 @dataclass(frozen=True)
 class Question:
     """A question on a passage, with the answers that count as right."""
@@ -69,15 +105,13 @@ def open_questions(own: Path | None, published: str, inputs: Inputs) -> InputFil
 
 
 def read_questions(file: InputFile) -> list[Question]:
-    """Read all questions of a file in SQuAD's format. Their ids must differ."""
+    """Read all questions of a file. Their ids must differ."""
     questions = []
-    for paragraph in (p for article in _parsed(file).data for p in article.paragraphs):
-        for entry in paragraph.qas:
-            if entry.is_impossible is not None and entry.is_impossible == bool(entry.answers):
-                problem = "'is_impossible' and 'answers' contradict each other. Correct one."
-                raise file.error(f"question {entry.id!r}", problem)
-            text = entry.question.strip()
-            questions.append(Question(entry.id, text, paragraph.context, entry.answers))
+    for passage, entry in _entries(file):
+        if entry.is_impossible is not None and entry.is_impossible == bool(entry.answers):
+            problem = "'is_impossible' and 'answers' contradict each other. Correct one."
+            raise file.error(f"question {entry.id!r}", problem)
+        questions.append(Question(entry.id, entry.question.strip(), passage, entry.answers))
     if not questions:
         raise KprobeError(f"{file.name} holds no questions. Add some, as in {_FORMAT}.")
     ((commonest, count),) = Counter(question.id for question in questions).most_common(1)
@@ -88,13 +122,20 @@ def read_questions(file: InputFile) -> list[Question]:
     return questions
 
 
-def _parsed(file: InputFile) -> _File:
-    expected = f"SQuAD's format is one JSON object: {_FORMAT}"
+def _entries(file: InputFile) -> Iterator[tuple[str, _QuestionEntry]]:
+    """Yield each question with its passage, from a file of either form."""
+    expected = (
+        f"SQuAD's format is one JSON object, {_FORMAT}, or else a table or records with the "
+        "columns id, context, question and answers."
+    )
     try:
-        content = file.json()
-        if not (isinstance(content, dict) and "data" in content):
+        if not (format_of(file) == "json" and _NESTED.search(file.text)):
+            yield from ((row.context, row.entry()) for row in read_records(file, _FlatRow))
+        elif isinstance(content := file.json(), dict) and "data" in content:
+            articles = _File.model_validate(content).data
+            yield from ((p.context, q) for a in articles for p in a.paragraphs for q in p.qas)
+        else:
             raise KprobeError(f"{file.name} has no field 'data'.")
-        return _File.model_validate(content)
     except KprobeError as error:
         raise KprobeError(f"{error} {expected}") from error
     except ValidationError as error:

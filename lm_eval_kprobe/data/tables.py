@@ -2,18 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic
 
-from lm_eval_kprobe.common import KprobeError, digest, warn_once
+from more_itertools import peekable
+
+from lm_eval_kprobe.common import KprobeError, digest, log, warn_once
 from lm_eval_kprobe.data.columns import ColumnMap, Columns, SplitName, leaves, plain, split_named
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.ordering import listing
 from lm_eval_kprobe.data.parsing import MAX_HELD_BYTES, MAX_RECORDS, InputFile, ModelT, too_large
-from lm_eval_kprobe.data.rows import UnreadableCell, rows
+from lm_eval_kprobe.data.rows import UnreadableCell, format_of, rows
 from lm_eval_kprobe.data.text import as_list
 
 _SUFFIXES = (".csv", ".json", ".jsonl", ".parquet", ".tsv", ".txt", ".xlsx")
+_LOOK_AHEAD = 100
 
 
 @dataclass(frozen=True)
@@ -54,10 +58,13 @@ class RecordReader(Generic[ModelT]):
         each: str = "",
     ) -> None:
         self._file, self._layout, self._each = file, layout or Layout(), each
-        self._columns = Columns(models, self._layout.columns)
-        self._rows = rows(file, self._columns, positional)
+        self._columns = Columns(models, layout.columns if layout else None)
+        self._rows = peekable(rows(file, self._columns, positional))
+        if format_of(file) == "json" and len(top := self._rows[:2]) == 1:
+            self._unwrap(top[0][1])
         self._found: dict[str, Any] = {}
-        self._used: set[str] = set()
+        self._filled: dict[tuple[str, str], None] = {}
+        """Each (field, column) that was read, in order."""
 
     def __iter__(self) -> Iterator[tuple[str, ModelT]]:
         file, tally, before = self._file, self._file.tally, self._file.tally["records"]
@@ -80,10 +87,50 @@ class RecordReader(Generic[ModelT]):
                 f"{file.name} has no column {min(absent)!r}, which the option `columns` names. "
                 f"It has {listing(self._found)}."
             )
-        file.log.columns.update(self._used)
-        ignored = [name or "one without a name" for name in self._found if name not in self._used]
-        if ignored and file.origin == "own":
-            warn_once(f"{file.folder or file.name}: ignoring the columns {listing(ignored)}.")
+        used = {column for _, column in self._filled}
+        if file.origin == "own":
+            self._report_columns(used)
+        file.log.columns.update(used)
+
+    def _report_columns(self, used: set[str]) -> None:
+        """Log which column filled each field, and which ones were ignored: once for a folder."""
+        name = self._file.folder or self._file.name
+        if used - self._file.log.columns:
+            filled = listing(f"{field} from {column!r}" for field, column in self._filled)
+            log.info("%s: reading %s.", name, filled)
+        if ignored := [c or "one without a name" for c in self._found if c not in used]:
+            warn_once(f"{name}: ignoring the columns {listing(ignored)}.")
+
+    def _unwrap(self, whole: object) -> None:
+        """If the file's one object holds the records in a list, read that list in its place."""
+        if not isinstance(whole, dict):
+            return
+        lists = [
+            k for k, v in whole.items() if isinstance(v, list) and v and isinstance(v[0], dict)
+        ]
+        starts = {name.partition(".")[0] for name in self._columns.mapped}
+        named = [key for key in lists if starts == {plain(key)}]
+        outer = self._columns.match_record(whole)
+        if not named and len(outer.missing) < outer.required:  # it is a record itself
+            return
+        inner = {key: self._columns.under(key) for key in named or lists}
+        keys = [key for key in inner if not inner[key].match_record(whole[key][0]).missing]
+        if len(keys) > 1:
+            raise KprobeError(
+                f"{self._file.name} has such records under {listing(keys)}. Keep one list, or "
+                f"choose it in the option `columns`, by paths that begin with {keys[0] + '.'!r}."
+            )
+        for key in keys:
+            if others := [other for other in whole if other != key]:
+                warn_once(f"{self._file.name}: ignoring {listing(others)} beside the list {key!r}.")
+            self._columns = inner[key]
+            self._rows = peekable((f"record {n}", r) for n, r in enumerate(whole[key], start=1))
+
+    @cached_property
+    def _others_fit(self) -> bool:
+        """Whether records before or after the first incomplete one have all required fields."""
+        ahead = (row for _, row in self._rows[:_LOOK_AHEAD] if isinstance(row, dict))
+        return bool(self._filled) or not all(self._columns.match_record(r).missing for r in ahead)
 
     def count(self, records: int) -> None:
         """Count more records as read, and refuse a file that has grown too large."""
@@ -114,15 +161,15 @@ class RecordReader(Generic[ModelT]):
             raise file.error(place, "expected an object with named fields.")
         cells = dict(self._columns.flat(row))
         if (match := self._columns.match(tuple(cells))).missing:
-            advice = self._columns.advice(match, list(leaves(row)))
-            if any(v and isinstance(v, list) and isinstance(v[0], dict) for v in row.values()):
-                advice += " If the records are those in a list, save that list alone."
-            raise file.error(place, advice)
+            if self._others_fit:
+                problem = f"field {match.missing[0]!r} is missing or empty. Other records have it."
+                raise file.error(place, f"{problem} Fill it in.")
+            raise file.error(place, self._columns.advice(match, list(leaves(row))))
         self._found |= cells
         fields = {}
-        for key, names, takes_several in match.sources:
-            self._used.update(names)
+        for filled, key, names, takes_several in match.sources:
             for name in names:
+                self._filled[filled, name] = None
                 file.tally["characters"] += len(str(cells[name]))
                 if isinstance(cells[name], UnreadableCell):
                     raise file.error(place, f"field {name!r} {cells[name]}.")
@@ -130,7 +177,7 @@ class RecordReader(Generic[ModelT]):
                 fields[key] = [v for n in names for v in as_list(cells[n], self._layout.separator)]
             else:
                 fields[key] = cells[names[0]] if len(names) == 1 else [cells[n] for n in names]
-        spelled = {key: names[0] for key, names, _ in match.sources}
+        spelled = {source.key: source.columns[0] for source in match.sources}
         return file.validate(match.model, fields, place, **spelled)
 
 

@@ -161,7 +161,11 @@ def facts(path, seed=None):
         ("a.csv", "subject,object\nA,['B' 'C']\n", "where several are allowed, a JSON list"),
         ("a.csv", "Drug,object,sentence\nA,B,[X] hits [Y]", "'subject' is missing, and the text"),
         ("a.jsonl", '{"sub": "A", "obj": "B", "alias": {"en": "C"}}', "field 'alias' should be"),
-        ("a.json", '{\n"facts": [{"subject": "A"}]}', "facts.subject.*save that list alone"),
+        (
+            "a.json",
+            '{\n"facts": [{"subject": "A"}]}',
+            "no 'object' among the columns facts.subject",
+        ),
         ("a.jsonl", '{"subject": "A"}', "line 1: found no 'object' among the columns subject"),
         ("a.csv", 'subject,object\nA,"B\nC,D\n', "line 2: the row has broken quotes"),
         ("a.tsv", 'subject\tobject\nA\t"B\nC\tD\n', "line 2: the row has broken quotes"),

@@ -281,7 +281,8 @@ def entry(**fields):
     ("content", "message"),
     [
         ("question,answer\nWhen?,1931\n", "not valid JSON.*SQuAD's format is"),
-        ('[{"question": "When?"}]', "has no field 'data'. SQuAD's format is"),
+        ('[{"paragraphs": []}]', "has no field 'data'. SQuAD's format is"),
+        ('[{"question": "When?"}]', "found no 'id' and no 'context'.*SQuAD's format is"),
         ('{"data": []}', "holds no questions"),
         (entry(question=" "), "qas.0.question' should hold some text"),
         (entry(answers={"text": ["1931"]}), "qas.0.answers' should be"),
