@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol, TypeVar
 
-from more_itertools import interleave_longest, map_reduce
+from more_itertools import map_reduce
 
 T = TypeVar("T")
 
@@ -35,10 +35,17 @@ def hash_order(items: Iterable[T], name: Callable[[T], str]) -> list[T]:
     return sorted(items, key=lambda item: hashlib.sha256(name(item).encode()).digest())
 
 
+def round_robin(groups: Iterable[Iterable[T]]) -> list[T]:
+    """Take one item from each group in turn, so that any first N are a fair mix."""
+    # `interleave_longest` would take quadratic time on one large group among many small ones.
+    numbered = (pair for group in groups for pair in enumerate(group))
+    return [item for _, item in sorted(numbered, key=lambda pair: pair[0])]
+
+
 def interleave_groups(items: Iterable[GroupedT]) -> list[GroupedT]:
-    """Take one item from each group in turn, in hash order, so that any first N are a fair mix."""
+    """Take one item from each of the items' groups in turn, each group in hash order."""
     groups = map_reduce(items, lambda item: item.group).values()
-    return list(interleave_longest(*(hash_order(group, lambda item: item.id) for group in groups)))
+    return round_robin(hash_order(group, lambda item: item.id) for group in groups)
 
 
 def in_proportion(groups: Iterable[Sequence[T]]) -> list[T]:

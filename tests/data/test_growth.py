@@ -5,11 +5,11 @@ import tracemalloc
 
 import pytest
 from growth import steps, write_relations
-from more_itertools import interleave_longest
 
 from lm_eval_kprobe import KprobeError
 from lm_eval_kprobe.data import parsing, rows, tables
 from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.data.ordering import round_robin
 from lm_eval_kprobe.data.own_facts import read_facts
 from lm_eval_kprobe.data.prompt_sets import read_prompts, write_prompts
 
@@ -20,7 +20,7 @@ def test_ten_times_the_relations_take_at_most_twelve_times_the_work(tmp_path):
         relations, given = read_facts(facts, Inputs(), 0), read_prompts(prompts, Inputs())
         assert all(len(given.of(name)) == 1 for name in relations)
         assert write_prompts(tmp_path / "all.jsonl", given, given.entries) == 0
-        list(interleave_longest(*(facts.test for facts in relations.values())))
+        round_robin(facts.test for facts in relations.values())
 
     read(1)
     assert steps(lambda: read(1000)) < 12 * steps(lambda: read(100))

@@ -160,7 +160,7 @@ def facts(path, seed=None):
         ("a.csv", "subject,object,notes\nApple, Inc.,USA,\n", "line 2: 4 cells for 3 columns"),
         ("a.csv", "subject,object\nA,['B' 'C']\n", "where several are allowed, a JSON list"),
         ("a.csv", "Drug,object,sentence\nA,B,[X] hits [Y]", "'subject' is missing, and the text"),
-        ("a.jsonl", '{"sub": "A", "obj": "B", "alias": {"en": "C"}}', "field 'alias' should be"),
+        ("a.jsonl", '{"sub": "A", "obj": "B", "alias": {"en": "C"}}', "'alias' holds.*'alias.en'"),
         (
             "a.json",
             '{\n"facts": [{"subject": "A"}]}',
