@@ -2,12 +2,15 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from probing import ScriptedModel, noise, run_task
 from stored_runs import REAL_RUN, kprobe
+from support import ROOT
 
 from lm_eval_kprobe.results.migration import migrated_outcome
 from lm_eval_kprobe.results.store import read_run
+from lm_eval_kprobe.stats.metrics import estimate, headline
 
 FEW_FACTS = {"relations": ["P176", "P30"], "test_facts": 15}
 TASKS = {
@@ -41,3 +44,20 @@ def test_a_stored_run_gains_ranges_chance_and_skill():
     dual = "kprobex_mini_dual"
     assert (row["scores"][dual]["value"], row["scores"][dual]["chance"]) == (0.125, 0.25)
     assert row["skills"][dual]["value"] == 0.75  # 7 of its 8 pairs have the contrast
+
+
+@pytest.mark.parametrize("folder", ["v1/mini", "v2/ranked"])
+def test_runs_of_both_releases_get_the_corrected_skills(folder):
+    run = read_run(ROOT / "tests" / "released" / folder)
+
+    def found(task):
+        return {m.name: estimate(m, run.outcomes(task)).value for m in run.tasks[task].metrics}
+
+    halves = [(o.details["original"], o.details["dual"]) for o in run.outcomes("kprobex_mini_dual")]
+    scores = np.array([[half["scores"] for half in pair] for pair in halves])
+    contrast = np.mean(scores[:, :, 0].sum(axis=1) > scores[:, :, 1].sum(axis=1))
+    dual, ike = found("kprobex_mini_dual"), found("kprobex_mini_ike")
+    assert (dual["acc_contrast"], dual["skill"]) == pytest.approx((contrast, 2 * contrast - 1))
+    assert (ike["selectivity"], ike["skill"]) == pytest.approx([ike["ps"] + ike["ns"] - 1] * 2)
+    headlines = {headline(record.metrics).name for record in run.tasks.values()}
+    assert headlines >= {"acc_both", "score"}
