@@ -9,11 +9,10 @@ from pathlib import Path
 from statistics import fmean
 
 import numpy as np
-from more_itertools import interleave_longest
 
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.lama import read_common_vocabulary
-from lm_eval_kprobe.data.ordering import hash_order
+from lm_eval_kprobe.data.ordering import hash_order, round_robin
 from lm_eval_kprobe.data.triples import read_known_triples, read_own_triples
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.queries import Floats, Gap, Ranking, Scores
@@ -94,7 +93,7 @@ class TailProbe(Probe[Queries]):
                 self._uses[triple.relation][triple.tail] += 1
         self._commonest_overall = _commonest_words(sum(self._uses.values(), Counter()))
         by_relation = (self._items(relations) for relations in self._relation_groups())
-        self.items = list(interleave_longest(*by_relation))
+        self.items = round_robin(by_relation)
 
     @abstractmethod
     def _relation_groups(self) -> Iterable[Sequence[str]]: ...

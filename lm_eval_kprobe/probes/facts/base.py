@@ -7,13 +7,13 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
-from more_itertools import chunked, interleave_longest
+from more_itertools import chunked
 from pydantic import AfterValidator, Field
 
 from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.data.facts import Fact, Prompt, Relation, UnknownRelationError, select_relations
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.data.ordering import hash_order, listing, unique_ids
+from lm_eval_kprobe.data.ordering import hash_order, listing, round_robin, unique_ids
 from lm_eval_kprobe.data.own_facts import read_facts
 from lm_eval_kprobe.data.prompt_sets import PromptSet, read_prompts
 from lm_eval_kprobe.models.base import Model
@@ -98,7 +98,7 @@ class FactProbe(Probe[Fact]):
             first(hash_order(as_items(relation, relation.test), lambda i: i.id), test_facts)
             for relation in relations
         )
-        self.items = list(interleave_longest(*by_relation))
+        self.items = round_robin(by_relation)
 
     def _guess_among_own_answers(self) -> bool:
         """If facts bring their own wrong answers, measure chance among those. Tell whether so.
