@@ -63,7 +63,7 @@ def _prepare_folder(output: Path) -> None:
 def _load_and_score(
     model: str, model_args: str, tasks: list[str], options: dict[str, object]
 ) -> Results:
-    from huggingface_hub.utils import enable_progress_bars
+    from huggingface_hub.utils.tqdm import enable_progress_bars
     from tqdm.contrib.logging import tqdm_logging_redirect
     from transformers.utils.logging import disable_progress_bar
 
