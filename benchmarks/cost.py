@@ -1,7 +1,9 @@
-"""Count what each task of the suite costs, on samples that are scaled up to the whole task.
+"""Count what each task of a suite costs.
 
+python benchmarks/cost.py --core
 python benchmarks/cost.py [--edits COUNTERFACT_FILE] [--model MODEL]
 
+The core suite is counted whole. The papers' suite is counted on samples, which are scaled up.
 What pruning spares depends on the scores, so a real model scores a small sample of the tasks that
 prune. All else is counted without running a model. Questions that tasks share count for each.
 """
@@ -29,15 +31,21 @@ SAMPLE, COUNTERFACT_CASES = 410, 2000
 # By probe: the number of items that the real model scores.
 PRUNED = {"lama": 164, "lama_ensemble": 41, "commonsense_hits": 48, "commonsense_opposites": 8}
 COLUMNS = ("Causal tokens", "Masked tokens", "Requests to vLLM", "Requests, one per answer")
+CORE_COLUMNS = (*COLUMNS[:3], "Tokens sent to vLLM")
 
 
 class CountingEngine(Engine):
+    tokens_sent = 0
+
     def next_logprobs(self, questions):
-        self.requests_sent += len(in_slices(questions, MOST_CHOSEN_TOKENS))
+        requests = in_slices(questions, MOST_CHOSEN_TOKENS)
+        self.requests_sent += len(requests)
+        self.tokens_sent += sum(len(prefix) for prefix, _ in requests)
         return [np.full(len(tokens), -1.0) for _, tokens in questions]
 
     def answer_logprobs(self, questions):
         self.requests_sent += len(questions)
+        self.tokens_sent += sum(len(prefix) + len(answer) for prefix, answer in questions)
         return [np.full(len(tokens), -1.0) for _, tokens in questions]
 
 
@@ -46,8 +54,8 @@ def level_scores(rows, *, causal):
 
 
 def count(plan, model, *, is_real=False):
-    """Return the tokens and the requests to vLLM, of fitting and then of testing."""
-    totals, score = np.zeros(2), model.network.read if is_real else level_scores
+    """Return the tokens read, and the requests and tokens for vLLM, of fitting and of testing."""
+    totals, score = np.zeros(3), model.network.read if is_real else level_scores
 
     def read_rows(rows, *, causal):
         totals[0] += sum(len(row.tokens) for row in rows)
@@ -57,13 +65,13 @@ def count(plan, model, *, is_real=False):
         run = Runner(model).start(plan)
         stack.enter_context(patch.object(model.network, "read", read_rows))
         if model.kind == "causal":
-            served = EngineModel(
-                CountingEngine(), model.encoder, Origin(), prefix=(0,), length=4096
-            )
+            engine = CountingEngine()
+            served = EngineModel(engine, model.encoder, Origin(), prefix=(0,), length=4096)
+            engine.tokens_sent = 0  # without those of the self-check
 
             def read(requests, original=model.read):
                 served.read(requests)
-                totals[1] = served.requests_sent
+                totals[1:] = served.requests_sent, engine.tokens_sent
                 return original(requests)
 
             stack.enter_context(patch.object(model, "read", read))
@@ -94,28 +102,46 @@ def task_costs(name, edits, causal, masked, real):
     if size := PRUNED.get(task.definition.probe):
         pruned = LoadedTask(find_task(name, options)).plan(limit=size)
         ours[1] *= count(pruned, real, is_real=True)[1] / count(task.plan(limit=size), causal)[1]
-    tokens, requests = ours.sum(axis=0)
+    tokens, requests, _ = ours.sum(axis=0)
     return np.array(
         [tokens, scaled(masked)[:, 0].sum(), requests, cases * answers(whole, causal).sum()]
     )
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--edits", help="a CounterFact file, in place of the download")
-    parser.add_argument("--model", default="openai-community/gpt2", help="with GPT-2's tokenizer")
-    arguments = parser.parse_args()
-    models = [open_model(small_model(kind, window=4096)) for kind in KINDS]
-    real, total = open_model(load_model(arguments.model)), np.zeros(len(COLUMNS))
+def core_costs(name, causal, masked):
+    plan = LoadedTask(find_task(name, {})).plan()
+    tokens, *for_vllm = count(plan, causal).sum(axis=0)
+    return np.array([tokens, count(plan, masked)[:, 0].sum(), *for_vllm])
+
+
+def print_table(columns, pattern, costs_of):
+    """Print the costs of the shipped tasks whose files match a pattern, and their sum."""
 
     def show(name, costs):
         print(f"| {name} |", " | ".join(f"{cost / 1000:,.1f}" for cost in costs), "|", flush=True)
 
-    print("| Task, in thousands |", " | ".join(COLUMNS), "|")
-    for name in sorted(path.stem for path in shipped_folder("tasks").rglob("kprobe_*.yaml")):
-        show(name, costs := task_costs(name, arguments.edits, *models, real))
+    print("| Task, in thousands |", " | ".join(columns), "|")
+    total = np.zeros(len(columns))
+    for name in sorted(path.stem for path in shipped_folder("tasks").rglob(pattern)):
+        show(name, costs := costs_of(name))
         total += costs
     show("All", total)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--core", action="store_true", help="count the core suite")
+    parser.add_argument("--edits", help="a CounterFact file, in place of the download")
+    parser.add_argument("--model", default="openai-community/gpt2", help="with GPT-2's tokenizer")
+    arguments = parser.parse_args()
+    models = [open_model(small_model(kind, window=4096)) for kind in KINDS]
+    if arguments.core:
+        print_table(CORE_COLUMNS, "kprobex_core_*.yaml", lambda name: core_costs(name, *models))
+    else:
+        models.append(open_model(load_model(arguments.model)))
+        print_table(
+            COLUMNS, "kprobe_*.yaml", lambda name: task_costs(name, arguments.edits, *models)
+        )
 
 
 if __name__ == "__main__":
