@@ -22,6 +22,7 @@ from lm_eval_kprobe.data.cache import require_new, write_atomically
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.prompt_sets import read_prompts
 from lm_eval_kprobe.options import FileOptions
+from lm_eval_kprobe.probes.base import Probe
 
 FileKind = Literal["facts", "edits", "triples", "choices", "pairs"]
 
@@ -31,6 +32,21 @@ _PROBES: dict[FileKind, str] = {
     "triples": "commonsense_pmi",
     "choices": "cats",
     "pairs": "dual",
+}
+_TASK_KINDS = {
+    "lama": "Each fact is asked once, and the model's scores rank the candidate answers.",
+    "lama_wordings": (
+        "Each fact is asked under all of its relation's prompts. Nothing is fitted or held out. "
+        "acc_mean is the mean accuracy over the prompts."
+    ),
+    "lama_ensemble": (
+        "This is an ensemble: it weights the prompts on some of the facts, and tests only the "
+        "others. To test all facts under all prompts, as after a fine-tune, add --all-wordings."
+    ),
+    "counterfact_ike": "Each edit is taught in the prompt (IKE), and then tested.",
+    "commonsense_pmi": "Each triple is judged true or false by its pointwise mutual information.",
+    "cats": "The model must find each right sentence likelier than its wrong ones.",
+    "dual": "The model chooses between two sentences, and again between their duals.",
 }
 _EXAMPLES = 3
 
@@ -42,6 +58,12 @@ def new(
     prompts: Annotated[
         Path | None, typer.Option(help="For facts. Several per relation make an ensemble.")
     ] = None,
+    all_wordings: Annotated[
+        bool,
+        typer.Option(
+            "--all-wordings", help="For facts. Ask all of them under every prompt, and fit nothing."
+        ),
+    ] = False,
     columns: ColumnsFlag = None,
     separator: Separator = None,
     max_bad_records: MaxBadRecords = None,
@@ -49,7 +71,7 @@ def new(
     options: TaskOptions = "{}",
 ) -> None:
     """Check a file of your own, say what was understood, and write a task YAML for it."""
-    from lm_eval_kprobe.running.definition import define_task, validated
+    from lm_eval_kprobe.running.definition import define_task
     from lm_eval_kprobe.running.plan import LoadedTask
 
     if not re.fullmatch(r"[A-Za-z][\w-]*", name, re.ASCII) or name.lower().startswith("kprobe"):
@@ -58,14 +80,14 @@ def new(
         )
     require_new(path := folder / f"{name}.yaml")
     flags = file_options(columns, separator, max_bad_records).model_dump(exclude_defaults=True)
-    probe, chosen = _PROBES[kind], {**parse_options(options), **flags, kind: file}
+    chosen = {**parse_options(options), **flags, kind: file}
     if prompts:
         chosen["prompts"] = prompts
-        given = {option: chosen[option] for option in chosen.keys() & FileOptions.names()}
-        layout = validated(FileOptions, given, "The option").layout()
-        found = read_prompts(prompts, Inputs(), layout.for_prompts())
-        if kind == "facts" and any(len(found.of(relation)) > 1 for relation in found.relations()):
-            probe = "lama_ensemble"
+    if all_wordings and kind != "facts":
+        raise KprobeError(f"--all-wordings is for facts, and not for {kind}. Remove it.")
+    probe = "lama_wordings" if all_wordings else _PROBES[kind]
+    if probe == "lama" and prompts and _has_several_per_relation(prompts, chosen):
+        probe = "lama_ensemble"
 
     config: dict[str, Any] = {"probe": probe, "options": chosen, "metadata": {"version": 1}}
     definition = define_task({"task": name, **config}, tags=[], run_options={})
@@ -80,16 +102,29 @@ def new(
         path, (head + yaml.safe_dump(config, sort_keys=False, allow_unicode=True)).encode()
     )
 
-    items = task.probe.items
-    console.print(f"Understood {len(items):,} items to test, such as:\n")
-    rows = [(item.group, item.question, item.gold) for item in items[:_EXAMPLES]]
-    console.print(table(["Relation", "Question", "Gold"], rows))
-    console.print(f"\nMetrics: {', '.join(metric.name for metric in task.probe.metrics)}")
-    for reason, count in task.probe.counts.items():
-        if count:
-            console.print(f"Counted: {reason} {count:,}")
+    _print_what_was_understood(task.probe, _TASK_KINDS[probe])
     console.print(
         f"Wrote {path}. Run it with:\n"
         f"  lm_eval --model kprobe --model_args pretrained=MODEL --tasks {shlex.quote(str(path))}",
         soft_wrap=True,
     )
+
+
+def _has_several_per_relation(prompts: Path, options: dict[str, Any]) -> bool:
+    from lm_eval_kprobe.running.definition import validated
+
+    given = {option: options[option] for option in options.keys() & FileOptions.names()}
+    layout = validated(FileOptions, given, "The option").layout()
+    found = read_prompts(prompts, Inputs(), layout.for_prompts())
+    return any(len(found.of(relation)) > 1 for relation in found.relations())
+
+
+def _print_what_was_understood(probe: Probe[Any], task_kind: str) -> None:
+    console.print(f"Understood {len(probe.items):,} items to test, such as:\n")
+    rows = [(item.group, item.question, item.gold) for item in probe.items[:_EXAMPLES]]
+    console.print(table(["Relation", "Question", "Gold"], rows))
+    console.print(f"\n{task_kind}")
+    console.print(f"Metrics: {', '.join(metric.name for metric in probe.metrics)}")
+    for reason, count in probe.counts.items():
+        if count:
+            console.print(f"Counted: {reason} {count:,}")

@@ -26,7 +26,6 @@ from lm_eval_kprobe.data.knowledge import read_knowledge
 from lm_eval_kprobe.data.squad import open_questions, read_questions
 from lm_eval_kprobe.data.tables import Layout
 from lm_eval_kprobe.models.auxiliary import DEFAULT_COHERENCY_MODEL
-from lm_eval_kprobe.training.margin import true_triples, with_corruptions
 from lm_eval_kprobe.wording.sentences import Method, SentenceMaker
 
 RECORD_FILE = "kprobe_tuning.json"
@@ -141,14 +140,13 @@ def tune(
 
 
 def _tune_by_margin(job: _Job, sentences: Method, margin: float | None) -> list[float]:
-    steps = job.steps or _MARGIN_STEPS
-    pairs = with_corruptions(
-        *true_triples(job.triples, sentences, job.inputs, job.layout), job.seed
-    )
-    drawn = [triple for pair in islice(pairs, steps * job.batch_size) for triple in pair]
-
     from lm_eval_kprobe.harness.adapters import open_model
     from lm_eval_kprobe.training import margin as method
+
+    steps = job.steps or _MARGIN_STEPS
+    true, held_out = method.true_triples(job.triples, sentences, job.inputs, job.layout)
+    pairs = method.with_corruptions(true, held_out, job.seed)
+    drawn = [triple for pair in islice(pairs, steps * job.batch_size) for triple in pair]
 
     lm = load_lm(job.model, job.model_args, dtype="float32")
     weights = method.tunable(open_model(lm))

@@ -115,6 +115,10 @@ class Columns(Generic[ModelT]):
         """Match the keys of a record, and the paths of its nested values."""
         return self.match(tuple(name for name, _ in self.flat(record)))
 
+    def fits_any(self, rows: Iterable[object]) -> bool:
+        """Tell whether some row has a column for each required field."""
+        return any(isinstance(row, dict) and not self.match_record(row).missing for row in rows)
+
     def under(self, key: str) -> "Columns[ModelT]":
         """Return the matcher for the records in the list `key`: "KEY.name" becomes "name"."""
         inner = {

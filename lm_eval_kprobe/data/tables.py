@@ -114,7 +114,7 @@ class RecordReader(Generic[ModelT]):
         if not named and len(outer.missing) < outer.required:  # it is a record itself
             return
         inner = {key: self._columns.under(key) for key in named or lists}
-        keys = [key for key in inner if not inner[key].match_record(whole[key][0]).missing]
+        keys = [key for key in inner if inner[key].fits_any(whole[key][:_LOOK_AHEAD])]
         if len(keys) > 1:
             raise KprobeError(
                 f"{self._file.name} has such records under {listing(keys)}. Keep one list, or "
@@ -129,8 +129,8 @@ class RecordReader(Generic[ModelT]):
     @cached_property
     def _others_fit(self) -> bool:
         """Whether records before or after the first incomplete one have all required fields."""
-        ahead = (row for _, row in self._rows[:_LOOK_AHEAD] if isinstance(row, dict))
-        return bool(self._filled) or not all(self._columns.match_record(r).missing for r in ahead)
+        ahead = (row for _, row in self._rows[:_LOOK_AHEAD])
+        return bool(self._filled) or self._columns.fits_any(ahead)
 
     def count(self, records: int) -> None:
         """Count more records as read, and refuse a file that has grown too large."""

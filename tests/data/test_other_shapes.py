@@ -135,6 +135,12 @@ def test_the_advised_paths_read_wrapped_records(save):
     assert objects(path, **advised(facts, path)) == ["Lima", "Lima"]
 
 
+def test_a_wrapped_list_is_found_though_its_first_record_is_incomplete(save):
+    path = save("a.json", {"facts": [{"subject": "s"}, {"subject": "s", "object": "a"}]})
+    with pytest.raises(KprobeError, match="record 1: field 'object' is missing or empty"):
+        facts(path)
+
+
 def test_of_several_lists_of_records_the_user_chooses(save):
     path = save("a.json", {key: [{"subject": "s", "object": key}] for key in ("old", "new")})
     with pytest.raises(KprobeError, match="such records under old, new"):
