@@ -11,18 +11,22 @@ from lm_eval.api.registry import model_registry
 from lm_eval.models.huggingface import HFLM
 from lm_eval.models.mistral3 import Mistral3LM
 from torch import distributed
-from transformers import PretrainedConfig
+from transformers import PretrainedConfig, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from lm_eval_kprobe.common import KprobeError, warn_once
-from lm_eval_kprobe.harness.engines import served_model, served_origin
+from lm_eval_kprobe.harness.batches import BatchedGeneration, tokens_per_pass
+from lm_eval_kprobe.harness.engines import llama_properties, served_model, served_origin
 from lm_eval_kprobe.harness.generators import generator_for, is_chat_api, is_seq2seq
 from lm_eval_kprobe.harness.requests import has_module
 from lm_eval_kprobe.models.base import Model, Origin
 from lm_eval_kprobe.models.causal import CausalModel
 from lm_eval_kprobe.models.local.decoder import LocalCausalModel
+from lm_eval_kprobe.models.local.forward import unwrapped
 from lm_eval_kprobe.models.local.masked import MaskedModel, is_masked
-from lm_eval_kprobe.models.local.network import DEFAULT_TOKENS_PER_PASS, Network
+from lm_eval_kprobe.models.local.network import Network
+from lm_eval_kprobe.models.makeup import network_makeup, text_makeup
+from lm_eval_kprobe.models.queries import Makeup
 from lm_eval_kprobe.models.reading.reader import ReaderModel, is_reader
 from lm_eval_kprobe.models.text_only import TextOnlyModel
 from lm_eval_kprobe.models.tokens import NO_CHAT_TEMPLATE, TransformersEncoder
@@ -30,8 +34,6 @@ from lm_eval_kprobe.options import Options
 from lm_eval_kprobe.running.outcome_cache import Store
 from lm_eval_kprobe.running.runner import Runner
 from lm_eval_kprobe.running.task_run import Ranks
-
-_LARGEST_BATCH = 16
 
 
 def model_for(lm: LM, options: Options) -> Model:
@@ -125,10 +127,7 @@ def local_model(lm: HFLM) -> Model:
 
 
 def _build_local_model(lm: HFLM) -> Model:
-    batch = lm.batch_size
-    if batch == "auto":
-        batch = 1 if lm.device.type == "cpu" else _LARGEST_BATCH
-    tokens = min(batch, _LARGEST_BATCH) * DEFAULT_TOKENS_PER_PASS
+    tokens = tokens_per_pass(lm)
     if is_reader(lm.config):
         if lm.mixed_precision_dtype:
             raise KprobeError("A reader takes no mixed_precision_dtype. Give dtype in its place.")
@@ -147,8 +146,7 @@ def _build_local_model(lm: HFLM) -> Model:
 
 
 def _require_head(lm: HFLM, kind: str, *endings: str) -> None:
-    model = lm.model.get_base_model() if hasattr(lm.model, "get_base_model") else lm.model
-    head = type(model).__name__
+    head = type(unwrapped(lm.model)).__name__
     if not head.endswith(endings):
         raise KprobeError(
             f"{model_name(lm)} is a {kind}, but it was loaded as {head}, whose "
@@ -157,7 +155,29 @@ def _require_head(lm: HFLM, kind: str, *endings: str) -> None:
 
 
 def _origin(lm: LM) -> Origin:
-    return Origin(model_name(lm), _backend_name(lm), generator_for(lm))
+    generator = generator_for(lm)
+    if has_module(lm):
+        generator = replace(generator, send=BatchedGeneration(lm, generator.send))
+    arguments = getattr(lm, "stored_arguments", None)
+    return Origin(model_name(lm), _backend_name(lm), generator, arguments, partial(makeup_of, lm))
+
+
+def makeup_of(lm: LM) -> Makeup:
+    """Describe a model of the harness, as far as its backend lets us see."""
+    if template := (served := llama_properties(lm)).get("chat_template"):
+        return {
+            "chat template": {"text": template},
+            "end tokens": {"tokenizer": [served.get("eos_token")]},
+        }
+    makeup, generation = {}, None
+    if has_module(lm) and _has_transformers_config(lm):
+        makeup = network_makeup(lm.model.config, getattr(lm.model, "peft_config", {}))
+        generation = getattr(lm.model, "generation_config", None)
+    elif isinstance(config := getattr(lm, "_config", None), PretrainedConfig):  # as under vLLM
+        makeup = {"config": network_makeup(config, {})["config"]}
+    if isinstance(tokenizer := getattr(lm, "tokenizer", None), PreTrainedTokenizerBase):
+        makeup |= text_makeup(tokenizer, generation)
+    return makeup
 
 
 def _backend_name(lm: LM) -> str:
@@ -174,9 +194,15 @@ def _backend_name(lm: LM) -> str:
 
 
 def model_name(lm: LM) -> str:
+    """Return the name that runs record. A model with an adapter goes by the adapter's."""
     if isinstance(lm, HFLM):
         name = lm.config.name_or_path if _has_transformers_config(lm) else lm.pretrained
-        return str(name or type(lm.model).__name__)
+        name = str(name or type(unwrapped(lm.model)).__name__)
+        if isinstance(lm.pretrained, str):
+            return str(lm.peft or lm.delta or name)
+        return f"{name} + adapter" if getattr(lm.model, "peft_config", None) else name
+    if adapter := getattr(lm, "lora_request", None):  # vLLM's
+        return str(adapter.lora_path)
     served = getattr(lm, "model", None)
     if isinstance(served, str):
         return served

@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
-from accelerate import PartialState
+from accelerate.state import AcceleratorState, PartialState, is_initialized
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from more_itertools import chunked
@@ -22,26 +22,31 @@ from transformers.models.auto import modeling_auto
 
 from lm_eval_kprobe.common import KprobeError, log, print_errors_plainly
 from lm_eval_kprobe.harness.adapters import local_model, open_model
+from lm_eval_kprobe.harness.batches import placed
+from lm_eval_kprobe.harness.model_files import (
+    ModelFiles,
+    explaining_errors,
+    explaining_tokenizer_errors,
+)
 from lm_eval_kprobe.models.answers import AnswerTokens, ScoreRequest
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.local.decoder import LocalCausalModel
-from lm_eval_kprobe.models.local.forward import Readout
+from lm_eval_kprobe.models.local.forward import Readout, input_device
 from lm_eval_kprobe.models.local.masked import MaskedModel, is_masked
 from lm_eval_kprobe.models.local.network import evaluating
 from lm_eval_kprobe.models.queries import Sentence
 from lm_eval_kprobe.models.reading.reader import is_reader
+from lm_eval_kprobe.models.source import storable_arguments
+from lm_eval_kprobe.models.tokens import require_vocabulary
 
 T = TypeVar("T")
 TokenisedRequest = tuple[tuple[str, str] | None, list[int], list[int]]
 
 _REQUESTS_PER_STEP = 256
 _LANGUAGE_HEADS = ("MaskedLM", "PreTraining", "LMHead")
-_MODEL_API = {name for name in (*dir(Model), "kind", "encoder") if not name.startswith("_")}
-
-
-def default_device() -> str:
-    """Return the device for a model whose user names none."""
-    return "cuda" if torch.cuda.is_available() else "cpu"
+_MODEL_API = {
+    name for name in (*dir(Model), "kind", "encoder", "origin") if not name.startswith("_")
+}
 
 
 @contextmanager
@@ -58,34 +63,74 @@ def _left_unchanged(model: object) -> Iterator[None]:
         yield
 
 
+def _training_precision(model: object) -> torch.dtype | None:
+    """Return the precision in which Accelerate runs a model that it has prepared for training."""
+    if not (hasattr(model, "_original_forward") and is_initialized()):
+        return None
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(AcceleratorState().mixed_precision)
+
+
 class KprobeLM(HFLM):
-    """The harness's `HFLM`, which here also loads masked models and readers."""
+    """The harness's `HFLM`, which here also loads masked models, readers and adapters."""
 
     @classmethod
     def create_from_arg_obj(cls, *args: Any, **kwargs: Any) -> Any:
         print_errors_plainly()  # this is how the lm_eval command builds its model
         return super().create_from_arg_obj(*args, **kwargs)
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, pretrained: Any, *args: Any, **kwargs: Any) -> None:
+        """Take the arguments of `HFLM`. `pretrained` may also name a PEFT adapter."""
+        pretrained = os.fspath(pretrained) if isinstance(pretrained, os.PathLike) else pretrained
+        arguments = {"pretrained": pretrained, **kwargs}
+        self.stored_arguments = None if args else storable_arguments(arguments)
         if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not torch.accelerator.is_available():
             # Without this, Accelerate takes every CPU rank for the only one. The timeout is HFLM's.
             PartialState(cpu=True, timeout=timedelta(weeks=52))
-        if kwargs.get("device") == "auto":  # HFLM takes that word only without parallelize
-            kwargs["device"] = default_device()
-        if kwargs.get("parallelize") and not torch.accelerator.is_available():
+        if arguments.get("parallelize") and not torch.accelerator.is_available():
             log.warning("parallelize=True spreads a model over GPUs. There is none: using the CPU.")
-            kwargs |= {"parallelize": False, "device": "cpu"}
-        with _left_unchanged(args[0] if args else kwargs.get("pretrained")):
-            super().__init__(*args, **kwargs)
+            arguments |= {"parallelize": False, "device": "cpu"}
+        with explaining_errors(getattr(pretrained, "name_or_path", pretrained)):
+            if isinstance(pretrained, str):
+                self._load(ModelFiles.find(placed(arguments)), *args)
+            else:
+                with _left_unchanged(arguments.pop("pretrained")):
+                    super().__init__(pretrained, *args, **arguments)
+        if not (self.mixed_precision_dtype or is_reader(self.config)):
+            self.mixed_precision_dtype = _training_precision(self.model)
         if hasattr(self, "accelerator"):
             self._rank = self.accelerator.process_index
             self._world_size = self.accelerator.num_processes
+
+    def _load(self, files: ModelFiles, *args: Any) -> None:
+        """Let the harness load the base model, and then put any adapter on it."""
+        arguments = dict(files.arguments)
+        super().__init__(arguments.pop("pretrained"), *args, **arguments)
+        if files.adapter:
+            self._model, self.peft = files.with_adapter(self.model), files.adapter
+        if arguments.get("device_map"):
+            self._device = input_device(self.model)
 
     def __getattr__(self, name: str) -> Any:
         """Offer the public attributes of `Model` too. `rank` stays the harness's."""
         return (
             getattr(open_model(self), name) if name in _MODEL_API else self.__getattribute__(name)
         )
+
+    def _create_tokenizer(self, pretrained: Any, tokenizer: Any, **kwargs: Any) -> None:
+        with explaining_tokenizer_errors(tokenizer or self.config.name_or_path):
+            super()._create_tokenizer(pretrained, tokenizer, **kwargs)
+        require_vocabulary(self.tokenizer)
+
+    def _get_accelerate_args(self, **kwargs: Any) -> dict[str, Any]:
+        """Keep a `device_map`, which the harness drops unless the model is spread over GPUs."""
+        chosen: dict[str, Any] = super()._get_accelerate_args(**kwargs)
+        if kwargs["device_map"]:
+            chosen |= {key: kwargs[key] for key in ("device_map", "offload_folder")}
+        return chosen
+
+    def _detect_batch_size(self, *args: Any, **kwargs: Any) -> int:
+        """Skip the harness's search on a CPU, where a batch that is too large kills the process."""
+        return 1 if self.device.type == "cpu" else int(super()._detect_batch_size(*args, **kwargs))
 
     def _get_backend(self, config: PretrainedConfig, *args: Any, **kwargs: Any) -> None:
         if is_reader(config):

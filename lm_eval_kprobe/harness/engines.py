@@ -52,6 +52,11 @@ def served_origin(lm: LM, origin: Origin) -> Origin:
     return replace(origin, name=name, generator=llama_generator(client, client.optional("/props")))
 
 
+def llama_properties(lm: LM) -> dict[str, Any]:
+    """Return what llama-server tells of its model, or nothing for any other backend."""
+    return _client(lm).optional("/props") if isinstance(lm, GGUFLM) else {}
+
+
 def served_model(lm: LM, origin: Origin, *, force_harness: bool) -> Model:
     """Open a model that another program runs, on the fastest path that its backend allows."""
     origin = served_origin(lm, origin)

@@ -1,6 +1,7 @@
 """Loads a model on any backend of the harness, for commands and for Python."""
 
 import re
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from os.path import lexists
 from typing import Any, Self
@@ -8,23 +9,22 @@ from typing import Any, Self
 import torch
 from lm_eval.api.model import LM
 from lm_eval.api.registry import get_model, model_registry
+from lm_eval.models.api_models import TemplateAPI
+from lm_eval.models.gguf import GGUFLM
 from lm_eval.utils import simple_parse_args_string
 
-from lm_eval_kprobe.common import KprobeError, first_line, suggestion
-from lm_eval_kprobe.harness.backend import KprobeLM, default_device
+from lm_eval_kprobe.common import KprobeError, suggestion
+from lm_eval_kprobe.harness.adapters import makeup_of
+from lm_eval_kprobe.harness.backend import KprobeLM
+from lm_eval_kprobe.harness.batches import placed
+from lm_eval_kprobe.harness.model_files import CHECK_THE_NAME, ModelFiles, explaining_errors
 from lm_eval_kprobe.harness.registration import register_backend
+from lm_eval_kprobe.models.queries import Makeup
+from lm_eval_kprobe.models.source import storable_arguments
 
 _BACKEND = re.compile(r"([\w-]{2,}):(.*)", re.DOTALL)
-# Backends report a bad name, argument or device, or a missing package, with any of these.
-_LOADING_ERRORS = (
-    AssertionError,
-    AttributeError,
-    ImportError,
-    OSError,
-    RuntimeError,
-    TypeError,
-    ValueError,
-)
+_NAMING_ARGUMENTS = ("peft", "lora_local_path", "delta", "pretrained", "model")
+_USE_OUR_BACKEND = "Try the backend kprobe, which also loads adapters that hold an output layer."
 
 parse_model_args = simple_parse_args_string
 
@@ -60,28 +60,53 @@ class NamedModel:
         """Whether transformers runs it in this process, where its weights can be hashed."""
         return self.backend in ("kprobe", "hf")
 
+    @property
+    def name(self) -> str:
+        """The model's name as the user gave it. A model with an adapter goes by the adapter's."""
+        names = (self.arguments.get(key) for key in _NAMING_ARGUMENTS)
+        return str(next(filter(None, names), "the model"))
+
+    def describe(self) -> Makeup:
+        """Check the model's files and return its makeup, without loading any weights.
+
+        Only the parts that can be seen are there. A chat API shows none, and an engine in this
+        process shows them only once it is loaded.
+        """
+        with self._explaining_errors():
+            if self.is_local:
+                return ModelFiles.find(self.arguments).describe()
+            is_served = issubclass(get_model(self.backend), TemplateAPI | GGUFLM)
+        return makeup_of(self.load()) if is_served else {}
+
     def load(self) -> LM:
         """Build the harness's model. Whatever is wrong with it raises one `KprobeError`."""
-        is_spread = self.backend == "hf" and self.arguments.get("parallelize")
-        if is_spread and not torch.accelerator.is_available():  # hf would put it all on the disk
+        if self.backend == "kprobe":
+            return KprobeLM(**{"batch_size": "auto"} | self.arguments)
+        with self._explaining_errors():
+            arguments = self._hf_arguments() if self.backend == "hf" else self.arguments
+        with self._explaining_errors(_USE_OUR_BACKEND if "peft" in arguments else CHECK_THE_NAME):
+            lm = get_model(self.backend)(**arguments)
+        lm.stored_arguments = storable_arguments(arguments)
+        return lm
+
+    def _hf_arguments(self) -> dict[str, Any]:
+        """Choose the device and the batch, and name an adapter in the way that `hf` takes it."""
+        if self.arguments.get("parallelize") and not torch.accelerator.is_available():
+            # hf would put it all on the disk.
             raise KprobeError("parallelize=True needs a GPU, and there is none. Remove it.")
-        defaults = {"device": default_device()} if self.is_local else {}
-        pretrained = self.arguments.get("pretrained", "the model")
-        try:
-            kind = KprobeLM if self.backend == "kprobe" else get_model(self.backend)
-            return kind(**defaults | self.arguments)
-        except _LOADING_ERRORS as error:
-            raise KprobeError(
-                f"Could not load {getattr(pretrained, 'name_or_path', pretrained)} on the backend "
-                f"{self.backend} ({first_line(error)}). "
-                "Check the name or the folder, the model's arguments, and the network."
-            ) from error
+        files = ModelFiles.find(placed(self.arguments))
+        batch = {} if files.arguments["device"] == "cpu" else {"batch_size": "auto"}
+        return batch | files.arguments | ({"peft": files.adapter} if files.adapter else {})
+
+    def _explaining_errors(self, advice: str = CHECK_THE_NAME) -> AbstractContextManager[None]:
+        return explaining_errors(f"{self.name} on the backend {self.backend}", advice)
 
 
 def load_model(pretrained: Any, *, device: str | None = None, **model_args: Any) -> KprobeLM:
     """Load a model as `--model kprobe` does. It serves the harness, and answers like a `Model`.
 
-    `pretrained` is a name, a folder or a transformers model. The device is a GPU if there is one.
+    `pretrained` is the name or the folder of a model or a PEFT adapter, or a transformers model.
+    By default, the device is a GPU if there is one, and the batch is chosen to suit it.
     `model_args` are those of the harness's `hf` backend, such as `dtype` or `batch_size`.
     """
     arguments = {"pretrained": pretrained, "device": device or "auto", **model_args}

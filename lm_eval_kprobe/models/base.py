@@ -1,11 +1,11 @@
 """What every model can be asked, whatever runs it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.models.generation import DEFAULT_MAX_TOKENS, Decoding, Generator
@@ -16,6 +16,7 @@ from lm_eval_kprobe.models.queries import (
     Floats,
     Gap,
     HiddenSpan,
+    Makeup,
     ModelKind,
     Passage,
     Pll,
@@ -35,11 +36,15 @@ Capability = Literal["scores", "tokenizer", "token_ranks", "generation", "readin
 
 @dataclass(frozen=True)
 class Origin:
-    """A model's name, its backend, and that backend's means of generating text."""
+    """Where a model comes from, and its backend's means of generating text."""
 
     name: str = ""
     backend: str = ""
     generator: Generator | None = None
+    arguments: dict[str, Any] | None = None
+    """The backend's arguments that load it again, without secrets. None if none would."""
+    describe: Callable[[], Makeup] = dict
+    """Returns the model's makeup as it is now."""
 
 
 class Model(ABC):

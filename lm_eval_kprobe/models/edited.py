@@ -40,7 +40,7 @@ class EditedModel(Model):
         counts: Mapping[str, int] | None = None,
         details: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(model.encoder, model.origin)
+        super().__init__(model.encoder, replace(model.origin, arguments=None))
         self.kind, self.asks_piece_by_piece = model.kind, model.asks_piece_by_piece
         self.counts, self.details = dict(counts or {}), dict(details or {})
         self._model: Model | None = model

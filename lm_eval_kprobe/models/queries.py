@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,8 @@ Floats = NDArray[np.float64]
 Ints = NDArray[np.intp]
 Bools = NDArray[np.bool_]
 Span = tuple[int, int]
+Makeup = dict[str, dict[str, Any]]
+"""What a model is made of besides its weights: the settings of each part that can be seen."""
 
 NO_TOKENIZER = (
     "the backend has no tokenizer. Give it one, for example with "

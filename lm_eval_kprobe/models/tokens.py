@@ -23,6 +23,7 @@ NO_CHAT_TEMPLATE = (
     "chat: true needs a Hugging Face tokenizer with a chat template, and this model has none. "
     "Remove the option, or name one with tokenizer=NAME in --model_args."
 )
+SAVE_THE_TOKENIZER = "Save the tokenizer in the model's folder, or name one with tokenizer=NAME."
 # Every backend can tokenise a text, and few show their vocabulary.
 TELLING_TEXTS = (
     "Ouagadougou's 1,984 beekeepers weren't photosynthesising in Reykjavík.",
@@ -161,10 +162,17 @@ def split_trailing_space(text: str) -> tuple[str, str]:
     return stripped, text[len(stripped) :]
 
 
+def require_vocabulary(tokenizer: PreTrainedTokenizerBase) -> None:
+    """Refuse the empty tokenizer that transformers makes up for a folder that has none."""
+    if not set(tokenizer.encode(ANCHOR, add_special_tokens=False)) - {tokenizer.unk_token_id}:
+        raise KprobeError(f"{tokenizer.name_or_path} has no tokenizer. {SAVE_THE_TOKENIZER}")
+
+
 class TransformersEncoder(TextEncoder):
     """Wraps a tokenizer of transformers."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, *, add_special: bool = True) -> None:
+        require_vocabulary(tokenizer)
         self.tokenizer = tokenizer
         self.unknown_id = tokenizer.unk_token_id
         # Mistral's own backend never reads special tokens out of text, and rejects the argument.

@@ -31,6 +31,14 @@ class Signature(BaseModel):
     """A hash of the ids of the tested items."""
 
 
+class ModelSource(BaseModel):
+    """What `lm_eval` takes as `--model` and `--model_args` to load a model again."""
+
+    backend: str
+    arguments: dict[str, Any]
+    """Keys, passwords and servers' addresses are replaced by "..."."""
+
+
 class ModelRecord(BaseModel):
     """The model that answered a task, and the settings under which it did."""
 
@@ -41,6 +49,10 @@ class ModelRecord(BaseModel):
     """A hash of the model's weights or, where those cannot be seen, of its answers."""
     settings: dict[str, str]
     parameters: int | None = None
+    makeup: dict[str, dict[str, Any]] = {}
+    """Its config, tokenizer, chat template and so on, as far as they could be seen."""
+    source: ModelSource | None = None
+    """None for an edited model, an object in memory, or one that the harness loaded by itself."""
 
 
 class TrainingStep(BaseModel):

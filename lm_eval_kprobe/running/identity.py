@@ -12,6 +12,7 @@ from lm_eval_kprobe.common import digest, warn_once
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.generation import Decoding, Reply
 from lm_eval_kprobe.models.queries import Gap
+from lm_eval_kprobe.results.format import ModelSource
 from lm_eval_kprobe.running.outcome_cache import CacheSection, Store
 
 T = TypeVar("T")
@@ -44,6 +45,12 @@ _PROMPTS = (
 _BESIDE_WEIGHTS = 2
 _ROUNDING = 1e-3
 _NOISE_ALLOWED = 3
+
+
+def model_source(model: Model) -> ModelSource | None:
+    """Return what a run stores to load the same model again, if a command can load it."""
+    backend, arguments = model.origin.backend, model.origin.arguments
+    return None if arguments is None else ModelSource(backend=backend, arguments=arguments)
 
 
 def fingerprint(

@@ -99,7 +99,8 @@ class TaskCache:
         asked = plan.signature().model_dump(exclude={"items"})
         code = [_package_hash(), *map(source_hash, probe.plugins())]
         metrics = [metric.name for metric in probe.metrics]
-        self._scope = digest([FORMAT_VERSION, code, asked, metrics, model.model_dump()])
+        identity = model.model_dump(exclude={"source"})
+        self._scope = digest([FORMAT_VERSION, code, asked, metrics, identity])
 
     def measurements(self, part: str) -> CacheSection[Measurement]:
         """Return the section of training items' measurements, keyed by item id."""

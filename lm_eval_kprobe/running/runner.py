@@ -14,7 +14,7 @@ from lm_eval_kprobe.probes.base import Probe
 from lm_eval_kprobe.results.format import ModelRecord
 from lm_eval_kprobe.results.notes import cautions
 from lm_eval_kprobe.results.store import Result
-from lm_eval_kprobe.running.identity import fingerprint
+from lm_eval_kprobe.running.identity import fingerprint, model_source
 from lm_eval_kprobe.running.outcome_cache import Store
 from lm_eval_kprobe.running.plan import Plan
 from lm_eval_kprobe.running.task_run import Progress, Ranks, StoredFits, TaskRun
@@ -104,6 +104,8 @@ class Runner:
                 fingerprint=identity,
                 settings=model.settings() | generation,
                 parameters=model.parameters(),
+                makeup=model.origin.describe(),
+                source=model_source(model),
             )
         return self._records[model, decoding]
 

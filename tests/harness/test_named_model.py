@@ -4,6 +4,7 @@ import torch
 from lm_eval.models.huggingface import HFLM
 
 from lm_eval_kprobe import Gap, KprobeError
+from lm_eval_kprobe.harness import model_files
 from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.harness.loading import NamedModel
 
@@ -11,6 +12,7 @@ from lm_eval_kprobe.harness.loading import NamedModel
 def test_hf_gets_a_device_that_it_takes_together_with_parallelize(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(model_files, "_is_adapter", lambda *_: False)
     monkeypatch.setattr(HFLM, "__init__", lambda lm, **given: vars(lm).update(given=given))
     assert NamedModel.parse("hf:name,parallelize=True", "").load().given["device"] == "cuda"
 

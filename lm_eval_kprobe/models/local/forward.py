@@ -322,10 +322,14 @@ class Forward:
         )
 
 
+def unwrapped(model: Any) -> Any:
+    """Return the transformers model inside a PEFT wrapper, or else the model itself."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
 def takes_positions(model: PreTrainedModel) -> bool:
-    # A PEFT wrapper hides the signature.
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    return "position_ids" in inspect.signature(base.forward).parameters
+    """Tell whether a model can be given each token's position."""
+    return "position_ids" in inspect.signature(unwrapped(model).forward).parameters
 
 
 def _padded(sequences: Sequence[Sequence[int]], width: int, device: torch.device) -> torch.Tensor:

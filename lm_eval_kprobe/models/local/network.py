@@ -22,6 +22,7 @@ from lm_eval_kprobe.models.local.forward import (
     Row,
     final_layers,
     input_device,
+    unwrapped,
     upload,
 )
 from lm_eval_kprobe.models.queries import Ints
@@ -44,7 +45,7 @@ def quantisation(model: PreTrainedModel) -> str | None:
 
 def unquantised_size(model: PreTrainedModel) -> int:
     """Count the original's parameters, since packed weights and their scales would miscount."""
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    base = unwrapped(model)
     with torch.device("meta"):
         return int(type(base)(deepcopy(base.config)).num_parameters())
 
@@ -60,6 +61,11 @@ def evaluating(module: torch.nn.Module) -> Iterator[None]:
     finally:
         for part in training:
             part.training = True
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """Tell whether an error says that a device, or the main memory, is full."""
+    return isinstance(error, torch.OutOfMemoryError) or should_reduce_batch_size(error)
 
 
 class RowTooLongError(KprobeError):
@@ -181,7 +187,7 @@ class Network:
                 done, np.concatenate([row.targets for row in rows])
             ), done.kv_cache
         except RuntimeError as error:
-            if isinstance(error, torch.OutOfMemoryError) or should_reduce_batch_size(error):
+            if is_out_of_memory(error):
                 return None
             raise
 

@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from lm_eval_kprobe.common import digest
 from lm_eval_kprobe.data.text import space_after
 from lm_eval_kprobe.models.answers import ScoreRequest
+from lm_eval_kprobe.models.local.checksum import checksum
 from lm_eval_kprobe.models.local.forward import Row
 from lm_eval_kprobe.models.local.network import Network, quantisation
+from lm_eval_kprobe.models.makeup import network_makeup
 from lm_eval_kprobe.models.queries import Gap, Sentence
 from lm_eval_kprobe.models.tokens import TextEncoder, Tokens, shared_length
 
@@ -77,6 +80,11 @@ class Weights:
     _tokenise_gap: Callable[[Gap], ScoreRequest]
     _tokenise_sentence: Callable[[Sentence], ScoreRequest]
     _packing_limit: int
+
+    def identity(self) -> str:
+        """Hash the weights, the config and any adapter's, as a key for what is measured on them."""
+        makeup = network_makeup(self.module.config, getattr(self.module, "peft_config", {}))
+        return digest([checksum(self.module), makeup])
 
     def answer_row(self, prompt: str, answer: str) -> Row:
         """Return the row that scores an answer behind a prompt."""

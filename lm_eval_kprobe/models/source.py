@@ -1,0 +1,44 @@
+"""Prepares a model's arguments to be stored with a run, which others may get to read."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+_SECRET_NAME = re.compile(
+    r"key(?!_value)|auth|secret|passw|credential|cookie|header|url|(?<!bos_)(?<!end_)token$",
+    re.IGNORECASE,
+)
+_HIDDEN = "..."
+# These suit one machine, and `lm_eval` takes them as flags of its own.
+_MACHINE_ARGUMENTS = ("device", "batch_size", "max_batch_size")
+
+
+def without_secrets(value: Any) -> Any:
+    """Replace keys, passwords and servers' addresses by "...", at any depth of the arguments."""
+    if isinstance(value, Mapping):
+        return {
+            name: _HIDDEN if _SECRET_NAME.search(str(name)) else without_secrets(inner)
+            for name, inner in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return list(map(without_secrets, value))
+    return _HIDDEN if isinstance(value, str) and "://" in value else value
+
+
+def storable_arguments(arguments: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Return the arguments that load a model again, or None if one is an object in memory."""
+    kept = {name: value for name, value in arguments.items() if name not in _MACHINE_ARGUMENTS}
+    try:
+        storable: dict[str, Any] = json.loads(json.dumps(without_secrets(kept), default=_as_text))
+    except TypeError:
+        return None
+    return storable
+
+
+def _as_text(value: object) -> str:
+    """Spell a path or a torch dtype as a command takes it. Any other object has no spelling."""
+    if isinstance(value, os.PathLike) or type(value).__name__ == "dtype":
+        return str(value).removeprefix("torch.")
+    raise TypeError
