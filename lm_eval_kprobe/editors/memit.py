@@ -18,7 +18,6 @@ from lm_eval_kprobe.editors.projection import Projection, find_projection, read_
 from lm_eval_kprobe.editors.subject import Contexts, SubjectEditor, SubjectOptions, shifting
 from lm_eval_kprobe.editors.weights import Layers, layer_range
 from lm_eval_kprobe.models.base import Model
-from lm_eval_kprobe.models.local.checksum import checksum
 from lm_eval_kprobe.models.local.forward import ANY_ROW
 from lm_eval_kprobe.models.local.network import evaluating
 from lm_eval_kprobe.models.local.weights import Weights
@@ -80,7 +79,7 @@ class Memit(SubjectEditor):
             return (output + self.shift(contexts, top, output.norm().item())).cpu().numpy()
 
         options = self.options
-        shared = [checksum(weights.module), top.layer, options.steps, options.learning_rate]
+        shared = [weights.identity(), top.layer, options.steps, options.learning_rate]
         targets = []
         for contexts in tqdm(each, "Finding targets", leave=False, disable=len(each) < 2):
             rows = [(row.tokens, row.targets.tolist()) for row in contexts.batch.rows]

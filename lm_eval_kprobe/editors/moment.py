@@ -19,7 +19,6 @@ from lm_eval_kprobe.data.corpus import opening_passages
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.editors.projection import Projection, read_states
 from lm_eval_kprobe.editors.sampling import sample_tokens
-from lm_eval_kprobe.models.local.checksum import checksum
 from lm_eval_kprobe.models.local.forward import Row
 from lm_eval_kprobe.models.local.weights import Weights
 from lm_eval_kprobe.models.queries import Ints
@@ -66,7 +65,7 @@ class OrdinaryText:
         """Return the text as tokens, in short pieces."""
         length = min(_TOKENS_PER_TEXT, weights.window - len(weights.prefix))
         if self.passages is None:
-            key = [checksum(weights.module), weights.prefix, self.tokens, self.seed, length]
+            key = [weights.identity(), weights.prefix, self.tokens, self.seed, length]
             stream = cached(
                 "samples", key, partial(self._sample_from_model, weights, length)
             ).tolist()
@@ -100,7 +99,7 @@ def second_moment(weights: Weights, projection: Projection, text: OrdinaryText) 
         log.info("Measuring the keys of layer %d. This is cached.", projection.layer)
         return _measure(weights, projection, texts).cpu().numpy()
 
-    key = [checksum(weights.module), weights.prefix, projection.layer, texts]
+    key = [weights.identity(), weights.prefix, projection.layer, texts]
     return torch.from_numpy(cached("moments", key, measure))
 
 

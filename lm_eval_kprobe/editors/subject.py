@@ -1,5 +1,6 @@
 """What ROME and MEMIT share: they edit the value that an MLP gives for a subject's last token."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -46,7 +47,8 @@ class Contexts:
 class _UneditedState:
     """What ROME and MEMIT measure once, before any edit."""
 
-    module: PreTrainedModel
+    module: weakref.ref[PreTrainedModel]
+    """A weak reference, so that the editor keeps no model in memory."""
     prefixes: Sequence[str]
     moment_factors: dict[int, Tensor]
     """By layer, the Cholesky factor of the keys' second moment."""
@@ -79,13 +81,14 @@ class SubjectEditor(WeightEditor):
         self._background = None  # a run begins, and the weights may have changed since the last
 
     def prepare(self, weights: Weights, projections: Sequence[Projection]) -> None:
-        if self._background is None or self._background.module is not weights.module:
+        if self._background is None or self._background.module() is not weights.module:
             factors = {}
             for projection in projections:
                 moment = second_moment(weights, projection, self.text).double()
                 moment.diagonal().add_(_RIDGE * moment.diagonal().mean())
                 factors[projection.layer] = torch.linalg.cholesky(moment)
-            self._background = _UneditedState(weights.module, self._prefixes(weights), factors)
+            module = weakref.ref(weights.module)
+            self._background = _UneditedState(module, self._prefixes(weights), factors)
 
     def moment_factor(self, projection: Projection) -> Tensor:
         assert self._background

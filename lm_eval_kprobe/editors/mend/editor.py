@@ -3,6 +3,7 @@
 import io
 import pickle
 import time
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -94,7 +95,8 @@ class Mend(WeightEditor):
         super().__init__(options, cases, inputs)
         self._records = training_records(cases, options.training_edits, inputs)
         self._text = ordinary_text(options, inputs)
-        self._trained: tuple[PreTrainedModel, Rewriter] | None = None
+        # The reference is weak, so that the editor keeps no model in memory.
+        self._trained: tuple[weakref.ref[PreTrainedModel], Rewriter] | None = None
 
     def projections(self, module: PreTrainedModel) -> list[Projection]:
         layers = layer_range(module, self.options.layers)
@@ -106,11 +108,11 @@ class Mend(WeightEditor):
         self._trained = None  # a run begins, and the weights may have changed since the last
 
     def prepare(self, weights: Weights, projections: Sequence[Projection]) -> None:
-        if self._trained is None or self._trained[0] is not weights.module:
+        if self._trained is None or self._trained[0]() is not weights.module:
             checkpoint = self._find_checkpoint(weights, projections)
             with locked(checkpoint.path):  # one process trains, and the others get its result
                 self._trained = (
-                    weights.module,
+                    weakref.ref(weights.module),
                     self._load_or_train(weights, projections, checkpoint),
                 )
 
@@ -140,7 +142,7 @@ class Mend(WeightEditor):
             "chat or prefix token": list(weights.prefix),
         }
         own = checksum(weights.module)
-        name = digest([own, recipe, self.options.training_steps])
+        name = digest([weights.identity(), recipe, self.options.training_steps])
         path = self.options.checkpoint or cache_folder() / "mend" / f"{name}.pt"
         return Checkpoint(path.expanduser(), own, recipe)
 
