@@ -55,11 +55,13 @@ class KprobeCallback(TrainerCallback):
         with _preserving_random_state(), records_as_files(options or {}) as (with_files, _):
             self._plans = [LoadedTask(d).plan(limit=limit) for d in find_tasks(listed, with_files)]
         self._is_training = False
-        self._latest: tuple[int, dict[str, float]] | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Refuse a task that the model cannot run, before any training."""
-        self._is_training, self._latest = True, None
+        self._is_training = True
+        # Go first, so that callbacks such as EarlyStoppingCallback find our metrics.
+        handler = self._trainer.callback_handler
+        handler.callbacks = sorted(handler.callbacks, key=lambda other: other is not self)
         with _preserving_random_state():
             runner = self._new_runner()
             for plan in self._plans:
@@ -73,12 +75,13 @@ class KprobeCallback(TrainerCallback):
         self, args: Any, state: Any, control: Any, metrics: dict[str, float], **_: Any
     ) -> None:
         """Score the tasks, log their metrics, and add them to the Trainer's."""
-        step = state.global_step
-        # The Trainer calls once for each of its evaluation sets.
-        if not (self._is_training and self._latest and self._latest[0] == step):
-            self._latest = step, self._metrics_at(step)
-            self._trainer.log(dict(self._latest[1]))
-        metrics.update(self._latest[1])
+        # The Trainer calls once for each of its evaluation sets. Our metrics go with the first.
+        sets = self._trainer.eval_dataset
+        later_sets = list(sets)[1:] if isinstance(sets, dict) else []
+        if not any(f"eval_{name}_runtime" in metrics for name in later_sets):
+            ours = self._metrics_at(state.global_step)
+            self._trainer.log(dict(ours))
+            metrics.update(ours)
 
     def _metrics_at(self, step: int) -> dict[str, float]:
         try:
@@ -99,7 +102,7 @@ class KprobeCallback(TrainerCallback):
     def _new_runner(self) -> Runner:
         args = self._trainer.args
         module = self._trainer.accelerator.unwrap_model(self._trainer.model)
-        lm = load_model(module, tokenizer=self._tokenizer, batch_size="auto")
+        lm = load_model(module, tokenizer=self._tokenizer)
         return Runner(
             partial(open_as, lm),
             ranks=Ranks(args.process_index, args.world_size, gather_object),
@@ -138,10 +141,13 @@ def _require_usable(trainer: Trainer) -> None:
 def _preserving_random_state() -> Iterator[None]:
     """Leave every global generator as it was, so that dropout and shuffling do not notice."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    has_device = torch.accelerator.is_available()
+    accelerator = (
+        torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    )
+    devices = [torch.accelerator.current_device_index()] if accelerator else []
     try:
         with torch.random.fork_rng(
-            [torch.accelerator.current_device_index()] if has_device else []
+            devices, device_type=accelerator.type if accelerator else "cuda"
         ):
             yield
     finally:
