@@ -8,7 +8,7 @@ from support import ROOT
 
 PACKAGE = ROOT / "lm_eval_kprobe"
 LAYERS = [
-    *("cli", "api", "harness", "running", "results", "probes", "training", "editors"),
+    *("cli", "api", "harness", "running", "results", "probes", "grading", "training", "editors"),
     *("mining", "wording", "plugins", "options", "models", "stats", "data", "common"),
 ]
 

@@ -49,6 +49,8 @@ def show(
         print("A chat model gets each text as a user's turn, and any other model as it is.")
     elif plan.task.definition.options.chat and not requests:
         print(f"Each text starts the assistant's reply to {USER_TURN!r}.")
+    if requests and requests[0].decoding.system:
+        print(f"system prompt: {requests[0].decoding.system}")
     if not outcome.values:
         print(f"not scored: {', '.join(outcome.counts)}")
     for number, query in enumerate(dry_run.queries, start=1):

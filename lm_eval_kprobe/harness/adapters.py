@@ -15,9 +15,10 @@ from transformers import PretrainedConfig, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from lm_eval_kprobe.common import KprobeError, warn_once
+from lm_eval_kprobe.harness.apis import is_chat_api
 from lm_eval_kprobe.harness.batches import BatchedGeneration, tokens_per_pass
 from lm_eval_kprobe.harness.engines import llama_properties, served_model, served_origin
-from lm_eval_kprobe.harness.generators import generator_for, is_chat_api, is_seq2seq
+from lm_eval_kprobe.harness.generators import generator_for, is_seq2seq
 from lm_eval_kprobe.harness.requests import has_module
 from lm_eval_kprobe.models.base import Model, Origin
 from lm_eval_kprobe.models.causal import CausalModel

@@ -14,11 +14,12 @@ from lm_eval.models.gguf import GGUFLM
 from lm_eval.utils import simple_parse_args_string
 
 from lm_eval_kprobe.common import KprobeError, suggestion
-from lm_eval_kprobe.harness.adapters import makeup_of
+from lm_eval_kprobe.harness.adapters import makeup_of, open_as
 from lm_eval_kprobe.harness.backend import KprobeLM
 from lm_eval_kprobe.harness.batches import placed
 from lm_eval_kprobe.harness.model_files import CHECK_THE_NAME, ModelFiles, explaining_errors
 from lm_eval_kprobe.harness.registration import register_backend
+from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.queries import Makeup
 from lm_eval_kprobe.models.source import storable_arguments
 
@@ -117,3 +118,8 @@ def load_model(pretrained: Any, *, device: str | None = None, **model_args: Any)
 def as_lm(model: Any) -> LM:
     """Return a model of the harness as it is, and load anything else with `load_model`."""
     return model if isinstance(model, LM) else load_model(model)
+
+
+def load_to_generate(name: str) -> Model:
+    """Load a model that only generates, such as a judge, from [BACKEND:]NAME[,KEY=VALUE...]."""
+    return open_as(NamedModel.parse(name, "").load(), False, False, True)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from lm_eval.config.task import TaskConfig
 from lm_eval.filters import build_filter_ensemble
 
 from lm_eval_kprobe.common import KprobeError, log, print_errors_plainly, warn_once
+from lm_eval_kprobe.grading.form import form_label
 from lm_eval_kprobe.harness.adapters import runner_for
 from lm_eval_kprobe.harness.catalog import check_options, tags_of
 from lm_eval_kprobe.harness.groups import recognise_suites
@@ -43,7 +45,7 @@ class ProbeTask(Task):
         # Not Task.__init__, which would load a dataset and warn about generation settings.
         self._filters = [build_filter_ensemble("none", [["take_first", None]])]
         print_errors_plainly()
-        self.run_options = config["metadata"].get("kprobe", {})
+        self._yaml, self.run_options = config, config["metadata"].get("kprobe", {})
         self.definition = define_task(config, tags_of(config), self.run_options)
         self.VERSION = self.definition.version
         own_files = [Path(path).name for path in self.definition.own_files().values()]
@@ -61,6 +63,28 @@ class ProbeTask(Task):
         check_wrapping(self.config.metadata)
         return _loaded_early.pop(repr(self.definition), None) or LoadedTask(self.definition)
 
+    def get_config(self, key: str) -> Any:
+        """Pass for a generating task where that makes the harness hand over `--gen_kwargs`."""
+        if key == "output_type" and "gen_kwargs" in self.definition.accepted:
+            return "generate_until"
+        return super().get_config(key)
+
+    def set_config(self, key: str, value: Any, update: bool = False) -> None:
+        """Take `--gen_kwargs` as the option of that name."""
+        if key == "generation_kwargs":
+            self._set_option("gen_kwargs", dict(self.definition.options)["gen_kwargs"] | value)
+            update = False
+        super().set_config(key, value, update)
+
+    def _set_option(self, option: str, value: object) -> None:
+        """Add an option for this task alone, so that the run records it like any other."""
+        name = self.definition.name
+        own = self.run_options.get(name, {}) | {option: value}
+        self.run_options = self.run_options | {name: own}
+        definition = define_task(self._yaml, tags_of(self._yaml), self.run_options)
+        self.definition = replace(self.definition, options=definition.options)
+        vars(self).pop("_loaded", None)
+
     def build_all_requests(
         self,
         *,
@@ -73,11 +97,15 @@ class ProbeTask(Task):
         **_: Any,
     ) -> None:
         """Choose the items to test, and make a request of each that this process is to log."""
-        if apply_chat_template or system_instruction:
+        if "system" in self.definition.accepted:
+            if system_instruction:
+                if dict(self.definition.options)["system"] not in (None, system_instruction):
+                    raise KprobeError("Give --system_instruction or the option system, not both.")
+                self._set_option("system", system_instruction)
+        elif apply_chat_template or system_instruction:
             warn_once(
-                "The chat template flag and the system instruction apply only to the other tasks "
-                "of this run. kprobe tasks score raw text unless their option chat is true; those "
-                "that are answered in words use a model's chat template by themselves."
+                "The chat template flag and the system instruction do not apply to kprobe tasks "
+                "that rank answers. Those score raw text unless their option chat is true."
             )
         self.plan = self._loaded.plan(limit=limit, samples=samples)
         if len(self.plan.items) < world_size:
@@ -126,6 +154,8 @@ class ProbeTask(Task):
         if hasattr(self, "result"):
             record = self.result.record.model_copy(update={"run_options": self.run_options})
             config["metadata"]["kprobe"] = record.model_dump(mode="json")
+            if label := form_label(self.result.outcomes):
+                config["task_alias"] += f" [{label}]"
             # Without this list, the harness's logger for Weights & Biases drops the samples.
             config["metric_list"] = [{"metric": metric.name} for metric in record.metrics]
         return config

@@ -3,7 +3,7 @@
 import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, ClassVar, Generic, Literal, TypeVar
@@ -15,7 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.models.base import Capability, Model
-from lm_eval_kprobe.models.generation import Decoding, Reply
+from lm_eval_kprobe.models.generation import Decoding, Generator, Reply
 from lm_eval_kprobe.options import Options, Positive
 from lm_eval_kprobe.stats.metrics import Metric, Outcome
 from lm_eval_kprobe.stats.reducers import REDUCERS
@@ -101,6 +101,8 @@ class Probe(ABC, Generic[RecordT]):
 
     batch_size = 256
     """The most items in one call of `measure` or `score`."""
+    caches_replies = False
+    """Whether the cache keeps the model's replies, which are then graded anew in every run."""
     needs: tuple[Capability, ...] = ("scores",)
     """What it uses of a model. Other models are refused before any work."""
     shares_fit = False
@@ -141,6 +143,9 @@ class Probe(ABC, Generic[RecordT]):
     def decoding(self, model: Model) -> Decoding | None:
         """Return the settings with which the model generates, or None if it is only scored."""
         return Decoding(chat=model.generator.only_chats) if self.only_generates else None
+
+    def open_helpers(self, open_generator: Callable[[str], Generator]) -> None:
+        """Load other models that the probe asks, each named as for `kprobe check`."""
 
     def require_answers(self, replies: Sequence[Reply]) -> None:
         """Raise an error if a model's first few replies show that a run would be wasted."""

@@ -16,6 +16,7 @@ from lm_eval_kprobe.probes.facts.wordings import BearWordings, LamaWordings
 from lm_eval_kprobe.probes.generation.dual import GeneratedDual
 from lm_eval_kprobe.probes.generation.facts import GeneratedFacts
 from lm_eval_kprobe.probes.generation.ike import GeneratedIke
+from lm_eval_kprobe.probes.generation.questions import OwnQuestions, SimpleQa
 from lm_eval_kprobe.probes.reading.paraphrase import ParaphrasedSquad
 from lm_eval_kprobe.probes.reading.squad import Squad
 from lm_eval_kprobe.probes.sentences.choice import SentenceChoice
@@ -50,5 +51,7 @@ PROBES: Registry[Probe[Any]] = Registry(
         "generate_lama": GeneratedFacts,
         "generate_ike": GeneratedIke,
         "generate_dual": GeneratedDual,
+        "qa": OwnQuestions,
+        "simpleqa": SimpleQa,
     },
 )

@@ -21,6 +21,7 @@ from lm_eval_kprobe.data.cache import write_atomically
 from lm_eval_kprobe.data.parsing import InputFile, ModelT, explain
 from lm_eval_kprobe.results.format import FORMAT_VERSION, ModelRecord, TaskRecord, sample_doc
 from lm_eval_kprobe.results.migration import migrated_outcome, migrated_record
+from lm_eval_kprobe.results.regrading import has_old_verdicts, regrade
 from lm_eval_kprobe.results.text import number
 from lm_eval_kprobe.stats.metrics import Estimate, Outcome
 from lm_eval_kprobe.stats.suite import Skill, Suite, skills_by_task, task_of_member
@@ -63,6 +64,8 @@ class Run:
     launch: Launch = field(default_factory=Launch, kw_only=True)
     unsaved: Mapping[str, "Result"] | None = field(default=None, kw_only=True)
     """The results, if the run is in memory and has no files."""
+    regraded: dict[str, list[Outcome]] = field(default_factory=dict, kw_only=True, repr=False)
+    """The outcomes of the tasks whose replies an earlier release graded by another rule."""
 
     @property
     def suites(self) -> list[Suite]:
@@ -85,6 +88,8 @@ class Run:
         """Return a task's outcomes by id, so that those of runs with one signature line up."""
         if self.unsaved:
             return sorted(self.unsaved[task].outcomes, key=lambda outcome: outcome.id)
+        if task in self.regraded:
+            return list(self.regraded[task])
         path, record = self._samples_file(task), self.tasks[task]
         with _explaining_os_errors(path), path.open("rb") as lines:
             outcomes = [
@@ -133,7 +138,24 @@ def read_run(path: Path) -> Run:
     if not tasks:
         raise KprobeError(f"{file} holds no kprobe task. Make a run with: {_HOW_TO_RUN}")
     launch = _validated(Launch, results.get("config") or {}, f"{file}, config")
-    return Run(file, dict(sorted(tasks.items())), launch=launch)
+    run = Run(file, dict(sorted(tasks.items())), launch=launch)
+    for task, record in tasks.items():
+        if has_old_verdicts(
+            record, results["configs"][task]["metadata"]["kprobe"]["format_version"]
+        ):
+            _regrade(run, task)
+    return run
+
+
+def _regrade(run: Run, task: str) -> None:
+    try:
+        stored = run.outcomes(task)
+    except KprobeError:
+        return  # whoever asks for these samples gets the same error
+    try:
+        run.regraded[task] = regrade(run.tasks[task], stored)
+    except (LookupError, TypeError, ValueError) as error:
+        raise KprobeError(f"{run.file}: {task} has unreadable samples. {_COPY_AGAIN}") from error
 
 
 def _only_results_file(folder: Path) -> Path:

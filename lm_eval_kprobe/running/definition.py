@@ -16,7 +16,7 @@ from lm_eval_kprobe.probes.base import Probe, Setup
 from lm_eval_kprobe.probes.registry import PROBES
 from lm_eval_kprobe.stats.suite import Suite, shipped_suite_of
 
-DATA_OPTIONS = ("facts", "prompts", "triples", "choices", "pairs", "edits")
+DATA_OPTIONS = ("facts", "prompts", "triples", "choices", "pairs", "edits", "questions")
 _LAYOUT_OPTIONS = FileOptions.names() - Options.names()
 
 

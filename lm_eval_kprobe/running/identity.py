@@ -130,4 +130,5 @@ def _rms_difference(one: list[float], other: list[float]) -> float:
 
 
 def _count_differing(one: list[str], other: list[str]) -> int:
-    return sum(map(str.__ne__, one, other))
+    """Count the prompts with different replies. A request that once failed is no difference."""
+    return sum(bool(a and b and a != b) for a, b in zip(one, other, strict=True))

@@ -1,23 +1,32 @@
 """Runs tasks on one model, with its cache and its processes."""
 
+import json
 from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
 from functools import cache, partial
+from pkgutil import resolve_name
 from types import MappingProxyType
 from typing import Any
 
-from lm_eval_kprobe.common import KprobeError, log
+from lm_eval_kprobe.common import KprobeError, digest, log
 from lm_eval_kprobe.data.sources import warn_of_restricted_licences
 from lm_eval_kprobe.models.base import Model
-from lm_eval_kprobe.models.generation import Decoding
+from lm_eval_kprobe.models.generation import DEFAULT_MAX_TOKENS, Decoding, Generator, Reply
 from lm_eval_kprobe.models.score_cache import ScoreCache
+from lm_eval_kprobe.models.text_only import TextOnlyModel
 from lm_eval_kprobe.probes.base import Probe
 from lm_eval_kprobe.results.format import ModelRecord
 from lm_eval_kprobe.results.notes import cautions
 from lm_eval_kprobe.results.store import Result
 from lm_eval_kprobe.running.identity import fingerprint, model_source
-from lm_eval_kprobe.running.outcome_cache import Store
+from lm_eval_kprobe.running.outcome_cache import CacheSection, Store
 from lm_eval_kprobe.running.plan import Plan
 from lm_eval_kprobe.running.task_run import Progress, Ranks, StoredFits, TaskRun
+
+# Raise it when a change makes the same model give other replies to the same prompt.
+_REPLIES_VERSION = 1
+# Any backend can be a judge. Like a backend, its loader is found by name when it is first needed.
+_LOADER = "lm_eval_kprobe.harness.loading:load_to_generate"
 
 OpenModel = Callable[[bool, bool, bool], Model]
 """Opens a model, given whether to use the harness's scorer, to chat, and only to generate."""
@@ -46,16 +55,24 @@ class Runner:
             model = self._open(options.scorer == "harness", bool(options.chat), False)
         model.require(probe.needs, plan.name)
         probe.check(model)
+        probe.open_helpers(self._open_helper)
         return model
+
+    def generator(self) -> Generator | None:
+        """Return what generates text with the model, or None if the model cannot."""
+        return self._open(False, False, True).origin.generator
 
     def start(self, plan: Plan, fits: StoredFits = MappingProxyType({})) -> TaskRun:
         """Begin a task. With the `fits` of another run's record, it fits nothing itself."""
         model = self.check(plan)
         if plan.task.probe.only_generates:  # its requests may be paid for
             self._log_cost(plan, model)
-        return TaskRun(
-            plan, model, self._record(model, plan.task.probe), self._store, self._ranks, fits
-        )
+        record = self._record(model, plan.task.probe)
+        if self._store is None or not plan.task.probe.caches_replies or record.kind == "reader":
+            return TaskRun(plan, model, record, self._store, self._ranks, fits)
+        generator = self._with_cache(model.generator, record.model_dump(exclude={"source"}))
+        caching = TextOnlyModel(replace(model.origin, generator=generator), "it only generates")
+        return TaskRun(plan, caching, record, None, self._ranks, fits)
 
     def run(self, plans: Sequence[Plan], progress: Progress | None = None) -> list[Result]:
         """Run whole plans. If any of them cannot run, none does.
@@ -108,6 +125,26 @@ class Runner:
                 source=model_source(model),
             )
         return self._records[model, decoding]
+
+    def _open_helper(self, name: str) -> Generator:
+        """Load a judge and try it, so that a fault of it shows before any reply is paid for."""
+        try:
+            model = resolve_name(_LOADER)(name)
+            decoding = model.generator.for_answers(DEFAULT_MAX_TOKENS, None)
+            identity = fingerprint(model, self._store, decoding)
+        except KprobeError as error:
+            raise KprobeError(f"The judge cannot be used. {error}") from error
+        return self._with_cache(model.generator, [model.name, model.settings(), identity])
+
+    def _with_cache(self, generator: Generator, identity: object) -> Generator:
+        """Cache replies by model and prompt alone, so that a new grader or judge reuses them."""
+        section = CacheSection(
+            self._store,
+            digest(["replies", _REPLIES_VERSION, identity]),
+            encode=lambda reply: json.dumps(asdict(reply)),
+            decode=lambda text: Reply(**json.loads(text)),
+        )
+        return replace(generator, cache=section)
 
     def _log_cost(self, plan: Plan, model: Model) -> None:
         if (key := (plan.name, len(plan.items))) not in self._announced:

@@ -218,7 +218,7 @@ def test_a_local_model_writes_greedily_in_its_template_whatever_its_config_says(
     lm.model.generation_config.update(repetition_penalty=5.0, num_beams=2)
     monkeypatch.setattr(lm.tokenizer, "chat_template", TEMPLATE)
     probe = load_task(TASK).probe
-    prompts = [probe.questions(open_model(lm), item).prompts[0] for item in probe.items[:4]]
+    prompts = [probe.prompts(open_model(lm), item).texts[0] for item in probe.items[:4]]
     result = evaluate(lm, TASK, limit=4, options={"max_tokens": 8})
     assert replies(result) == [greedy(lm, f"<s>Q {prompt} R", 8) for prompt in prompts]
     ranked = evaluate(lm, "kprobex_mini_dual", limit=1)

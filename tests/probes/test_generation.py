@@ -17,6 +17,7 @@ MINI = ROOT / "lm_eval_kprobe" / "data" / "mini"
 CASES = ROOT / "tests" / "data" / "cases"
 EDITS = {"edits": str(MINI / "edits.jsonl"), "test_cases": 6, "k": 8}
 EDITS |= {"selection": "random", "order": "random"}
+HALF_WRONG = {"wrong": 0.5, "declined": 0}
 
 
 def scripted(rule, **more):
@@ -64,10 +65,10 @@ def test_facts_are_judged_and_every_kind_of_miss_is_counted(own):
     result = run_task("kprobex_generate_lama", by_subject(replies), **own(table))
     found = values(result)
     # Of the 56 ordered pairs, Lyon's answer suits Nice, and Nice's suits Spain Street.
-    expected = {"acc": 2 / 8, "acc_uncued": 1 / 7, "acc_blind": 2 / 56, "skill": 12 / 54}
+    expected = {"acc": 3 / 8, "acc_uncued": 2 / 7, "acc_blind": 2 / 56, "skill": 19 / 54}
+    expected |= {"wrong": 2 / 8, "declined": 1 / 8}
     assert {name: found[name] for name in expected} == pytest.approx(expected)
-    kinds = ["abstained", "answer_not_first", "cut_off", "empty", "several_answers"]
-    assert result.record.counts == dict.fromkeys(kinds, 1)
+    assert result.record.counts == {"abstained": 1, "cut_off": 1, "empty": 1, "no_reply": 2}
     assert result.record.model.kind == "generative"
     lyon = next(outcome for outcome in result.outcomes if "Lyon" in outcome.id)
     assert (lyon.prediction, lyon.details["replies"]) == ("France", [replies["Lyon"]])
@@ -88,7 +89,7 @@ def test_examples_have_five_objects_and_never_give_the_fact_away(own):
 def test_own_aliases_several_objects_and_columns(own):
     table = "Drug,Treats,Also\nAspirin,Pain|Fever,\nInsulin,Diabetes,sugar sickness\n"
     columns = {"subject": "Drug", "object": "Treats", "aliases": "Also"}
-    model = by_subject({"Aspirin": "Fever and pain", "Insulin": "Sugar sickness"})
+    model = by_subject({"Aspirin": "Fever", "Insulin": "Sugar sickness"})
     result = run_task("kprobex_generate_lama", model, **own(table, columns=columns, separator="|"))
     assert (values(result)["acc"], values(result)["acc_filtered"]) == (pytest.approx(2 / 3), 1)
 
@@ -111,7 +112,7 @@ def test_ike_is_asked_in_the_prompt_that_is_scored():
     result = run_task("kprobex_generate_ike", model, **EDITS | {"test_cases": len(ranked.items)})
     scored = [gap.before.rstrip() for gap in transcript.queries if len(gap.answers) == 2]
     assert model.asked == scored
-    assert values(result) == {"es": 0, "ps": 0, "ns": 1, "score": 0, "skill": 0}
+    assert values(result) == {"es": 0, "ps": 0, "ns": 1, "score": 0, "skill": 0} | HALF_WRONG
 
 
 def test_ike_rewards_the_new_answer_only_for_the_edited_subject():
@@ -126,10 +127,10 @@ def test_ike_rewards_the_new_answer_only_for_the_edited_subject():
 
         return values(run_task("kprobex_generate_ike", scripted(rule), **EDITS))
 
-    assert writing(lambda record: record.old) == dict.fromkeys(
-        ("es", "ps", "ns", "score", "skill"), 1
-    )
-    assert writing(lambda record: record.new) == {"es": 1, "ps": 1, "ns": 0, "score": 0, "skill": 0}
+    perfect = {"es": 1, "ps": 1, "ns": 1, "score": 1, "skill": 1, "wrong": 0, "declined": 0}
+    assert writing(lambda record: record.old) == perfect
+    overdone = perfect | {"ns": 0, "score": 0, "skill": 0} | HALF_WRONG
+    assert writing(lambda record: record.new) == overdone
 
 
 def test_ike_leaves_room_for_the_chat_template_and_the_reply():
@@ -146,7 +147,7 @@ def test_edits_in_a_script_without_spaces_and_without_neighbours(tmp_path, logge
     )
     options = EDITS | {"edits": str(edits), "test_cases": None, "k": 1}
     result = run_task("kprobex_generate_ike", scripted(lambda _: "法国的首都是里昂。"), **options)
-    assert values(result) == {"es": 0.5, "skill": 0.5}
+    assert values(result) == {"es": 0.5, "skill": 0.5} | HALF_WRONG
     assert "no neighbours" in logged.text
 
 
@@ -158,11 +159,10 @@ def test_a_liking_for_one_letter_gains_nothing():
     def knowing(prompt):
         return "A" if re.search("A: (.*)", prompt)[1] in right else "B"
 
-    assert set(
-        values(run_task("kprobex_generate_dual", scripted(knowing), **options)).values()
-    ) == {1}
+    found = values(run_task("kprobex_generate_dual", scripted(knowing), **options))
+    assert found == {"acc": 1, "acc_dual": 1, "acc_both": 1, "skill": 1, "wrong": 0, "declined": 0}
     result = run_task("kprobex_generate_dual", scripted(lambda _: "A"), **options)
-    expected = {"acc": 0, "acc_dual": 0, "acc_both": 0, "skill": -1 / 15}
+    expected = {"acc": 0, "acc_dual": 0, "acc_both": 0, "skill": -1 / 15} | HALF_WRONG
     assert values(result) == pytest.approx(expected)
     assert result.record.counts == {"order_decided": 2 * len(items)}
 

@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 import lm_eval_kprobe as kprobe
 from lm_eval_kprobe import KprobeError, evaluate, load_model
 from lm_eval_kprobe.cli import app
-from lm_eval_kprobe.data.squad import Answer, Question
+from lm_eval_kprobe.grading.reading import AnswerKey
 from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.models.base import Origin
 from lm_eval_kprobe.models.dry_run import DryRun
@@ -24,7 +24,6 @@ from lm_eval_kprobe.models.generation import Generator, Reply
 from lm_eval_kprobe.models.queries import Extract, Passage
 from lm_eval_kprobe.models.reading.reader import Window, best_extract
 from lm_eval_kprobe.models.text_only import TextOnlyModel
-from lm_eval_kprobe.probes.reading.squad import exact_match, overlap
 
 ONE, TWO = "kprobex_squad1", "kprobex_squad2"
 FORGE = "The forge on the river closed in 1931. Ada Brook kept its wheel."
@@ -75,8 +74,8 @@ def writing(reply, window=None):
     ],
 )
 def test_answers_are_scored_as_squad_scores_them(answer, golds, em, f1):
-    question = Question("1", "?", "", tuple(Answer(text=gold) for gold in golds))
-    assert (exact_match(answer, question), overlap(answer, question)) == (em, pytest.approx(f1))
+    key = AnswerKey(golds)
+    assert (key.exact_match(answer), key.f1(answer)) == (em, pytest.approx(f1))
 
 
 def bins(items):

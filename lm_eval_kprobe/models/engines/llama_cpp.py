@@ -1,6 +1,7 @@
 """llama.cpp's server. It echoes no prompt, but reports the raw score of a token that is forced."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,7 +14,7 @@ from scipy.special import logsumexp
 
 from lm_eval_kprobe.models.engines.base import BadReplyError, Engine, TokenQuery, token_by_token
 from lm_eval_kprobe.models.engines.client import Client
-from lm_eval_kprobe.models.generation import Decoding, Generator, Reply
+from lm_eval_kprobe.models.generation import Decoding, Generator, Reply, thinking_tokens
 from lm_eval_kprobe.models.queries import Floats
 from lm_eval_kprobe.models.tokens import ANCHOR, TextEncoder, Tokens
 
@@ -122,27 +123,38 @@ def llama_generator(client: Client, properties: Mapping[str, Any]) -> Generator:
     """Build the generator of a GGUF server. Only llama-server has `properties`, from /props."""
     if not properties:
         return Generator(partial(_generate, client))
-    encoder, template = LlamaEncoder(client), properties.get("chat_template")
-
-    def as_turn(prompt: str) -> str:
-        return encoder.render_chat([{"role": "user", "content": prompt}], {})
-
-    return Generator(
-        partial(_generate, replace(client, in_flight=properties["total_slots"])),
-        as_turn=as_turn if template and not template.startswith(_STAND_IN_TEMPLATE) else None,
+    encoder, template = LlamaEncoder(client), properties.get("chat_template") or ""
+    # The server leaves special tokens out of a reply, unless it is told to preserve them.
+    marks = sorted(thinking_tokens(re.findall(r"<[^<>\s]+>|\[/?\w+\]", template)))
+    generator = Generator(
+        partial(_generate, replace(client, in_flight=properties["total_slots"]), marks=marks),
         count_tokens=lambda text: len(encoder.opening + encoder.encode_special(text)),
         window=properties["default_generation_settings"]["n_ctx"],
         special_tokens=set(filter(None, (properties["bos_token"], properties["eos_token"]))),
     )
+    if not template or template.startswith(_STAND_IN_TEMPLATE):
+        return generator
+    return generator.with_template(lambda turns: encoder.render_chat(turns, {}))
 
 
-def _generate(client: Client, texts: Sequence[str], decoding: Decoding) -> list[Reply]:
-    settings = {"max_tokens": decoding.max_tokens, "stop": decoding.stop}
-    greedy = {"temperature": 0, "repeat_penalty": 1}
+def _generate(
+    client: Client, texts: Sequence[str], decoding: Decoding, marks: Sequence[str] = ()
+) -> list[Reply]:
+    settings = decoding.overriding(
+        {
+            "max_tokens": decoding.max_tokens,
+            "stop": decoding.stop,
+            "temperature": 0,
+            "repeat_penalty": decoding.gen_kwargs.get("repetition_penalty", 1),
+            "preserved_tokens": marks or None,
+        }
+    )
 
     def ask(text: str) -> Reply:
-        reply = client.post("/v1/completions", {"prompt": text, **settings, **greedy})
-        (choice,) = reply["choices"]
+        try:
+            (choice,) = client.post("/v1/completions", {"prompt": text, **settings})["choices"]
+        except BadReplyError as error:
+            return Reply("", fault="failed", error=str(error))
         return Reply(choice["text"], cut_off=choice["finish_reason"] == "length")
 
     return client.each(ask, texts)

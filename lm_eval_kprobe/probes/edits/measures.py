@@ -15,12 +15,12 @@ from pydantic import BeforeValidator, Field
 from lm_eval_kprobe.common import KprobeError, digest, log
 from lm_eval_kprobe.data.edits import Consequence, EditRecord
 from lm_eval_kprobe.data.text import UNSPACED, space_after
+from lm_eval_kprobe.grading.words import plain_words
 from lm_eval_kprobe.models.base import Capability, Model
 from lm_eval_kprobe.models.edited import EditedModel
 from lm_eval_kprobe.models.queries import Floats, Gap
 from lm_eval_kprobe.options import Options, expecting
 from lm_eval_kprobe.probes.edits.base import Findings, Quiz, question
-from lm_eval_kprobe.probes.generation.matching import words
 from lm_eval_kprobe.stats import standard
 from lm_eval_kprobe.stats.metrics import Metric, with_headline
 
@@ -174,8 +174,10 @@ def _judge_generated(name: str, prompts: Sequence[str], new: str, model: Model) 
     """Judge what the model writes (after Yang et al. 2025)."""
     length = len(model.encoder.encode([f" {new}"])[0]) if model.encoder else len(new)
     texts = model.generate(prompts, max_tokens=length + _SPARE_TOKENS)
-    wanted = words(new)
-    begins = [words(text)[: len(wanted)] == wanted if wanted else new in text for text in texts]
+    wanted = plain_words(new)
+    begins = [
+        plain_words(text)[: len(wanted)] == wanted if wanted else new in text for text in texts
+    ]
     return Findings({name: fmean(begins)}, details={name: texts})
 
 

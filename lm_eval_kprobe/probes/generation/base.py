@@ -1,15 +1,14 @@
-"""What the probes of answers in words share: their options, asking, and counting replies."""
+"""What the probes of answers in words share: their options, and how they ask a model."""
 
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from more_itertools import split_into
-from pydantic import Field, StrictBool
+from more_itertools import always_iterable, split_into
+from pydantic import Field, StrictBool, field_validator
 
 from lm_eval_kprobe.common import KprobeError, shipped_folder
 from lm_eval_kprobe.data.inputs import Inputs
@@ -18,67 +17,97 @@ from lm_eval_kprobe.models.base import Capability, Model
 from lm_eval_kprobe.models.generation import DEFAULT_MAX_TOKENS, Decoding, Reply
 from lm_eval_kprobe.options import Options, Positive
 from lm_eval_kprobe.probes.base import Fit, Item, Probe, RecordT
-from lm_eval_kprobe.probes.generation.matching import abstains, answer_line
-from lm_eval_kprobe.stats import standard
-from lm_eval_kprobe.stats.metrics import Metric, Outcome
+from lm_eval_kprobe.stats.metrics import Outcome
 
 _CHARACTERS_PER_TOKEN = 4
 # Fewer replies may all be empty by chance.
 _TELLING_REPLIES = 4
+# The names under which users of the harness give these two settings.
+_LIMIT_NAMES = ("max_gen_toks", "max_tokens", "max_new_tokens", "max_completion_tokens")
+_STOP_NAMES = ("until", "stop")
 
 
 class ReplyOptions(Options):
     """The options of the tasks that are answered in words."""
 
-    # These two suit the asking to a model, so they are stored with it and not in the signature.
+    # These three suit the asking to a model, so they are stored with it and not in the signature.
     # A reasoning model that needs more tokens is then still compared with the others.
     chat: StrictBool | None = Field(None, exclude=True)
     max_tokens: Positive = Field(DEFAULT_MAX_TOKENS, exclude=True)
+    gen_kwargs: dict[str, Any] = Field({}, exclude=True)
+    system: str | None = None
     template: Path | None = None
+
+    @property
+    def token_limit(self) -> int:
+        """The most tokens of a reply: the limit in `gen_kwargs`, or else `max_tokens`."""
+        limits = (v for name, v in self.gen_kwargs.items() if name in _LIMIT_NAMES)
+        return int(next(limits, self.max_tokens))
+
+    @field_validator("gen_kwargs")
+    @classmethod
+    def _check_limit(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        for name in settings.keys() & _LIMIT_NAMES:
+            if not (type(limit := settings[name]) is int and limit > 0):
+                raise ValueError(f"should give {name} as a positive whole number")
+        return settings
 
 
 @dataclass(frozen=True)
-class Questions:
+class Prompts:
     """One item's prompts, and what is logged of how they were made."""
 
-    prompts: Sequence[str]
+    texts: Sequence[str]
     counts: Mapping[str, int] = field(default_factory=dict)
     details: Mapping[str, Any] = field(default_factory=dict)
 
 
 class ReplyProbe(Probe[RecordT]):
-    """A probe that lets the model answer in words, and judges the first line of each reply."""
+    """A probe that lets the model answer in words, and grades the replies."""
 
     needs: tuple[Capability, ...] = ("generation",)
-    batch_size = 128
+    caches_replies = True
+    batch_size = 64
     options: ReplyOptions
 
     @abstractmethod
-    def questions(self, model: Model, item: Item[RecordT]) -> Questions:
+    def prompts(self, model: Model, item: Item[RecordT]) -> Prompts:
         """Build the prompts of one item."""
 
     @abstractmethod
-    def judge(self, item: Item[RecordT], lines: Sequence[str]) -> Outcome:
-        """Score one item from the answer line of each of its replies."""
+    def grade(self, item: Item[RecordT], replies: Sequence[Reply]) -> Outcome:
+        """Build an item's outcome from the reply to each of its prompts."""
+
+    def grade_all(
+        self, items: Sequence[Item[RecordT]], replies: Sequence[Sequence[Reply]]
+    ) -> list[Outcome]:
+        """Grade a batch of items."""
+        return list(map(self.grade, items, replies))
 
     def decoding(self, model: Model) -> Decoding | None:
         return self._decoding(model)
 
     def _decoding(self, model: Model) -> Decoding:
-        return model.generator.for_answers(self.options.max_tokens, self.options.chat)
+        own = {k: v for k, v in self.options.gen_kwargs.items() if k not in _LIMIT_NAMES}
+        stops = [str(text) for name in _STOP_NAMES for text in always_iterable(own.pop(name, None))]
+        usual = model.generator.for_answers(self.options.token_limit, self.options.chat)
+        stop = tuple(stops) or usual.stop
+        return replace(usual, stop=stop, system=self.options.system, gen_kwargs=own)
 
     def check(self, model: Model) -> None:
-        self.decoding(model)
+        if decoding := self.decoding(model):
+            model.generator.require_plain_text(decoding.system or "")
 
     def describe_cost(self, model: Model, items: Sequence[Item[RecordT]]) -> str:
         if not (decoding := self.decoding(model)):
             return super().describe_cost(model, items)
         generator = model.generator
         count = generator.count_tokens or (lambda text: len(text) // _CHARACTERS_PER_TOKEN)
+        system = count(decoding.system) if decoding.system and generator.only_chats else 0
         lengths = [
-            count(generator.as_sent(prompt, decoding))
+            system + count(generator.as_sent(prompt, decoding))
             for item in items
-            for prompt in self.questions(model, item).prompts
+            for prompt in self.prompts(model, item).texts
         ]
         return (
             f"{len(lengths):,} requests, with {'' if generator.count_tokens else 'roughly '}"
@@ -87,44 +116,50 @@ class ReplyProbe(Probe[RecordT]):
         )
 
     def score(self, model: Model, items: Sequence[Item[RecordT]], fit: Fit) -> list[Outcome]:
-        asked = [self.questions(model, item) for item in items]
-        prompts = [prompt for questions in asked for prompt in questions.prompts]
-        for prompt in prompts:
-            model.generator.require_plain_text(prompt)
-        replies = model.generator.write(prompts, self._decoding(model))
-        by_item = split_into(replies, [len(questions.prompts) for questions in asked])
-        return list(map(self._outcome, items, asked, by_item))
+        generator, decoding = model.generator, self._decoding(model)
+        asked = [self.prompts(model, item) for item in items]
+        texts = [text for prompts in asked for text in prompts.texts]
+        for text in texts:
+            generator.require_plain_text(text)
+        replies = split_into(generator.write(texts, decoding), [len(own.texts) for own in asked])
+        outcomes = []
+        for prompts, outcome in zip(asked, self.grade_all(items, list(replies)), strict=True):
+            for text, verdict in zip(prompts.texts, outcome.details["verdicts"], strict=True):
+                if verdict == "no_reply":
+                    generator.forget(text, decoding)
+            counts = dict(Counter(outcome.counts) + Counter(prompts.counts))
+            details = outcome.details | dict(prompts.details)
+            outcomes.append(replace(outcome, counts=counts, details=details))
+        return outcomes
 
     def finish(self, outcomes: list[Outcome]) -> tuple[list[Outcome], Fit]:
-        counts = sum((Counter(outcome.counts) for outcome in outcomes), Counter[str]())
-        replies = sum(len(outcome.details.get("replies", ())) for outcome in outcomes)
-        if counts["empty"] == replies >= _TELLING_REPLIES:
-            raise self._no_answers_error(replies, were_cut=bool(counts["cut_off"]))
+        texts = [text for outcome in outcomes for text in outcome.details.get("replies", ())]
+        missing = sum(outcome.counts.get("no_reply", 0) for outcome in outcomes)
+        if missing == len(texts) >= _TELLING_REPLIES and all(Reply(t).is_missing for t in texts):
+            errors = [error for o in outcomes for error in o.details.get("errors", ())]
+            were_cut = any("cut_off" in outcome.counts for outcome in outcomes)
+            raise self._no_answers_error(len(texts), errors, were_cut=were_cut)
         return outcomes, Fit()
 
     def require_answers(self, replies: Sequence[Reply]) -> None:
-        if not any(answer_line(reply)[0] for reply in replies):
-            raise self._no_answers_error(len(replies), were_cut=any(r.cut_off for r in replies))
+        if all(reply.is_missing for reply in replies):
+            errors = [reply.error for reply in replies if reply.error]
+            were_cut = any(reply.cut_off for reply in replies)
+            raise self._no_answers_error(len(replies), errors, were_cut=were_cut)
 
-    def _no_answers_error(self, replies: int, *, were_cut: bool) -> KprobeError:
+    def _no_answers_error(
+        self, count: int, errors: Sequence[str], *, were_cut: bool
+    ) -> KprobeError:
+        problem = f"None of {count:,} replies holds an answer."
+        if errors:
+            return KprobeError(f"{problem} The server gave no reply ({errors[0]}).")
+        limit = self.options.token_limit
         likely = "The model spent" if were_cut else "A reasoning model may spend"
         other = "" if were_cut else " Or the option chat does not suit this model."
         return KprobeError(
-            f"None of {replies:,} replies holds an answer. {likely} all its "
-            f"{self.options.max_tokens} tokens on thinking: raise the option max_tokens, as in "
-            f"""--metadata '{{"kprobe": {{"max_tokens": 4096}}}}'.{other}"""
+            f"{problem} {likely} all its {limit} tokens on thinking: raise the option max_tokens, "
+            f"""as in --metadata '{{"kprobe": {{"max_tokens": 4096}}}}'.{other}"""
         )
-
-    def _outcome(self, item: Item[RecordT], asked: Questions, replies: list[Reply]) -> Outcome:
-        read = list(map(answer_line, replies))
-        lines, cut_off = [line for line, _ in read], [is_cut for _, is_cut in read]
-        outcome = self.judge(item, lines)
-        counts = Counter(outcome.counts) + Counter(asked.counts)
-        counts += Counter(
-            empty=lines.count(""), cut_off=sum(cut_off), abstained=sum(map(abstains, lines))
-        )
-        details = {"replies": [reply.text for reply in replies], **outcome.details, **asked.details}
-        return replace(outcome, counts=dict(counts), details=details)
 
 
 def load_template(inputs: Inputs, own: Path | None, shipped: str, **marks: object) -> Template:
@@ -135,32 +170,3 @@ def load_template(inputs: Inputs, own: Path | None, shipped: str, **marks: objec
         if isinstance(mark, str) and mark not in text:
             raise KprobeError(f"{file.name} must print {variable}, and does not.")
     return template
-
-
-def _variant(ranked: Sequence[Metric], name: str, **changes: Any) -> Metric:
-    return replace(next(metric for metric in ranked if metric.name == name), **changes)
-
-
-FACTS = (
-    *standard.fact_accuracy(
-        _variant(standard.LAMA, "acc", description="How often the reply is the right answer.")
-    ),
-    _variant(standard.LAMA, "acc_macro"),
-    _variant(standard.LAMA, "acc_filtered"),
-)
-
-# Among all that a model could write, guessing never finds the new answer.
-_edit = partial(_variant, standard.EDITED, chance=0.0)
-EDITS = (
-    _edit("es", description="How often the reply is the new answer."),
-    _edit("ps", description="How often the reply to a reworded question is the new answer."),
-    _edit("ns", description="How often similar subjects do not get the new answer.", chance=None),
-    _edit("score"),
-)
-
-# A question is right only if both of its orders are.
-DUAL = (
-    _variant(standard.DUAL, "acc", chance=1 / 4),
-    _variant(standard.DUAL, "acc_dual", chance=1 / 4),
-    _variant(standard.DUAL, "acc_both", chance=1 / 16),
-)

@@ -4,24 +4,18 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cache
 
-from more_itertools import interleave_longest
-
 from lm_eval_kprobe.data.facts import Fact, Relation
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.lama import aliases_among, read_entity_names, read_mini_facts, read_trex
-from lm_eval_kprobe.data.ordering import hash_order
+from lm_eval_kprobe.data.ordering import hash_order, round_robin
+from lm_eval_kprobe.grading.metrics import FACTS
+from lm_eval_kprobe.grading.outcomes import Candidates, fact_outcome
 from lm_eval_kprobe.models.base import Model
+from lm_eval_kprobe.models.generation import Reply
 from lm_eval_kprobe.options import first
 from lm_eval_kprobe.probes.base import Item, Setup
 from lm_eval_kprobe.probes.facts.base import RelationOptions, as_items, load_relations
-from lm_eval_kprobe.probes.generation.base import (
-    FACTS,
-    Questions,
-    ReplyOptions,
-    ReplyProbe,
-    load_template,
-)
-from lm_eval_kprobe.probes.generation.matching import Blank, Matcher, mentions
+from lm_eval_kprobe.probes.generation.base import Prompts, ReplyOptions, ReplyProbe, load_template
 from lm_eval_kprobe.stats.metrics import Outcome
 from lm_eval_kprobe.stats.standard import is_cued
 
@@ -57,15 +51,15 @@ class GeneratedFacts(ReplyProbe[Fact]):
         relations = load_relations(published, inputs, options)
         self.counts = inputs.counts()
         self._relations = {relation.name: relation for relation in relations}
-        self._matcher = cache(self._build_matcher)
+        self._candidates = cache(self._index_candidates)
         self._pool = cache(self._example_pool)
         by_relation = (
             first(hash_order(as_items(r, r.test), lambda item: item.id), options.test_facts)
             for r in relations
         )
-        self.items = list(interleave_longest(*by_relation))
+        self.items = round_robin(by_relation)
 
-    def questions(self, model: Model, item: Item[Fact]) -> Questions:
+    def prompts(self, model: Model, item: Item[Fact]) -> Prompts:
         examples: dict[str, Item[Fact]] = {}
         for other in self._pool(item.group):
             # In a relation that holds both ways, the mirrored fact would give the answer away.
@@ -75,31 +69,18 @@ class GeneratedFacts(ReplyProbe[Fact]):
                 break
         shown = [{"question": other.question, "answer": other.gold} for other in examples.values()]
         prompt = self._template.render(examples=shown, question=item.question).strip()
-        return Questions([prompt], {"demonstrations_missing": _EXAMPLES - len(shown)})
+        return Prompts([prompt], {"demonstrations_missing": _EXAMPLES - len(shown)})
 
-    def judge(self, item: Item[Fact], lines: Sequence[str]) -> Outcome:
-        (line,), fact, relation = lines, item.record, self._relations[item.group]
-        blank = Blank(*relation.prompt_of(fact).around_object(fact.subject), fact.subject)
-        matcher, true = self._matcher(item.group), relation.true_objects(fact)
+    def grade(self, item: Item[Fact], replies: Sequence[Reply]) -> Outcome:
+        fact, relation = item.record, self._relations[item.group]
+        candidates, true = self._candidates(item.group), relation.true_objects(fact)
         if fact.wrong:
-            matcher = Matcher([*true, *fact.wrong], relation.aliases)
-        reading = matcher.read(line, blank)
-        hedges = bool(reading.others - true)
-        named = None if hedges else reading.name
-        values = {
-            "acc": named == fact.object,
-            "acc_filtered": named in true,
-        }
-        if not is_cued(fact.subject, fact.object):
-            values["acc_uncued"] = values["acc"]
-        counts = {
-            "several_answers": hedges,
-            "answer_not_first": not reading.name and mentions(line, fact.object, blank),
-        }
-        return item.outcome(named or line or None, dict(values), dict(counts))
+            candidates = Candidates([*true, *fact.wrong], relation.aliases)
+        cued = is_cued(fact.subject, fact.object)
+        return fact_outcome(item.outcome(), replies[0], candidates, true, is_cued=cued)
 
-    def _build_matcher(self, name: str) -> Matcher:
-        return Matcher(self._relations[name].objects, self._relations[name].aliases)
+    def _index_candidates(self, name: str) -> Candidates:
+        return Candidates(self._relations[name].objects, self._relations[name].aliases)
 
     def _example_pool(self, name: str) -> list[Item[Fact]]:
         """Return the facts to draw examples from: the training facts, or else the tested ones."""

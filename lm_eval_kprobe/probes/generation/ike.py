@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from statistics import fmean
 
 from lm_eval_kprobe.common import log
 from lm_eval_kprobe.data.edits import EditRecord
@@ -11,13 +10,14 @@ from lm_eval_kprobe.editors.base import Edit
 from lm_eval_kprobe.editors.cases import CaseOptions, load_cases
 from lm_eval_kprobe.editors.demonstrations import NewFact
 from lm_eval_kprobe.editors.ike import Ike, IkeOptions
+from lm_eval_kprobe.grading.metrics import EDITS
+from lm_eval_kprobe.grading.outcomes import edit_outcome
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.edited import EditedModel
-from lm_eval_kprobe.models.generation import Decoding
+from lm_eval_kprobe.models.generation import Decoding, Reply
 from lm_eval_kprobe.models.queries import Gap
 from lm_eval_kprobe.probes.base import Item, Setup
-from lm_eval_kprobe.probes.generation.base import EDITS, Questions, ReplyOptions, ReplyProbe
-from lm_eval_kprobe.probes.generation.matching import Blank, Matcher, mentions
+from lm_eval_kprobe.probes.generation.base import Prompts, ReplyOptions, ReplyProbe
 from lm_eval_kprobe.stats.metrics import Outcome
 
 
@@ -47,37 +47,24 @@ class GeneratedIke(ReplyProbe[EditRecord]):
             replace(m, headline=m.name == headline) for m in EDITS if m.name not in left_out
         ]
 
-    def questions(self, model: Model, item: Item[EditRecord]) -> Questions:
+    def prompts(self, model: Model, item: Item[EditRecord]) -> Prompts:
         gaps = [Gap(text, ()) for text in item.record.prompts()]
         edit = Edit(item.record, [NewFact.of(item.record)], gaps)
         with self._editor.applied(_WithRoomToReply(model, self._decoding(model)), edit) as edited:
             prompts = [edited.in_context(gap).before for gap in gaps]
-        return Questions(prompts, edited.counts, edited.details)
+        return Prompts(prompts, edited.counts, edited.details)
 
-    def judge(self, item: Item[EditRecord], lines: Sequence[str]) -> Outcome:
-        record, own = item.record, 1 + len(item.record.paraphrases)
-        matcher = Matcher(
-            filter(None, [record.new, record.old, *(n.answer for n in record.neighbours)])
-        )
-        blanks = [Blank(text, subject=record.subject) for text in record.prompts()]
-        named = [matcher.read(*pair).name for pair in zip(lines, blanks, strict=True)]
-        is_new = [name == record.new for name in named]
-        wins = {"es": is_new[:1], "ps": is_new[1:own], "ns": [not new for new in is_new[own:]]}
+    def grade(self, item: Item[EditRecord], replies: Sequence[Reply]) -> Outcome:
+        record = item.record
         counts = {
-            "answer_not_first": sum(
-                name is None and mentions(line, record.new, blank)
-                for name, line, blank in zip(named, lines, blanks, strict=True)
-            ),
-            "new_equals_old": record.new == record.old,
-            "no_paraphrases": not record.paraphrases,
-            "no_neighbours": not record.neighbours,
+            "new_equals_old": int(record.new == record.old),
+            "no_paraphrases": int(not record.paraphrases),
+            "no_neighbours": int(not record.neighbours),
         }
-        return item.outcome(
-            named[0] or lines[0] or None,
-            {name: fmean(found) for name, found in wins.items() if found},
-            counts,
-            {"relation": record.relation, "old": record.old, "new": record.new},
-        )
+        details = {"relation": record.relation, "old": record.old, "new": record.new}
+        blank = item.outcome(counts=counts, details=details)
+        prompts = [f"{prompt} ___" for prompt in record.prompts()]
+        return edit_outcome(blank, prompts, replies, record.old, len(record.paraphrases))
 
 
 class _WithRoomToReply(EditedModel):

@@ -8,17 +8,16 @@ from pathlib import Path
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.knowledge import read_knowledge, stop_words
+from lm_eval_kprobe.grading.reading import wordings_outcome
 from lm_eval_kprobe.models.queries import Extract
 from lm_eval_kprobe.options import FileOptions
 from lm_eval_kprobe.probes.base import Item
 from lm_eval_kprobe.probes.reading.squad import (
     HARD_BELOW,
-    NO_ANSWER,
     RatedQuestion,
     Squad,
     SquadOptions,
     SquadSetup,
-    exact_match,
 )
 from lm_eval_kprobe.stats import standard
 from lm_eval_kprobe.stats.metrics import Outcome
@@ -74,19 +73,4 @@ class ParaphrasedSquad(Squad):
         return [text, *variants]
 
     def _compare(self, item: Item[RatedQuestion], extracts: Sequence[Extract]) -> Outcome:
-        answers = [extract.text or "" for extract in extracts]
-        right = [exact_match(answer, item.record.question) for answer in answers]
-        surest = max(range(len(extracts)), key=lambda place: extracts[place].confidence)
-        values = {
-            "em": right[surest],
-            "em_before": right[0],
-            "em_oracle": any(right),
-            "coverage": len(answers) > 1,
-        }
-        counts = {
-            "fixed": right[surest] and not right[0],
-            "broken": right[0] and not right[surest],
-            "fixed_by_oracle": any(right) and not right[0],
-        }
-        details = {"answers": dict(zip(self._wordings(item), answers, strict=True))}
-        return item.outcome(answers[surest] or NO_ANSWER, dict(values), dict(counts), details)
+        return wordings_outcome(self._blank(item), extracts, self._key(item), self._wordings(item))

@@ -1,7 +1,5 @@
 """SQuAD, by how many words a question shares with its passage."""
 
-import re
-import string
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,57 +12,29 @@ from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.ordering import hash_order, in_proportion
 from lm_eval_kprobe.data.squad import Question, open_questions, read_questions
+from lm_eval_kprobe.data.text import UNSPACED, has_unspaced_text
+from lm_eval_kprobe.grading.outcomes import with_verdicts
+from lm_eval_kprobe.grading.reading import NO_ANSWER, AnswerKey, answer_outcome, read_replies
 from lm_eval_kprobe.models.base import Model
-from lm_eval_kprobe.models.generation import Decoding
+from lm_eval_kprobe.models.generation import Decoding, Reply
 from lm_eval_kprobe.models.queries import Extract, Floats, Passage
 from lm_eval_kprobe.probes.base import Fit, Item, Setup
-from lm_eval_kprobe.probes.generation.base import Questions, ReplyOptions, ReplyProbe, load_template
-from lm_eval_kprobe.probes.generation.matching import abstains
+from lm_eval_kprobe.probes.generation.base import Prompts, ReplyOptions, ReplyProbe, load_template
 from lm_eval_kprobe.stats import standard
 from lm_eval_kprobe.stats.metrics import Outcome
 
 HARD_BELOW = 0.2
 _LAST_BIN = 6
-_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
-_ARTICLE = re.compile(r"\b(?:a|an|the)\b")
-
-NO_ANSWER = "(no answer)"
-_REFUSAL = re.compile(
-    r"\bunanswerable\b|^(there is )?no answer\b|^not (mentioned|stated|specified|given)\b"
-    r"|^(passage|text) (does not|doesnt)\b"
-)
+# Chinese and the like have no spaces, so each pair of neighbouring characters stands for a word.
+_UNSPACED_WORD = rf"(?=([{UNSPACED}]{{2}}|\b[^\W{UNSPACED}]{{2,}}))"
 
 
-def normalised(text: str) -> tuple[str, ...]:
-    """Split a text into words as SQuAD's script does: no case, punctuation or articles."""
-    return tuple(_ARTICLE.sub(" ", text.lower().translate(_NO_PUNCTUATION)).split())
-
-
-def exact_match(answer: str, question: Question) -> bool:
-    return normalised(answer) in _golds(question)
-
-
-def overlap(answer: str, question: Question) -> float:
-    """Return the F1 of the words, at its best over the gold answers."""
-    given = Counter(normalised(answer))
-
-    def f1(gold: Counter[str]) -> float:
-        words = given.total() + gold.total()
-        return 2 * (given & gold).total() / words if words else 1.0
-
-    return max(f1(Counter(gold)) for gold in _golds(question))
-
-
-def _golds(question: Question) -> list[tuple[str, ...]]:
-    return [words for a in question.answers if (words := normalised(a.text))] or [()]
-
-
-def similarities(questions: Sequence[Question]) -> Floats:
+def similarities(questions: Sequence[Question], *, by_characters: bool = False) -> Floats:
     """Return the cosine of each question's and its passage's TF-IDF vectors."""
     from sklearn.feature_extraction.text import TfidfVectorizer
 
     lines = {text: n for n, text in enumerate(dict.fromkeys(q.passage for q in questions))}
-    vectoriser = TfidfVectorizer()
+    vectoriser = TfidfVectorizer(**{"token_pattern": _UNSPACED_WORD} if by_characters else {})
     try:
         passages = vectoriser.fit_transform(list(lines))
     except ValueError as error:
@@ -132,7 +102,11 @@ class Squad(ReplyProbe[RatedQuestion]):
                 *(file.name, len(absent), absent[0]),
             )
         self.counts = {"gold_not_in_passage": len(absent)}
-        rated = map(RatedQuestion, questions, similarities(questions).tolist())
+        self._by_characters = 2 * sum(has_unspaced_text(q.text) for q in questions) > len(questions)
+        if self._by_characters:  # earlier releases scored such files by spaces
+            inputs.record("questions", "by characters")
+        cosines = similarities(questions, by_characters=self._by_characters)
+        rated = map(RatedQuestion, questions, cosines.tolist())
         items = hash_order(map(_item, filter(self._is_tested, rated)), lambda item: item.id)
         # In proportion, so that a limit's mean is that of the whole file.
         strata = map_reduce(items, lambda item: (not item.record.question.answers, item.group))
@@ -169,30 +143,39 @@ class Squad(ReplyProbe[RatedQuestion]):
             for item in items
         ]
         extracts = model.extract([passage for own in asked for passage in own])
-        return list(map(self._outcome_of, items, split_into(extracts, map(len, asked))))
+        return list(map(self._marked_outcome, items, split_into(extracts, map(len, asked))))
 
-    def questions(self, model: Model, item: Item[RatedQuestion]) -> Questions:
+    def prompts(self, model: Model, item: Item[RatedQuestion]) -> Prompts:
         shared = {"passage": item.record.question.passage, "may_lack_answer": self._may_lack_answer}
         prompts = [
             self._template.render(question=q, **shared).strip() for q in self._wordings(item)
         ]
         fit = all(model.generator.fits(prompt, self._decoding(model)) for prompt in prompts)
-        return Questions(prompts if fit else [])
+        return Prompts(prompts if fit else [])
 
-    def judge(self, item: Item[RatedQuestion], lines: Sequence[str]) -> Outcome:
-        texts = ["" if self._may_lack_answer and _refuses(line) else line for line in lines]
-        # A reply has no probability. The more wordings agree on it, the surer it is.
-        votes = Counter(map(normalised, texts))
-        extracts = [Extract(text, votes[normalised(text)]) for text in texts]
-        return self._outcome_of(item, extracts or [Extract(None)])
-
-    def _outcome_of(self, item: Item[RatedQuestion], extracts: Sequence[Extract]) -> Outcome:
-        details = {"cosine": round(item.record.cosine, 4)}
-        if any(extract.text is None for extract in extracts):
-            return item.outcome(counts={"too_long": 1}, details=details)
+    def grade(self, item: Item[RatedQuestion], replies: Sequence[Reply]) -> Outcome:
+        if not replies:
+            return with_verdicts(self._too_long(item), [], [])
+        extracts, grades, wordy = read_replies(item.question, replies, self._key(item))
         outcome = self._compare(item, extracts)
-        counts = Counter(outcome.counts) + Counter(extracts[0].counts)
-        return replace(outcome, counts=dict(counts), details=details | outcome.details)
+        outcome.counts["extra_words"] = wordy
+        return with_verdicts(outcome, replies, grades)
+
+    def _marked_outcome(self, item: Item[RatedQuestion], extracts: Sequence[Extract]) -> Outcome:
+        if any(extract.text is None for extract in extracts):
+            return self._too_long(item)
+        outcome = self._compare(item, extracts)
+        return replace(outcome, counts=dict(Counter(outcome.counts) + Counter(extracts[0].counts)))
+
+    def _too_long(self, item: Item[RatedQuestion]) -> Outcome:
+        return replace(self._blank(item), counts={"too_long": 1})
+
+    def _blank(self, item: Item[RatedQuestion]) -> Outcome:
+        return item.outcome(details={"cosine": round(item.record.cosine, 4)})
+
+    def _key(self, item: Item[RatedQuestion]) -> AnswerKey:
+        golds = [answer.text for answer in item.record.question.answers]
+        return AnswerKey(golds, self._may_lack_answer, item.record.is_hard, self._by_characters)
 
     def _is_tested(self, rated: RatedQuestion) -> bool:
         return True
@@ -201,14 +184,7 @@ class Squad(ReplyProbe[RatedQuestion]):
         return [item.question]
 
     def _compare(self, item: Item[RatedQuestion], extracts: Sequence[Extract]) -> Outcome:
-        question, answer = item.record.question, extracts[0].text or ""
-        right = exact_match(answer, question)
-        values = {"em": right, "f1": overlap(answer, question), "chance": not question.answers}
-        if item.record.is_hard:
-            values["em_hard"] = right
-        if self._may_lack_answer:
-            values["em_answerable" if question.answers else "em_unanswerable"] = right
-        return item.outcome(answer or NO_ANSWER, values)
+        return answer_outcome(self._blank(item), extracts, self._key(item))
 
 
 def _item(rated: RatedQuestion) -> Item[RatedQuestion]:
@@ -220,7 +196,3 @@ def _item(rated: RatedQuestion) -> Item[RatedQuestion]:
 def _passage_holds_answer(question: Question) -> bool:
     passage = "".join(question.passage.lower().split())
     return any("".join(answer.text.lower().split()) in passage for answer in question.answers)
-
-
-def _refuses(line: str) -> bool:
-    return abstains(line) or bool(_REFUSAL.search(" ".join(normalised(line))))

@@ -1,0 +1,1 @@
+"""Grades replies in words by rule. New runs and stored runs go through the same code."""

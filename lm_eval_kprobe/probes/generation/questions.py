@@ -1,0 +1,137 @@
+"""Plain questions with short answers: the user's own, or SimpleQA (Wei et al. 2024)."""
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from more_itertools import map_reduce
+from pydantic import Field, field_serializer
+
+from lm_eval_kprobe.common import KprobeError, log
+from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.data.ordering import hash_order, in_proportion
+from lm_eval_kprobe.data.questions import PlainQuestion, read_plain_questions
+from lm_eval_kprobe.grading.grader import Grade, grade
+from lm_eval_kprobe.grading.metrics import QUESTIONS
+from lm_eval_kprobe.grading.outcomes import question_outcome
+from lm_eval_kprobe.models.base import Model
+from lm_eval_kprobe.models.generation import Generator, Reply
+from lm_eval_kprobe.options import FileOptions, Positive
+from lm_eval_kprobe.probes.base import Fit, Item, Setup
+from lm_eval_kprobe.probes.generation.base import Prompts, ReplyOptions, ReplyProbe, load_template
+from lm_eval_kprobe.probes.generation.judge import Judge, signed_name
+from lm_eval_kprobe.stats.metrics import Outcome
+
+
+class SimpleQaOptions(ReplyOptions):
+    """The options of `kprobex_simpleqa`."""
+
+    # Asked plainly, a chat model answers in sentences.
+    max_tokens: Positive = Field(256, exclude=True)
+    judge: str | None = Field(None, repr=False)
+    judge_max_tokens: Positive = Field(256, exclude=True)
+
+    @field_serializer("judge")
+    def _without_keys_and_addresses(self, judge: str | None) -> str | None:
+        return judge and signed_name(judge)
+
+
+class QuestionOptions(SimpleQaOptions, FileOptions):
+    """The options of `kprobex_qa`."""
+
+    questions: Path | None = None
+
+
+class SimpleQa(ReplyProbe[PlainQuestion]):
+    """Asks SimpleQA's questions as they are, and grades each reply by rule or by a judge."""
+
+    options_type = SimpleQaOptions
+    options: SimpleQaOptions
+    metrics = QUESTIONS
+
+    def __init__(self, setup: Setup, options: Any, inputs: Inputs) -> None:
+        self.options = options
+        self._template = load_template(
+            inputs, options.template, "question.jinja", question="90001", chat=True
+        )
+        self._judge = Judge(options.judge_max_tokens, inputs) if options.judge else None
+        items = (Item(q.text, q.topic, q.text, q.answers[0], q) for q in self._read(inputs))
+        # In proportion, so that a limit's mean is that of the whole file.
+        topics = map_reduce(hash_order(items, lambda item: item.id), lambda item: item.group)
+        self.items = in_proportion(topics[name] for name in sorted(topics))
+        self.counts = inputs.counts()
+
+    def _read(self, inputs: Inputs) -> Iterable[PlainQuestion]:
+        return read_plain_questions(inputs.published("simpleqa/simple_qa_test_set.csv"))
+
+    def open_helpers(self, open_generator: Callable[[str], Generator]) -> None:
+        if self._judge and self.options.judge:
+            self._judge.open(lambda: open_generator(str(self.options.judge)))
+
+    def describe_cost(self, model: Model, items: Sequence[Item[PlainQuestion]]) -> str:
+        to_judge = f", and up to {len(items):,} requests to the judge" if self._judge else ""
+        return super().describe_cost(model, items) + to_judge
+
+    def prompts(self, model: Model, item: Item[PlainQuestion]) -> Prompts:
+        chat = self._decoding(model).chat
+        return Prompts([self._template.render(question=item.question, chat=chat).strip()])
+
+    def grade(self, item: Item[PlainQuestion], replies: Sequence[Reply]) -> Outcome:
+        return self._outcome(item, replies[0], _by_rule(item, replies[0]))
+
+    def grade_all(
+        self, items: Sequence[Item[PlainQuestion]], replies: Sequence[Sequence[Reply]]
+    ) -> list[Outcome]:
+        if not self._judge:
+            return super().grade_all(items, replies)
+        firsts = [reply for (reply,) in replies]
+        by_rule = list(map(_by_rule, items, firsts))
+        # A missing reply needs no judge, and neither does a refusal that the API reported.
+        places = [
+            n for n, g in enumerate(by_rule) if g.verdict != "no_reply" and not firsts[n].fault
+        ]
+        outcomes = list(map(self._outcome, items, firsts, by_rule))
+        rulings = self._judge.rule([(items[n].record, firsts[n]) for n in places])
+        for n, (verdict, said) in zip(places, rulings, strict=True):
+            judged = Grade(verdict or by_rule[n].verdict, by_rule[n].answer)
+            outcomes[n] = self._outcome(items[n], firsts[n], judged)
+            outcomes[n].details["judge"] = said
+            if verdict is None:
+                outcomes[n].counts["unreadable_verdict"] = 1
+        return outcomes
+
+    def finish(self, outcomes: list[Outcome]) -> tuple[list[Outcome], Fit]:
+        if unread := [o.details["judge"] for o in outcomes if "unreadable_verdict" in o.counts]:
+            log.warning(
+                "The judge gave no readable verdict on %d of %d replies, so the rule graded "
+                "those. It said, for example: %.200r. A judge that thinks needs a larger "
+                "judge_max_tokens.",
+                len(unread),
+                len(outcomes),
+                unread[0],
+            )
+        return super().finish(outcomes)
+
+    def _outcome(self, item: Item[PlainQuestion], reply: Reply, verdict: Grade) -> Outcome:
+        blank = item.outcome(details={"true_answers": list(item.record.answers)})
+        return question_outcome(blank, reply, verdict)
+
+
+class OwnQuestions(SimpleQa):
+    """Asks the questions of the user's file."""
+
+    options_type = QuestionOptions
+    options: QuestionOptions
+
+    def _read(self, inputs: Inputs) -> Iterable[PlainQuestion]:
+        if not self.options.questions:
+            raise KprobeError(
+                "kprobex_qa asks your own questions. Name a file with the columns question and "
+                """answer, as in --metadata '{"kprobe": {"questions": "FILE.csv"}}'."""
+            )
+        file = inputs.open("questions", self.options.questions)
+        return read_plain_questions(file, self.options.layout())
+
+
+def _by_rule(item: Item[PlainQuestion], reply: Reply) -> Grade:
+    return grade(item.question, item.record.answers, reply)

@@ -1,0 +1,222 @@
+"""Grades the stored replies of earlier releases again, so that they compare with new runs.
+
+Samples hold the replies, but not everything that a run knew. What is lacking, such as aliases, is
+recovered as far as possible from the verdicts that the earlier release gave.
+"""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from more_itertools import map_reduce
+
+from lm_eval_kprobe.data.choices import Choice
+from lm_eval_kprobe.grading import metrics
+from lm_eval_kprobe.grading.choices import pair_outcome
+from lm_eval_kprobe.grading.extraction import extract_answer, first_line
+from lm_eval_kprobe.grading.outcomes import Candidates, edit_outcome, fact_outcome, with_verdicts
+from lm_eval_kprobe.grading.reading import (
+    NO_ANSWER,
+    AnswerKey,
+    answer_outcome,
+    read_replies,
+    wordings_outcome,
+)
+from lm_eval_kprobe.grading.words import plain_words
+from lm_eval_kprobe.models.generation import Reply
+from lm_eval_kprobe.results.format import TaskRecord
+from lm_eval_kprobe.stats.metrics import Outcome, estimate, with_skill
+
+# The counts that the earlier grader made. All others describe the prompts, and stay.
+_GRADERS_COUNTS = frozenset(
+    """empty cut_off abstained answer_not_first several_answers no_choice order_decided fixed
+    broken fixed_by_oracle""".split()  # noqa: SIM905
+)
+_END_OF_ALIAS = re.compile(r"[,;(/]|\.(?: |$)| or ")
+_PARAPHRASES_IN_COUNTERFACT = 2
+
+
+def has_old_verdicts(record: TaskRecord, stored_version: int) -> bool:
+    """Tell whether a stored task was answered in words and graded by an earlier release."""
+    in_words = record.model.kind == "generative" and record.signature.probe in _REGRADERS
+    return in_words and stored_version < 3
+
+
+def regrade(record: TaskRecord, stored: Sequence[Outcome]) -> list[Outcome]:
+    """Return a task's outcomes under today's grader, and bring its record in line with them."""
+    probe = record.signature.probe
+    graded = _REGRADERS[probe](record, [o for o in stored if o.details.get("replies")])
+    by_id = {outcome.id: outcome for outcome in graded}
+    outcomes = [_with_stored_notes(by_id[o.id], o) if o.id in by_id else o for o in stored]
+
+    declared = {"generate_lama": metrics.FACTS, "generate_ike": metrics.EDITS}
+    declared["generate_dual"] = metrics.DUAL
+    gained = [m for m in declared.get(probe, ()) if m.name in ("wrong", "declined")]
+    record.metrics = with_skill([*record.metrics, *gained])
+    counts = Counter(record.counts)
+    for before, after in zip(stored, outcomes, strict=True):
+        counts.subtract(before.counts)
+        counts.update(after.counts)
+    record.counts = dict(sorted((+counts).items()))
+    for group, members in map_reduce(outcomes, lambda outcome: outcome.group).items():
+        for metric in record.metrics if group in record.groups else ():
+            value = estimate(metric, members).value
+            record.groups[group][metric.name] = None if math.isnan(value) else value
+    return outcomes
+
+
+def _with_stored_notes(graded: Outcome, stored: Outcome) -> Outcome:
+    counts = {name: n for name, n in stored.counts.items() if name not in _GRADERS_COUNTS}
+    return replace(graded, counts=counts | graded.counts, details=stored.details | graded.details)
+
+
+def _blank(stored: Outcome) -> Outcome:
+    return Outcome(stored.id, stored.group, stored.question, stored.gold)
+
+
+def _replies(stored: Outcome) -> list[Reply]:
+    """A sample says only how many replies were cut off. Those are taken to be the longest."""
+    texts = stored.details["replies"]
+    places = sorted(range(len(texts)), key=lambda place: -len(texts[place]))
+    cut_off = places[: stored.counts.get("cut_off", 0)]
+    return [Reply(text, place in cut_off) for place, text in enumerate(texts)]
+
+
+def _facts(record: TaskRecord, stored: Sequence[Outcome]) -> list[Outcome]:
+    graded = []
+    for relation in map_reduce(stored, lambda outcome: outcome.group).values():
+        true = map_reduce(relation, lambda o: o.question, lambda o: o.gold, set)
+        for outcome in relation:
+            if outcome.values["acc_filtered"] and outcome.prediction:
+                true[outcome.question].add(outcome.prediction)
+        names = set().union(*true.values())
+        named = map_reduce((o for o in relation if o.prediction in names), lambda o: o.prediction)
+        aliases = {str(name): set(filter(None, map(_alias, own))) for name, own in named.items()}
+        candidates = Candidates(names, aliases)
+        for outcome in relation:
+            (reply,), is_cued = _replies(outcome), "acc_uncued" not in outcome.values
+            objects = true[outcome.question]
+            graded.append(
+                fact_outcome(_blank(outcome), reply, candidates, objects, is_cued=is_cued)
+            )
+    return graded
+
+
+def _alias(stored: Outcome) -> str | None:
+    """Return the other name by which the earlier grader recognised the stored prediction."""
+    line = first_line(extract_answer(_replies(stored)[0]))
+    said = _END_OF_ALIAS.split(line.removeprefix(stored.question.partition("___")[0]))[0]
+    is_own_name = set(plain_words(stored.prediction or "")) <= set(plain_words(line))
+    return None if is_own_name else said
+
+
+def _edits(record: TaskRecord, stored: Sequence[Outcome]) -> list[Outcome]:
+    """A sample does not say where its paraphrases end, so the run's other samples help decide."""
+    possible = [_possible_paraphrases(outcome, record) for outcome in stored]
+    votes = Counter(
+        (len(outcome.details["replies"]), count)
+        for outcome, counts in zip(stored, possible, strict=True)
+        for count in counts
+    )
+    graded = []
+    for outcome, counts in zip(stored, possible, strict=True):
+        replies = _replies(outcome)
+        usual = _PARAPHRASES_IN_COUNTERFACT
+        ranked = sorted(counts, key=lambda n: (-votes[len(replies), n], abs(n - usual)))
+        prompts, old = [outcome.question] * len(replies), outcome.details["old"]
+        best, *others = (edit_outcome(_blank(outcome), prompts, replies, old, n) for n in ranked)
+        if any(
+            (o.values["ps"], o.values["ns"]) != (best.values["ps"], best.values["ns"])
+            for o in others
+        ):
+            best.counts["paraphrases_guessed"] = 1
+        graded.append(best)
+    return graded
+
+
+def _possible_paraphrases(stored: Outcome, record: TaskRecord) -> list[int]:
+    """List the numbers of paraphrases that agree with a sample's stored `ps` and `ns`."""
+    _, *texts = stored.details["replies"]
+    if "ps" not in stored.values or "ns" not in stored.values:
+        return [len(texts) if "ps" in stored.values else 0]
+    if "edits" not in record.own_files and len(texts) > _PARAPHRASES_IN_COUNTERFACT:
+        return [_PARAPHRASES_IN_COUNTERFACT]
+    new = set(plain_words(stored.gold))
+    has_new = [new <= set(plain_words(text)) for text in texts]
+
+    def agrees(share: float, flags: Sequence[bool]) -> bool:
+        hits = share * len(flags)
+        return math.isclose(hits, round(hits), abs_tol=1e-6) and round(hits) <= sum(flags)
+
+    counts = range(1, len(texts))
+    ps, spoilt = stored.values["ps"], 1 - stored.values["ns"]
+    agreeing = [n for n in counts if agrees(ps, has_new[:n]) and agrees(spoilt, has_new[n:])]
+    # The earlier grader took most replies with the new answer for it, and never one without.
+    exact = [
+        n
+        for n in agreeing
+        if math.isclose(ps * n, sum(has_new[:n]))
+        and math.isclose(spoilt * (len(texts) - n), sum(has_new[n:]))
+    ]
+    return exact or agreeing or list(counts)
+
+
+def _pairs(record: TaskRecord, stored: Sequence[Outcome]) -> list[Outcome]:
+    return [pair_outcome(_blank(o), _replies(o), _pair_of(o)) for o in stored]
+
+
+def _pair_of(stored: Outcome) -> list[Choice]:
+    """Undo the joining of a pair's sentences, which may hold the separators themselves."""
+    for question in _splits(stored.question, " / "):
+        for golds in _splits(stored.gold, " / "):
+            halves = [
+                Choice(sentences, sentences.index(gold))
+                for half, gold in zip(question, golds, strict=True)
+                for sentences in _splits(half, " | ")
+                if gold in sentences
+            ]
+            if len(halves) == len(question):
+                return halves
+    raise ValueError("not a pair of choices")
+
+
+def _splits(text: str, separator: str) -> list[tuple[str, str]]:
+    return [(text[: m.start()], text[m.end() :]) for m in re.finditer(re.escape(separator), text)]
+
+
+def _readings(record: TaskRecord, stored: Sequence[Outcome]) -> list[Outcome]:
+    """A sample has one gold answer only, so what the earlier grader found right counts as gold."""
+    graded = []
+    for outcome in stored:
+        wordings = outcome.details.get("answers", {})
+        golds = [outcome.gold] if outcome.gold != NO_ANSWER else []
+        if golds and outcome.values["em"]:
+            golds.append(str(outcome.prediction))
+        if outcome.values.get("em_before"):
+            golds.append(next(iter(wordings.values())))
+        may_lack_answer = record.signature.setup["release"] == "2.0"
+        key = AnswerKey(golds, may_lack_answer, "em_hard" in outcome.values)
+        replies = _replies(outcome)
+        extracts, grades, wordy = read_replies(outcome.question, replies, key)
+        if wordings:
+            new = wordings_outcome(_blank(outcome), extracts, key, list(wordings))
+            before, after = list(wordings.values()), list(new.details["answers"].values())
+        else:
+            new = answer_outcome(_blank(outcome), extracts, key)
+            before, after = [outcome.prediction], [new.prediction]
+        if [a and key.words(a) for a in before] == [a and key.words(a) for a in after]:
+            new = replace(new, values=outcome.values)  # they were scored against all gold answers
+        new.counts["extra_words"] = wordy
+        graded.append(with_verdicts(new, replies, grades))
+    return graded
+
+
+_REGRADERS: dict[str, Callable[[TaskRecord, Sequence[Outcome]], list[Outcome]]] = {
+    "generate_lama": _facts,
+    "generate_ike": _edits,
+    "generate_dual": _pairs,
+    "squad": _readings,
+    "squad_paraphrase": _readings,
+}
