@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-import pytest
+from probing import ScriptedModel
 from squad_files import write_squad
 
 import lm_eval_kprobe as kprobe
@@ -43,12 +43,8 @@ class Riddles(kprobe.Probe):
         return [item.outcome(values={"acc": 1}) for item in items]
 
 
-@pytest.fixture
-def riddles(monkeypatch):
-    monkeypatch.setattr(PROBES, "_found", {})
-    return PROBES.add(Riddles)
-
-
-def test_a_plugins_file_option_takes_records_and_its_list_option_stays_a_list(riddles):
-    (item,) = items_of(riddles, riddles=[{"a": "b"}], hints=[{"c": "d"}])
-    assert (item.question, item.gold) == ('{"a": "b"}', "[{'c': 'd'}]")
+def test_a_plugins_file_option_takes_records_and_its_list_option_stays_a_list(monkeypatch):
+    monkeypatch.setattr(PROBES, "_found", {})  # so that this call is the first to meet it
+    options = {"riddles": [{"a": "b"}], "hints": [{"c": "d"}]}
+    (outcome,) = kprobe.evaluate(ScriptedModel(lambda *_: -1), Riddles, options=options).outcomes
+    assert (outcome.question, outcome.gold) == ('{"a": "b"}', "[{'c': 'd'}]")
