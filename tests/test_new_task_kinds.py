@@ -60,3 +60,14 @@ def test_all_wordings_is_only_for_facts(new, tmp_path):
 def test_new_names_the_column_of_each_field(new, logged):
     new("choices", CASES / "index-column.csv", "--columns", '{"right":"likelier","wrong":"other"}')
     assert "reading right from 'likelier', wrong from 'other'." in logged.text
+
+
+def test_questions_become_a_task_with_their_layout(new, tmp_path):
+    (file := tmp_path / "quiz.csv").write_text("Asked,Reply\nWho built it?,Orla;Finch\nWhen?,1931")
+    columns = '{"question": "Asked", "answer": "Reply"}'
+    printed, task = new("questions", file, "--columns", columns, "--separator", ";")
+    assert "Understood 2 items" in printed
+    assert "right, wrong or declined" in printed
+    loaded = load_task(task)
+    assert loaded.definition.probe == "qa"
+    assert {item.gold for item in loaded.probe.items} == {"Orla", "1931"}

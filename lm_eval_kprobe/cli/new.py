@@ -24,10 +24,11 @@ from lm_eval_kprobe.data.prompt_sets import read_prompts
 from lm_eval_kprobe.options import FileOptions
 from lm_eval_kprobe.probes.base import Probe
 
-FileKind = Literal["facts", "edits", "triples", "choices", "pairs"]
+FileKind = Literal["facts", "questions", "edits", "triples", "choices", "pairs"]
 
 _PROBES: dict[FileKind, str] = {
     "facts": "lama",
+    "questions": "qa",
     "edits": "counterfact_ike",
     "triples": "commonsense_pmi",
     "choices": "cats",
@@ -43,6 +44,7 @@ _TASK_KINDS = {
         "This is an ensemble: it weights the prompts on some of the facts, and tests only the "
         "others. To test all facts under all prompts, as after a fine-tune, add --all-wordings."
     ),
+    "qa": "The model answers each question in words, and is graded right, wrong or declined.",
     "counterfact_ike": "Each edit is taught in the prompt (IKE), and then tested.",
     "commonsense_pmi": "Each triple is judged true or false by its pointwise mutual information.",
     "cats": "The model must find each right sentence likelier than its wrong ones.",
