@@ -29,7 +29,7 @@ def list_sources(context: typer.Context) -> None:
     if context.invoked_subcommand:
         return
     for name, source in sources().items():
-        console.print(f"{name}: {source.content} ({source.credit})", style="bold")
+        console.print(f"{name}: {source.content} ({source.credit})", style="bold", soft_wrap=True)
         console.print(f"  Licence: {source.licence}. {_COMMERCIAL_USE[source.commercial]}")
         console.print(f"  Used by: {', '.join(source.tasks)}")
         console.print(f"  Files: {_size(source)}, {_state(source)}\n")

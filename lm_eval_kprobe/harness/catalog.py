@@ -16,7 +16,7 @@ from lm_eval_kprobe.common import KprobeError, shipped_folder, suggestion
 from lm_eval_kprobe.plugins import importable
 from lm_eval_kprobe.probes.registry import PROBES
 from lm_eval_kprobe.running.definition import TaskDefinition, check_names, check_use, define_task
-from lm_eval_kprobe.stats.suite import Suite, is_suite
+from lm_eval_kprobe.stats.suite import Suite, is_suite, shipped_suites
 
 TaskName = str | os.PathLike[str] | type
 
@@ -51,7 +51,7 @@ def is_one_task(task: object) -> bool:
     if not isinstance(task, str | os.PathLike):
         return isinstance(task, type)
     if task not in _shipped_index().task_index and Path(task).is_file():
-        return "group" not in _read_task_config(Path(task))
+        return not _is_group(_read_task_config(Path(task)))
     return task in _shipped_index().all_subtasks or ":" in str(task)
 
 
@@ -102,10 +102,10 @@ def _sources(task: Any) -> list[tuple[Path | type, Suite | None]]:
         members = sorted(index[task].tags)
     elif task in index or Path(task).is_file():
         file = index[task].yaml_path if task in index else Path(task).resolve()
-        if not is_suite(config := _read_task_config(file)):
+        if not _is_group(_read_task_config(file)):
             return [(file, None)]
-        suite = Suite.from_yaml(config)
-        return [(_member_file(name, file), suite) for name in suite.tasks]
+        suite, files = read_suite(file)
+        return [(member, suite) for member in files]
     elif ":" in str(task) and Path(task).suffix != ".yaml":
         return [(PROBES[str(task)], None)]
     elif not (members := _shipped_index().match_tasks([str(task)])):
@@ -113,25 +113,50 @@ def _sources(task: Any) -> list[tuple[Path | type, Suite | None]]:
     return [source for member in members for source in _sources(member)]
 
 
+def read_suite(file: Path) -> tuple[Suite, list[Path]]:
+    """Read and check a suite's YAML. Return the suite, and the YAMLs of its tasks."""
+    suite = Suite.from_yaml(_read_task_config(file))
+    is_taken = suite.name.startswith(("kprobe_", "kprobex_")) or suite.name in suite.tasks
+    if suite.name in _shipped_index().task_index:
+        is_taken |= suite not in shipped_suites()
+    if is_taken:
+        raise KprobeError(
+            f"{file} calls its suite {suite.name}. Choose a name that no task or shipped suite "
+            "has, and that does not begin with kprobe_ or kprobex_."
+        )
+    return suite, [_member_file(task, file) for task in suite.tasks]
+
+
+def _is_group(config: Mapping[str, Any]) -> bool:
+    """Tell whether a YAML is meant as a suite, even if it is not a valid one."""
+    return "group" in config or isinstance(config.get("task"), list) or is_suite(config)
+
+
 def _member_file(task: str, suite: Path) -> Path:
     """Find the YAML of a suite's task: a shipped one, or TASK.yaml beside the suite's."""
     if task in shipped_tasks():
         return Path(_shipped_index().task_index[task].yaml_path)
+    if task in _shipped_index().all_tags:
+        raise KprobeError(f"{suite} lists the tag {task}. List each of its tasks instead.")
     if not (own := suite.with_name(f"{task}.yaml")).is_file():
         raise KprobeError(
             f"{suite} lists {task!r}, which is no shipped task, and there is no {own.name} beside "
             f"it. {suggestion(task, shipped_tasks())}"
         )
+    if (named := _read_task_config(own).get("task")) != task:
+        raise KprobeError(f"{own} calls its task {named!r}. For {suite.name}, call it {task!r}.")
     return own
 
 
 def _read_task_config(source: Path | type) -> dict[str, Any]:
+    """Read a task's YAML, or make up the like for a probe's class."""
     if isinstance(source, type):
         return {"task": source.__name__, "probe": PROBES.add(source)}
     try:
         config: dict[str, Any] = load_yaml(source, resolve_func=False)
-    except (OSError, ValueError, YAMLError) as error:
+        metadata = {**(config.get("metadata") or {}), "config_source": str(source)}
+    except (OSError, TypeError, ValueError, YAMLError) as error:
         raise KprobeError(
-            f"{source} is no task YAML ({error}). Name a task, or correct it."
+            f"{source} is no task YAML ({error}). Correct it, and save it as UTF-8."
         ) from error
-    return config | {"metadata": {**(config.get("metadata") or {}), "config_source": str(source)}}
+    return config | {"metadata": metadata}

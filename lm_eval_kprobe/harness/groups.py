@@ -31,7 +31,10 @@ def recognise_suites() -> None:
         suite = Suite.from_yaml(config)
         for task in group.get_all_tasks():
             if task.task_name not in suite.tasks or not hasattr(task, "definition"):
-                raise KprobeError(f"The suite {suite.name} must list only kprobe tasks, by name.")
+                raise KprobeError(
+                    f"The suite {suite.name} cannot hold {task.task_name}. "
+                    "List only kprobe tasks, each by its name."
+                )
             task.definition = replace(task.definition, suite=suite)
         _show_mean_skill(group, group, suite.index)
         for family, weights in suite.families.items():

@@ -4,6 +4,7 @@ import functools
 import inspect
 import sqlite3
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -114,24 +115,48 @@ def _index_our_folder_once() -> None:
 def _load_before_the_model() -> None:
     """Read our tasks' data before the model is loaded, so that a failed download shows at once."""
     from lm_eval.config.evaluate_config import EvaluatorConfig
-    from lm_eval.tasks.manager import TaskIndex
 
     original = EvaluatorConfig.process_tasks
 
     def process_tasks(self: Any, *args: Any, **kwargs: Any) -> Any:
+        given = (self.tasks if isinstance(self.tasks, str) else ",".join(self.tasks)).split(",")
         manager = original(self, *args, **kwargs)
-        for place, task in enumerate(self.tasks):
-            # The harness cannot build a group that is given by its path, only one that it knows.
-            if isinstance(task, dict) and "suite" in (task.get("metadata") or {}):
-                manager.task_index[task["group"]] = TaskIndex.entry_from_config(task)
-                self.tasks[place] = task["group"]
-        if ours := [t for t in self.tasks if isinstance(t, str) and t.startswith("kprobe")]:
+        suites = _index_suites(given, manager.task_index)
+        # The harness cannot build a group that is given by its path, only one that it knows.
+        self.tasks = [
+            task["group"] if isinstance(task, dict) and task.get("group") in suites else task
+            for task in self.tasks
+        ]
+        names = [task for task in self.tasks if isinstance(task, str)]
+        if ours := [name for name in names if name.startswith("kprobe") or name in suites]:
             from lm_eval_kprobe.harness.task import load_early
 
             load_early(manager.load(ours)["tasks"].values())
         return manager
 
     _replace_once(EvaluatorConfig, "process_tasks", process_tasks)
+
+
+def _index_suites(given: Iterable[str], index: dict[str, Any]) -> list[str]:
+    """Check the suites among some names and paths, add their YAMLs to `index`, and name them."""
+    from lm_eval.tasks._yaml_loader import load_yaml
+    from lm_eval.tasks.manager import TaskIndex
+
+    names = []
+    for name in given:
+        file = index[name].yaml_path if name in index else Path(name)
+        if not (file and file.is_file()):
+            continue
+        metadata = (config := load_yaml(file, resolve_func=False)).get("metadata")
+        if isinstance(metadata, dict) and "suite" in metadata and "group" in config:
+            from lm_eval_kprobe.harness.catalog import read_suite
+
+            print_errors_plainly()
+            suite, files = read_suite(file.resolve())
+            for task, path in [(suite.name, file), *zip(suite.tasks, files, strict=True)]:
+                index[task] = replace(TaskIndex.entry_from_path(path), name=task)
+            names.append(suite.name)
+    return names
 
 
 def _replace_once(owner: type, method: str, wrapper: Callable[..., Any]) -> None:

@@ -60,6 +60,7 @@ class ProbeTask(Task):
 
     @cached_property
     def _loaded(self) -> LoadedTask:
+        """The task with its data, which is read now unless `load_early` already has."""
         check_wrapping(self.config.metadata)
         return _loaded_early.pop(repr(self.definition), None) or LoadedTask(self.definition)
 

@@ -4,7 +4,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -62,10 +62,8 @@ class Run:
     file: Path
     tasks: dict[str, TaskRecord]
     launch: Launch = field(default_factory=Launch, kw_only=True)
-    unsaved: Mapping[str, "Result"] | None = field(default=None, kw_only=True)
-    """The results, if the run is in memory and has no files."""
-    regraded: dict[str, list[Outcome]] = field(default_factory=dict, kw_only=True, repr=False)
-    """The outcomes of the tasks whose replies an earlier release graded by another rule."""
+    outcome_source: Callable[[str], list[Outcome]] | None = field(default=None, kw_only=True)
+    """Gives a task's outcomes, for a run that has no files of samples."""
 
     @property
     def suites(self) -> list[Suite]:
@@ -86,10 +84,8 @@ class Run:
 
     def outcomes(self, task: str) -> list[Outcome]:
         """Return a task's outcomes by id, so that those of runs with one signature line up."""
-        if self.unsaved:
-            return sorted(self.unsaved[task].outcomes, key=lambda outcome: outcome.id)
-        if task in self.regraded:
-            return list(self.regraded[task])
+        if self.outcome_source:
+            return sorted(self.outcome_source(task), key=lambda outcome: outcome.id)
         path, record = self._samples_file(task), self.tasks[task]
         with _explaining_os_errors(path), path.open("rb") as lines:
             outcomes = [
@@ -326,7 +322,8 @@ class Results(Mapping[str, Result]):
 
     def as_run(self, label: str) -> Run:
         """Return the results as a stored run, as if they had been read from the file `label`."""
-        return Run(Path(label), {task: self[task].record for task in sorted(self)}, unsaved=self)
+        records = {task: self[task].record for task in sorted(self)}
+        return Run(Path(label), records, outcome_source=lambda task: self[task].outcomes)
 
     def skills(self, members: Collection[str]) -> dict[str, Skill]:
         """Return the skills of these members of a suite, as far as the results define them."""

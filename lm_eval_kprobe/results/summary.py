@@ -160,7 +160,7 @@ def _known(score: KnownScore | None) -> str:
 
 def _notes(summary: RunSummary, means: Mapping[str, PlacedScore]) -> Iterator[str]:
     scale = "A skill of 0 is guessing, and 1 is perfect."
-    yield f"{scale} The index is the mean of the rest." if summary.index else scale
+    yield f"{scale} The index is the weighted mean of the rest." if summary.index else scale
     if summary.kind != "causal" and any(mean.below or mean.above for mean in means.values()):
         yield f"The known models are causal. This one is {summary.kind}, and was asked differently."
     for task in summary.tasks.values():

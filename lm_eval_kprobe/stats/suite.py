@@ -30,7 +30,8 @@ def evenly(tasks: Sequence[str]) -> TaskWeights:
 
 
 def _list_as_equal_weights(members: object) -> object:
-    return dict.fromkeys(map(str, members), 1) if isinstance(members, list) else members
+    listed = [members] if isinstance(members, str) else members
+    return dict.fromkeys(map(str, listed), 1) if isinstance(listed, list) else members
 
 
 _Weight = Annotated[float, Field(gt=0)]
@@ -51,7 +52,7 @@ class Suite(BaseModel, frozen=True):
     """A list of tasks, and how their skills add up to families and an index."""
 
     name: str
-    version: int | str
+    version: str
     tasks: list[str]
     families: dict[str, TaskWeights]
     index: TaskWeights
@@ -61,7 +62,8 @@ class Suite(BaseModel, frozen=True):
     @classmethod
     def from_yaml(cls, group: Mapping[str, Any]) -> Self:
         """Read the suite from a group's YAML, which has it under `metadata.suite`."""
-        name, tasks = group["group"], list(_listed_tasks(group))
+        _require_layout(group)
+        name, tasks = str(group["group"]), _listed_tasks(group["task"])
         try:
             given = _SuiteYaml.model_validate(group["metadata"]["suite"])
         except ValidationError as error:
@@ -80,7 +82,7 @@ class Suite(BaseModel, frozen=True):
                 index[member] += share * weight
         return cls(
             name=name,
-            version=group["metadata"].get("version", 1),
+            version=str(group["metadata"].get("version", 1)),
             tasks=tasks,
             families=families,
             index=index,
@@ -110,7 +112,7 @@ class Suite(BaseModel, frozen=True):
 
 def is_suite(config: Mapping[str, Any]) -> bool:
     """Tell whether a YAML defines a suite, and not a task or a plain group."""
-    return "group" in config and "suite" in (config.get("metadata") or {})
+    return isinstance(config.get("metadata"), Mapping) and "suite" in config["metadata"]
 
 
 @cache
@@ -130,11 +132,34 @@ def task_of_member(member: str) -> str:
     return member.partition("/")[0]
 
 
-def _listed_tasks(entry: Any) -> Iterable[str]:
+def _require_layout(group: Mapping[str, Any]) -> None:
+    """Refuse a suite's YAML in which a part is missing, or stands where it would be ignored."""
+    name = f"The suite {group['group']}" if "group" in group else "A suite"
+    metadata = group["metadata"] if is_suite(group) else {"suite": None}
+    if not ("group" in group and isinstance(group.get("task"), list) and metadata["suite"]):
+        raise KprobeError(
+            f"{name} needs its name as `group`, a list of tasks as `task`, and its `families` "
+            "indented under `suite`, which is indented under `metadata`."
+        )
+    for key in _SuiteYaml.model_fields:
+        if key in group or key in metadata:
+            raise KprobeError(f"{name} has `{key}` in the wrong place. Indent it under `suite`.")
+
+
+def _listed_tasks(entries: Iterable[Any]) -> list[str]:
     """Return the tasks that a group lists, with those of its subgroups."""
-    if isinstance(entry, list):
-        return [task for inner in entry for task in _listed_tasks(inner)]
-    return _listed_tasks(entry.get("task") or []) if isinstance(entry, Mapping) else [str(entry)]
+    tasks = []
+    for entry in entries:
+        if not isinstance(entry, Mapping):
+            tasks.append(str(entry))
+        elif "group" in entry:
+            tasks += _listed_tasks(entry.get("task") or [])
+        else:
+            raise KprobeError(
+                f"A suite lists its tasks by name alone, and not as {entry}. To give a task "
+                "options, write a task YAML for it, beside the suite's."
+            )
+    return tasks
 
 
 def _require_among(known: Collection[str], kind: str, suite: str, names: Iterable[str]) -> None:

@@ -2,11 +2,15 @@
 
 import json
 import math
+from functools import partial
+from unittest.mock import patch
 
 import pytest
 import tiny
 import yaml
 from harness_run import harness
+from lm_eval.config.evaluate_config import EvaluatorConfig
+from lm_eval.tasks import TaskManager
 from manual import run as run_command
 from probing import pretrained
 from results.stored_runs import kprobe
@@ -18,6 +22,7 @@ from lm_eval_kprobe.results.store import read_run
 from lm_eval_kprobe.stats.suite import shipped_suite_of
 
 FACTS, DUAL = "kprobex_mini_facts", "kprobex_mini_dual"
+OWN_TASK = "task: own\nclass: !function lm_eval_kprobe.ProbeTask\nprobe: dual\nsetup: {data: mini}"
 SUITE = {
     "families": {"recall": [FACTS], "sense": {f"{DUAL}/acc": 3, f"{DUAL}/acc_dual": 1}},
     "weights": {"recall": 3},
@@ -87,9 +92,7 @@ def test_check_takes_its_tolerances_from_the_suite(suite, tiny_checkpoints):
 
 
 def test_a_suite_may_list_a_task_that_lies_beside_it(tmp_path, tiny_checkpoints):
-    (tmp_path / "own.yaml").write_text(
-        "task: own\nclass: !function lm_eval_kprobe.ProbeTask\nprobe: dual\nsetup: {data: mini}"
-    )
+    (tmp_path / "own.yaml").write_text(OWN_TASK)
     file = write_suite(tmp_path, ["own"], families={"all": ["own"]}, weights={}, tolerances={})
     model = load_model(tiny_checkpoints["causal"])
     index = harness(model, ["mine"], also=[tmp_path])["groups"]["mine"]["skill_stderr,none"]
@@ -106,7 +109,7 @@ def test_a_suite_may_list_a_task_that_lies_beside_it(tmp_path, tiny_checkpoints)
         ({"tolerances": {FACTS: 3}}, "less than 1"),
         ({"tolerances": {"kprobe_bear": 0.1}}, "not among its tasks"),
         ({"tolerance": {}}, "tolerance"),
-        ({"tasks": [FACTS, DUAL, "kprobe_cats"]}, "no shipped task"),
+        ({"tasks": [FACTS, DUAL, "kprobe_cats"]}, "the tag kprobe_cats"),
         ({"families": {"recall": [f"{FACTS}/ac"]}}, f"Did you mean '{FACTS}/acc'"),
         ({"families": {"recall": [f"{FACTS}/logp"]}}, "no chance level"),
         ({"families": {"index": [FACTS]}, "weights": {}}, "another name"),
@@ -138,3 +141,38 @@ def test_there_is_no_index_where_a_task_s_skill_is_undefined(suite):
     # Two facts of two relations have no answers that could be shuffled among them.
     table = harness(tiny.lm("gpt2"), ["mine"], also=[suite.parent], limit=2)
     assert math.isnan(table["groups"]["mine"]["skill,none"])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("    tolerances:", "  tolerances:", "`tolerances` in the wrong place"),
+        ("    tolerances:", "tolerances:", "`tolerances` in the wrong place"),
+        ("  suite:", "  suit:", "indented under `suite`"),
+        ("task:", "tasks:", "a list of tasks as `task`"),
+        ("group: my-suite\n", "", "its name as `group`"),
+        ("my-suite", "kprobe", "Choose a name"),
+        ("my-suite", "kprobe_mine", "Choose a name"),
+        ("kprobex_mini_dual]", "kprobex_mini_dual, {task: kprobe_bear, options: {}}]", "by name"),
+        ("kprobex_mini_dual]", "kprobex_mini_dual, misnamed]", "calls its task 'other'"),
+    ],
+)
+def test_a_part_that_is_misplaced_or_misnamed_is_never_ignored(tmp_path, old, new, message):
+    (tmp_path / "misnamed.yaml").write_text("task: other\nprobe: dual")
+    example = (ROOT / "examples" / "suite.yaml").read_text()
+    (file := tmp_path / "suite.yaml").write_text(example.replace(old, new))
+    with pytest.raises(KprobeError, match=message):
+        find_tasks([file], {})
+
+
+def test_lm_eval_checks_a_suite_and_finds_the_tasks_beside_it(tmp_path):
+    def tasks_of(file):
+        config = EvaluatorConfig(tasks=[str(file)])
+        with patch("lm_eval.tasks.TaskManager", partial(TaskManager, include_defaults=False)):
+            return config.process_tasks().load(config.tasks)["tasks"]
+
+    (tmp_path / "own.yaml").write_text(OWN_TASK)
+    file = write_suite(tmp_path, ["own"], families={"all": "own"}, weights={}, tolerances={})
+    assert tasks_of(file)["own"].definition.suite.index == {"own": 1}
+    with pytest.raises(KprobeError, match="no shipped task"):
+        tasks_of(write_suite(tmp_path, [FACTS, DUAL, "onw"]))

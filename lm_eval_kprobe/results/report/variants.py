@@ -1,7 +1,6 @@
 """Lets a report hold one model's runs of one task under several ways of editing."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from more_itertools import map_reduce
 
@@ -9,15 +8,6 @@ from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.results.names import variant
 from lm_eval_kprobe.results.store import Run
 from lm_eval_kprobe.stats.metrics import Outcome
-
-
-@dataclass(frozen=True)
-class _JoinedRuns(Run):
-    sources: dict[str, tuple[Run, str]]
-
-    def outcomes(self, task: str) -> list[Outcome]:
-        run, name = self.sources[task]
-        return run.outcomes(name)
 
 
 def with_variants(runs: Sequence[Run]) -> Sequence[Run]:
@@ -48,4 +38,9 @@ def _joined(runs: Sequence[Run], varied: set[str]) -> Run:
                 sources[name] = run, task
     tasks = {name: run.tasks[task] for name, (run, task) in sorted(sources.items())}
     launch = runs[0].launch.model_copy(update={"limit": None})  # each task's record has its own
-    return _JoinedRuns(runs[0].file, tasks, sources, launch=launch)
+
+    def outcomes(name: str) -> list[Outcome]:
+        run, task = sources[name]
+        return run.outcomes(task)
+
+    return Run(runs[0].file, tasks, launch=launch, outcome_source=outcomes)
