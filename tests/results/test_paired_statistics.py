@@ -42,10 +42,14 @@ def two_models(reducer, items, random, shift=0.0):
     for loss in (0.0, shift):
         skill = shared + 0.6 * random.normal(size=shared.shape) - loss
         score = skill[0] * (2 * label - 1) + label - 0.5
+        confidence = stats.norm.cdf(skill[0] + skill[1] + 1), skill[0] > 0
         columns = {
             "auc": (score, label),
             "f1": (score > 0, label),
             "harmonic": skill > [[-1], [0], [0.5]],
+            "youden": skill[:2] > [[0], [0.5]],
+            "calibration_error": confidence,
+            "confidence_auc": confidence,
             "geometric": (0.5 * skill[0] + 2,),
             "ratio": (stats.norm.cdf(skill[0]), stats.norm.cdf(shared[1])),
         }.get(reducer, (skill[0] > groups - 1,))
@@ -92,7 +96,9 @@ def test_a_large_effect_gets_a_small_p_that_is_not_too_small():
     assert 2 / 2**180 <= sign_flip_p(changes, changes.sum()) < 1e-20
 
 
-@pytest.mark.parametrize("reducer", ["f1", "harmonic", "auc"])
+@pytest.mark.parametrize(
+    "reducer", ["f1", "harmonic", "auc", "youden", "calibration_error", "confidence_auc"]
+)
 def test_nonlinear_metrics_agree_with_swapping_and_recomputing(reducer):
     before, after = two_models(reducer, 300, np.random.default_rng(4), shift=0.1)
     both = np.concatenate([before.values, after.values])

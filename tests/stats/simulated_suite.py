@@ -1,7 +1,7 @@
 """A model with known skills, answering fresh samples of the tasks of the index."""
 
 import numpy as np
-from scipy.stats import hmean, norm
+from scipy.stats import norm
 
 from lm_eval_kprobe.stats import standard
 from lm_eval_kprobe.stats.intervals import value_interval
@@ -47,7 +47,7 @@ def choices(random, name, size, skill, ways):
     chances = 1 / random.choice(ways, size)
     rights = random.random(size) < chances + skill * (1 - chances)
     rows = enumerate(zip(rights.tolist(), chances.tolist(), strict=True))
-    return [outcome(name, i, {"acc": r, "acc_both": r, "chance": c}) for i, (r, c) in rows]
+    return [outcome(name, i, {"acc": r, "acc_contrast": r, "chance": c}) for i, (r, c) in rows]
 
 
 def triples(random, size, auc):
@@ -80,10 +80,10 @@ def draw(random, size):
         "kprobe_commonsense_pmi": (standard.PMI, pmi, 0.5),
         "kprobe_commonsense_lm": (standard.LIKELIHOOD, likelihood, 0.5),
         "kprobe_counterfact_base": (standard.UNEDITED, edits, 0.4),
-        "kprobe_counterfact_ike": (standard.EDITED, edits, 2 * hmean(rates) - 1),
+        "kprobe_counterfact_ike": (standard.EDITED, edits, rates[1] + rates[2] - 1),
     }
     for task in sorted(INDEX.keys() - suite.keys()):
-        metrics, ways = (standard.DUAL, [4]) if "dual" in task else (standard.CHOICE, [2, 3, 4])
+        metrics, ways = (standard.DUAL, [2]) if "dual" in task else (standard.CHOICE, [2, 3, 4])
         suite[task] = (metrics, choices(random, task, size, 0.4, ways), 0.4)
     return suite
 

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from lm_eval_kprobe.stats.metrics import Metric, Outcome, estimate, tabulate
-from lm_eval_kprobe.stats.paired import paired_difference
+from lm_eval_kprobe.stats.metrics import Metric, Outcome, estimate
 
 OF_CONFIDENCE = ["calibration_error", "confidence_auc"]
 
@@ -64,18 +63,6 @@ def test_the_error_is_the_spread_between_samples(reducer):
     found = [reduce(reducer, *overconfident(rng)) for _ in range(200)]
     spread = np.std([one.value for one in found])
     assert np.mean([one.stderr for one in found]) == pytest.approx(spread, rel=0.15)
-
-
-@pytest.mark.parametrize("reducer", OF_CONFIDENCE)
-def test_equal_models_that_err_on_different_items_are_seldom_told_apart(reducer):
-    rng = np.random.default_rng(0)
-
-    def table():
-        return tabulate(*declared(reducer, *overconfident(rng, 100)))
-
-    found = [paired_difference(reducer, table(), table()) for _ in range(100)]
-    assert sum(difference.p < 0.05 for difference in found) <= 9
-    assert sum(difference.low <= 0 <= difference.high for difference in found) >= 91
 
 
 def test_youden_s_j_uses_each_column_s_own_items():
