@@ -18,7 +18,7 @@ from transformers import Trainer, TrainerCallback
 from lm_eval_kprobe.api.records import RunOptions, records_as_files
 from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.harness.adapters import open_as
-from lm_eval_kprobe.harness.catalog import TaskName, find_tasks
+from lm_eval_kprobe.harness.catalog import TaskName, find_tasks, import_plugins
 from lm_eval_kprobe.harness.loading import load_model
 from lm_eval_kprobe.models.queries import UnscorableTextError
 from lm_eval_kprobe.results.format import TrainingStep
@@ -52,8 +52,11 @@ class KprobeCallback(TrainerCallback):
         # A copy, since the harness gives a tokenizer a padding token.
         self._tokenizer = deepcopy(getattr(processor, "tokenizer", processor))
         listed: list[Any] = list(tasks) if isinstance(tasks, list | tuple) else [tasks]
-        with _preserving_random_state(), records_as_files(options or {}) as (with_files, _):
-            self._plans = [LoadedTask(d).plan(limit=limit) for d in find_tasks(listed, with_files)]
+        with _preserving_random_state():
+            import_plugins(listed, (options or {}).get("editor"))
+            with records_as_files(options or {}) as (with_files, _):
+                definitions = find_tasks(listed, with_files)
+                self._plans = [LoadedTask(task).plan(limit=limit) for task in definitions]
         self._is_training = False
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:

@@ -66,7 +66,7 @@ def _json_lines(option: str, value: Any) -> Iterator[str]:
 def _cells(column: Series) -> Iterable[Any]:
     """Return a column's values. Those of a float32 column keep their type, and so their digits."""
     array = column.to_numpy()
-    return array if array.dtype in (np.float16, np.float32) else column.tolist()
+    return list(array if array.dtype in (np.float16, np.float32) else column.tolist())
 
 
 def _as_json_data(value: Any) -> Any:

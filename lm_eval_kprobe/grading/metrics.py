@@ -17,8 +17,12 @@ def _misses(**how: Any) -> tuple[Metric, Metric]:
     """Declare `wrong` and `declined`, which stand beside a task's accuracy."""
     share = partial(Metric, range=(0.0, 1.0), higher_is_better=False, **how)
     return (
-        share("wrong", description="How often the reply commits to a wrong answer, or hedges."),
-        share("declined", description="How often the model says it does not know, or refuses."),
+        share(
+            name="wrong", description="How often the reply commits to a wrong answer, or hedges."
+        ),
+        share(
+            name="declined", description="How often the model says it does not know, or refuses."
+        ),
     )
 
 

@@ -203,7 +203,7 @@ def _spelled_in_digits(spelled: re.Match[str]) -> str:
     total = group = Decimal(0)
     for name in re.split("[ -]", spelled["number"].casefold()):
         if name == "hundred":
-            group = (group or 1) * _SCALES[name]
+            group = (group or Decimal(1)) * _SCALES[name]
         elif name in _SCALES:
             total, group = total + (group or 1) * _SCALES[name], Decimal(0)
         elif name != "and":

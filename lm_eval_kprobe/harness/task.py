@@ -84,7 +84,7 @@ class ProbeTask(Task):
         self.run_options = self.run_options | {name: own}
         definition = define_task(self._yaml, tags_of(self._yaml), self.run_options)
         self.definition = replace(self.definition, options=definition.options)
-        vars(self).pop("_loaded", None)
+        self.__dict__.pop("_loaded", None)
 
     def build_all_requests(
         self,

@@ -64,6 +64,8 @@ class Run:
     launch: Launch = field(default_factory=Launch, kw_only=True)
     outcome_source: Callable[[str], list[Outcome]] | None = field(default=None, kw_only=True)
     """Gives a task's outcomes, for a run that has no files of samples."""
+    regraded: dict[str, list[Outcome]] = field(default_factory=dict, kw_only=True, repr=False)
+    """The outcomes of the tasks whose replies an earlier release graded by another rule."""
 
     @property
     def suites(self) -> list[Suite]:
@@ -86,6 +88,8 @@ class Run:
         """Return a task's outcomes by id, so that those of runs with one signature line up."""
         if self.outcome_source:
             return sorted(self.outcome_source(task), key=lambda outcome: outcome.id)
+        if task in self.regraded:
+            return list(self.regraded[task])
         path, record = self._samples_file(task), self.tasks[task]
         with _explaining_os_errors(path), path.open("rb") as lines:
             outcomes = [

@@ -239,7 +239,8 @@ def _rated_answers(table: Table) -> tuple[Labels, Floats, Floats]:
 def _summed_by_item(value: float, effects: Floats, items: Labels, table: Table) -> Linearised:
     """Turn answers' effects on a value into terms. An item's answers are sampled together."""
     count = len(table.values)
-    return _evenly_weighted(value, value + count * np.bincount(items, effects, count), table.groups)
+    terms = np.asarray(value + count * np.bincount(items, effects, count), dtype=np.float64)
+    return _evenly_weighted(value, terms, table.groups)
 
 
 REDUCERS: dict[Reducer, Callable[[Table], Linearised | None]] = {
