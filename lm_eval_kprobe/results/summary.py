@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from lm_eval_kprobe.grading.form import form_label
 from lm_eval_kprobe.results.notes import cautions
 from lm_eval_kprobe.results.reference import published_scores, reference_models
 from lm_eval_kprobe.results.store import Result, Results
@@ -15,6 +16,17 @@ from lm_eval_kprobe.stats.suite import mean_interval
 # With these, and the notes, the summary has at most 25 lines.
 _MOST_ROWS = 11
 _MOST_WARNINGS = 2
+_TASK_COLUMNS = (
+    "Task",
+    "Measure",
+    "Score",
+    "95% interval",
+    "Wrong",
+    "Declined",
+    "Guessing",
+    "Skill",
+    "Note",
+)
 
 
 @dataclass(frozen=True)
@@ -48,6 +60,8 @@ class TaskSummary:
     chance: float
     metrics: dict[str, PlacedScore]
     counts: dict[str, int]
+    form: str | None
+    """A few words, such as "31% no reply", if the score is low by the form of the replies."""
     warnings: list[str]
 
 
@@ -103,6 +117,7 @@ def _summarise_task(result: Result) -> TaskSummary:
             for name, found in result.metrics.items()
         },
         counts=record.counts,
+        form=form_label(result.outcomes),
         warnings=cautions(record, result.outcomes),
     )
 
@@ -126,8 +141,7 @@ def summary_blocks(summary: RunSummary) -> Iterator[Block]:
         yield _table_of_means(means)
     listed = summary.other_tasks[: _MOST_ROWS - len(means)]
     if listed:
-        headers = ("Task", "Measure", "Score", "95% interval", "Guessing", "Skill")
-        yield Grid(headers, [_task_row(name, summary.tasks[name]) for name in listed])
+        yield _table_of_tasks({name: summary.tasks[name] for name in listed})
     if unlisted := len(summary.other_tasks) - len(listed):
         yield f"{unlisted} more tasks are in --format json."
     yield from _notes(summary, means)
@@ -143,10 +157,20 @@ def _table_of_means(means: Mapping[str, PlacedScore]) -> Grid:
     return Grid(("", "Skill", "95% interval", "Just below", "Just above")[columns], rows)
 
 
-def _task_row(name: str, task: TaskSummary) -> tuple[str, ...]:
-    skill = task.metrics[SKILL].value if SKILL in task.metrics else math.nan
-    cells = _value_cells(task.metrics[task.headline])
-    return name, task.label, *cells, number(task.chance, ".2f"), number(skill, "z.2f")
+def _table_of_tasks(tasks: Mapping[str, TaskSummary]) -> Grid:
+    """Give each task a row, with only the columns that some task has."""
+    rows = []
+    for name, task in tasks.items():
+        value, interval = _value_cells(task.metrics[task.headline])
+        row = {"Task": name, "Measure": task.label, "Score": value, "95% interval": interval}
+        for metric in ("wrong", "declined", SKILL):
+            if metric in task.metrics:
+                row[metric.capitalize()] = number(task.metrics[metric].value, "z.2f")
+        if not math.isnan(task.chance):
+            row["Guessing"] = f"{task.chance:.2f}"
+        rows.append(row | ({"Note": task.form} if task.form else {}))
+    headers = [header for header in _TASK_COLUMNS if any(header in row for row in rows)]
+    return Grid(headers, [[row.get(header, "") for header in headers] for row in rows])
 
 
 def _value_cells(score: PlacedScore) -> tuple[str, str]:
