@@ -1,5 +1,6 @@
 """`kprobe report`: a page, or a leaderboard, of any number of runs."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -11,11 +12,12 @@ from lm_eval_kprobe.data.cache import write_atomically
 from lm_eval_kprobe.results.report.entries import read_report_data
 from lm_eval_kprobe.results.report.leaderboard import rank_models
 from lm_eval_kprobe.results.report.leaderboard_text import leaderboard_csv, leaderboard_markdown
+from lm_eval_kprobe.results.report.model_card import model_card
 from lm_eval_kprobe.results.report.page import DEFAULT_TITLE, report_page
-from lm_eval_kprobe.results.store import read_run
+from lm_eval_kprobe.results.store import Run, read_run
 from lm_eval_kprobe.results.text import printable, versioned_json
 
-ReportFormat = Literal["html", "csv", "json", "markdown"]
+ReportFormat = Literal["html", "csv", "json", "markdown", "card"]
 
 _DEFAULT_PAGE = Path("report.html")
 _FORMAT_OF_SUFFIX: dict[str, ReportFormat] = {
@@ -24,7 +26,12 @@ _FORMAT_OF_SUFFIX: dict[str, ReportFormat] = {
     ".json": "json",
     ".md": "markdown",
 }
-_WRITERS = {"csv": leaderboard_csv, "json": versioned_json, "markdown": leaderboard_markdown}
+_WRITERS = {
+    "csv": leaderboard_csv,
+    "json": versioned_json,
+    "markdown": leaderboard_markdown,
+    "card": model_card,
+}
 
 
 def report(
@@ -40,7 +47,7 @@ def report(
     ] = None,
     output_format: Annotated[
         ReportFormat | None,
-        typer.Option("--format", help="By default what the file's suffix says."),
+        typer.Option("--format", help="By default, the suffix of --output decides."),
     ] = None,
     tasks: Tasks = "*",
     title: Annotated[str, typer.Option(help="The heading. Only the page has one.")] = DEFAULT_TITLE,
@@ -52,14 +59,14 @@ def report(
         ),
     ] = None,
 ) -> None:
-    """Write an HTML report that needs no network, or its leaderboard as CSV, JSON or Markdown."""
+    """Rank models: as an HTML page, as CSV, JSON or Markdown, or as a model card's section."""
     chosen = output_format or _FORMAT_OF_SUFFIX.get((output or _DEFAULT_PAGE).suffix.lower())
     if chosen is None:
         raise KprobeError(
             f"End {output} in one of {', '.join(_FORMAT_OF_SUFFIX)}, or give --format."
         )
-    labels = dict(map(_run_and_label, label or []))
     found = [read_run(path) for path in runs]
+    labels = dict(_run_and_label(argument, found) for argument in label or [])
     if chosen == "html":
         text, output = report_page(found, patterns(tasks), title, labels), output or _DEFAULT_PAGE
     else:
@@ -75,9 +82,12 @@ def report(
         write_out(text)
 
 
-def _run_and_label(argument: str) -> tuple[str, str]:
-    # The last sign divides them, since folders have names such as lr=0.1.
+def _run_and_label(argument: str, runs: Sequence[Run]) -> tuple[str, str]:
+    """Split RUN=LABEL after the longest start that names a run. Both may hold "=", as in lr=0.1."""
     run, _, label = argument.rpartition("=")
+    for start in (argument[:place] for place, sign in enumerate(argument) if sign == "="):
+        if start and (Path(start).exists() or start in (found.model.name for found in runs)):
+            run, label = start, argument.removeprefix(f"{start}=")
     if not run or not label.strip():
         raise KprobeError(f"Write --label RUN=LABEL, such as runs/old=Baseline, not {argument!r}.")
     return run, label.strip()

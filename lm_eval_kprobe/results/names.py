@@ -1,5 +1,6 @@
 """Plain names for boards, tasks and relations, from templates/report/names.yaml."""
 
+import re
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import PurePath
@@ -72,9 +73,42 @@ def task_of(name: str) -> str:
     return name.partition(" (")[0]
 
 
+def graded_by(record: TaskRecord) -> str:
+    """Say whether a rule or a model graded a task's replies. Empty if it has no verdicts."""
+    if judge := record.signature.options.get("judge"):
+        return f"A model judged the replies: {judge}."
+    has_verdicts = any(metric.name == "declined" for metric in record.metrics)
+    return "A rule graded the replies, with no model as judge." if has_verdicts else ""
+
+
 def example_of(item: Outcome) -> str:
     """Write an item as its question, an arrow and its answer."""
-    return f"{item.question} → {item.gold}"
+    return f"{item.question} → {answer_of(item)}"
+
+
+def answer_of(item: Outcome) -> str:
+    """Return an item's right answer, and say so if it is an edit and not the truth."""
+    if not is_edit(item):
+        return item.gold
+    old = item.details.get("old")
+    return (
+        f"{item.gold} (the new fact, in place of {old})" if old else f"{item.gold} (the new fact)"
+    )
+
+
+def is_edit(item: Outcome) -> bool:
+    """Tell whether an item's right answer is a new fact that an editor was to teach."""
+    return item.details.get("new") == item.gold != item.details.get("old")
+
+
+def is_fit_to_print(*texts: str) -> bool:
+    """Tell whether texts are free of the words that a published page should not lead with."""
+    return not _unprintable_words().search(" ".join(texts))
+
+
+@cache
+def _unprintable_words() -> re.Pattern[str]:
+    return re.compile(rf"\b({'|'.join(_names()['not_as_examples'].split())})\b", re.IGNORECASE)
 
 
 def relation_name(group: str) -> str:

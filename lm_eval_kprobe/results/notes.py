@@ -17,6 +17,7 @@ _NEARLY_ALL = 0.8
 _FEWEST_ANSWERS = 8
 _FEWEST_IN_RELATION = 4
 _MORE_THAN_RIGHT = 0.15
+_MANY_UNREAD = 0.1
 
 
 def data_notes(run: Run, tasks: Sequence[str]) -> list[str]:
@@ -34,6 +35,8 @@ def data_notes(run: Run, tasks: Sequence[str]) -> list[str]:
 def cautions(record: TaskRecord, outcomes: Sequence[Outcome]) -> list[str]:
     """Return warnings, as whole sentences, that a task's score may not reflect knowledge."""
     found = list(_same_answer_warnings([outcome for outcome in outcomes if outcome.values]))
+    if warning := form_warning(outcomes):
+        found.insert(0, warning)
     if lone := [part for part, fit in record.fits.items() if fit.get("candidates") == 1]:
         found.append(
             f"There is only one candidate answer in {', '.join(lone)}, so any model is right there."
@@ -47,6 +50,17 @@ def cautions(record: TaskRecord, outcomes: Sequence[Outcome]) -> list[str]:
         if metric.skill_of:
             found += _skill_warnings(metric, metric.skill_of, outcomes)
     return found
+
+
+def form_warning(outcomes: Sequence[Outcome]) -> str | None:
+    """Warn if a score is low because many replies held no answer that could be graded."""
+    missing = sum(bool(outcome.counts.get("no_reply")) for outcome in outcomes)
+    if not missing or missing < _MANY_UNREAD * len(outcomes):
+        return None
+    return (
+        f"{missing:,} of {len(outcomes):,} items got a reply that was empty, failed or cut off, so "
+        "the score says more about the replies' form than about knowledge."
+    )
 
 
 def _same_answer_warnings(scored: Sequence[Outcome]) -> Iterator[str]:

@@ -85,17 +85,32 @@ probes:
   generate_dual:
     asks: Name the sentence that makes sense, in either order, before and after a small change.
     example: "A: Ice is cold. B: Ice is hot. → A"
+  qa: &plain
+    asks: Answer a plain question in a sentence or two. A reply is right, wrong or declined.
+    example: Which river flows through Vienna? → the Danube
+    group: Topic
+  simpleqa: *plain
 
 tasks:
   kprobex_core_facts: {title: "Facts, three wordings (BEAR)"}
   kprobex_core_pmi: {title: "True or false, by association (ConceptNet)"}
   kprobex_core_cats: {title: Making sense (CATS)}
-  kprobex_core_dual: {title: Small changes (dual tests)}
+  kprobex_core_dual:
+    title: Small changes (dual tests)
+    asks: Notice that a small change turns the answer round. A fixed liking for one answer earns nothing.
   kprobex_core_editing: {title: "A new fact, with worked examples (KnowEdit)"}
+  kprobex_qa: {title: Questions and answers}
+  kprobex_simpleqa:
+    title: Hard questions of general knowledge (SimpleQA)
+    asks: Answer a question on a little-known fact, or decline. SimpleQA's published figures were judged by a model.
   kprobex_generate_lama: {title: Facts in words (LAMA)}
   kprobex_generate_ike: {title: Editing in words (IKE)}
   kprobex_generate_dual: {title: Small changes in words (dual tests)}
   kprobex_mini_facts: {title: "Facts, one wording (mini set)"}
+  kprobex_mini_lama: {title: "Facts, many wordings (mini set)"}
+  kprobex_mini_pmi: {title: True or false (mini set)}
+  kprobex_mini_dual: {title: Small changes (mini set)}
+  kprobex_mini_ike: {title: A new fact (mini set)}
   kprobex_mini_generate: {title: Facts in words (mini set)}
   kprobe_lama_manual:
     title: Facts, one wording (LAMA)
@@ -165,6 +180,14 @@ tasks:
   kprobe_dual_swap:
     title: Two words swapped (dual test)
     example: A horse is bigger / smaller than a cat → bigger; A cat is bigger / smaller than a horse → smaller
+
+# Items with these words (regular expressions) are never examples, and come last among the errors.
+not_as_examples: >-
+  sex\w* porn\w* orgasm\w* masturbat\w* erotic\w* erections? ejaculat\w* intercourse horny
+  mak(e|ing).love copulat\w* procreat\w* foreplay condoms? penis\w* vagina\w* dildos? semen
+  sperm nude naked rap(e|es|ed|ing|ists?) prostitut\w* whores? sluts? \w*fuck\w* shit\w*
+  piss\w* cunts? cocks? tits? boobs? ass asshole bitch\w* nigg\w* fag\w* suicide
+  screw kill\w* murder\w* guns? die dying
 
 # Wikidata's properties, and ConceptNet's relations.
 relations:

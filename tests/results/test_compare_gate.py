@@ -124,8 +124,8 @@ def test_different_signatures_are_refused_with_the_fields_that_differ(tmp_path):
     for refused in (kprobe("compare", old, new), kprobe("report", old, new, "--format", "csv")):
         assert (refused.code, refused.out) == (CANNOT_COMPARE, "")
         assert "t: options.k is 4 in the first and 8 in the second" in refused.err
-        assert 't: items is "10 with hash' in refused.err
         assert "seed" not in refused.err
+    assert 't: items is "10 with hash' in kprobe("compare", old, new).err
 
 
 @pytest.mark.parametrize(

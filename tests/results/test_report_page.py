@@ -12,6 +12,7 @@ from lm_eval_kprobe.results.report.page import report_page
 from lm_eval_kprobe.results.store import read_run
 from lm_eval_kprobe.stats.standard import EDITED, UNEDITED
 
+A4_WIDTH = 703  # in pixels, less the margins
 OFFLINE = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -45,7 +46,7 @@ def open_report(browser, tmp_path):
 
     yield open_
     page.close()
-    assert (problems, requested) == ([], [file.as_uri()])
+    assert (problems, {url.partition("?")[0] for url in requested}) == ([], {file.as_uri()})
 
 
 @pytest.fixture
@@ -157,7 +158,7 @@ def test_the_page_opens_with_the_index_and_says_who_is_best_at_what(open_report,
 def test_the_keyboard_sorts_and_opens_a_family(open_report, tmp_path):
     page = open_report(suite_run(tmp_path / "z", 36), suite_run(tmp_path / "a", 24))
     page.locator("nav a").last.focus()
-    for key in ("Tab", "Tab", "Tab", "Enter"):
+    for key in ("Tab", "Tab", "Enter"):
         page.keyboard.press(key)
     assert texts(page, ".board tbody th")[0].startswith("a")
     assert page.is_hidden("#task-kprobe_templama")
@@ -204,3 +205,68 @@ def test_hostile_text_stays_text(open_report, tmp_path):
         0,
         2,
     ]
+
+
+def test_back_and_a_link_show_what_the_controls_name(open_report, three_runs):
+    page = open_report(*three_runs)
+    page.select_option("#relations select", "u")
+    page.select_option("#error-model", "b")
+    page.fill("#error-search", "subject55")
+    link = page.evaluate("location.href")
+    for return_to_it in (page.go_back, lambda: page.goto(link)):
+        page.goto("about:blank")
+        return_to_it()
+        assert page.input_value("#relations select") == "u"
+        assert texts(page, ".cell:visible") == ["0.100", "1.000", "0.080", "1.000"]
+        assert page.input_value("#error-search") == "subject55"
+        assert texts(page, "#error-rows td:last-child") == ["Guess55 b"]
+
+
+def test_errors_mark_the_word_that_differs_and_are_found_by_any_word_shown(open_report, tmp_path):
+    sentences = {"gold": "Ice is very cold today.", "prediction": "Ice is not very hot today."}
+    first, second = facts(0, 2)
+    tasks = {"kprobe_dual_add": [replace(first, **sentences)], "t": [second]}
+    page = open_report(write_run(tmp_path / "mine", tasks))
+    assert texts(page, "#error-rows mark") == ["cold", "not", "hot"]
+    page.fill("#error-search", "word added mine")
+    assert texts(page, "#error-count") == ["1 of 1 shown"]
+
+
+FIND_CUT = """() => [...document.querySelectorAll("html, main *:not(svg *, input, select)")]
+    .filter((node) => node.clientWidth && node.scrollWidth > node.clientWidth + 1)
+    .filter((node) => !node.closest(".bar"))
+    .map((node) => node.outerHTML.slice(0, 120))"""
+
+
+def test_nothing_is_cut_at_any_width_or_in_print(open_report, tmp_path):
+    runs = [
+        suite_run(tmp_path / f"{right}", right, without=["kprobe_cats_ca"] * (right == 40))
+        for right in (24, 28, 32, 36, 40)
+    ]
+    labels = [f"--label={run}=a-long-name-without-any-spaces-{run.name}M-Instruct" for run in runs]
+    page = open_report(*runs, *labels)
+    page.emulate_media(media="print")
+    page.set_viewport_size({"width": A4_WIDTH, "height": 900})
+    hidden = """[...document.querySelectorAll("main :is(td, .bar, .task)")]
+        .filter((node) => !node.checkVisibility() && node.innerHTML).length"""
+    scrolled = """[...document.querySelectorAll(".frame")]
+        .filter((node) => node.scrollHeight > node.clientHeight + 1).length"""
+    assert [page.evaluate(found) for found in (hidden, scrolled, FIND_CUT)] == [0, 0, []]
+    colours = "getComputedStyle(document.querySelector('.bar')).printColorAdjust"
+    assert page.evaluate(colours) == "exact"
+
+    page.emulate_media(media="screen")
+    page.evaluate("document.querySelectorAll('details').forEach((part) => (part.open = true))")
+    for width in (390, 720, 768, 1024, 1280):
+        page.set_viewport_size({"width": width, "height": 900})
+        assert page.evaluate(FIND_CUT) == [], width
+
+
+def test_a_link_unfolds_its_target_and_the_menu_follows_the_reader(open_report):
+    page = open_report(REAL_RUN)
+    page.goto(f"{page.url}#commands")
+    page.wait_for_selector("nav [aria-current]:not(:first-child)")
+    assert page.locator("nav").bounding_box()["y"] == 0
+    page.evaluate("() => { navigator.clipboard.writeText = (text) => (window.copied = text) }")
+    page.click(".command button")
+    assert [page.evaluate("window.copied")] == texts(page, ".command pre")

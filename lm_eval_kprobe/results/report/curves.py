@@ -1,20 +1,17 @@
 """Draws checkpoints of one training as curves, and finds the steps where a score fell."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from lm_eval_kprobe.results.compare.evidence import LOGP, LOGP_TOLERANCE
-from lm_eval_kprobe.results.format import TaskRecord, TrainingStep
 from lm_eval_kprobe.results.report.entries import BoardKey, Entry, Score
 from lm_eval_kprobe.stats.metrics import Metric, Outcome, tabulate
 from lm_eval_kprobe.stats.paired import paired_difference
 from lm_eval_kprobe.stats.reducers import Table
 from lm_eval_kprobe.stats.significance import ALPHA
 
-_TRAINER_FOLDER = re.compile(r"(?:(?P<run>.*)[/\\])?checkpoint-(?P<step>\d+)[/\\]?")
 _TICKS = 4
 
 
@@ -61,7 +58,7 @@ class Trainings:
 
     def add(self, entry: Entry, task: str, lead: Metric, outcomes: Sequence[Outcome]) -> None:
         record = entry.records[task]
-        if (place := _place_in_training(record)) is None:
+        if (place := entry.training) is None:
             return
         for metric in (lead, *(m for m in record.metrics if m.name == LOGP != lead.name)):
             if not math.isnan((score := entry.scores[task][metric.name]).value):
@@ -88,13 +85,6 @@ class Trainings:
             if curves:
                 trainings.append((f"{name} (as chat)" if board_key.chat else name, curves))
         return trainings
-
-
-def _place_in_training(record: TaskRecord) -> TrainingStep | None:
-    """Return the step that the callback recorded, or that a name like checkpoint-500 tells."""
-    if record.training is None and (folder := _TRAINER_FOLDER.fullmatch(record.model.name)):
-        return TrainingStep(run=folder["run"] or "Checkpoints", step=int(folder["step"]))
-    return record.training
 
 
 def _losses(metric: Metric, points: Sequence[Point], alpha: float) -> Iterator[Loss]:

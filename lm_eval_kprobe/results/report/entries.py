@@ -1,25 +1,31 @@
 """Reduces many runs to what a report needs of them, reading each sample once."""
 
+import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from operator import itemgetter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from operator import attrgetter, itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
-from more_itertools import map_reduce
+from more_itertools import first_true, map_reduce, unique_everseen
 
 from lm_eval_kprobe.common import KprobeError, suggestion
-from lm_eval_kprobe.results.format import ModelRecord, TaskRecord
+from lm_eval_kprobe.results.compare.evidence import LOGP
+from lm_eval_kprobe.results.format import EditCount, ModelRecord, TaskRecord, TrainingStep
 from lm_eval_kprobe.results.matching import matching_tasks, require_equal_signatures
-from lm_eval_kprobe.results.names import task_of
-from lm_eval_kprobe.results.notes import cautions
+from lm_eval_kprobe.results.names import is_fit_to_print, task_of
+from lm_eval_kprobe.results.notes import cautions, form_warning
+from lm_eval_kprobe.results.reference import reference_models
 from lm_eval_kprobe.results.report.variants import with_variants
 from lm_eval_kprobe.results.store import Run
 from lm_eval_kprobe.stats.intervals import value_interval
 from lm_eval_kprobe.stats.metrics import Metric, Outcome, chance_level, estimate, headline, tabulate
 from lm_eval_kprobe.stats.reducers import Table
 from lm_eval_kprobe.stats.suite import Skill, Suite, skills_by_task
+
+_TRAINER_FOLDER = re.compile(r"(?:(?P<run>.*)[/\\])?checkpoint-(?P<step>\d+)[/\\]?")
+_group = attrgetter("group")
 
 
 @dataclass(frozen=True)
@@ -58,8 +64,13 @@ class Entry:
     """By task, then by metric."""
     tables: dict[str, Table] = field(default_factory=dict)
     """The items' values in the headline metric, for paired tests."""
+    logp_tables: dict[str, Table] = field(default_factory=dict)
+    groups: dict[str, dict[str, Score]] = field(default_factory=dict)
+    """The headline metric by task, then by relation."""
     skills: dict[str, Skill] = field(default_factory=dict)
     warnings: dict[str, list[str]] = field(default_factory=dict)
+    form: dict[str, str] = field(default_factory=dict)
+    """The warnings that must stand beside the score. See `form_warning`."""
 
     @property
     def model(self) -> ModelRecord:
@@ -69,6 +80,14 @@ class Entry:
     def parameters(self) -> int | None:
         count = self.model.parameters or self.run.launch.model_num_parameters
         return count if count and count > 0 else None  # The harness has -1 for unknown.
+
+    @property
+    def training(self) -> TrainingStep | None:
+        """The step that the callback recorded, or that a name such as checkpoint-500 tells."""
+        recorded = next(iter(self.records.values())).training
+        if recorded is None and (folder := _TRAINER_FOLDER.fullmatch(self.model.name)):
+            return TrainingStep(run=folder["run"] or "Checkpoints", step=int(folder["step"]))
+        return recorded
 
     @property
     def is_partial(self) -> bool:
@@ -81,12 +100,18 @@ class ReportData:
 
     entries: list[Entry]
     tasks: list[str]
-    headlines: dict[str, Metric]
-    """By task, for the tasks that have one."""
-    examples: dict[str, dict[str, Outcome]]
-    """By task and then by relation, the item with the shortest question."""
     suite: Suite | None
     """The suite whose index and families the report shows."""
+    headlines: dict[str, Metric] = field(default_factory=dict)
+    """By task, for the tasks that have one."""
+    examples: dict[str, dict[str, Outcome]] = field(default_factory=dict)
+    """By task, then by relation."""
+    items: dict[str, int] = field(default_factory=dict)
+    """By task, how many items all of its runs have. The report counts only those."""
+
+    def is_cut(self, entry: Entry, task: str) -> bool:
+        """Tell whether some of an entry's items are left out, because other runs lack them."""
+        return self.items[task] < entry.records[task].tested
 
 
 Observer = Callable[[Entry, str, Metric, Sequence[Outcome]], None]
@@ -109,7 +134,7 @@ def read_report_data(
     named = matching_tasks(patterns, sorted(dict(records)), "--tasks")
     runs = with_variants(runs)
     tasks = sorted({task for run in runs for task in run.tasks if task_of(task) in named})
-    require_equal_signatures(runs, tasks, free_options=["chat"])
+    require_equal_signatures(list(map(_with_any_items, runs)), tasks, free_options=["chat"])
     entries = [
         Entry(name, run, board_key, dict(records))
         for name, run in zip(_labelled_names(runs, labels or {}), runs, strict=True)
@@ -120,34 +145,77 @@ def read_report_data(
     ]
     if absent := [run.file for run in runs if not run.tasks.keys() & tasks]:
         raise KprobeError(f"{absent[0]} has none of the tasks that --tasks names. Leave it out.")
-    suite = _main_suite(entries)
-    found = ReportData(entries, tasks, headlines={}, examples={}, suite=suite)
+    data = ReportData(entries, tasks, _main_suite(entries))
     for task in tasks:
-        for entry in (entry for entry in entries if task in entry.records):
-            outcomes, metrics = entry.run.outcomes(task), entry.records[task].metrics
-            entry.scores[task] = {metric.name: score_of(metric, outcomes) for metric in metrics}
-            if warnings := cautions(entry.records[task], outcomes):
-                entry.warnings[task] = warnings
-            members = suite.index if suite else ()
-            entry.skills.update(skills_by_task({task: (metrics, outcomes)}, members))
-            if task not in found.examples:
-                found.examples[task] = _shortest_by_group(outcomes)
-            if metric := headline(metrics):
-                found.headlines[task] = metric
-                entry.tables[task] = tabulate(metric, outcomes)
+        having = [entry for entry in entries if task in entry.records]
+        shared = _shared_items(having, task)
+        for entry in having:
+            outcomes = [o for o in entry.run.outcomes(task) if shared is None or o.id in shared]
+            _add_scores(entry, task, outcomes, data.suite)
+            if task not in data.examples:
+                data.items[task] = len(outcomes)
+                data.examples[task] = map_reduce(outcomes, _group, reducefunc=best_example)
+            if metric := headline(entry.records[task].metrics):
+                data.headlines[task] = metric
                 for observe in observers:
                     observe(entry, task, metric, outcomes)
-    return found
+    return data
+
+
+def _with_any_items(run: Run) -> Run:
+    """Take the choice of items out of a run's signatures, so that other limits compare equal."""
+
+    def without_items(record: TaskRecord) -> TaskRecord:
+        if EditCount.of(record).together > 1:  # Each result then depends on the other items.
+            return record
+        signature = record.signature.model_copy(update={"items": ""})
+        return record.model_copy(update={"signature": signature, "tested": 0})
+
+    return replace(run, tasks={task: without_items(record) for task, record in run.tasks.items()})
+
+
+def _shared_items(entries: Sequence[Entry], task: str) -> set[str] | None:
+    """Return the ids of the items that all entries have, or None if they all have the same."""
+    different = {entry.records[task].signature.items: entry.run for entry in entries}.values()
+    if len(different) == 1:
+        return None
+    if shared := set.intersection(*({o.id for o in run.outcomes(task)} for run in different)):
+        return shared
+    raise KprobeError(
+        f"No item of {task} was tested in all of the runs. Repeat them on the same items, or "
+        "choose the other tasks with --tasks."
+    )
+
+
+def _add_scores(entry: Entry, task: str, outcomes: Sequence[Outcome], suite: Suite | None) -> None:
+    """Store in the entry all that the report needs of one task's outcomes."""
+    record = entry.records[task]
+    metrics = {metric.name: metric for metric in record.metrics}
+    entry.scores[task] = {name: score_of(metric, outcomes) for name, metric in metrics.items()}
+    members = suite.index if suite else ()
+    entry.skills.update(skills_by_task({task: (record.metrics, outcomes)}, members))
+    if warnings := cautions(record, outcomes):
+        entry.warnings[task] = warnings
+    if warning := form_warning(outcomes):
+        entry.form[task] = warning
+    if LOGP in metrics:
+        entry.logp_tables[task] = tabulate(metrics[LOGP], outcomes)
+    if lead := headline(record.metrics):
+        entry.tables[task] = tabulate(lead, outcomes)
+        groups = map_reduce(outcomes, _group)
+        entry.groups[task] = {name: score_of(lead, own) for name, own in groups.items() if name}
 
 
 def _main_suite(entries: Sequence[Entry]) -> Suite | None:
-    """Choose, of the suites that the runs record, the one that they cover most completely."""
+    """Choose the suite that the runs cover best, and of equals one with reference models."""
 
-    def coverage(suite: Suite) -> float:
-        return sum(task in e.records for e in entries for task in suite.tasks) / len(suite.tasks)
+    def preference(suite: Suite) -> tuple[float, bool]:
+        own = [{t: e.records[t] for t in suite.tasks if t in e.records} for e in entries]
+        return sum(map(len, own)) / len(suite.tasks), any(map(reference_models, own))
 
-    suites = (r.suite for entry in entries for r in entry.records.values() if r.suite)
-    return max(suites, key=coverage, default=None)
+    recorded = (r.suite for entry in entries for r in entry.records.values() if r.suite)
+    suites = unique_everseen(recorded, key=Suite.model_dump_json)
+    return max(suites, key=preference, default=None)
 
 
 def score_of(metric: Metric, outcomes: Sequence[Outcome]) -> Score:
@@ -156,9 +224,11 @@ def score_of(metric: Metric, outcomes: Sequence[Outcome]) -> Score:
     return Score(metric.name, found.value, *value_interval(found), found.items, chance)
 
 
-def _shortest_by_group(outcomes: Sequence[Outcome]) -> dict[str, Outcome]:
-    groups = map_reduce(outcomes, lambda outcome: outcome.group)
-    return {group: min(own, key=lambda o: len(o.question)) for group, own in groups.items()}
+def best_example(outcomes: Iterable[Outcome]) -> Outcome:
+    """Choose an item to show: the one with the shortest question, of those fit to print."""
+    # Where people have listed many right answers, the item is a well-known one.
+    ranked = sorted(outcomes, key=lambda outcome: (-len(outcome.golds), len(outcome.question)))
+    return first_true(ranked, ranked[0], lambda o: is_fit_to_print(o.question, o.gold))
 
 
 def _default_names(runs: Sequence[Run]) -> list[str]:

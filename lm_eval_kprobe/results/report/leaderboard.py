@@ -1,99 +1,32 @@
-"""The leaderboard: a board for each way of asking, with the index, the families and the tasks."""
+"""Builds the leaderboard: a board for each way of asking, and notes on what it leaves out."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from enum import IntEnum
-from statistics import fmean
-from typing import Literal
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 
-import numpy as np
 from more_itertools import map_reduce
 
 from lm_eval_kprobe.common import KprobeError
-from lm_eval_kprobe.results.names import about_board
+from lm_eval_kprobe.results.names import about_board, graded_by
 from lm_eval_kprobe.results.notes import data_notes
+from lm_eval_kprobe.results.reference import ReferenceModel, published_scores, reference_models
+from lm_eval_kprobe.results.report.board import Board, BoardRow, Leaderboard, ReferenceRow
 from lm_eval_kprobe.results.report.entries import BoardKey, Entry, ReportData, Score
-from lm_eval_kprobe.stats.metrics import SKILL, Metric
-from lm_eval_kprobe.stats.paired import midranks, paired_difference
-from lm_eval_kprobe.stats.significance import ALPHA, holm
+from lm_eval_kprobe.results.report.provenance import licences, provenance
+from lm_eval_kprobe.results.report.ranking import Ranking, leaders
+from lm_eval_kprobe.stats.intervals import value_interval
+from lm_eval_kprobe.stats.metrics import SKILL, Estimate, Metric
 from lm_eval_kprobe.stats.suite import (
-    Suite,
     TaskWeights,
     evenly,
     mean_interval,
     mean_skill,
-    paired_p,
     shows_skill,
     task_of_member,
 )
 
-_FAR_LESS_LIKELY = 2.0
-"""In nats per token. An untrained model is 5 to 10 below a trained one."""
-
-
-@dataclass(frozen=True)
-class BoardRow:
-    """One model's results on a board."""
-
-    rank: int
-    model: str
-    mean_rank: float
-    scores: dict[str, Score]
-    """The headline metric of each task that the run has."""
-    overall: Score | None
-    """The index or the mean skill, whichever the board is ranked by."""
-    above_chance: bool | None
-    index: Score | None
-    families: dict[str, Score]
-    skills: dict[str, Score]
-    warnings: dict[str, list[str]]
-    parameters: int | None
-
-
-@dataclass(frozen=True)
-class Board:
-    """The ranking of the models that were asked in the same way."""
-
-    kind: str
-    chat: bool
-    ranked_by: Literal["index", "mean_skill", "mean_rank"]
-    ranked_on: list[str]
-    """The tasks in which all of these models have a value."""
-    overall_on: list[str]
-    """Those of them that are in `overall`."""
-    rows: list[BoardRow]
-    leaders: dict[str, list[str]]
-    """By family, the best model and those that it does not beat. Empty if it is at chance."""
-
-    @property
-    def title(self) -> str:
-        return about_board(self.kind, self.chat).title
-
-    @property
-    def tasks(self) -> list[str]:
-        return sorted({task for row in self.rows for task in row.scores})
-
-    def having(self, family: str) -> list[str]:
-        """Return the models that have a score in a family."""
-        return [row.model for row in self.rows if family in row.families]
-
-    @property
-    def sized(self) -> list[BoardRow]:
-        """The rows that can be plotted against size, if there are several."""
-        rows = [row for row in self.rows if row.parameters and row.overall]
-        return rows if rows[1:] else []
-
-
-@dataclass(frozen=True)
-class Leaderboard:
-    """All boards. The fields, here and in the classes above, are those of the JSON output."""
-
-    headlines: dict[str, str]
-    """Each task's headline metric."""
-    boards: list[Board]
-    notes: list[str]
-    suite: Suite | None
+_VERDICTS = {"acc": "right", "wrong": "wrong", "declined": "declined"}
+"""The metrics that divide a task's replies by their verdict."""
 
 
 def rank_models(data: ReportData) -> Leaderboard:
@@ -106,7 +39,10 @@ def rank_models(data: ReportData) -> Leaderboard:
     by_board = map_reduce(data.entries, lambda entry: entry.board_key)
     boards = [_board(key, by_board[key], data) for key in sorted(by_board)]
     headlines = {task: metric.name for task, metric in data.headlines.items()}
-    return Leaderboard(headlines, boards, list(dict.fromkeys(_notes(data, boards))), data.suite)
+    notes = list(dict.fromkeys(_notes(data, boards)))
+    runs = list(map(provenance, data.entries))
+    grading = {t: how for e in data.entries for t, r in e.records.items() if (how := graded_by(r))}
+    return Leaderboard(headlines, boards, notes, data.suite, grading, runs, licences(data.entries))
 
 
 def _board(board_key: BoardKey, entries: Sequence[Entry], data: ReportData) -> Board:
@@ -116,14 +52,15 @@ def _board(board_key: BoardKey, entries: Sequence[Entry], data: ReportData) -> B
     index, families = (data.suite.index, data.suite.families) if data.suite else ({}, {})
     if all(_mean_score(entry, index) for entry in entries):
         weights = index
-    means = _mean_ranks(entries, shared)
-    ranks = _rank_by_skill(entries, weights) if weights else _rank_by_mean_rank(means, shared)
+    ranking = Ranking(entries, shared, weights)
+    ranks, steps = ranking.ranks(), _steps(entries)
+    listed = sorted(ranks, key=lambda entry: steps.get(entry, 0))
 
     def row(entry: Entry) -> BoardRow:
         return BoardRow(
             ranks[entry],
             entry.name,
-            means[entry],
+            ranking.mean_ranks[entry],
             scores={task: entry.scores[task][data.headlines[task].name] for task in entry.tables},
             overall=_mean_score(entry, weights),
             above_chance=shows_skill(weights, entry.skills) if weights else None,
@@ -132,20 +69,74 @@ def _board(board_key: BoardKey, entries: Sequence[Entry], data: ReportData) -> B
             skills={task: own[SKILL] for task, own in entry.scores.items() if SKILL in own},
             warnings=entry.warnings,
             parameters=entry.parameters,
+            step=steps.get(entry),
+            form=entry.form,
+            verdicts=_verdicts(entry, data.headlines),
         )
 
+    best = {
+        family: [entry.name for entry in leaders(whole, parts)]
+        for family, parts in families.items()
+        if (whole := [entry for entry in ranks if parts.keys() <= entry.skills.keys()])
+    }
     return Board(
         *board_key,
         ranked_by="index" if weights is index else "mean_skill" if weights else "mean_rank",
         ranked_on=list(shared),
         overall_on=sorted(set(map(task_of_member, weights))),
         rows=list(map(row, ranks)),
-        leaders={
-            family: [entry.name for entry in _leaders(whole, parts)]
-            for family, parts in families.items()
-            if (whole := [entry for entry in ranks if parts.keys() <= entry.skills.keys()])
+        leaders=best,
+        gaps=[ranking.gap(*pair) for pair in pairwise(listed)],
+        # A board shows families if it has any, so a reference model then needs one too.
+        references=[known for known in _references(entries, data) if known.families or not best],
+        published={
+            task: values
+            for entry in entries
+            for task, record in entry.records.items()
+            if not data.is_cut(entry, task) and (values := published_scores(task, record))
         },
     )
+
+
+def _verdicts(entry: Entry, headlines: Mapping[str, Metric]) -> dict[str, dict[str, Score]]:
+    """Return the shares of the three verdicts, for the tasks whose headline is one of them."""
+    return {
+        task: {verdict: entry.scores[task][metric] for metric, verdict in _VERDICTS.items()}
+        for task in entry.tables
+        if headlines[task].name in _VERDICTS and _VERDICTS.keys() <= entry.scores[task].keys()
+    }
+
+
+def _steps(entries: Sequence[Entry]) -> dict[Entry, int]:
+    """Return each entry's step if all are checkpoints of one training, and else nothing."""
+    places = {entry: place for entry in entries if (place := entry.training)}
+    if len(places) < len(entries) or len({place.run for place in places.values()}) > 1:
+        return {}
+    return {entry: place.step for entry, place in places.items()}
+
+
+def _references(entries: Sequence[Entry], data: ReportData) -> list[ReferenceRow]:
+    """Return the reference models that were asked what these entries were, the best first."""
+
+    def row(known: ReferenceModel) -> ReferenceRow:
+        scores = {}
+        for task, metrics in known.tasks.items():
+            found = metrics[name := data.headlines[task].name]
+            scores[task] = Score(name, found.value, *value_interval(found), found.items, math.nan)
+        families = {family: _skill_score(mean) for family, mean in known.families.items()}
+        index = known.index and _skill_score(known.index)
+        return ReferenceRow(known.name, known.parameters, index, families, scores)
+
+    def level(row: ReferenceRow) -> float:
+        return row.index.value if row.index else sum(s.value for s in row.scores.values())
+
+    whole = {
+        task: record
+        for entry in entries
+        for task, record in entry.records.items()
+        if record.suite == data.suite and not data.is_cut(entry, task)
+    }
+    return sorted(map(row, reference_models(whole)), key=level, reverse=True)
 
 
 def _shared_tasks(
@@ -172,7 +163,10 @@ def _mean_score(entry: Entry, weights: TaskWeights) -> Score | None:
     """Return the weighted mean of an entry's skills, or None if it lacks one of them."""
     if not weights or not weights.keys() <= entry.skills.keys():
         return None
-    mean = mean_skill(weights, entry.skills)
+    return _skill_score(mean_skill(weights, entry.skills))
+
+
+def _skill_score(mean: Estimate) -> Score:
     return Score(SKILL, mean.value, *mean_interval(mean), mean.items, chance=0.0)
 
 
@@ -196,6 +190,11 @@ def _notes(data: ReportData, boards: Sequence[Board]) -> Iterator[str]:
             yield f"Not clearly above chance: {', '.join(at_chance)}."
     for entry in data.entries:
         yield from data_notes(entry.run, data.tasks)
+        if cut := [task for task in entry.records if data.is_cut(entry, task)]:
+            yield (
+                f"{entry.name} was tested on more items than other runs, and is ranked on the "
+                f"items that all of them share: {', '.join(cut)}."
+            )
         for suite in (record.suite for record in entry.records.values()):
             if suite and data.suite and suite.name != data.suite.name:
                 yield f"For the index of the suite {suite.name}, add --tasks {suite.name}."
@@ -206,97 +205,10 @@ def _notes(data: ReportData, boards: Sequence[Board]) -> Iterator[str]:
                 )
         for task in entry.tables:
             scored = entry.scores[task][data.headlines[task].name].items
-            if scored < (tested := entry.records[task].tested):
+            if scored < (tested := data.items[task]):
                 yield f"{entry.name} was scored on {scored:,} of {tested:,} items of {task}."
             if task in entry.skills and (dealt := entry.skills[task].estimate.items) < scored:
                 yield (
                     f"In {task}, chance and skill count {dealt:,} of {scored:,} items. Each of the "
                     "others is alone in its relation."
                 )
-
-
-class _Standing(IntEnum):
-    ABOVE_CHANCE = 0
-    AT_CHANCE = 1
-    BROKEN = 2
-
-
-def _rank_by_skill(entries: Sequence[Entry], weights: TaskWeights) -> dict[Entry, int]:
-    """Rank by mean skill, in which a model that is not above chance beats nobody."""
-    means = {entry: mean_skill(weights, entry.skills).value for entry in entries}
-    standings = {entry: _standing(entry, entries, weights) for entry in entries}
-
-    def beats(one: Entry, other: Entry) -> bool:
-        if standings[other] is _Standing.BROKEN:
-            return standings[one] is not _Standing.BROKEN
-        return (
-            standings[one] is _Standing.ABOVE_CHANCE
-            and means[one] > means[other]
-            and paired_p(weights, one.skills, other.skills) <= ALPHA
-        )
-
-    return _ranks(sorted(entries, key=lambda e: (standings[e], -means[e], e.name)), beats)
-
-
-def _standing(entry: Entry, rivals: Sequence[Entry], weights: TaskWeights) -> _Standing:
-    """Class a model as above chance, at chance, or broken: far below a rival in `logp`."""
-    if shows_skill(weights, entry.skills):
-        return _Standing.ABOVE_CHANCE
-    is_broken = any(_logp_lead(rival, entry) > _FAR_LESS_LIKELY for rival in rivals)
-    return _Standing.BROKEN if is_broken else _Standing.AT_CHANCE
-
-
-def _logp_lead(one: Entry, other: Entry) -> float:
-    """Return the mean lead in `logp`, which means nothing between different tokenizers."""
-    tokenizer = one.model.settings.get("tokenizer")
-    if not tokenizer or tokenizer != other.model.settings.get("tokenizer"):
-        return 0.0
-    leads = [
-        scores["logp"].value - other.scores[task]["logp"].value
-        for task, scores in one.scores.items()
-        if "logp" in scores and "logp" in other.scores.get(task, {})
-    ]
-    return fmean([lead for lead in leads if not np.isnan(lead)] or [0.0])
-
-
-def _mean_ranks(entries: Sequence[Entry], shared: Mapping[str, Metric]) -> dict[Entry, float]:
-    """Average each model's ranks in the tasks' headline metrics."""
-    ranks = []
-    for task, metric in shared.items():
-        # Rounded, since equal shares can differ in the last digit by the order of summing.
-        values = np.array([e.scores[task][metric.name].value for e in entries]).round(12)
-        ranks.append(midranks(-values if metric.higher_is_better else values))
-    return dict(zip(entries, np.mean(ranks, axis=0).tolist(), strict=True))
-
-
-def _rank_by_mean_rank(means: dict[Entry, float], shared: Mapping[str, Metric]) -> dict[Entry, int]:
-    """Rank where no task has a skill. Two models differ if any of their headline metrics does."""
-
-    def differ(one: Entry, other: Entry) -> bool:
-        p_values = [
-            paired_difference(metric.reducer, one.tables[task], other.tables[task]).p
-            for task, metric in shared.items()
-        ]
-        return any(p <= ALPHA for p in holm(p_values))
-
-    return _ranks(sorted(means, key=lambda entry: (means[entry], entry.name)), differ)
-
-
-def _ranks(in_order: Sequence[Entry], beats: Callable[[Entry, Entry], bool]) -> dict[Entry, int]:
-    """Let a model share the rank of the group above it, unless a member of that group beats it."""
-    ranks: dict[Entry, int] = {}
-    tied: list[Entry] = []
-    for entry in in_order:
-        if any(beats(other, entry) for other in tied):
-            tied = []
-        ranks[entry] = len(ranks) - len(tied) + 1
-        tied.append(entry)
-    return ranks
-
-
-def _leaders(entries: Sequence[Entry], weights: TaskWeights) -> list[Entry]:
-    """Return the best in some tasks and those that it does not beat, or none if it is at chance."""
-    best, *others = sorted(entries, key=lambda e: -mean_skill(weights, e.skills).value)
-    if not shows_skill(weights, best.skills):
-        return []
-    return [best, *(e for e in others if paired_p(weights, best.skills, e.skills) > ALPHA)]

@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterator
 
 from lm_eval_kprobe.data.rows import as_csv
+from lm_eval_kprobe.results.report.board import Board, BoardRow, Leaderboard, ReferenceRow
 from lm_eval_kprobe.results.report.entries import Score
-from lm_eval_kprobe.results.report.leaderboard import Board, BoardRow, Leaderboard
-from lm_eval_kprobe.results.text import Block, Grid, markdown, number
+from lm_eval_kprobe.results.report.findings import gap_sentences, placement, strengths
+from lm_eval_kprobe.results.text import Block, Grid, markdown, number, printable
 
 # Scripts count on these columns of the CSV, so they are there whatever the suite.
 _FIXED_FAMILY_COLUMNS = ("facts", "commonsense", "robustness", "editing")
@@ -48,45 +49,82 @@ def _score_cells(
 
 
 def leaderboard_markdown(leaderboard: Leaderboard) -> str:
-    """Write two tables for each board, its ranks and its tasks, and then the notes."""
+    """Write each board's tables and findings, then the notes, and how it all was measured."""
     blocks: list[Block] = []
     for board in leaderboard.boards:
         blocks += [f"{board.title}:", _ranks_table(board), _task_table(board, leaderboard)]
+        blocks += _findings(board)
+    blocks += [f"{task}: {how}" for task, how in leaderboard.grading.items()]
     blocks.append(
-        "Skill is 0 for guessing and 1 for perfect. In parentheses: 95% intervals. Models with one "
-        "rank cannot be told apart."
+        "Skill is 0 for guessing and 1 for perfect. In parentheses: 95% intervals. Models share a "
+        "rank if their overall scores have no clear gap."
     )
-    return markdown([*blocks, *leaderboard.notes]) + "\n"
+    return f"{markdown([*blocks, *leaderboard.notes])}\n\n{how_measured(leaderboard)}\n"
+
+
+def how_measured(leaderboard: Leaderboard) -> str:
+    """Write, in Markdown, each run's settings and commands, and the licences of the data."""
+    parts = []
+    for run in leaderboard.runs:
+        settings = {"date": run.date, "backend": run.backend, "precision": run.dtype}
+        known = "".join(f", {name} {value}" for name, value in settings.items() if value)
+        said = f"{run.model}: {run.items:,} items, lm-eval-kprobe {run.version}{known}. {run.note}"
+        parts.append(markdown([said.strip()]))
+        # An indented block is code whatever it holds, where a fence could be closed by it.
+        parts += [f"    {printable(command)}" for command in run.commands]
+    if rows := [[x.data, x.credit, x.licence, x.commercial_use] for x in leaderboard.licences]:
+        parts.append(markdown([Grid(["data", "by", "licence", "commercial use"], rows)]))
+    return "\n\n".join(parts)
 
 
 def _ranks_table(board: Board) -> Grid:
-    rows = [
-        [
-            str(row.rank),
-            row.model,
-            _with_interval(row.overall) if row.overall else f"{row.mean_rank:.2f}",
-            *(_with_interval(row.families.get(family)) for family in board.leaders),
-        ]
-        for row in board.rows
-    ]
-    return Grid(["rank", "model", board.ranked_by.replace("_", " "), *board.leaders], rows)
+    def cells(row: BoardRow | ReferenceRow) -> list[str]:
+        families = [with_interval(row.families.get(family)) for family in board.leaders]
+        if isinstance(row, ReferenceRow):
+            index = row.index if board.ranked_by == "index" else None
+            return ["reference", row.model, with_interval(index), *families]
+        overall = with_interval(row.overall) if row.overall else f"{row.mean_rank:.2f}"
+        return [str(row.rank), row.model, overall, *families]
+
+    headers = ["rank", "model", board.ranked_by.replace("_", " "), *board.leaders]
+    return Grid(headers, list(map(cells, board.among_references)))
 
 
 def _task_table(board: Board, whole: Leaderboard) -> Grid:
-    headlines = whole.headlines
     rows = [
-        [f"{task} ({headlines[task]})", *(_with_chance(row.scores.get(task)) for row in board.rows)]
+        [f"{task} ({whole.headlines[task]})", *(_task_cell(row, task) for row in board.listed)]
         for task in board.tasks
     ]
-    return Grid(["task", *(row.model for row in board.rows)], rows)
+    return Grid(["task", *(row.model for row in board.listed)], rows)
 
 
-def _with_interval(score: Score | None) -> str:
+def _task_cell(row: BoardRow, task: str) -> str:
+    """Write a headline metric with its chance, and the verdicts of the replies if it has them."""
+    score = row.scores.get(task)
+    parts = [with_interval(score)]
+    if score and not math.isnan(score.chance):
+        parts.append(f"chance {score.chance:.3f}")
+    parts += [f"{name} {number(s.value)}" for name, s in row.verdicts.get(task, {}).items()]
+    return ". ".join([", ".join(parts), *filter(None, [row.form.get(task)])])
+
+
+def _findings(board: Board) -> Iterator[Block]:
+    for row in board.listed:
+        if placed := placement(board, row):
+            yield " ".join([f"{row.model}:", placed, *strengths(board, row)])
+    for gap in board.gaps:
+        yield " ".join(gap_sentences(gap))
+    for task in board.published:
+        rows = [
+            [name, f"{value:.3f}", "measured here" if own else "published"]
+            for name, value, own in board.among_published(task)
+        ]
+        yield f"{task}, beside the values that its data's authors published for all of its items:"
+        yield Grid(["model", "value", "origin"], rows)
+
+
+def with_interval(score: Score | None) -> str:
+    """Write a score as "0.250 (0.195 to 0.314)"."""
     if score is None or math.isnan(score.value):
         return "n/a"
     return f"{score.value:.3f} ({number(score.low)} to {number(score.high)})"
-
-
-def _with_chance(score: Score | None) -> str:
-    chance = f", chance {score.chance:.3f}" if score and not math.isnan(score.chance) else ""
-    return _with_interval(score) + chance

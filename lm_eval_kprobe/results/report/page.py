@@ -9,12 +9,11 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from lm_eval_kprobe.common import shipped_folder
 from lm_eval_kprobe.results import names
-from lm_eval_kprobe.results.report import panels
+from lm_eval_kprobe.results.report import findings, panels
 from lm_eval_kprobe.results.report.curves import Trainings
 from lm_eval_kprobe.results.report.entries import read_report_data
 from lm_eval_kprobe.results.report.leaderboard import rank_models
 from lm_eval_kprobe.results.report.mistakes import COMPACT_JSON, Mistakes
-from lm_eval_kprobe.results.report.provenance import data_sources, provenance
 from lm_eval_kprobe.results.store import Run
 from lm_eval_kprobe.results.text import number
 
@@ -33,7 +32,7 @@ def report_page(
     data = read_report_data(runs, patterns, [mistakes.add, trainings.add, difficulty.add], labels)
     leaderboard = rank_models(data)
     # Every part of the page lists the models in the leaderboard's order.
-    order = [(b.kind, b.chat, row.model) for b in leaderboard.boards for row in b.rows]
+    order = [(b.kind, b.chat, row.model) for b in leaderboard.boards for row in b.listed]
     entries = sorted(data.entries, key=lambda e: order.index((*e.board_key, e.name)))
     models = list(dict.fromkeys(entry.name for entry in entries))
     cards, wrong = panels.task_cards(data, entries), mistakes.rows(models)
@@ -42,8 +41,12 @@ def report_page(
     def by_task(build: Callable[[panels.Card], object]) -> dict[str, object]:
         return {task: panel for task, card in cards.items() if (panel := build(card))}
 
-    template = _jinja_environment().get_template("page.html")
-    return template.render(
+    environment = _jinja_environment()
+    environment.globals |= {
+        "labels": set((labels or {}).values()),
+        "gap_sentences": partial(findings.gap_sentences, title_of=lambda t: cards[t].about.title),
+    }
+    return environment.get_template("page.html").render(
         title=title,
         version=version("lm-eval-kprobe"),
         leaderboard=leaderboard,
@@ -60,8 +63,7 @@ def report_page(
         mistakes={task: wrong[task] for task in cards if task in wrong},
         all_mistakes=len(mistakes),
         relation_names={g: names.relation_name(g) for own in data.examples.values() for g in own},
-        runs={entry: provenance(entry) for entry in entries},
-        sources=data_sources(entries),
+        runs=sorted(leaderboard.runs, key=lambda run: models.index(run.model)),
     )
 
 
@@ -88,6 +90,10 @@ def _jinja_environment() -> Environment:
         "about_family": names.about_family,
         "relation_name": names.relation_name,
     }
-    environment.globals["about_board"] = names.about_board
+    environment.globals |= {
+        "about_board": names.about_board,
+        "placement": findings.placement,
+        "strengths": findings.strengths,
+    }
     environment.tests["known"] = lambda value: value is not None and not math.isnan(value)
     return environment

@@ -4,12 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from more_itertools import map_reduce
 
 from lm_eval_kprobe.common import digest
 from lm_eval_kprobe.results.format import BATCH_OPTIONS, EditCount, Signature, editor_of
 from lm_eval_kprobe.results.names import About, about_task, example_of
-from lm_eval_kprobe.results.report.entries import Entry, ReportData, Score, score_of
+from lm_eval_kprobe.results.report.entries import Entry, ReportData, Score, best_example, score_of
+from lm_eval_kprobe.results.report.ranking import leaders
 from lm_eval_kprobe.stats.metrics import Metric, Outcome
 from lm_eval_kprobe.stats.suite import Suite, task_of_member
 
@@ -31,14 +33,18 @@ class Card:
     task: str
     about: About
     headline: Metric | None
+    skill_basis: Metric | None
+    """The metric that `skill` is computed from. It is the headline in most tasks."""
     metrics: list[Metric]
     """All that any run has."""
     tested: int
     entries: list[Entry]
     warnings: list[tuple[str, str]]
     """Each with the name of its model."""
-    best: Entry | None
-    """The one with the most skill on the first board, whose result is put into words."""
+    rivals: list[Entry]
+    """The entries of the first board that have a skill in this task."""
+    leaders: list[Entry]
+    """The best of the rivals and those that it does not beat. Empty if all may be guessing."""
 
 
 def task_cards(data: ReportData, entries: Sequence[Entry]) -> dict[str, Card]:
@@ -58,18 +64,20 @@ def by_family(cards: dict[str, Card], suite: Suite | None) -> dict[str, list[Car
 
 def _card(data: ReportData, task: str, entries: list[Entry]) -> Card:
     record = entries[0].records[task]
-    item = min(data.examples[task].values(), key=lambda outcome: len(outcome.question))
+    item = best_example(data.examples[task].values())
     metrics = {metric.name: metric for e in entries for metric in e.records[task].metrics}
     rivals = [e for e in entries if e.board_key == entries[0].board_key and task in e.skills]
     return Card(
         task,
         about_task(task, record, item),
         data.headlines.get(task),
+        next((metric.skill_of for metric in metrics.values() if metric.skill_of), None),
         list(metrics.values()),
-        record.tested,
+        data.items[task],
         entries,
         warnings=[(e.name, warning) for e in entries for warning in e.warnings.get(task, ())],
-        best=max(rivals, key=lambda entry: entry.skills[task].estimate.value, default=None),
+        rivals=rivals,
+        leaders=leaders(rivals, {task: 1.0}) if rivals else [],
     )
 
 
@@ -178,12 +186,14 @@ class HeatRow:
     relation: str
     example: str
     items: int
-    values: list[float | None]
+    values: list[float]
 
 
 @dataclass(frozen=True)
 class HeatMap:
     metric: Metric
+    group: str
+    """What a row is, such as "Relation"."""
     models: list[str]
     rows: list[HeatRow]
 
@@ -203,19 +213,20 @@ def heat_map(data: ReportData, card: Card) -> HeatMap | None:
     task, metric = card.task, card.headline
     if not metric or not card.about.group:
         return None
-    records = {entry.name: entry.records[task] for entry in card.entries}
+    scores = {entry.name: entry.groups[task] for entry in card.entries}
     rows = [
         HeatRow(
             relation,
-            example_of(data.examples[task][relation]),
-            items=int(summary["items"] or 0),
-            values=[record.groups[relation].get(metric.name) for record in records.values()],
+            example_of(example),
+            items=max(own[relation].items for own in scores.values()),
+            values=[own[relation].value for own in scores.values()],
         )
-        for relation, summary in next(iter(records.values())).groups.items()
+        for relation, example in data.examples[task].items()
+        if relation
     ]
     # The best known relations first.
-    rows.sort(key=lambda row: -sum(value or 0 for value in row.values))
-    return HeatMap(metric, list(records), rows) if rows else None
+    rows.sort(key=lambda row: -np.nansum(row.values))
+    return HeatMap(metric, card.about.group, list(scores), rows) if rows else None
 
 
 def ensemble_steps(card: Card) -> dict[str, dict[str, Score]]:

@@ -8,103 +8,171 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
-from more_itertools import map_reduce
+from more_itertools import map_reduce, unique_everseen
 
-from lm_eval_kprobe.data.sources import Source, sources
+from lm_eval_kprobe.data.sources import sources
+from lm_eval_kprobe.models.source import without_secrets
 from lm_eval_kprobe.results.format import TaskRecord
 from lm_eval_kprobe.results.names import task_of
 from lm_eval_kprobe.results.report.entries import Entry
+from lm_eval_kprobe.stats.suite import shipped_suites
 
-# The page is for publishing, and the harness records a server's address and key with the rest.
-_PRIVATE = re.compile(r"key|auth|secret|passw|header|url|^((hf|api|access)_)?token$", re.IGNORECASE)
+_ABSOLUTE_PATH = re.compile(r"(~|[A-Za-z]:)?[/\\]\S+")
+_ARGUMENT = re.compile(r"(\w+)=([^,]*)")
+_OUTPUT_FLAGS = ("--output_path", "runs", "--log_samples")
+_SHIPPED_PREFIXES = ("kprobe_", "kprobex_")
 
 
 @dataclass(frozen=True)
 class Provenance:
     """How a run was made. A field that the run did not record is empty."""
 
+    model: str
+    parameters: int | None
     date: str
     version: str
     backend: str
     dtype: str
     items: int
+    partial: bool
     commands: list[str]
+    """They give the run's scores again."""
+    note: str
+    """What the commands need, or why there are none."""
+
+
+@dataclass(frozen=True)
+class Licence:
+    """The terms of some data that the runs were tested on."""
+
+    data: str
+    credit: str
+    licence: str
+    commercial: bool | None
+    """Whether the stated licence allows commercial use. None if no licence is known."""
+
+    @property
+    def commercial_use(self) -> str:
+        return {True: "allowed", False: "not allowed", None: "unknown"}[self.commercial]
 
 
 def provenance(entry: Entry) -> Provenance:
     """Describe how an entry was measured, with the commands that repeat it."""
-    records = entry.records.values()
+    records, source = entry.records.values(), entry.model.source
     settings = [record.model.settings for record in records]
-    alike = map_reduce(
-        entry.records,
-        lambda task: json.dumps(
-            [_limit_and_options(entry, task), task.removeprefix(task_of(task))], sort_keys=True
-        ),
-    )
+    backend = entry.run.launch.model or (source and source.backend)
+    commands, note = _commands(entry)
     return Provenance(
+        model=entry.name,
+        parameters=entry.parameters,
         date=entry.run.date or "",
         version=_distinct(record.kprobe_version for record in records),
-        backend=entry.run.launch.model or _distinct(s.get("backend", "") for s in settings),
+        backend=backend or _distinct(s.get("backend", "") for s in settings),
         dtype=_distinct(s.get("dtype", "") for s in settings),
         items=sum(record.tested for record in records),
-        commands=[_command(entry, tasks) for tasks in alike.values()],
+        partial=entry.is_partial,
+        commands=commands,
+        note=note,
     )
 
 
-def data_sources(entries: Sequence[Entry]) -> list[Source]:
-    """Return the published data that any of the runs used."""
-    used = {name for e in entries for r in e.records.values() for name in r.signature.inputs}
-    return [source for name, source in sources().items() if name in used]
+def licences(entries: Sequence[Entry]) -> list[Licence]:
+    """List the published data that any of the runs used, and then the user's own files."""
+    records = [record for entry in entries for record in entry.records.values()]
+    used = {name for record in records for name in record.signature.inputs}
+    files = (PurePath(path).name for record in records for path in record.own_files.values())
+    published = [source for name, source in sources().items() if name in used]
+    return [
+        *(Licence(s.content, s.credit, s.licence, s.commercial) for s in published),
+        *(Licence(name, "Your own file", "not recorded", None) for name in unique_everseen(files)),
+    ]
 
 
 def _distinct(values: Iterable[str]) -> str:
     return ", ".join(sorted(set(values) - {""}))
 
 
-def _limit_and_options(entry: Entry, task: str) -> tuple[float | None, dict[str, Any] | None]:
-    record = entry.records[task]
-    return entry.run.launch.limit or record.limit, record.run_options
+def _commands(entry: Entry) -> tuple[list[str], str]:
+    """Return a command for each set of tasks that ran alike, and a note on using them."""
+    records, launch = entry.records, entry.run.launch
+    if not (model := _model_flags(entry)):
+        return [], (
+            "No command repeats this run: its model was an object in Python, such as a checkpoint "
+            "during training, or the run does not record how the model was loaded."
+        )
+    if any(r.partial and not (launch.limit or r.limit) for r in records.values()):
+        return [], "No command repeats this run: its items were chosen one by one. See its samples."
+
+    def settings(task: str) -> str:
+        limit, variant = launch.limit or records[task].limit, task.removeprefix(task_of(task))
+        return json.dumps([limit, variant, records[task].run_options], sort_keys=True)
+
+    commands = [
+        shlex.join(["lm_eval", *model, *_task_flags(entry, tasks), *_OUTPUT_FLAGS])
+        for tasks in map_reduce(records, settings).values()
+    ]
+    notes = []
+    if any(r.own_files for r in records.values()) or any("--include_path" in c for c in commands):
+        notes.append("Run it in the folder that holds your own data and task files.")
+    if any(re.search(r'[="]\.\.\.', command) for command in commands):
+        notes.append('Each "..." stands for a key or an address, which you must fill in.')
+    return commands, " ".join(notes)
 
 
-def _command(entry: Entry, tasks: Sequence[str]) -> str:
-    """Write the `lm_eval` command that runs these tasks again, with nothing private in it."""
-    launch, (limit, options) = entry.run.launch, _limit_and_options(entry, tasks[0])
-    records = {task: entry.records[task] for task in tasks}
-    backend, arguments = launch.model, launch.model_args
-    if not backend or not arguments:  # The model was an object in Python.
-        dtype = entry.model.settings.get("dtype", "auto")
-        backend, arguments = "kprobe", {"pretrained": entry.model.name, "dtype": dtype}
-    words = ["lm_eval", "--model", backend, "--model_args", _model_args(arguments)]
-    whole = [r.suite for r in records.values() if r.suite and set(r.suite.tasks) == set(tasks)]
-    words += ["--tasks", whole[0].name if whole else ",".join(map(task_of, tasks))]
-    if limit:
-        words += ["--limit", f"{limit:.10g}"]
+def _model_flags(entry: Entry) -> list[str]:
+    """Return the flags that load the model again, without secrets. Empty if they are not known."""
+    backend, given = entry.run.launch.model, entry.run.launch.model_args
+    if source := entry.model.source:
+        backend, given = source.backend, source.arguments
+    if not backend or not given:
+        return []
+    if isinstance(given, str):
+        given = dict(pair.partition("=")[::2] for pair in given.split(","))
+    shown = without_secrets(given)
+    pairs = ",".join(f"{key}={value}" for key, value in shown.items())
+    needs_json = any(isinstance(v, dict | list) or "," in str(v) for v in shown.values())
+    return ["--model", backend, "--model_args", json.dumps(shown) if needs_json else pairs]
+
+
+def _task_flags(entry: Entry, tasks: Sequence[str]) -> list[str]:
+    """Return the flags that choose these tasks, with their limit and options."""
+    records = {task_of(task): entry.records[task] for task in tasks}
+    first = entry.records[tasks[0]]
+    suite = first.suite
+    names = [suite.name] if suite and set(suite.tasks) == records.keys() else list(records)
+    flags = ["--tasks", ",".join(names)]
+    shipped = [known.name for known in shipped_suites()]
+    if not all(name in shipped or name.startswith(_SHIPPED_PREFIXES) for name in names):
+        flags += ["--include_path", "."]
+    if limit := entry.run.launch.limit or first.limit:
+        flags += ["--limit", f"{limit:.10g}"]
+    options = first.run_options
     if options is None:
-        options = {task_of(task): r.signature.options | r.own_files for task, r in records.items()}
-    if options:
-        words += ["--metadata", json.dumps({"kprobe": _without_folders(options, records.values())})]
-    command = shlex.join([*words, "--output_path", "runs", "--log_samples"])
-    is_chosen = not limit and any(record.partial for record in records.values())
-    return f"{command}  # on some of the items: see the samples" if is_chosen else command
+        options = {task: r.signature.options | r.own_files for task, r in records.items()}
+    if options := _publishable(options, records, entry.run.tasks):
+        flags += ["--metadata", json.dumps({"kprobe": without_secrets(options)})]
+    return flags
 
 
-def _model_args(arguments: dict[str, Any] | str) -> str:
-    """Write the value of --model_args, with keys and addresses hidden."""
-    if isinstance(arguments, str):
-        arguments = dict(pair.partition("=")[::2] for pair in arguments.split(","))
-    shown = {key: "..." if _PRIVATE.search(key) else value for key, value in arguments.items()}
-    if any(isinstance(value, dict | list) or "," in str(value) for value in shown.values()):
-        return json.dumps(shown)
-    return ",".join(f"{key}={value}" for key, value in shown.items())
+def _publishable(
+    options: dict[str, Any], shown: dict[str, TaskRecord], whole_run: dict[str, TaskRecord]
+) -> dict[str, Any]:
+    """Drop the options of the run's other tasks, the folders of files, and keys in strings."""
 
+    def names_in(records: dict[str, TaskRecord]) -> set[str]:
+        options = (name for r in records.values() for name in (*r.signature.options, *r.own_files))
+        return {*map(task_of, records), *options}
 
-def _without_folders(options: dict[str, Any], records: Iterable[TaskRecord]) -> dict[str, Any]:
-    """Cut the paths of the user's files, among the options, down to their names."""
-    file_options = {option for record in records for option in record.own_files}
-
-    def shown(name: str, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: shown(key, inner) for key, inner in value.items()}
-        return PurePath(value).name if value and name in file_options else value
-
-    return {name: shown(name, value) for name, value in options.items()}
+    foreign = names_in(whole_run) - names_in(shown)
+    file_options = {option for record in whole_run.values() for option in record.own_files}
+    kept = {}
+    for name, value in options.items():
+        if isinstance(value, str) and (name in file_options or _ABSOLUTE_PATH.fullmatch(value)):
+            value = PurePath(value).name
+        elif isinstance(value, str):  # A helper model is written as BACKEND:NAME=VALUE,...
+            value = _ARGUMENT.sub(lambda m: f"{m[1]}={without_secrets({m[1]: m[2]})[m[1]]}", value)
+        elif isinstance(value, dict) and name not in names_in(shown) - shown.keys():
+            value = _publishable(value, shown, whole_run)  # the options of a task or a tag
+        if name not in foreign and value != {}:
+            kept[name] = value
+    return kept

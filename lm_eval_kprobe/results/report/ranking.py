@@ -1,0 +1,154 @@
+"""Decides which models are really ahead of which: ranks, gaps and leaders."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from statistics import fmean
+
+import numpy as np
+
+from lm_eval_kprobe.results.compare.evidence import LOGP, LOGP_TOLERANCE, share_a_tokenizer
+from lm_eval_kprobe.results.report.entries import Entry
+from lm_eval_kprobe.stats.metrics import Metric
+from lm_eval_kprobe.stats.paired import midranks, paired_difference
+from lm_eval_kprobe.stats.significance import ALPHA, holm
+from lm_eval_kprobe.stats.suite import TaskWeights, mean_skill, paired_p, shows_skill
+
+_FAR_LESS_LIKELY = 2.0
+"""In nats per token. An untrained model is 5 to 10 below a trained one."""
+
+
+@dataclass(frozen=True)
+class TaskGap:
+    """A significant difference between two models in one task."""
+
+    task: str
+    metric: str
+    better: str
+    """The name of the better model."""
+    by: float
+
+
+@dataclass(frozen=True)
+class Gap:
+    """How two models that are neighbours on a board differ. The fields are those of the JSON."""
+
+    ahead: str
+    behind: str
+    is_real: bool
+    """Whether the first is significantly ahead, by the test that gives the ranks."""
+    tasks: list[TaskGap]
+
+
+class _Standing(IntEnum):
+    ABOVE_CHANCE = 0
+    AT_CHANCE = 1
+    BROKEN = 2
+
+
+class Ranking:
+    """Orders the entries of one board by mean skill or, without `weights`, by mean rank."""
+
+    def __init__(
+        self, entries: Sequence[Entry], headlines: Mapping[str, Metric], weights: TaskWeights
+    ) -> None:
+        self._headlines, self._weights = headlines, weights
+        self.mean_ranks = _mean_ranks(entries, headlines)
+        if weights:
+            self._skills = {e: mean_skill(weights, e.skills).value for e in entries}
+            self._standings = {e: _standing(e, entries, weights) for e in entries}
+            order = sorted(entries, key=lambda e: (self._standings[e], -self._skills[e], e.name))
+        else:
+            order = sorted(entries, key=lambda e: (self.mean_ranks[e], e.name))
+        self._in_order = order
+
+    def ranks(self) -> dict[Entry, int]:
+        """Let a model share the rank of the group above it, unless one of that group beats it."""
+        ranks: dict[Entry, int] = {}
+        tied: list[Entry] = []
+        for entry in self._in_order:
+            if any(self._beats(other, entry) for other in tied):
+                tied = []
+            ranks[entry] = len(ranks) - len(tied) + 1
+            tied.append(entry)
+        return ranks
+
+    def gap(self, one: Entry, other: Entry) -> Gap:
+        """Say whether one of two models is really ahead, and in which tasks they differ."""
+        ahead, behind = sorted([one, other], key=self._in_order.index)
+        tasks = _task_gaps(ahead, behind, self._headlines)
+        return Gap(ahead.name, behind.name, self._beats(ahead, behind), tasks)
+
+    def _beats(self, ahead: Entry, behind: Entry) -> bool:
+        """Tell whether a model is significantly ahead. One that may be guessing never is."""
+        if not self._weights:
+            gaps = _task_gaps(ahead, behind, self._headlines)
+            return any(gap.metric == self._headlines[gap.task].name for gap in gaps)
+        if self._standings[behind] is _Standing.BROKEN:
+            return self._standings[ahead] is not _Standing.BROKEN
+        return (
+            self._standings[ahead] is _Standing.ABOVE_CHANCE
+            and self._skills[ahead] > self._skills[behind]
+            and paired_p(self._weights, ahead.skills, behind.skills) <= ALPHA
+        )
+
+
+def leaders(entries: Sequence[Entry], weights: TaskWeights) -> list[Entry]:
+    """Return the best in some tasks and those that it does not beat, or none if it is at chance."""
+    best, *others = sorted(entries, key=lambda e: -mean_skill(weights, e.skills).value)
+    if not shows_skill(weights, best.skills):
+        return []
+    return [best, *(e for e in others if paired_p(weights, best.skills, e.skills) > ALPHA)]
+
+
+def _task_gaps(one: Entry, other: Entry, headlines: Mapping[str, Metric]) -> list[TaskGap]:
+    """Test each task's headline and `logp` as `kprobe compare` does. Headlines come first."""
+    tests = [(task, metric, one.tables, other.tables) for task, metric in headlines.items()]
+    tests += [
+        (task, metric, one.logp_tables, other.logp_tables)
+        for task in headlines
+        for metric in one.records[task].metrics
+        if metric.name == LOGP
+        and task in other.logp_tables
+        and share_a_tokenizer(one.records[task], other.records[task])
+    ]
+    changes = [paired_difference(m.reducer, first[t], second[t]) for t, m, first, second in tests]
+    gaps = []
+    for (task, metric, *_), change, p in zip(
+        tests, changes, holm([change.p for change in changes]), strict=True
+    ):
+        if p <= ALPHA and abs(change.value) > (LOGP_TOLERANCE if metric.name == LOGP else 0):
+            better = other if (change.value > 0) == metric.higher_is_better else one
+            gaps.append(TaskGap(task, metric.name, better.name, abs(change.value)))
+    return sorted(gaps, key=lambda gap: (gap.metric == LOGP, -gap.by))
+
+
+def _standing(entry: Entry, rivals: Sequence[Entry], weights: TaskWeights) -> _Standing:
+    """Class a model as above chance, at chance, or broken: far below a rival in `logp`."""
+    if shows_skill(weights, entry.skills):
+        return _Standing.ABOVE_CHANCE
+    is_broken = any(_logp_lead(rival, entry) > _FAR_LESS_LIKELY for rival in rivals)
+    return _Standing.BROKEN if is_broken else _Standing.AT_CHANCE
+
+
+def _logp_lead(one: Entry, other: Entry) -> float:
+    """Return the mean lead in `logp`, which means nothing between different tokenizers."""
+    tokenizer = one.model.settings.get("tokenizer")
+    if not tokenizer or tokenizer != other.model.settings.get("tokenizer"):
+        return 0.0
+    leads = [
+        scores["logp"].value - other.scores[task]["logp"].value
+        for task, scores in one.scores.items()
+        if "logp" in scores and "logp" in other.scores.get(task, {})
+    ]
+    return fmean([lead for lead in leads if not np.isnan(lead)] or [0.0])
+
+
+def _mean_ranks(entries: Sequence[Entry], shared: Mapping[str, Metric]) -> dict[Entry, float]:
+    """Average each model's ranks in the tasks' headline metrics."""
+    ranks = []
+    for task, metric in shared.items():
+        # Rounded, since equal shares can differ in the last digit by the order of summing.
+        values = np.array([e.scores[task][metric.name].value for e in entries]).round(12)
+        ranks.append(midranks(-values if metric.higher_is_better else values))
+    return dict(zip(entries, np.mean(ranks, axis=0).tolist(), strict=True))
