@@ -28,6 +28,7 @@ class About:
 
 @cache
 def _names() -> Any:
+    """Read names.yaml, once."""
     return yaml.safe_load((shipped_folder("templates") / "report" / "names.yaml").read_bytes())
 
 
@@ -42,6 +43,7 @@ def about_family(family: str) -> About:
 
 
 def _as_title(name: str) -> str:
+    """Write a name such as "our_products" as "Our products"."""
     return (name[:1].upper() + name[1:]).replace("_", " ")
 
 

@@ -7,6 +7,7 @@ from pathlib import PurePath
 
 from more_itertools import map_reduce
 
+from lm_eval_kprobe.grading.form import form_warning
 from lm_eval_kprobe.results.format import EditCount, TaskRecord
 from lm_eval_kprobe.results.store import Run
 from lm_eval_kprobe.stats.intervals import is_above_chance, value_interval
@@ -17,7 +18,6 @@ _NEARLY_ALL = 0.8
 _FEWEST_ANSWERS = 8
 _FEWEST_IN_RELATION = 4
 _MORE_THAN_RIGHT = 0.15
-_MANY_UNREAD = 0.1
 
 
 def data_notes(run: Run, tasks: Sequence[str]) -> list[str]:
@@ -50,17 +50,6 @@ def cautions(record: TaskRecord, outcomes: Sequence[Outcome]) -> list[str]:
         if metric.skill_of:
             found += _skill_warnings(metric, metric.skill_of, outcomes)
     return found
-
-
-def form_warning(outcomes: Sequence[Outcome]) -> str | None:
-    """Warn if a score is low because many replies held no answer that could be graded."""
-    missing = sum(bool(outcome.counts.get("no_reply")) for outcome in outcomes)
-    if not missing or missing < _MANY_UNREAD * len(outcomes):
-        return None
-    return (
-        f"{missing:,} of {len(outcomes):,} items got a reply that was empty, failed or cut off, so "
-        "the score says more about the replies' form than about knowledge."
-    )
 
 
 def _same_answer_warnings(scored: Sequence[Outcome]) -> Iterator[str]:

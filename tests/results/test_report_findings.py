@@ -180,10 +180,11 @@ def test_equals_have_no_leader(tmp_path, right, said):
 def replies(folder, *, missing=0, **record):
     def reply(number, verdict):
         values = {name: float(name == verdict) for name in ("acc", "wrong", "declined")}
-        counts = {"no_reply": 1} if verdict == "missing" else {}
-        return Outcome(f"{number}", "Art", "Who?", "Ada", verdict, values, counts)
+        counts = {"no_reply": 1, "empty": 1} if verdict == "no_reply" else {}
+        details = {"verdicts": [verdict]}
+        return Outcome(f"{number}", "Art", "Who?", "Ada", verdict, values, counts, details)
 
-    verdicts = ["acc"] * 10 + ["wrong"] * 6 + ["declined"] * 4 + ["missing"] * missing
+    verdicts = ["acc"] * 10 + ["wrong"] * 6 + ["declined"] * 4 + ["no_reply"] * missing
     tasks = {"kprobex_simpleqa": [reply(*pair) for pair in enumerate(verdicts)]}
     return write_run(folder, tasks, kind="generative", metrics=VERDICTS, probe="simpleqa", **record)
 
@@ -202,7 +203,7 @@ def test_right_wrong_and_declined_stand_side_by_side_with_who_judged_them(tmp_pa
 
 def test_a_score_that_is_low_for_its_form_says_so_beside_it(tmp_path):
     folder = replies(tmp_path / "m", missing=20)
-    warning = "20 of 40 items got a reply that was empty, failed or cut off"
+    warning = "The score is partly a matter of form: 20 of 40 replies are missing"
     assert f"m{warning}" in words(folder)
     assert f"declined 0.100. {warning}" in kprobe("report", folder, "--format", "markdown").out
 

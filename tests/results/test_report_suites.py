@@ -61,3 +61,12 @@ def test_two_definitions_of_one_suite_are_scored_by_one_and_noted(tmp_path):
         [0.55] * 2
     )
     assert found["notes"][0].startswith("b was run with another definition of the suite ours.")
+
+
+def test_the_command_names_the_file_of_a_user_s_suite(tmp_path):
+    source = {"backend": "hf", "arguments": {"pretrained": "m"}}
+    tasks = {"t": facts(9, 10), "u": facts(9, 10)}
+    folder = write_run(tmp_path, tasks, metrics=METRICS, suite=suite(), source=source)
+    (found,) = kprobe("report", folder, "--format", "json").json["runs"]
+    assert "--tasks ours.yaml --output_path" in found["commands"][0]
+    assert "in the folder that holds your own" in found["note"]

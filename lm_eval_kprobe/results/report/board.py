@@ -97,6 +97,7 @@ class Board:
 
     @property
     def tasks(self) -> list[str]:
+        """The tasks that any of the models has a headline metric in."""
         return sorted({task for row in self.rows for task in row.scores})
 
     @property

@@ -17,6 +17,8 @@ _TICKS = 4
 
 @dataclass(frozen=True)
 class Point:
+    """One checkpoint's score, with its items' values for paired tests."""
+
     step: int
     score: Score
     table: Table
@@ -32,6 +34,8 @@ class Loss:
 
 @dataclass(frozen=True)
 class Curve:
+    """One metric of one task, over the steps of a training."""
+
     task: str
     metric: Metric
     points: list[Point]
@@ -57,6 +61,7 @@ class Trainings:
         self._metrics: dict[tuple[str, str], Metric] = {}
 
     def add(self, entry: Entry, task: str, lead: Metric, outcomes: Sequence[Outcome]) -> None:
+        """Add the points of the headline metric and of `logp`, if the entry is a checkpoint."""
         record = entry.records[task]
         if (place := entry.training) is None:
             return

@@ -11,11 +11,12 @@ from typing import NamedTuple
 from more_itertools import first_true, map_reduce, unique_everseen
 
 from lm_eval_kprobe.common import KprobeError, suggestion
+from lm_eval_kprobe.grading.form import form_warning
 from lm_eval_kprobe.results.compare.evidence import LOGP
 from lm_eval_kprobe.results.format import EditCount, ModelRecord, TaskRecord, TrainingStep
 from lm_eval_kprobe.results.matching import matching_tasks, require_equal_signatures
 from lm_eval_kprobe.results.names import is_fit_to_print, task_of
-from lm_eval_kprobe.results.notes import cautions, form_warning
+from lm_eval_kprobe.results.notes import cautions
 from lm_eval_kprobe.results.reference import reference_models
 from lm_eval_kprobe.results.report.variants import with_variants
 from lm_eval_kprobe.results.store import Run
@@ -48,6 +49,7 @@ class BoardKey(NamedTuple):
 
     @classmethod
     def of(cls, record: TaskRecord) -> "BoardKey":
+        """Return the board that a task's record belongs on."""
         kind = record.model.kind
         return cls(kind, kind != "generative" and bool(record.signature.options.get("chat")))
 
@@ -78,6 +80,7 @@ class Entry:
 
     @property
     def parameters(self) -> int | None:
+        """The model's number of parameters, or None if the run does not record it."""
         count = self.model.parameters or self.run.launch.model_num_parameters
         return count if count and count > 0 else None  # The harness has -1 for unknown.
 
@@ -91,6 +94,7 @@ class Entry:
 
     @property
     def is_partial(self) -> bool:
+        """Whether any task was tested on only some of its items."""
         return any(record.partial for record in self.records.values())
 
 

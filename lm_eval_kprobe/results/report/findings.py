@@ -73,4 +73,5 @@ def _clear_sign(one: Score, other: Score) -> int:
 
 
 def _families(names: Sequence[str]) -> str:
+    """Join the families' titles with "and", for use in a sentence."""
     return " and ".join(about_family(name).title for name in names)

@@ -46,6 +46,7 @@ def rank_models(data: ReportData) -> Leaderboard:
 
 
 def _board(board_key: BoardKey, entries: Sequence[Entry], data: ReportData) -> Board:
+    """Rank one board's entries: by the index if all have it, or else by their shared tasks."""
     shared = _shared_tasks(board_key, entries, data.headlines)
     skilled = [task for task in shared if all(task in entry.skills for entry in entries)]
     weights = evenly(skilled) if skilled else {}
@@ -167,6 +168,7 @@ def _mean_score(entry: Entry, weights: TaskWeights) -> Score | None:
 
 
 def _skill_score(mean: Estimate) -> Score:
+    """Give a mean skill its interval, and the chance level 0."""
     return Score(SKILL, mean.value, *mean_interval(mean), mean.items, chance=0.0)
 
 
@@ -207,8 +209,8 @@ def _notes(data: ReportData, boards: Sequence[Board]) -> Iterator[str]:
             scored = entry.scores[task][data.headlines[task].name].items
             if scored < (tested := data.items[task]):
                 yield f"{entry.name} was scored on {scored:,} of {tested:,} items of {task}."
-            if task in entry.skills and (dealt := entry.skills[task].estimate.items) < scored:
+            if task in entry.skills and (counted := entry.skills[task].estimate.items) < scored:
                 yield (
-                    f"In {task}, chance and skill count {dealt:,} of {scored:,} items. Each of the "
-                    "others is alone in its relation."
+                    f"In {task}, chance and skill count {counted:,} of {scored:,} items. Each of "
+                    "the others is alone in its relation."
                 )

@@ -43,6 +43,7 @@ def _csv_cells(whole: Leaderboard, board: Board, row: BoardRow) -> Iterator[tupl
 def _score_cells(
     name: str, score: Score | None, parts: tuple[str, ...] = ("value", "low", "high")
 ) -> Iterator[tuple[str, float | None]]:
+    """Yield the CSV columns NAME.PART of a score. They are empty where it is undefined."""
     for part in parts:
         value: float = getattr(score, part) if score else math.nan
         yield f"{name}.{part}", None if math.isnan(value) else round(value, 6)
@@ -78,6 +79,8 @@ def how_measured(leaderboard: Leaderboard) -> str:
 
 
 def _ranks_table(board: Board) -> Grid:
+    """Tabulate the overall score and the families, with the reference models in between."""
+
     def cells(row: BoardRow | ReferenceRow) -> list[str]:
         families = [with_interval(row.families.get(family)) for family in board.leaders]
         if isinstance(row, ReferenceRow):
@@ -91,6 +94,7 @@ def _ranks_table(board: Board) -> Grid:
 
 
 def _task_table(board: Board, whole: Leaderboard) -> Grid:
+    """Tabulate the headline metrics, with a row for each task and a column for each model."""
     rows = [
         [f"{task} ({whole.headlines[task]})", *(_task_cell(row, task) for row in board.listed)]
         for task in board.tasks
@@ -109,6 +113,7 @@ def _task_cell(row: BoardRow, task: str) -> str:
 
 
 def _findings(board: Board) -> Iterator[Block]:
+    """Yield the sentences on reference models and gaps, and the tables of published values."""
     for row in board.listed:
         if placed := placement(board, row):
             yield " ".join([f"{row.model}:", placed, *strengths(board, row)])

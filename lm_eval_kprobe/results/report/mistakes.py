@@ -28,6 +28,8 @@ class _Error(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class _Missed:
+    """An item that at least one model got wrong."""
+
     id: str
     group: str
     question: str
@@ -40,6 +42,7 @@ class _Missed:
         return is_fit_to_print(self.question, self.gold, *(error.answer for error in self.errors))
 
     def as_row(self, numbers: Mapping[str, int]) -> list[object]:
+        """Return the item as the page's script reads it, with models given by number."""
         errors = [[*error, [numbers[m] for m in models]] for error, models in self.errors.items()]
         return [self.group, self.question, self.gold, errors]
 
@@ -55,6 +58,7 @@ class Mistakes:
         return sum(map(len, self._missed.values()))
 
     def add(self, entry: Entry, task: str, metric: Metric, outcomes: Sequence[Outcome]) -> None:
+        """Record one model's errors in one task."""
         missed = self._missed[task]
         for o in outcomes:
             for error in _errors(metric, o) if applies_to(metric, o) else ():

@@ -53,6 +53,7 @@ def _results(leaderboard: Leaderboard, row: BoardRow) -> Iterator[tuple[str, str
 
 
 def _as_metadata(test: str, name: str, score: Score) -> dict[str, object]:
+    """Write one score as an entry of the Hub's `model-index`."""
     return {
         "task": {"type": "knowledge-probing", "name": "Knowledge probing"},
         "dataset": {"type": test, "name": test},

@@ -74,6 +74,7 @@ def _magnitude(count: float) -> str:
 
 
 def _jinja_environment() -> Environment:
+    """Set up the page's templates, with escaping, filters and helper functions."""
     environment = Environment(
         loader=FileSystemLoader(shipped_folder("templates") / "report"),
         autoescape=True,

@@ -63,6 +63,7 @@ def by_family(cards: dict[str, Card], suite: Suite | None) -> dict[str, list[Car
 
 
 def _card(data: ReportData, task: str, entries: list[Entry]) -> Card:
+    """Describe a task, and find who leads in it on the first board."""
     record = entries[0].records[task]
     item = best_example(data.examples[task].values())
     metrics = {metric.name: metric for e in entries for metric in e.records[task].metrics}
@@ -92,6 +93,8 @@ class Line:
 
 @dataclass(frozen=True)
 class Chart:
+    """Lines of scores over one x axis."""
+
     places: dict[str, float]
     """Where each label lies on the x axis, from 0 to 1."""
     lines: list[Line]
@@ -165,6 +168,7 @@ class Difficulty:
         self._lines: dict[str, list[Line]] = {}
 
     def add(self, entry: Entry, task: str, lead: Metric, outcomes: Sequence[Outcome]) -> None:
+        """Add one model's lines. A task without difficulty ratings is skipped."""
         if "em_hard" not in entry.scores[task]:
             return
         # Questions with and without an answer have opposite trends.
@@ -175,6 +179,7 @@ class Difficulty:
             self._lines.setdefault(task, []).append(Line(metric.label, entry.name, scores))
 
     def chart(self, card: Card) -> Chart | None:
+        """Return the task's chart, or None if it has no lines."""
         lines = self._lines.get(card.task, [])
         bins = sorted({name for line in lines for name in line.points})
         places = {name: (n + 0.5) / len(bins) for n, name in enumerate(bins)}
@@ -183,6 +188,8 @@ class Difficulty:
 
 @dataclass(frozen=True)
 class HeatRow:
+    """One relation, with each model's score in it."""
+
     relation: str
     example: str
     items: int
@@ -191,6 +198,8 @@ class HeatRow:
 
 @dataclass(frozen=True)
 class HeatMap:
+    """A task's headline metric, by relation and model."""
+
     metric: Metric
     group: str
     """What a row is, such as "Relation"."""
@@ -200,6 +209,8 @@ class HeatMap:
 
 @dataclass(frozen=True)
 class BestPrompt:
+    """The prompt that did best on a relation's training facts, of `prompts` that were tried."""
+
     relation: str
     model: str
     prompt: str

@@ -89,6 +89,7 @@ def licences(entries: Sequence[Entry]) -> list[Licence]:
 
 
 def _distinct(values: Iterable[str]) -> str:
+    """Join the different values with commas, without the empty one."""
     return ", ".join(sorted(set(values) - {""}))
 
 
@@ -112,9 +113,10 @@ def _commands(entry: Entry) -> tuple[list[str], str]:
         for tasks in map_reduce(records, settings).values()
     ]
     notes = []
-    if any(r.own_files for r in records.values()) or any("--include_path" in c for c in commands):
-        notes.append("Run it in the folder that holds your own data and task files.")
-    if any(re.search(r'[="]\.\.\.', command) for command in commands):
+    text = " ".join(commands)
+    if any(r.own_files for r in records.values()) or re.search(r"--include_path|\.yaml ", text):
+        notes.append("Run it in the folder that holds your own data, task and suite files.")
+    if re.search(r'[="]\.\.\.', text):
         notes.append('Each "..." stands for a key or an address, which you must fill in.')
     return commands, " ".join(notes)
 
@@ -138,12 +140,13 @@ def _task_flags(entry: Entry, tasks: Sequence[str]) -> list[str]:
     """Return the flags that choose these tasks, with their limit and options."""
     records = {task_of(task): entry.records[task] for task in tasks}
     first = entry.records[tasks[0]]
-    suite = first.suite
-    names = [suite.name] if suite and set(suite.tasks) == records.keys() else list(records)
-    flags = ["--tasks", ",".join(names)]
-    shipped = [known.name for known in shipped_suites()]
-    if not all(name in shipped or name.startswith(_SHIPPED_PREFIXES) for name in names):
-        flags += ["--include_path", "."]
+    if (suite := first.suite) and set(suite.tasks) == records.keys():
+        is_shipped = any(known.name == suite.name for known in shipped_suites())
+        flags = ["--tasks", suite.name if is_shipped else f"{suite.name}.yaml"]
+    else:
+        flags = ["--tasks", ",".join(records)]
+        if not all(task.startswith(_SHIPPED_PREFIXES) for task in records):
+            flags += ["--include_path", "."]
     if limit := entry.run.launch.limit or first.limit:
         flags += ["--limit", f"{limit:.10g}"]
     options = first.run_options

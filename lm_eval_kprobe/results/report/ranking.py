@@ -41,6 +41,8 @@ class Gap:
 
 
 class _Standing(IntEnum):
+    """The class that orders models before their mean skill does."""
+
     ABOVE_CHANCE = 0
     AT_CHANCE = 1
     BROKEN = 2
