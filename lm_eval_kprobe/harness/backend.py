@@ -112,9 +112,9 @@ class KprobeLM(HFLM):
 
     def __getattr__(self, name: str) -> Any:
         """Offer the public attributes of `Model` too. `rank` stays the harness's."""
-        return (
-            getattr(open_model(self), name) if name in _MODEL_API else self.__getattribute__(name)
-        )
+        if name in _MODEL_API:
+            return getattr(open_model(self), name)
+        return self.__getattribute__(name)
 
     def _create_tokenizer(self, pretrained: Any, tokenizer: Any, **kwargs: Any) -> None:
         with explaining_tokenizer_errors(tokenizer or self.config.name_or_path):
