@@ -87,6 +87,7 @@ class KprobeCallback(TrainerCallback):
             metrics.update(ours)
 
     def _metrics_at(self, step: int) -> dict[str, float]:
+        """Run the tasks, save the run if asked to, and return the metrics by their log names."""
         try:
             with _preserving_random_state():
                 results = Results(self._new_runner().run(self._plans))
@@ -103,6 +104,7 @@ class KprobeCallback(TrainerCallback):
         }
 
     def _new_runner(self) -> Runner:
+        """Wrap the model in training as it is now, with the Trainer's processes."""
         args = self._trainer.args
         module = self._trainer.accelerator.unwrap_model(self._trainer.model)
         lm = load_model(module, tokenizer=self._tokenizer)
@@ -112,6 +114,7 @@ class KprobeCallback(TrainerCallback):
         )
 
     def _save_step(self, results: Results, output: Path, step: int) -> None:
+        """Save a step's run, in the place of any earlier one of that step."""
         args = self._trainer.args
         for result in results.values():
             result.record.training = TrainingStep(run=args.run_name or args.output_dir, step=step)
@@ -124,6 +127,7 @@ class KprobeCallback(TrainerCallback):
 
 
 def _require_usable(trainer: Trainer) -> None:
+    """Refuse a Trainer that has no tokenizer, or that shards its model."""
     if not isinstance(trainer, Trainer):
         raise KprobeError(
             "KprobeCallback logs through its trainer, and takes that first: "

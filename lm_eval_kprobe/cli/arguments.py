@@ -54,6 +54,7 @@ def open_named_model(model: str, model_args: str, task: "LoadedTask | None" = No
 
 
 def load_task(task: str, options: str) -> "LoadedTask":
+    """Find a task, and read its data under the options of `--options`."""
     from lm_eval_kprobe.harness.catalog import find_task
     from lm_eval_kprobe.running.plan import LoadedTask
 
@@ -61,6 +62,7 @@ def load_task(task: str, options: str) -> "LoadedTask":
 
 
 def parse_options(text: str) -> dict[str, Any]:
+    """Parse the JSON object of `--options`."""
     try:
         return {**json.loads(text)}
     except (json.JSONDecodeError, TypeError) as error:
@@ -83,6 +85,7 @@ def file_options(
 
 
 def patterns(tasks: str) -> list[str]:
+    """Split the value of `--tasks` at its commas."""
     return [pattern.strip() for pattern in tasks.split(",")]
 
 

@@ -78,6 +78,7 @@ def ask(
 
 
 def _parse_prompt(prompt: str) -> Prompt:
+    """Tidy the user's prompt, and refuse one without both [X] and [Y]."""
     try:
         return Prompt(with_both_slots(tidy(prompt.strip())))
     except ValueError as error:

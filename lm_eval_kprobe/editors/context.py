@@ -29,12 +29,15 @@ _Stated = TypeVar("_Stated", NewFact, Demonstration)
 
 
 def _mark_missing_space(stated: _Stated) -> _Stated:
+    """Mark a prompt that takes no space before its answer, as a Chinese one does."""
     if space_after(stated.prompt):
         return stated
     return replace(stated, prompt=stated.prompt + _NO_SPACE)
 
 
 class EditTemplate:
+    """The template that writes facts and demonstrations before a question."""
+
     def __init__(self, own: Path | None, inputs: Inputs, has_demonstrations: bool) -> None:
         file = inputs.open("template", own or shipped_folder("templates") / "editing.jinja")
         self._template = Template(file.text, file.name)
@@ -87,6 +90,8 @@ class PromptOptions(Options):
 
 
 class PromptEditor(Editor):
+    """States the new facts before each question, and drops what the window cannot hold."""
+
     options_type: ClassVar[type[Options]] = PromptOptions
     only_adds_context = True
     _demonstrator: Demonstrator | None = None
@@ -175,12 +180,14 @@ class PromptEditor(Editor):
 
 
 def _without_least_similar(offered: Sequence[Demonstration], count: int) -> list[Demonstration]:
+    """Drop the `count` least similar demonstrations, and keep the others' order."""
     dropped = set(sorted(offered, key=lambda demonstration: -demonstration.rank)[:count])
     return [demonstration for demonstration in offered if demonstration not in dropped]
 
 
 @lru_cache(maxsize=1)
 def _longest_first(facts: tuple[NewFact, ...], encoder: TextEncoder | None) -> list[NewFact]:
+    """Sort facts by their number of tokens, or of characters without a tokenizer."""
     texts = [f" {fact.prompt} {fact.answer}" for fact in facts]
     lengths = dict(zip(facts, map(len, encoder.encode(texts) if encoder else texts), strict=True))
     return sorted(facts, key=lambda fact: -lengths[fact])

@@ -30,11 +30,14 @@ class NewFact:
 
     @staticmethod
     def of(record: EditRecord) -> "NewFact":
+        """Return the fact that a record's edit teaches."""
         return NewFact(record.prompt, record.new, record.subject_span)
 
 
 @dataclass(frozen=True)
 class Demonstration:
+    """A new fact with a question and its answer, which shows how to use such facts."""
+
     kind: Kind
     fact: NewFact
     prompt: str
@@ -109,6 +112,7 @@ def shuffled(items: Iterable[T], salt: str) -> list[T]:
 
 
 def _make_demonstration(source: EditRecord, kind: Kind, rank: int, salt: str) -> Demonstration:
+    """Pick one of a record's questions that suits the kind of demonstration."""
     choices = {
         "copy": [(source.prompt, source.new)],
         "update": [(paraphrase, source.new) for paraphrase in source.paraphrases],

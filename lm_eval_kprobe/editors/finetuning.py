@@ -27,6 +27,8 @@ class ConstrainedOptions(FineTuningOptions):
 
 
 class FineTuning(WeightEditor):
+    """FT: trains one MLP projection on the new answers, with Adam."""
+
     options_type = FineTuningOptions
 
     def edited_weights(

@@ -33,6 +33,8 @@ class MemitOptions(SubjectOptions):
 
 
 class Memit(SubjectEditor):
+    """Writes many facts at once into the MLP projections of consecutive layers."""
+
     options_type = MemitOptions
     name, largest_shift, good_enough_loss = "MEMIT", 0.75, 0.05
 
@@ -40,6 +42,7 @@ class Memit(SubjectEditor):
         return [find_projection(module, n) for n in layer_range(module, self.options.layers)]
 
     def check(self, model: Model) -> None:
+        """Also refuse a model that normalises or scales its MLPs' output."""
         super().check(model)
         weights = model.weights
         with evaluating(weights.module):
@@ -102,12 +105,14 @@ def least_change(keys: Tensor, gains: Tensor, moment_factor: Tensor, weight: flo
 
 
 def _subject_key(contexts: Contexts, projection: Projection) -> Tensor:
+    """Return the subject's key: the mean of the bare prompt's and the prefixed prompts'."""
     bare, *prefixed, _ = read_states(contexts.batch, projection).keys[contexts.cells]
     key: Tensor = (bare + torch.stack(prefixed).mean(dim=0)) / 2
     return key
 
 
 def _subject_output(contexts: Contexts, projection: Projection) -> Tensor:
+    """Return the layer's output at the subject's last token, in the bare prompt."""
     return read_states(contexts.batch, projection).outputs[contexts.cells[0]]
 
 

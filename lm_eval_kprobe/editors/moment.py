@@ -48,6 +48,7 @@ class OrdinaryText:
     passages: Sequence[str] | None = None
 
     def generator(self) -> torch.Generator:
+        """Return a new random generator with the text's seed."""
         return torch.Generator().manual_seed(self.seed % 2**64)
 
     def require(self, weights: Weights, fewest: int, editor: str) -> None:

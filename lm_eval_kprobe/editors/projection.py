@@ -29,9 +29,11 @@ class Projection:
 
     @property
     def weight(self) -> Tensor:
+        """The weight matrix as [value, key], without gradients."""
         return self._transposed_if_conv1d(self.module.weight.detach())
 
     def value_of(self, key: Tensor) -> Tensor:
+        """Apply the layer, with its bias, to one key in float32."""
         value = self.weight.float() @ key
         return value if self.module.bias is None else value + self.module.bias.detach()
 
@@ -117,6 +119,7 @@ def _is_attention(module: nn.Module) -> bool:
 
 
 def _outside_attention(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield a module and all of its parts that belong to no attention block."""
     # Some attention blocks are wider inside than the model, and would look like an MLP.
     if not _is_attention(module):
         yield module

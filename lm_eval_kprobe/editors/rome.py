@@ -17,6 +17,8 @@ class RomeOptions(SubjectOptions):
 
 
 class Rome(SubjectEditor):
+    """Writes one fact at a time into one MLP projection, by a rank-one update."""
+
     options_type = RomeOptions
     name, largest_shift, learns_one_by_one = "ROME", 4, True
 

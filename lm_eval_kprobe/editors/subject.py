@@ -55,6 +55,8 @@ class _UneditedState:
 
 
 class SubjectEditor(WeightEditor):
+    """An editor that changes what an MLP gives for the subject's last token."""
+
     name: ClassVar[str]
     largest_shift: ClassVar[float]
     """In norms of what is shifted."""
@@ -72,6 +74,7 @@ class SubjectEditor(WeightEditor):
         self._background: _UneditedState | None = None
 
     def check(self, model: Model) -> None:
+        """Refuse too short a corpus, and forget what was measured on earlier weights."""
         width = max(p.weight.shape[1] for p in self.projections(model.weights.module))
         self.text.require(model.weights, width, self.name)
         if lacks_instructions(model.weights.module):
@@ -81,6 +84,7 @@ class SubjectEditor(WeightEditor):
         self._background = None  # a run begins, and the weights may have changed since the last
 
     def prepare(self, weights: Weights, projections: Sequence[Projection]) -> None:
+        """Measure the keys' second moments and sample the prefixes, once for each model."""
         if self._background is None or self._background.module() is not weights.module:
             factors = {}
             for projection in projections:
@@ -91,6 +95,7 @@ class SubjectEditor(WeightEditor):
             self._background = _UneditedState(module, self._prefixes(weights), factors)
 
     def moment_factor(self, projection: Projection) -> Tensor:
+        """Return the Cholesky factor of the second moment of a projection's keys."""
         assert self._background
         return self._background.moment_factors[projection.layer]
 

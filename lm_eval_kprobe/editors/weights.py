@@ -71,6 +71,7 @@ class WeightEditor(Editor):
         """Measure what the editor needs of the unedited model."""
 
     def check(self, model: Model) -> None:
+        """Refuse a model that lacks the matrices to be edited."""
         self.projections(model.weights.module)
 
     @contextmanager

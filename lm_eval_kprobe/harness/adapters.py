@@ -42,9 +42,9 @@ def model_for(lm: LM, options: Options) -> Model:
     return open_model(lm, force_harness=options.scorer == "harness", chat=bool(options.chat))
 
 
-def open_as(lm: LM, force_harness: bool, chat: bool, only_writes: bool) -> Model:
+def open_as(lm: LM, force_harness: bool, chat: bool, only_generates: bool) -> Model:
     """Wrap a model as a `Runner` asks for it: to score, or only to generate."""
-    if only_writes:
+    if only_generates:
         return _generating_model(lm)
     return open_model(lm, force_harness=force_harness, chat=chat)
 
@@ -128,6 +128,7 @@ def local_model(lm: HFLM) -> Model:
 
 
 def _build_local_model(lm: HFLM) -> Model:
+    """Wrap the weights as a reader, a masked model or a causal one, as the config says."""
     tokens = tokens_per_pass(lm)
     if is_reader(lm.config):
         if lm.mixed_precision_dtype:
@@ -147,6 +148,7 @@ def _build_local_model(lm: HFLM) -> Model:
 
 
 def _require_head(lm: HFLM, kind: str, *endings: str) -> None:
+    """Refuse a model whose class name has none of the `endings`: it has the wrong head."""
     head = type(unwrapped(lm.model)).__name__
     if not head.endswith(endings):
         raise KprobeError(
@@ -156,6 +158,7 @@ def _require_head(lm: HFLM, kind: str, *endings: str) -> None:
 
 
 def _origin(lm: LM) -> Origin:
+    """Gather a model's name, backend, generator, stored arguments and makeup."""
     generator = generator_for(lm)
     if has_module(lm):
         generator = replace(generator, send=BatchedGeneration(lm, generator.send))
@@ -224,6 +227,7 @@ def runner_for(lm: LM, store: Store | None = None) -> Runner:
 
 
 def _require_distinct_ranks(lm: HFLM) -> None:
+    """Refuse processes that share a rank, and warn if each would repeat all the work."""
     # Under tp_plan, which makes no accelerator, the processes are rightly one model.
     could_share = lm.device.type == "cpu" or hasattr(lm, "accelerator")
     if could_share and lm.world_size < int(os.environ.get("WORLD_SIZE", "1")):
@@ -236,6 +240,7 @@ def _require_distinct_ranks(lm: HFLM) -> None:
 
 
 def _gather_everywhere(mine: list[Any]) -> list[Any]:
+    """Join the lists of all processes, and give each of them the result."""
     gathered: list[Any] = [None] * distributed.get_world_size()
     distributed.all_gather_object(gathered, mine)
     return list(chain.from_iterable(gathered))

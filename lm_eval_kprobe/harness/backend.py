@@ -73,8 +73,11 @@ def _training_precision(model: object) -> torch.dtype | None:
 class KprobeLM(HFLM):
     """The harness's `HFLM`, which here also loads masked models, readers and adapters."""
 
+    mixed_precision_dtype: torch.dtype | None
+
     @classmethod
     def create_from_arg_obj(cls, *args: Any, **kwargs: Any) -> Any:
+        """Build the model for the `lm_eval` command, and print our errors without a traceback."""
         print_errors_plainly()  # this is how the lm_eval command builds its model
         return super().create_from_arg_obj(*args, **kwargs)
 
@@ -116,7 +119,11 @@ class KprobeLM(HFLM):
             return getattr(open_model(self), name)
         return self.__getattribute__(name)
 
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *_MODEL_API})
+
     def _create_tokenizer(self, pretrained: Any, tokenizer: Any, **kwargs: Any) -> None:
+        """Load the tokenizer, and refuse a missing one before any weights load."""
         with explaining_tokenizer_errors(tokenizer or self.config.name_or_path):
             super()._create_tokenizer(pretrained, tokenizer, **kwargs)
         require_vocabulary(self.tokenizer)
@@ -133,6 +140,7 @@ class KprobeLM(HFLM):
         return 1 if self.device.type == "cpu" else int(super()._detect_batch_size(*args, **kwargs))
 
     def _get_backend(self, config: PretrainedConfig, *args: Any, **kwargs: Any) -> None:
+        """Choose the transformers class to load. Refuse an encoder saved without its head."""
         if is_reader(config):
             self.AUTO_MODEL_CLASS = AutoModelForQuestionAnswering
             return
@@ -168,6 +176,7 @@ class KprobeLM(HFLM):
     def _loglikelihood_tokens(
         self, requests: list[TokenisedRequest], disable_tqdm: bool = False, **kwargs: Any
     ) -> list[tuple[float, bool]]:
+        """Score other tasks' tokenised requests through the prefix tree."""
         model = local_model(self)
         if self.backend != "causal" or not isinstance(model, LocalCausalModel):
             return list(super()._loglikelihood_tokens(requests, disable_tqdm, **kwargs))
@@ -181,10 +190,12 @@ class KprobeLM(HFLM):
         return self._score_in_steps(pairs, [texts for texts, _, _ in requests], read, disable_tqdm)
 
     def loglikelihood_rolling(self, *args: Any, **kwargs: Any) -> list[float]:
+        """Score whole texts as `HFLM` does, but refuse a model that is not causal."""
         self._require_causal("perplexity")
         return list(super().loglikelihood_rolling(*args, **kwargs))
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
+        """Generate as `HFLM` does, but refuse a model that is not causal."""
         self._require_causal("generation")
         return list(super().generate_until(requests, disable_tqdm))
 
@@ -218,6 +229,7 @@ class KprobeLM(HFLM):
         read: Callable[[Sequence[tuple[T, T]]], list[Readout]],
         quiet: bool,
     ) -> list[tuple[float, bool]]:
+        """Score pairs in sorted chunks, and put each result into the harness's cache."""
         # Sorting brings the requests that share a prefix into the same step.
         order = sorted(range(len(pairs)), key=pairs.__getitem__)
         answers = {}

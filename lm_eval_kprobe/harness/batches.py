@@ -1,7 +1,7 @@
 """Chooses the device of a local model, and how much work it gets at once."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from lm_eval_kprobe.models.local.network import (
     is_out_of_memory,
 )
 
-Send = Callable[[Sequence[str], Decoding], list[Reply]]
+Send = Callable[[Sequence[str], Decoding], Iterable[Reply]]
 
 _LARGEST_BATCH = 16
 # A pass's logits take four bytes for each token and word. They may have a third of what is free.
@@ -72,6 +72,7 @@ class BatchedGeneration:
         self._tokens = tokens_per_pass(lm) if lm.batch_size == "auto" else sys.maxsize
 
     def __call__(self, texts: Sequence[str], decoding: Decoding) -> list[Reply]:
+        """Generate for the longest prompts first, and return the replies in the given order."""
         lengths = [len(self._lm.tok_encode(text)) + decoding.max_tokens for text in texts]
         waiting = sorted(range(len(texts)), key=lambda place: -lengths[place])
         most_rows = sys.maxsize if self._lm.batch_size == "auto" else self._lm.batch_size
@@ -94,7 +95,7 @@ class BatchedGeneration:
         """Generate for all the texts at once. Return None if memory runs out."""
         usual, self._lm.batch_size_per_gpu = self._lm.batch_size_per_gpu, len(texts)
         try:
-            return self._send(texts, decoding)
+            return list(self._send(texts, decoding))
         except RuntimeError as error:
             if is_out_of_memory(error):
                 return None

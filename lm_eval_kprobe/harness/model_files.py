@@ -166,7 +166,7 @@ def _adapter_folder(name: str, hub: Mapping[str, Any]) -> Path:
                     ignore_patterns=None if wanted else _TRAINING_LEFTOVERS,
                 )
             )
-    folder /= hub.get("subfolder", "")
+    folder /= str(hub.get("subfolder", ""))
     for pattern in ("adapter_config.json", "adapter_model.*"):
         if not any(folder.glob(pattern)):
             raise KprobeError(f"{name} has no {pattern}. Name the folder that PEFT saved.")

@@ -76,10 +76,12 @@ class ScoreRequest(NamedTuple):
 
     @property
     def targets(self) -> Ints:
+        """The ids of the tokens that are asked for."""
         return self.answers.flat[self.places]
 
     @property
     def input_length(self) -> int:
+        """The number of tokens that the model reads to score the longest answer."""
         # An answer's last token is only predicted, never read.
         return len(self.context) + int(self.answers.lengths.max()) - 1
 

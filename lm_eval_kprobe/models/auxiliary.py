@@ -16,6 +16,8 @@ DEFAULT_COHERENCY_MODEL = "openai-community/gpt2"
 
 @dataclass(frozen=True)
 class AuxiliaryModel(Generic[T]):
+    """A helper model, with the hash by which a task's signature names it."""
+
     model: T
     weights_hash: str
 

@@ -68,6 +68,7 @@ class ReplyEncoder(TextEncoder):
 
 
 def _template_before_reply(encoder: TextEncoder, template_args: Mapping[str, Any]) -> str:
+    """Return what the chat template writes before the reply to our one user turn."""
     turns = [{"role": "user", "content": USER_TURN}, {"role": "assistant", "content": _REPLY_MARK}]
     try:
         rendered = encoder.render_chat(turns, template_args)
@@ -143,6 +144,7 @@ class CausalModel(Model):
         return self._require_fit(gap.before, self._tokenise_gap(gap))
 
     def tokenise_sentence(self, sentence: Sentence) -> ScoreRequest:
+        """Return the request that scores a sentence, and refuse one that is too long."""
         return self._tokenise_sentences([sentence])[0][0]
 
     def fits(self, gap: Gap) -> bool:
@@ -170,6 +172,7 @@ class CausalModel(Model):
     def _requests_for_pieces(
         self, sentence: ScoreRequest, bounds: Sequence[int]
     ) -> list[ScoreRequest]:
+        """Split a sentence's request by piece, if the engine gives only totals."""
         if not self.asks_piece_by_piece:
             return [sentence]
         (tokens,), cuts = sentence.answers.answers, sorted({end - bounds[0] for end in bounds})
@@ -203,4 +206,5 @@ class CausalModel(Model):
 
 
 def _checked_scores(gap: Gap, tree: AnswerTree) -> Scores:
+    """Return a tree's totals as `Scores`, and refuse any that is not finite."""
     return checked(gap.before, tree.bounds(), tree.request.answers.lengths)

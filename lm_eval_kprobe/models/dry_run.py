@@ -38,7 +38,7 @@ class DryRun(Model):
     is_dry_run = True
 
     def __init__(self, kind: ModelKind, model: Model | None = None) -> None:
-        super().__init__(model.encoder if model else None, Origin("transcript"))
+        super().__init__(model.encoder if model else None, Origin("dry run"))
         self.kind = kind
         self.queries: list[Query] = []
         self._model = model

@@ -62,7 +62,7 @@ def text_makeup(tokenizer: PreTrainedTokenizerBase, generation: GenerationConfig
 
 def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Return the settings that matter as JSON values, with dotted keys for nested ones."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in settings.items():
         if key in _INCIDENTAL or value is None:
             continue

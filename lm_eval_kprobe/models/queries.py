@@ -96,6 +96,8 @@ class HiddenSpan:
     also_hidden: Span | None = None
 
     def behind(self, start: str) -> "HiddenSpan":
+        """Return the same query with `start` put before its text."""
+
         def moved(span: Span) -> Span:
             return span[0] + len(start), span[1] + len(start)
 
@@ -134,6 +136,7 @@ class Scores:
 
     @staticmethod
     def join(parts: Sequence["Scores"]) -> "Scores":
+        """Join several `Scores` end to end."""
         counts = [part.token_counts for part in parts if part.token_counts is not None]
         totals = np.concatenate([part.totals for part in parts])
         return Scores(totals, np.concatenate(counts) if counts else None)
@@ -150,6 +153,7 @@ class Scores:
 
     @property
     def lengths(self) -> Ints:
+        """Each entry's number of tokens. It raises an error if the backend has no tokenizer."""
         if self.token_counts is None:
             raise KprobeError(f"This task counts tokens, but {NO_TOKENIZER}")
         return self.token_counts

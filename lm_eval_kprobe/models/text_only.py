@@ -26,6 +26,7 @@ class ModelWithoutScores(Model):
         return super().settings() | dtype
 
     def weights_hash(self) -> str | None:
+        """Hash the weights if they are in this process, or else return None."""
         return checksum(self.module) if self.module else None
 
     def parameters(self) -> int | None:

@@ -75,6 +75,7 @@ class TextEncoder(ABC):
 
     @cached_property
     def _joins_words(self) -> bool:
+        """Whether the vocabulary has tokens that reach across a space."""
         # A vocabulary with any token that reaches across a space has one for these.
         starts = self.encode([phrase.rpartition(" ")[0] for phrase in _COMMONEST_PHRASES])
         wholes = self.encode(_COMMONEST_PHRASES)
@@ -201,6 +202,7 @@ class TransformersEncoder(TextEncoder):
         return str(self.tokenizer.apply_chat_template(turns, tokenize=False, **template_args))
 
     def decode(self, tokens: Sequence[int]) -> str:
+        """Turn tokens into text, without the special ones."""
         return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
 
     def layout(self, text: str) -> list[tuple[int, int, int]]:
@@ -215,6 +217,7 @@ class TransformersEncoder(TextEncoder):
 
     @cached_property
     def _merging_characters(self) -> frozenset[str]:
+        """The characters that some token of the vocabulary has just before a space."""
         vocabulary = self.tokenizer.get_vocab()
         return frozenset(
             character

@@ -40,6 +40,7 @@ class AnswerTree:
         return np.logical_and.reduceat(self.scores != UNKNOWN, self.request.answers.starts)
 
     def unknown_tokens(self) -> ScoreRequest | None:
+        """Return the request for all tokens that have no score yet, or None."""
         unknown = self.scores == UNKNOWN
         return self.request if unknown.all() else self._request_for(unknown)
 
@@ -59,6 +60,7 @@ class AnswerTree:
         return self._request_for(unknown & is_asked[stem_before])
 
     def _request_for(self, tokens: Bools) -> ScoreRequest | None:
+        """Return the request for the marked tokens, or None if none is marked."""
         (places,) = tokens.nonzero()
         return (
             ScoreRequest(self.request.context, self.request.answers, places)
@@ -91,6 +93,7 @@ _Step = tuple[AnswerTree, ScoreRequest | None]
 
 
 def _first_steps(ranking: Ranking, trees: Sequence[AnswerTree], keeps_context: bool) -> list[_Step]:
+    """Request every answer's first token, and the whole of those that are always needed."""
     always = np.zeros(len(ranking.gaps[0].answers), dtype=bool)
     always[list(ranking.always)] = True
     steps = []
@@ -106,6 +109,7 @@ def _first_steps(ranking: Ranking, trees: Sequence[AnswerTree], keeps_context: b
 
 
 def _next_steps(ranking: Ranking, trees: Sequence[AnswerTree], keeps_context: bool) -> list[_Step]:
+    """Request more tokens of the answers that the pruning rule still needs."""
     exact = np.array([tree.exact() for tree in trees])
     wanted = ranking.unsettled(np.array([tree.bounds() for tree in trees]), exact) & ~exact
     hurries = not keeps_context and len(trees[0].request.context) > _LONG_CONTEXT

@@ -84,6 +84,7 @@ def fingerprint(
 def _fingerprint_of_replies(
     model: Model, store: Store | None, decoding: Decoding, vet: Vet | None
 ) -> str:
+    """Hash a served model's replies to fixed prompts, allowing for the server's noise."""
     replies = model.generator.write(_PROMPTS, decoding)
     if vet:
         vet(replies)

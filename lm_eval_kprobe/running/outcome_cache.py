@@ -53,6 +53,7 @@ def _package_hash() -> str:
 
 @contextmanager
 def _reporting_damage() -> Iterator[None]:
+    """Turn the errors of a damaged or full cache file into one message."""
     try:
         yield
     except (EOFError, OSError, ValueError, pickle.UnpicklingError, sqlite3.Error) as error:
@@ -69,6 +70,7 @@ class CacheSection(Generic[T]):
     decode: Callable[[Any], T]
 
     def get(self, name: object) -> T | None:
+        """Return the stored value, or None if there is none."""
         with _reporting_damage():
             stored = None if self.store is None else self.store.get(self._key(name))
             return None if stored is None else self.decode(stored)

@@ -38,4 +38,5 @@ def test_a_loaded_model_answers_like_any_model_and_still_serves_the_harness():
     assert lm.score_answers(gaps)[0].totals.tolist() == model.score_answers(gaps)[0].totals.tolist()
     assert lm.generate("Peru is", max_tokens=3) == model.generate("Peru is", max_tokens=3)
     assert (lm.kind, lm.rank, lm.weights.module) == ("causal", 0, lm.model)
+    assert {"generate", "score_answers", "generate_until"} <= set(dir(lm))
     assert not hasattr(lm, "accelerator")

@@ -62,7 +62,7 @@ def test_a_device_that_keeps_float32_sums_needs_no_converted_copy(monkeypatch):
     expected, multiply = model.score_answers(GAPS[:2]), torch.mm
     monkeypatch.setattr(torch, "mm", lambda a, b, out_dtype: multiply(a.float(), b.float()))
     monkeypatch.setattr(forward, "_gives_float32", lambda *_: True)
-    monkeypatch.delattr(forward.OutputLayer, "_wide_weight")
+    monkeypatch.delattr(forward.OutputLayer, "_float32_weight")
     for scores, other in zip(model.score_answers(GAPS[:2]), expected, strict=True):
         np.testing.assert_allclose(scores.totals, other.totals, atol=1e-5)
 

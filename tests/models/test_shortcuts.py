@@ -188,7 +188,7 @@ def test_the_direct_call_gives_the_tokens_that_transformers_gives(style):
     texts = ["Peru is in Asia. " * 3, "", " é[MASK]<s><|endoftext|>"]
     tokenizer("a", truncation=True, max_length=4)  # the library remembers this
     encoder = TransformersEncoder(tokenizer, add_special=False)
-    assert encoder._is_stock
+    assert encoder._is_plain_fast_tokenizer
     found = encoder.encode(texts)
     expected = tokenizer(texts, add_special_tokens=False, split_special_tokens=True).input_ids
     assert found == list(map(tuple, expected))

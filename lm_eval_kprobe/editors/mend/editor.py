@@ -38,6 +38,8 @@ _SECONDS_BETWEEN_SAVES = 60
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The file of a MEND network, and the training that it must belong to."""
+
     path: Path
     weights: str
     """The hash of the model's weights."""
@@ -89,6 +91,8 @@ class MendOptions(TextOptions):
 
 
 class Mend(WeightEditor):
+    """Edits through a network that rewrites gradients. It trains that network on first use."""
+
     options_type = MendOptions
 
     def __init__(self, options: MendOptions, cases: Cases, inputs: Inputs) -> None:
@@ -103,11 +107,13 @@ class Mend(WeightEditor):
         return [matrix for layer in layers for matrix in mlp_matrices(module, layer)]
 
     def check(self, model: Model) -> None:
+        """Refuse too short a corpus, or a checkpoint of another training."""
         self._text.require(model.weights, UNRELATED_TOKENS, "MEND")
         self._find_checkpoint(model.weights, self.projections(model.weights.module)).read()
         self._trained = None  # a run begins, and the weights may have changed since the last
 
     def prepare(self, weights: Weights, projections: Sequence[Projection]) -> None:
+        """Load or train the network, once for each model."""
         if self._trained is None or self._trained[0]() is not weights.module:
             checkpoint = self._find_checkpoint(weights, projections)
             with locked(checkpoint.path):  # one process trains, and the others get its result
@@ -130,6 +136,7 @@ class Mend(WeightEditor):
         return matrices
 
     def _find_checkpoint(self, weights: Weights, projections: Sequence[Projection]) -> Checkpoint:
+        """Describe this training, and choose its file: the user's, or one in the cache."""
         options = self.options.model_dump(
             include={"rank", "learning_rate", "kl_weight", "corpus_tokens", "seed"}
         )
@@ -149,6 +156,7 @@ class Mend(WeightEditor):
     def _load_or_train(
         self, weights: Weights, projections: Sequence[Projection], checkpoint: Checkpoint
     ) -> Rewriter:
+        """Return the network, after running and saving any steps that its checkpoint lacks."""
         rewriter = Rewriter(projections, self.options.rank, self._text.generator())
         optimiser = rewriter.optimiser(self.options.learning_rate)
         steps = range(self.options.training_steps)

@@ -30,6 +30,7 @@ class Factors:
     """Each token's row."""
 
     def joined(self) -> Tensor:
+        """Return each token's key and value side by side, as the network's input."""
         return torch.cat([self.keys, self.values], dim=1)
 
 
@@ -99,6 +100,7 @@ class Rewriter(nn.Module):
         self.to(projections[-1].weight.device)
 
     def optimiser(self, learning_rate: float) -> torch.optim.Adam:
+        """Return an Adam optimiser that changes the edits' step sizes more slowly."""
         rates = [part.rate for part in self._parts]
         others = [weight for name, weight in self.named_parameters() if not name.endswith("rate")]
         slower: dict[str, Any] = {"params": rates, "lr": _SLOWER_FOR_RATES * learning_rate}

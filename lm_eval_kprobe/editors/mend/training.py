@@ -28,6 +28,8 @@ _LARGEST_GRADIENT = 100
 
 @dataclass(frozen=True)
 class _Example:
+    """One edit to train on, with the rows that test it."""
+
     edit: Row
     reworded: Row
     neighbours: list[Row]
@@ -51,6 +53,7 @@ class Training:
         self._texts = texts
 
     def measure_statistics(self, rewriter: Rewriter) -> None:
+        """Standardise the network's input by the gradients of the first examples."""
         steps = tqdm(range(_STEPS_FOR_STATISTICS), "Measuring gradients", leave=False)
         rewriter.standardise_by([self._edit_gradients(self._examples(step)) for step in steps])
 
@@ -62,6 +65,7 @@ class Training:
         kl_weight: float,
         after_step: Callable[[int], None],
     ) -> None:
+        """Take the training steps, and call `after_step` with the number done."""
         parameters = list(rewriter.parameters())
         with tqdm(steps, "Training MEND", initial=steps.start, total=steps.stop) as progress:
             for step in progress:

@@ -1,4 +1,8 @@
-"""Hashes a model's weights, to tell one checkpoint from another."""
+"""Hashes a model's weights, to tell one checkpoint from another.
+
+There are two hashes, because stored fingerprints and MEND checkpoints hold the fast one, and
+stored signatures hold the other.
+"""
 
 import hashlib
 from collections.abc import Iterator
@@ -35,6 +39,7 @@ def signature_hash(module: nn.Module) -> str:
 
 
 def _saved_buffers(module: nn.Module) -> Iterator[Tensor]:
+    """Yield the buffers that a checkpoint holds."""
     # They hold some quantised weights. Those that are not saved are caches, and change with use.
     unsaved = module._non_persistent_buffers_set
     return (buffer for name, buffer in module.named_buffers(recurse=False) if name not in unsaved)

@@ -66,11 +66,13 @@ class _Widening(TorchFunctionMode):
 
 
 def _widened(value: object) -> object:
+    """Convert a floating-point tensor to float32, and leave anything else alone."""
     return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
 @cache
 def _is_emulated(dtype: torch.dtype) -> bool:
+    """Tell whether this CPU lacks instructions for a half-precision type."""
     name = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)
     is_native = getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported", None)
     return is_native is not None and not is_native()

@@ -87,9 +87,11 @@ class Readout:
         )
 
     def take(self, order: Ints) -> "Readout":
+        """Return the entries at these indices."""
         return Readout(self.logprobs[order], self.is_greedy[order])
 
     def split(self, sizes: Sequence[int]) -> list["Readout"]:
+        """Cut the readout into consecutive parts of these sizes."""
         spans = pairwise(accumulate(sizes, initial=0))
         return [Readout(self.logprobs[a:b], self.is_greedy[a:b]) for a, b in spans]
 
@@ -106,6 +108,7 @@ class KvCache:
 
     @staticmethod
     def left_by(output: Any, length: int) -> "KvCache":
+        """Take the cache out of a model's output, or raise ValueError if it has none."""
         for name in _CACHE_NAMES:
             if name in output:
                 return KvCache(name, output[name], length)
@@ -265,6 +268,8 @@ def _gives_float32(device: torch.device, dtype: torch.dtype) -> bool:
 
 @dataclass(frozen=True)
 class Pass:
+    """What one forward pass gives."""
+
     logits: torch.Tensor
     """In float32, for the distinct columns that are read."""
     places: Ints
@@ -353,6 +358,7 @@ def _inputs_with_cache(
 def _inputs_without_cache(
     model: PreTrainedModel, rows: Sequence[Row], width: int
 ) -> dict[str, Any]:
+    """Return the attention mask of a pass and, for packed rows, its position ids."""
     if rows[0].depths is None:
         ones = [[1] * len(row.tokens) for row in rows]
         return {"attention_mask": _padded(ones, width, input_device(model))}

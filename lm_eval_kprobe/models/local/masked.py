@@ -161,6 +161,7 @@ class MaskedModel(Model):
         return frames
 
     def _tokens_in(self, text: str, span: Span | None) -> list[int]:
+        """Return the indices of the tokens that overlap a span of characters."""
         if span is None:
             return []
         layout = self.encoder.layout(text)
@@ -169,6 +170,7 @@ class MaskedModel(Model):
     def _masked_row(
         self, text: str, tokens: Tokens, scored: list[int], hidden: Collection[int]
     ) -> Row:
+        """Return a row that masks the `scored` and `hidden` tokens, and asks for the former."""
         masked = {*scored, *hidden}
         body = tuple(self._mask if i in masked else token for i, token in enumerate(tokens))
         columns = np.array(scored, dtype=np.intp) + len(self.encoder.opening)
@@ -177,6 +179,7 @@ class MaskedModel(Model):
         )
 
     def _with_special_tokens(self, text: str, body: Tokens) -> Tokens:
+        """Add the tokenizer's opening and closing tokens, and refuse a row that is too long."""
         tokens = self.encoder.opening + body + self.encoder.closing
         if len(tokens) > self._window:
             raise too_long(text, len(tokens), self._window)

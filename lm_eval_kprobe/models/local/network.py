@@ -69,6 +69,8 @@ def is_out_of_memory(error: RuntimeError) -> bool:
 
 
 class RowTooLongError(KprobeError):
+    """Memory ran out on one row alone, so a smaller batch cannot help."""
+
     def __init__(self, length: int) -> None:
         super().__init__(
             f"Out of memory on a single row of {length} tokens. Free some memory, or add "
@@ -94,17 +96,20 @@ class Network:
         self._final_layers: list[torch.nn.Module] | None = None
 
     def settings(self) -> dict[str, str]:
+        """Describe the precision and any quantisation, for the results file."""
         settings = {"dtype": str(self.dtype).removeprefix("torch.")}
         if method := quantisation(self.module):
             settings["quantisation"] = method
         return settings
 
     def parameters(self) -> int:
+        """Count the parameters. A quantised model counts as its original."""
         if quantisation(self.module):
             return unquantised_size(self.module)
         return int(self.module.num_parameters())
 
     def weights_hash(self, *, causal: bool) -> str:
+        """Hash the weights, after a pass that makes a quantised model unpack them."""
         if quantisation(self.module):  # some formats unpack their weights in the first pass
             self.read([ANY_ROW], causal=causal)
         return checksum(self.module)
@@ -133,6 +138,7 @@ class Network:
         return self.forward(causal=True)(rows).logits
 
     def forward(self, causal: bool, final_layers: Sequence[torch.nn.Module] = ()) -> Forward:
+        """Return what runs forward passes on the weights as they are now."""
         return Forward(
             self.module, causal=causal, autocast=self._autocast, final_layers=final_layers
         )
@@ -192,6 +198,7 @@ class Network:
             raise
 
     def _halve_batch(self, rows: int, width: int, load: int) -> None:
+        """Halve the tokens per pass after memory ran out, or raise if it was one row."""
         clear_device_cache(garbage_collection=True)
         self._tokens_per_pass = min(self._tokens_per_pass, rows * load // 2)
         if rows == 1:

@@ -177,6 +177,8 @@ class PrefixTree:
 
 @dataclass(frozen=True)
 class Packing:
+    """Whether, and up to which length, a model can run packed rows."""
+
     obstacle: str | None
     """Why the model cannot run packed rows at all, if it cannot."""
     window: int | None = None
@@ -219,6 +221,7 @@ def _forgotten_state(network: Network) -> str | None:
 
 
 def _design_obstacle(model: PreTrainedModel) -> str | None:
+    """Say why a model's architecture rules out packed rows, or return None."""
     config = model.config.get_text_config()
     layers = set(getattr(config, "layer_types", None) or ())
     if getattr(model, "_is_stateful", False) or layers - _ATTENTION_LAYERS:

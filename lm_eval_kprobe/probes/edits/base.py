@@ -56,10 +56,12 @@ class EditingProbe(Probe[RecordT]):
 
     @classmethod
     def editor_type(cls, given: Mapping[str, Any]) -> type[Editor]:
+        """Return the probe's fixed editor, or else the one that the given options name."""
         return EDITORS[cls.fixed_editor or editor_name(given.get("editor", DEFAULT_EDITOR))]
 
     @classmethod
     def options_for(cls, given: Mapping[str, Any]) -> type[Options]:
+        """Return an options class with the probe's options and those of its editor."""
         choice = Options if cls.fixed_editor else EditorChoice
         return joined(choice, cls.options_type, cls.editor_type(given).options_type)
 
@@ -78,6 +80,8 @@ class EditingProbe(Probe[RecordT]):
 
 @dataclass(frozen=True)
 class Findings:
+    """What is recorded of a case: metric values, counts and details."""
+
     values: dict[str, float] = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=dict)
     details: dict[str, Any] = field(default_factory=dict)
@@ -99,6 +103,8 @@ class Quiz:
 
 @dataclass(frozen=True)
 class EditedAnswers:
+    """An edited model's answers to one quiz."""
+
     logprobs: list[Floats]
     """For each gap, each answer's mean token log-probability."""
     findings: Findings

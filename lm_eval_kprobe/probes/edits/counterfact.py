@@ -80,6 +80,7 @@ class CounterFact(EditingProbe[EditRecord]):
         self._measures = Measures([metric.name for metric in self.metrics])
 
     def _published(self, setup: Any) -> str:
+        """Return the path of the published file of edits."""
         return COUNTERFACT
 
     def _read_wrong_relations(self, setup: Setup, inputs: Inputs) -> dict[str, list[str]] | None:
@@ -99,6 +100,7 @@ class CounterFact(EditingProbe[EditRecord]):
         )
 
     def linked(self, items: Sequence[Item[EditRecord]]) -> Sequence[Sequence[Item[EditRecord]]]:
+        """Group the cases that are edited together, and so must be scored together."""
         if not (self._combines and self._edits):
             return ()
         # In the file's order, whatever the order of asking.
@@ -144,6 +146,7 @@ class CounterFact(EditingProbe[EditRecord]):
         return asked
 
     def _questions(self, record: EditRecord) -> list[Gap]:
+        """Return a case's gaps: its prompt, paraphrases, neighbours and wrong relations."""
         own_prompts = (record.prompt, *record.paraphrases)
         patterns = (self._wrong_relations or {}).get(record.relation, [])
         return [
@@ -160,6 +163,7 @@ class CounterFact(EditingProbe[EditRecord]):
         old_before: float | None,
         is_contradicted: bool,
     ) -> Outcome:
+        """Turn a case's scores into its outcome, with every metric that it allows."""
         record, (edited, *measured) = item.record, answered
         questions, logprobs, findings = self._questions(record), edited.logprobs, edited.findings
         asked = iter(zip(questions, logprobs, strict=True))

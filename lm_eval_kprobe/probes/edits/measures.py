@@ -104,6 +104,7 @@ def over_editing(new: float, under_wrong: Sequence[Floats], threshold: float) ->
 
 
 def _as_measure_list(value: object) -> object:
+    """Accept "all", or one measure's name, in the place of a list."""
     return MEASURES if value == "all" else [value] if isinstance(value, str) else value
 
 
@@ -117,10 +118,13 @@ class MeasureOptions(Options):
 
 
 class Measures:
+    """The stricter measures of an edit that a run has chosen, such as fluency."""
+
     def __init__(self, names: Collection[str]) -> None:
         self._names = [name for name in MEASURES if name in names]
 
     def check(self, model: Model) -> None:
+        """Refuse a model that cannot give one of the measures."""
         way_out = "Or leave it out of the option measures."
         for name in self._names:
             if name in _NEEDS and model.lacks(_NEEDS[name]):
@@ -156,6 +160,7 @@ class Measures:
         return gaps
 
     def _examine(self, record: EditRecord, model: EditedModel) -> Findings:
+        """Take the measures that need more than the scores of gaps."""
         found = Findings()
         for name, prompts in self._prompts_to_continue(record).items():
             found |= _judge_generated(name, prompts, record.new, model)
@@ -200,6 +205,7 @@ def _portability(record: EditRecord, model: Model) -> Findings:
 
 
 def _sampled_fluency(record: EditRecord, model: EditedModel) -> Findings:
+    """Sample a continuation of the record's prompt, and measure its fluency."""
     import torch
 
     from lm_eval_kprobe.editors.sampling import sample_tokens

@@ -51,6 +51,7 @@ class TempLama(EditingProbe[Chain]):
     def _judge(
         self, model: Model, item: Item[Chain], after_first: EditedAnswers, after_all: EditedAnswers
     ) -> Outcome:
+        """Turn the scores after the first edit, and after all edits, into an outcome."""
         years, golds = zip(*item.record.answers, strict=True)
         answers, final = tuple(dict.fromkeys(golds)), after_all.logprobs
         can_read = readable(model, answers)
@@ -85,4 +86,5 @@ def _edits(chain: Chain) -> list[tuple[Edit, Sequence[Quiz]]]:
 
 
 def _by_year(answers: Sequence[tuple[str, str]]) -> str:
+    """Write answers as "2010: A; 2011: B"."""
     return "; ".join(f"{year}: {answer}" for year, answer in answers)
