@@ -189,8 +189,15 @@ not_as_examples: >-
   piss\w* cunts? cocks? tits? boobs? ass asshole bitch\w* nigg\w* fag\w* suicide
   screw kill\w* murder\w* guns? die dying
 
-# Wikidata's properties, and ConceptNet's relations.
+# The parts of the core's sentence tests, Wikidata's properties, and ConceptNet's relations.
 relations:
+  ca: because or but
+  wsc: who is meant
+  sm: making sense
+  add: a word added
+  del: a word deleted
+  sub: a word replaced
+  swap: two words swapped
   P6: head of government
   P17: country
   P19: place of birth

@@ -60,10 +60,14 @@ def test_the_page_names_the_licences_of_the_data_in_use(run):
 
 def test_a_key_is_hidden_at_any_depth_and_in_a_helper_model_s_name(run):
     launch = Launch(model="x", model_args={"model": "m", "client_kwargs": {"api_key": "PRIVATE"}})
-    run.tasks["t"].run_options = {"judge": "anthropic-chat:model=j,api_key=PRIVATE"}
+    run.tasks["t"].run_options = {
+        "judge": "anthropic-chat:model=j,base_url=http://PRIVATE/v1,api_key=PRIVATE"
+    }
     found = flags(replace(run, launch=launch))
     assert json.loads(found["--model_args"]) == {"model": "m", "client_kwargs": {"api_key": "..."}}
-    assert json.loads(found["--metadata"])["kprobe"]["judge"].endswith("model=j,api_key=...")
+    assert json.loads(found["--metadata"])["kprobe"]["judge"].endswith(
+        "model=j,base_url=...,api_key=..."
+    )
     assert "PRIVATE" not in report_page([replace(run, launch=launch)], ["*"])
 
 

@@ -221,7 +221,8 @@ def test_one_of_several_right_words_is_no_error(tmp_path):
         values, golds = {"hits10": 0.5}, gold.split(", ")
         return Outcome(word, "AtLocation", "A lion is in ___", gold, word, values, golds=golds)
 
-    outcomes = [hit("zoo", "africa, zoo"), hit("bank", "cage, den")]
+    also_true = replace(hit("Peru", "Chile"), values={"hits10": 0, "acc_filtered": 1})
+    outcomes = [hit("zoo", "africa, zoo"), hit("bank", "cage, den"), also_true]
     metrics = [Metric("hits10", headline=True, range=(0, 1))]
     assert errors(tmp_path, outcomes, metrics) == {"cage, den": ["bank"]}
 

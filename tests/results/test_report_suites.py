@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 from stored_runs import ACC, facts, kprobe, write_run
 
+from lm_eval_kprobe import evaluate
 from lm_eval_kprobe.stats.metrics import Metric, with_skill
 from lm_eval_kprobe.stats.suite import Suite
 
@@ -70,3 +71,12 @@ def test_the_command_names_the_file_of_a_user_s_suite(tmp_path):
     (found,) = kprobe("report", folder, "--format", "json").json["runs"]
     assert "--tasks ours.yaml --output_path" in found["commands"][0]
     assert "in the folder that holds your own" in found["note"]
+
+
+@pytest.mark.usefixtures("published")
+def test_a_real_run_of_the_core_suite_is_reported_in_every_format(tiny_checkpoints, tmp_path):
+    file = evaluate(tiny_checkpoints["causal"], "kprobe-core", limit=2).save(tmp_path / "run")
+    for name in ("html", "markdown", "json", "card"):
+        finished = kprobe("report", file, "--format", name, "--output", tmp_path / name)
+        assert finished.code == 0, finished.err
+        assert "--tasks kprobe-core --limit 2 " in (tmp_path / name).read_text()

@@ -93,7 +93,8 @@ def _errors(metric: Metric, outcome: Outcome) -> Iterator[_Error]:
         is_right = values.get("es", values.get("ps", 1)) == 1
     else:
         is_perfect = credit(metric, outcome) == (1 if metric.best is None else metric.best)
-        is_right = is_perfect or outcome.prediction in (outcome.gold, *outcome.golds)
+        is_also_true = values.get("acc_filtered") == 1 or outcome.prediction in outcome.golds
+        is_right = is_perfect or is_also_true or outcome.prediction == outcome.gold
     if values.get("declined") == 1:
         yield _Error(remark="declined to answer")
     elif not is_right and outcome.prediction is None:

@@ -257,5 +257,6 @@ def best_prompts(card: Card) -> list[BestPrompt]:
         for relation, fit in e.records[card.task].fits.items()
         if (ranked := fit.get("prompts"))
         for best in ranked[:1]
+        if isinstance(best, dict)  # Wordings that nothing was fitted to are plain strings.
     ]
     return sorted(found, key=lambda best: best.relation)
