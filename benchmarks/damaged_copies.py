@@ -1,4 +1,4 @@
-"""Make the two candidates of docs/release-checks.md: one that lost little, and one that forgot.
+"""Make two candidates for `kprobe check`: one that lost little, and one that forgot.
 
 python benchmarks/damaged_copies.py FOLDER
 """

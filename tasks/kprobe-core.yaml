@@ -15,3 +15,10 @@ metadata:
       commonsense: [kprobex_core_pmi, kprobex_core_cats]
       robustness: [kprobex_core_dual, kprobex_core_facts/acc_all]
       editing: [kprobex_core_editing]
+    # About the tightest at which equal models pass on half of the suite's tokens, 9 times in 10.
+    tolerances:
+      kprobex_core_facts: 0.1
+      kprobex_core_pmi: 0.05
+      kprobex_core_cats: 0.06
+      kprobex_core_dual: 0.08
+      kprobex_core_editing: 0.1

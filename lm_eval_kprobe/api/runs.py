@@ -31,16 +31,18 @@ def compare(
     candidate: AnyRun,
     *,
     tolerance: float | None = None,
+    min_gain: float | None = None,
     policy: str | os.PathLike[str] | None = None,
     tasks: str | Sequence[str] = "*",
 ) -> Comparison:
-    """Compare two runs item by item, and tell whether the candidate is worse.
+    """Compare two runs item by item, and tell whether the candidate may replace the baseline.
 
     A run is what `evaluate` returned, or a folder. `tolerance` is how far a headline metric may
-    drop, `policy` a TOML file of finer rules, and `tasks` names or globs that choose among the
-    tasks. The result has the fields of the JSON of `kprobe compare`, such as `verdict`.
+    drop, and `min_gain` how far it must rise; if some tasks ask about your own files, only those
+    must gain. `policy` is a TOML file of finer rules, and `tasks` are names or globs that choose
+    among the tasks. The result has the fields of the JSON of `kprobe compare`, such as `verdict`.
     """
-    rules = chosen_policy(Path(policy).expanduser() if policy else None, tolerance)
+    rules = chosen_policy(Path(policy).expanduser() if policy else None, tolerance, min_gain)
     runs = _as_run(baseline, "baseline"), _as_run(candidate, "candidate")
     return ReadableComparison(**vars(compare_runs(*runs, rules, _patterns(tasks), _EXAMPLES)))
 

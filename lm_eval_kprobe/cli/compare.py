@@ -13,8 +13,9 @@ from lm_eval_kprobe.cli.arguments import Tasks, patterns, write_out
 from lm_eval_kprobe.cli.output import table
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.results.compare.comparison import Comparison, compare_runs, compare_tasks
-from lm_eval_kprobe.results.compare.comparison_text import as_markdown, conclusion, details, summary
+from lm_eval_kprobe.results.compare.comparison_text import as_markdown, details, statistics, tally
 from lm_eval_kprobe.results.compare.policy import chosen_policy
+from lm_eval_kprobe.results.compare.summary import models_line, reasons, verdict_line
 from lm_eval_kprobe.results.store import read_run
 from lm_eval_kprobe.results.text import Block, printable, versioned_json
 
@@ -26,8 +27,16 @@ _ROOMY_WIDTH = 125
 Tolerance = Annotated[
     float | None, typer.Option(help="How much worse a headline metric may be: 0.02 is two points.")
 ]
+MinGain = Annotated[
+    float | None,
+    typer.Option(
+        help="How much better a headline metric must be: 0.3 is 30 points. If some tasks ask "
+        "about your own files, it applies only to those."
+    ),
+]
 PolicyFile = Annotated[
-    Path | None, typer.Option(help="A TOML file of tolerances and floors per task and metric.")
+    Path | None,
+    typer.Option(help="A TOML file of rules for each task and metric."),
 ]
 Examples = Annotated[int, typer.Option(min=0, help="Lost and gained items per task.")]
 Format = Annotated[Literal["table", "json", "markdown"], typer.Option("--format")]
@@ -39,6 +48,7 @@ def compare(
         Path | None, typer.Argument(help="The run to check against it. Optional with --pair.")
     ] = None,
     tolerance: Tolerance = None,
+    min_gain: MinGain = None,
     policy: PolicyFile = None,
     tasks: Tasks = "*",
     pair: Annotated[
@@ -50,13 +60,13 @@ def compare(
 ) -> None:
     """Compare two runs item by item, and gate on the difference.
 
-    Exits with 0 (pass), 1 (worse), 2 (cannot be compared) or 3 (inconclusive).
+    Exits with 0 (pass), 1 (fail), 2 (cannot be compared) or 3 (inconclusive).
     """
     if pair is None and candidate is None:
         raise KprobeError("Name the candidate's run too, or two tasks of this one with --pair A,B.")
     if pair is not None and tasks != "*":
         raise KprobeError("--pair names the tasks to compare. Leave out --tasks.")
-    rules = chosen_policy(policy, tolerance)
+    rules = chosen_policy(policy, tolerance, min_gain)
     runs = read_run(baseline), read_run(candidate or baseline)
     if pair is None:
         announce(compare_runs(*runs, rules, patterns(tasks), examples), output_format)
@@ -71,25 +81,30 @@ def announce(comparison: Comparison, output_format: str) -> NoReturn:
 
 
 def _for_terminal(comparison: Comparison) -> str:
-    """Render the comparison as text, with the verdict last, where a terminal and a log show it."""
+    """Render the comparison as text, with the verdict first, and again as the last line."""
     # A log has no width, and the 80 columns that Rich assumes would fold the tables.
     console = Console(width=None if sys.stdout.isatty() else _LOG_WIDTH)
+    style = f"bold {_COLOURS[comparison.verdict]}"
     with console.capture() as captured:
-        for task in comparison.tasks:
-            _print_section(console, task.task, details(task))
-        _print_section(console, "Summary", summary(comparison))
-        console.print(Text(conclusion(comparison), f"bold {_COLOURS[comparison.verdict]}"))
+        console.print(Text(verdict_line(comparison), style), soft_wrap=True)
+        for line in (models_line(comparison), "", *(f"- {r}" for r in reasons(comparison)), ""):
+            console.print(_without_markup(line), soft_wrap=True)
+        if comparison.tasks:
+            _print_section(console, "Statistics", statistics(comparison))
+            for task in comparison.tasks:
+                _print_section(console, task.task, details(task))
+            console.print(Text(tally(comparison), style))
     return "".join(f"{line.rstrip()}\n" for line in captured.get().splitlines())
 
 
 def _print_section(console: Console, title: str, blocks: Iterable[Block]) -> None:
-    console.print(_plain(f"== {title} =="), style="bold")
+    console.print(_without_markup(f"== {title} =="), style="bold")
     after_table = False
     for block in blocks:
         if isinstance(block, str):
-            console.print("\n" * after_table, _plain(block), sep="", soft_wrap=True)
+            console.print("\n" * after_table, _without_markup(block), sep="", soft_wrap=True)
         else:
-            grid = table(block.headers, [list(map(_plain, row)) for row in block.rows])
+            grid = table(block.headers, [list(map(_without_markup, row)) for row in block.rows])
             if console.width < _ROOMY_WIDTH:
                 grid.padding = 0
             console.line()
@@ -98,5 +113,5 @@ def _print_section(console: Console, title: str, blocks: Iterable[Block]) -> Non
     console.line()
 
 
-def _plain(text: str) -> Text:
+def _without_markup(text: str) -> Text:
     return Text(printable(text))

@@ -110,7 +110,7 @@ def test_a_hard_case_takes_more_stages_with_one_model_in_memory(check, loads, sc
     )
     found = check("old", "copy", "--policy", policy)
     assert (found.code, found.json["tasks"][0]["items_scored"]) == (PASS, FACTS)
-    assert [name for name, _ in loads] == ["old", "copy", "old", "copy"]
+    assert [name for name, _ in loads] == ["old", "copy", "old", "copy", "old"]
     assert len(scored) == 2 * FACTS
     assert "Stage 3" in found.err
 

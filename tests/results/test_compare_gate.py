@@ -204,7 +204,6 @@ def test_a_faulty_tolerance_is_refused(compare, tolerance):
 
 def test_a_tolerance_that_would_gate_nothing_is_refused(compare):
     same = facts(5, 10)
-    assert "no metric was gated" in compare(same, same, metrics=[FORGOTTEN]).out
     assert compare(same, same, "--tolerance", 0.1, metrics=[FORGOTTEN]).code == CANNOT_COMPARE
 
 
@@ -221,7 +220,7 @@ def test_hostile_text_stays_text(compare, text):
     blocks = MarkdownIt().enable("table").parse(written)
     spans = [span for block in blocks for span in block.children or ()]
     assert {span.type for span in spans} == {"text"}
-    assert sum(shown in span.content.replace("\N{WORD JOINER}", "") for span in spans) == 3
+    assert sum(span.content.replace("\N{WORD JOINER}", "").count(shown) for span in spans) == 3
     assert "@someone" not in written
 
 

@@ -55,13 +55,13 @@ def test_a_small_real_run_cannot_meet_a_tolerance():
 
 
 def test_the_documented_policy_is_valid(tmp_path):
-    page = (ROOT / "docs" / "release-checks.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "verdicts.md").read_text(encoding="utf-8")
     (policy := tmp_path / "policy.toml").write_text(page.split("```toml")[1].split("```")[0])
     assert read_policy(policy).tasks["kprobe_lama_manual"]["acc"].floor == 0.25
 
 
 def test_the_fields_of_the_json_output_are_documented():
-    page = (ROOT / "docs" / "release-checks.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "verdicts.md").read_text(encoding="utf-8")
     found = kprobe("compare", REAL_RUN, REAL_RUN, "--format", "json").json
     task = found["tasks"][0]
     fields = [*found, *found["baseline"], *task, *task["metrics"][0], *task["changes"]]

@@ -1,7 +1,7 @@
 """Compares a candidate's run with a baseline's, item by item."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Self
 
@@ -21,8 +21,10 @@ from lm_eval_kprobe.results.compare.explanation import (
     task_caveats,
 )
 from lm_eval_kprobe.results.compare.gate import Finding, Verdict, judge, overall
+from lm_eval_kprobe.results.compare.makeup import MakeupChange, makeup_changes
 from lm_eval_kprobe.results.compare.policy import Gateable, Policy
 from lm_eval_kprobe.results.matching import matching_tasks, require_equal_signatures
+from lm_eval_kprobe.results.names import about_task
 from lm_eval_kprobe.results.notes import data_notes
 from lm_eval_kprobe.results.store import Run
 from lm_eval_kprobe.stats.metrics import headline
@@ -39,6 +41,7 @@ class Side:
 
     @classmethod
     def of(cls, run: Run, name: str = "") -> Self:
+        """Describe the side that a run stands for, under its model's name or the one given."""
         return cls(name or run.model.name, run.model.kind, str(run.file))
 
 
@@ -47,6 +50,8 @@ class TaskComparison:
     """One task's findings, and what changed among its items."""
 
     task: str
+    title: str
+    """The task's plain name."""
     items_scored: int
     items_total: int
     """More than were scored, where a staged check could stop early."""
@@ -57,7 +62,17 @@ class TaskComparison:
 
     @property
     def findings(self) -> list[Finding]:
+        """The findings on the whole task, and then those on single relations."""
         return [*self.metrics, *self.gated_relations]
+
+
+@dataclass(frozen=True)
+class ChatCheck:
+    """Whether the candidate still holds a conversation, as its baseline does."""
+
+    verdict: Verdict | None
+    """None if that could not be tested, and nothing suggests a fault."""
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -69,6 +84,11 @@ class Comparison:
     candidate: Side
     notes: list[str]
     tasks: list[TaskComparison]
+    differences: list[MakeupChange] = field(default_factory=list)
+    chat: ChatCheck | None = None
+    """Set by `check`, if the baseline is a chat model."""
+    pair: list[str] | None = None
+    """The two tasks, if tasks were compared and not models."""
 
 
 def compare_runs(
@@ -83,7 +103,11 @@ def compare_runs(
         )
     require_equal_signatures(runs := [baseline, candidate], tasks)
     gateable = {
-        task: Gateable(metrics_of(record, candidate.tasks.get(task, record)), record.groups)
+        task: Gateable(
+            metrics=metrics_of(record, candidate.tasks.get(task, record)),
+            relations=record.groups,
+            has_own_files=task in tasks and bool(record.own_files),
+        )
         for task, record in baseline.tasks.items()
     }
     rules = policy.rules(gateable)
@@ -97,7 +121,8 @@ def compare_runs(
     if left_out := sorted((baseline.tasks | candidate.tasks).keys() - set(tasks)):
         notes.append(f"Not compared: {', '.join(left_out)}.")
     notes += data_notes(candidate, tasks)
-    return conclude(Side.of(baseline), Side.of(candidate), map(paired, tasks), examples, notes)
+    found = conclude(Side.of(baseline), Side.of(candidate), map(paired, tasks), examples, notes)
+    return replace(found, differences=makeup_changes(baseline.model.makeup, candidate.model.makeup))
 
 
 def compare_tasks(
@@ -124,7 +149,8 @@ def compare_tasks(
         notes.append("The two tasks take different answers for the right ones.")
     old, new = (Side.of(run, f"{run.model.name} on {task}") for run, task in sides)
     whole = Stage(len(before.outcomes), len(before.outcomes))
-    return conclude(old, new, [TaskPair(second, before, after, rules, whole)], examples, notes)
+    found = conclude(old, new, [TaskPair(second, before, after, rules, whole)], examples, notes)
+    return replace(found, pair=list(pair))
 
 
 def conclude(
@@ -136,11 +162,13 @@ def conclude(
         evidence[pair.task] = own = list(weigh_task(pair))
         caveats[pair.task] = list(task_caveats(pair.before, pair.after, own))
         metric = headline([found.metric for found in own]) or own[0].metric
-        explained[pair.task] = pair.stage, *explain_task(metric, pair, examples)
+        title = about_task(pair.task, pair.after.record, pair.after.outcomes[0]).title
+        explained[pair.task] = title, pair.stage, *explain_task(metric, pair, examples)
     findings = judge(evidence)
     tasks = [
         TaskComparison(
             task=task,
+            title=title,
             items_scored=stage.items,
             items_total=stage.total,
             metrics=[f for f in findings[task] if f.relation is None],
@@ -148,7 +176,7 @@ def conclude(
             changes=changes,
             causes=causes,
         )
-        for task, (stage, changes, causes) in explained.items()
+        for task, (title, stage, changes, causes) in explained.items()
     ]
     verdict = overall(chain(*findings.values()))
     return Comparison(verdict, baseline, candidate, [*merge_caveats(caveats), *notes], tasks)
@@ -158,6 +186,8 @@ def same_model_notes(baseline: Run, candidate: Run) -> list[str]:
     """Return a warning if both runs seem to come from one model."""
     if baseline.tasks == candidate.tasks:
         return ["The baseline and the candidate are the same run."]
-    if baseline.model.fingerprint and baseline.model.fingerprint == candidate.model.fingerprint:
+    old, new = baseline.model, candidate.model
+    is_alike = old.fingerprint and old.fingerprint == new.fingerprint
+    if is_alike and not makeup_changes(old.makeup, new.makeup):
         return ["The baseline and the candidate have one fingerprint: they seem to be one model."]
     return []

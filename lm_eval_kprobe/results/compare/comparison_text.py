@@ -14,98 +14,91 @@ from lm_eval_kprobe.results.compare.explanation import (
     RelationChange,
 )
 from lm_eval_kprobe.results.compare.gate import Finding
+from lm_eval_kprobe.results.compare.summary import (
+    gated_findings,
+    models_line,
+    reasons,
+    shortened,
+    verdict_line,
+)
+from lm_eval_kprobe.results.names import relation_name
 from lm_eval_kprobe.results.text import Block, Grid, markdown, markdown_text, number, printable
 
 _RELATIONS_SHOWN = 5
-_LONGEST_TEXT = 120
-_VALUE_HEADERS = ("baseline", "candidate", "difference", "95% interval")
+_FINDING_HEADERS = ("metric", "baseline", "candidate", "difference", "95% interval", "p")
 
 
-def conclusion(comparison: Comparison) -> str:
-    """Return the verdict in one line."""
-    counts = Counter(finding.verdict for _, finding in _gated_findings(comparison))
-    if not counts:
-        return "PASS, but no metric was gated."
+def tally(comparison: Comparison) -> str:
+    """Return the verdict, with the number of gated metrics that failed and passed."""
+    counts = Counter(finding.verdict for _, finding in gated_findings(comparison))
     return (
         f"{comparison.verdict.upper()}. Gated metrics: {counts['fail']} failed, "
         f"{counts['inconclusive']} inconclusive, {counts['pass']} passed."
     )
 
 
-def summary(comparison: Comparison) -> Iterator[Block]:
-    """Yield the runs, the gated metrics, and why any of them did not pass."""
-    for role, side in (("Baseline", comparison.baseline), ("Candidate", comparison.candidate)):
-        yield f"{role}: {side.model} ({side.file})" if side.file else f"{role}: {side.model}"
-    gated = _gated_findings(comparison)
-    if gated:
-        rows = [
-            (
-                task,
-                _metric_name(f),
-                *_value_cells(f),
-                _interval(f),
-                _format_p(f.p_holm),
-                _margin(f),
-                f.verdict or "",
-            )
-            for task, f in gated
-        ]
-        yield Grid(("task", "metric", *_VALUE_HEADERS, "Holm p", "margin", "verdict"), rows)
+def statistics(comparison: Comparison) -> Iterator[Block]:
+    """Yield the gated metrics, why any of them did not pass, and the notes."""
+    if gated := gated_findings(comparison):
+        rows = [(task.task, *_finding_cells(f), _margin(f), f.verdict or "") for task, f in gated]
+        yield Grid(("task", *_FINDING_HEADERS, "margin", "verdict"), rows)
         yield (
-            "The margin is the tolerance or, after ~, about the smallest drop that this sample "
-            "could have shown."
+            "The margin is the tolerance; or, after +, the gain that is required; or, after ~, "
+            "about the smallest drop that this sample could have shown. A drop is significant if "
+            "p stays under 0.05 after Holm's correction for the number of gated metrics."
         )
     scored = sum(task.items_scored for task in comparison.tasks)
     total = sum(task.items_total for task in comparison.tasks)
     if scored < total:
         yield f"Scored {scored:,} of {total:,} items ({scored / total:.1%})."
+    yield from (f"{task.task} {_metric_name(f)}: {_reason(f)}" for task, f in gated if f.reason)
     yield from (f"Note: {note}" for note in comparison.notes)
-    for task in comparison.tasks:
-        yield from (
-            f"{task.task} {_metric_name(f)}: {_reason(f)}" for f in task.findings if f.reason
-        )
-        if any(finding.reason for finding in task.findings):
-            yield from (f"{task.task}: {cause}" for cause in _describe_answers(task.causes))
-        if task.causes.collapsed:
-            drops = [
-                f"{c.relation} from {c.baseline:.2f} to {c.candidate:.2f}"
-                for c in task.causes.collapsed
-            ]
-            yield f"{task.task}: Relations that collapsed: {_join_first_few(drops)}."
+    for role, side in (("baseline", comparison.baseline), ("candidate", comparison.candidate)):
+        if side.file:
+            yield f"The {role}'s run is {side.file}"
 
 
 def details(task: TaskComparison) -> Iterator[Block]:
     """Yield all of a task's metrics, and where the task moved."""
-    yield Grid(
-        ("metric", *_VALUE_HEADERS, "p", f"{task.metrics[0].unit}s"),
-        [
-            (_metric_name(f), *_value_cells(f), _interval(f), _format_p(f.p), f"{f.paired:,}")
-            for f in task.metrics
-        ],
-    )
-    yield from _describe_answers(task.causes)
+    rows = [(*_finding_cells(finding), f"{finding.paired:,}") for finding in task.metrics]
+    yield Grid((*_FINDING_HEADERS, f"{task.metrics[0].unit}s"), rows)
+    yield from _describe_causes(task.causes)
     yield from _describe_changes(task.changes)
 
 
 def as_markdown(comparison: Comparison) -> str:
-    """Write the verdict and the summary, and then each task's details, folded."""
-    parts = [f"### {markdown_text(conclusion(comparison))}", markdown(summary(comparison))]
-    for task in comparison.tasks:
-        title = f"<details><summary>{escape(printable(task.task))}</summary>"
-        parts += [title, markdown(details(task)), "</details>"]
-    return "\n\n".join(parts) + "\n"
+    """Write the verdict and its reasons, and then the statistics, folded."""
+    parts = [
+        f"### {markdown_text(verdict_line(comparison))}",
+        markdown_text(models_line(comparison)),
+        "\n".join(f"- {markdown_text(reason)}" for reason in reasons(comparison)),
+    ]
+    if comparison.tasks:
+        tasks = [_folded(task.task, markdown(details(task))) for task in comparison.tasks]
+        table = markdown([tally(comparison), *statistics(comparison)])
+        parts.append(_folded("Statistics", "\n\n".join([table, *tasks])))
+    return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def _gated_findings(comparison: Comparison) -> list[tuple[str, Finding]]:
-    return [(task.task, f) for task in comparison.tasks for f in task.findings if f.verdict]
+def _folded(title: str, body: str) -> str:
+    """Wrap Markdown in a section that is closed until the reader clicks its title."""
+    return f"<details><summary>{escape(printable(title))}</summary>\n\n{body}\n\n</details>"
+
+
+def _finding_cells(finding: Finding) -> tuple[str, ...]:
+    interval = "n/a" if math.isnan(finding.low) else f"{finding.low:+.3f} to {finding.high:+.3f}"
+    p = "<0.001" if finding.p < 0.001 else number(finding.p)
+    return _metric_name(finding), *_value_cells(finding), interval, p
 
 
 def _metric_name(finding: Finding) -> str:
+    """Name a finding's metric, with its relation and whether lower is better."""
     name = finding.metric if finding.relation is None else f"{finding.metric} in {finding.relation}"
     return name if finding.higher_is_better else f"{name} (lower is better)"
 
 
 def _reason(finding: Finding) -> str:
+    """Return why a metric did not pass, with the number of items that would settle it."""
     if finding.items_needed is None:
         return f"{finding.reason}."
     return (
@@ -114,17 +107,24 @@ def _reason(finding: Finding) -> str:
     )
 
 
-def _describe_answers(causes: Causes) -> Iterator[str]:
+def _describe_causes(causes: Causes) -> Iterator[str]:
+    """Yield a sentence each on changed answers, takeovers and collapsed relations."""
     if causes.answers_changed > 0:
         yield f"{causes.answers_changed:.1%} of the answers changed."
     phrases = [
-        ("a tie" if t.answer is None else f'"{_shortened(t.answer)}"')
-        + (f" in {t.relation}" if t.relation else "")
+        ("a tie" if t.answer is None else f'"{shortened(t.answer)}"')
+        + (f" in {relation_name(t.relation)}" if t.relation else "")
         + f" from {t.baseline:,} to {t.candidate:,} of {t.items:,}"
         for t in causes.takeovers
     ]
     if phrases:
         yield f"Answers that took over: {_join_first_few(phrases)}."
+    drops = [
+        f"{relation_name(change.relation)} from {change.baseline:.2f} to {change.candidate:.2f}"
+        for change in causes.collapsed
+    ]
+    if drops:
+        yield f"Relations that collapsed: {_join_first_few(drops)}."
 
 
 def _join_first_few(phrases: Sequence[str]) -> str:
@@ -136,15 +136,10 @@ def _value_cells(change: Finding | RelationChange) -> tuple[str, ...]:
     return number(change.baseline), number(change.candidate), number(change.difference, "+.3f")
 
 
-def _interval(finding: Finding) -> str:
-    return "n/a" if math.isnan(finding.low) else f"{finding.low:+.3f} to {finding.high:+.3f}"
-
-
-def _format_p(p: float) -> str:
-    return "<0.001" if p < 0.001 else number(p)
-
-
 def _margin(finding: Finding) -> str:
+    """Format the required gain, or the tolerance, or else the smallest detectable drop."""
+    if finding.rule.min_gain is not None:
+        return f"+{finding.rule.min_gain:g}"
     if finding.rule.tolerance is not None:
         return f"{finding.rule.tolerance:g}"
     if math.isnan(finding.p_holm):
@@ -154,20 +149,28 @@ def _margin(finding: Finding) -> str:
 
 
 def _describe_changes(changes: Changes) -> Iterator[Block]:
+    """Yield the counts of lost and gained items, the relations that moved, and examples."""
     yield f"By {changes.metric}, items lost: {changes.lost:,}; gained: {changes.gained:,}."
     if shown := changes.relations[:_RELATIONS_SHOWN]:
-        rows = [(c.relation, *_value_cells(c), f"{c.paired:,}") for c in shown]
+        rows = [(_relation_cell(c.relation), *_value_cells(c), f"{c.paired:,}") for c in shown]
         title = f"moved most ({len(shown)} of {len(changes.relations)})"
         yield Grid((title, "baseline", "candidate", "difference", "items"), rows)
     yield from _example_table("lost", changes.lost_examples)
     yield from _example_table("gained", changes.gained_examples)
 
 
+def _relation_cell(relation: str) -> str:
+    """Give a relation's name, and the id by which a policy knows it."""
+    name = relation_name(relation)
+    return name if name == relation else f"{name} ({relation})"
+
+
 def _example_table(title: str, items: Sequence[ItemChange]) -> Iterator[Grid]:
+    """Yield a table of the items, unless there are none."""
     rows = [
         (
-            _shortened(item.question),
-            _shortened(item.gold),
+            shortened(item.question),
+            shortened(item.gold),
             _format_answer(item.baseline),
             _format_answer(item.candidate),
         )
@@ -178,11 +181,6 @@ def _example_table(title: str, items: Sequence[ItemChange]) -> Iterator[Grid]:
 
 
 def _format_answer(answer: GradedAnswer) -> str:
-    text = "(tie)" if answer.prediction is None else _shortened(answer.prediction)
+    """Format an answer, with its credit if that is neither 0 nor 1."""
+    text = "(tie)" if answer.prediction is None else shortened(answer.prediction)
     return text if answer.credit in (0, 1) else f"{text} ({answer.credit:.2f})"
-
-
-def _shortened(text: str) -> str:
-    """Cut the middle out of a long text. Its end is what tells two sentences apart."""
-    half = _LONGEST_TEXT // 2
-    return text if len(text) <= _LONGEST_TEXT else f"{text[:half]}...{text[-half:]}"

@@ -12,15 +12,21 @@ from more_itertools import unique_everseen
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.results.compare.policy import Rule, TaskRules, with_tolerance
 from lm_eval_kprobe.results.format import TaskRecord
-from lm_eval_kprobe.stats.intervals import is_above_chance, value_interval
+from lm_eval_kprobe.stats.intervals import critical_z, is_above_chance, value_interval
 from lm_eval_kprobe.stats.metrics import Metric, Outcome, estimate, tabulate
 from lm_eval_kprobe.stats.paired import Difference, paired_difference
 from lm_eval_kprobe.stats.reducers import Table
 from lm_eval_kprobe.stats.sequential import Stage
 
+NO_REPLY = "no_reply"
 LOGP = "logp"
 LOGP_TOLERANCE = 0.7
 """In nats: the right answers may lose half of their probability."""
+_FEW_MISSING = 0.01
+"""The share of items that may lack a reply, where no tolerance says how much could be lost."""
+
+OutcomePair = tuple[Outcome, Outcome]
+"""The baseline's outcome of an item, and the candidate's."""
 
 
 class UnsureRule(Rule):
@@ -33,6 +39,10 @@ class TaskOutcomes:
 
     record: TaskRecord
     outcomes: Sequence[Outcome]
+
+    def count(self, reason: str) -> int:
+        """Sum one of the outcomes' counts, such as "no_reply"."""
+        return sum(outcome.counts.get(reason, 0) for outcome in self.outcomes)
 
     def has_metric(self, metric: str) -> bool:
         return any(declared.name == metric for declared in self.record.metrics)
@@ -53,6 +63,11 @@ class TaskPair:
     rules: TaskRules
     stage: Stage
 
+    def outcomes(self, relation: str | None = None) -> list[OutcomePair]:
+        """Pair the two sides' outcomes, of one relation or of the whole task."""
+        pairs = zip(self.before.outcomes, self.after.outcomes, strict=True)
+        return [pair for pair in pairs if relation in (None, pair[0].group)]
+
 
 @dataclass(frozen=True)
 class Evidence:
@@ -71,6 +86,8 @@ class Evidence:
     """Why this metric cannot pass, whatever its values."""
     losable: float = math.inf
     """The number of items on which the baseline has anything to lose."""
+    missing: float = 0.0
+    """The share of items that were left out for lack of a reply. Any might be lost or gained."""
     rewards_guessing: bool = False
     """Whether a model that knows nothing could match the baseline here."""
 
@@ -85,12 +102,35 @@ class Evidence:
         return self.rule.floor is not None or self.rule.ceiling is not None
 
     @property
+    def has_target(self) -> bool:
+        """Whether the rule asks for something that a candidate can miss without any drop."""
+        return self.has_floor_or_ceiling or self.rule.min_gain is not None
+
+    @property
     def drop(self) -> float:
+        """How much worse the candidate is. A gain is negative."""
         return -self.difference.value if self.metric.higher_is_better else self.difference.value
 
     @property
     def largest_drop(self) -> float:
-        return -self.difference.low if self.metric.higher_is_better else self.difference.high
+        """The worst end of the interval, as a drop, if all items without a reply were lost."""
+        low, high = self.difference.low, self.difference.high
+        return (-low if self.metric.higher_is_better else high) + self.missing
+
+    @property
+    def largest_gain(self) -> float:
+        """The best end of the interval, as a gain, if all items without a reply were gained."""
+        low, high = self.difference.low, self.difference.high
+        return (high if self.metric.higher_is_better else -low) + self.missing
+
+
+def lacks_reply(before: Outcome, after: Outcome) -> bool:
+    """Tell whether missing replies keep an item from being compared.
+
+    An item with several questions still counts if both sides left equally many unanswered.
+    """
+    first, second = (outcome.counts.get(NO_REPLY, 0) for outcome in (before, after))
+    return first != second or first >= (len(before.details.get("replies", ())) or 1)
 
 
 def metrics_of(*records: TaskRecord) -> list[Metric]:
@@ -126,11 +166,7 @@ def weigh_task(pair: TaskPair) -> Iterator[Evidence]:
                 unmeasured = Evidence(metric, rule, Difference(0, 0), math.nan, stage)
                 yield replace(unmeasured, relation=relation, obstacle=obstacle)
             continue
-        sides = [
-            [outcome for outcome in side.outcomes if relation in (None, outcome.group)]
-            for side in (before, after)
-        ]
-        evidence = replace(weigh(metric, rule, sides[0], sides[1], stage), relation=relation)
+        evidence = replace(_weigh_answered(metric, rule, pair, relation), relation=relation)
         # To have scored none of a task's items is to lack the task.
         difference = evidence.difference
         if metric.headline and not relation and difference.unpaired and not difference.paired:
@@ -138,9 +174,25 @@ def weigh_task(pair: TaskPair) -> Iterator[Evidence]:
                 f"{pair.task} cannot be compared: too few items have {name} in both runs. The "
                 "'counts' in the results files say why. Choose the other tasks with --tasks."
             )
-        if metric.headline and _any_answer_differs(before, after):
-            evidence = replace(evidence, rewards_guessing=before.is_at_chance)
+        if metric.headline and any(a.prediction != b.prediction for a, b in pair.outcomes()):
+            # A target shows knowledge whatever the baseline knew, unless guessing meets it.
+            is_guess = before.is_at_chance and (after.is_at_chance or not evidence.has_target)
+            evidence = replace(evidence, rewards_guessing=is_guess)
         yield evidence
+
+
+def _weigh_answered(metric: Metric, rule: Rule, pair: TaskPair, relation: str | None) -> Evidence:
+    """Weigh the items that both sides replied to. A missing reply says nothing of knowledge."""
+    asked = pair.outcomes(relation)
+    answered = [outcomes for outcomes in asked if not lacks_reply(*outcomes)]
+    before, after = ([outcomes[side] for outcomes in answered] for side in (0, 1))
+    evidence = weigh(metric, rule, before, after, pair.stage)
+    if not (missing := len(asked) - len(answered)):
+        return evidence
+    evidence = replace(evidence, missing=missing / len(asked))
+    if evidence.missing < (_FEW_MISSING if rule.tolerance is None else rule.tolerance):
+        return evidence
+    return replace(evidence, obstacle=f"{missing:,} of {len(asked):,} items lack a reply")
 
 
 def weigh(
@@ -164,7 +216,7 @@ def weigh_tables(metric: Metric, rule: Rule, before: Table, after: Table, stage:
     return Evidence(
         metric,
         rule,
-        difference,
+        _reconciled(difference, metric, stage.alpha),
         difference.candidate,
         stage,
         obstacle=f"{unscored:,} of the baseline's items were not scored" if unscored else None,
@@ -172,12 +224,25 @@ def weigh_tables(metric: Metric, rule: Rule, before: Table, after: Table, stage:
     )
 
 
-def _any_answer_differs(before: TaskOutcomes, after: TaskOutcomes) -> bool:
-    pairs = zip(before.outcomes, after.outcomes, strict=True)
-    return any(first.prediction != second.prediction for first, second in pairs)
+def _reconciled(difference: Difference, metric: Metric, alpha: float) -> Difference:
+    """Make the interval exclude zero exactly if p is at most `alpha`.
+
+    The two come from different methods, which can disagree on few items. The reading that is worse
+    for the candidate then wins, except that only the exact test can establish a drop.
+    """
+    value, low, high, p = difference.value, difference.low, difference.high, difference.p
+    if p > alpha and (low > 0 or high < 0):
+        return replace(difference, low=min(low, 0.0), high=max(high, 0.0))
+    if not (p <= alpha and low < 0 < high):
+        return difference
+    if (value > 0) != metric.higher_is_better:
+        return replace(difference, low=0.0) if value > 0 else replace(difference, high=0.0)
+    z = critical_z(alpha) * value / (value - (low if value > 0 else high))
+    return replace(difference, p=math.erfc(z / math.sqrt(2)))
 
 
 def _why_incomparable(metric: str, before: TaskOutcomes, after: TaskOutcomes) -> str | None:
+    """Return why the two runs cannot be compared in a metric, or None if they can."""
     for role, side in (("baseline", before), ("candidate", after)):
         if not side.has_metric(metric):
             return f"the {role}'s run has no {metric}; repeat that run"

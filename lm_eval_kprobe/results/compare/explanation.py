@@ -13,18 +13,19 @@ from more_itertools import map_reduce
 from lm_eval_kprobe.data.ordering import hash_order
 from lm_eval_kprobe.results.compare.evidence import (
     LOGP,
+    NO_REPLY,
     Evidence,
+    OutcomePair,
     TaskOutcomes,
     TaskPair,
     UnsureRule,
+    lacks_reply,
     share_a_tokenizer,
 )
 from lm_eval_kprobe.results.compare.gate import LARGE_DROP, ROUNDING
 from lm_eval_kprobe.stats.metrics import Metric, Outcome, applies_to, estimate
 from lm_eval_kprobe.stats.significance import ALPHA, sign_flip_p
 
-_OutcomePair = tuple[Outcome, Outcome]
-"""The baseline's outcome of an item, and the candidate's."""
 _LARGE_RISE = 0.2
 _DROPPED = "demonstrations_dropped"
 _SETTING_NAMES = {"bos": "BOS", _DROPPED: "demonstrations dropped"}
@@ -32,6 +33,8 @@ _SETTING_NAMES = {"bos": "BOS", _DROPPED: "demonstrations dropped"}
 
 @dataclass(frozen=True)
 class RelationChange:
+    """One relation's score under both models."""
+
     relation: str
     paired: int
     baseline: float
@@ -41,12 +44,16 @@ class RelationChange:
 
 @dataclass(frozen=True)
 class GradedAnswer:
+    """A model's answer to an item, and its score there."""
+
     prediction: str | None
     credit: float
 
 
 @dataclass(frozen=True)
 class ItemChange:
+    """An item whose score differs between the two models."""
+
     id: str
     question: str
     gold: str
@@ -80,6 +87,16 @@ class Takeover:
 
 
 @dataclass(frozen=True)
+class MissingReplies:
+    """The replies that one side did not give."""
+
+    side: str
+    replies: int
+    cut_off_thinking: int
+    """How many of them reached the token limit while the model was still thinking."""
+
+
+@dataclass(frozen=True)
 class Causes:
     """Patterns that may explain a drop. The fields are those of the JSON output."""
 
@@ -88,6 +105,7 @@ class Causes:
     takeovers: list[Takeover]
     collapsed: list[RelationChange]
     """Relations that lost at least half of their score."""
+    missing_replies: list[MissingReplies]
 
 
 def credit(metric: Metric, outcome: Outcome) -> float:
@@ -102,8 +120,9 @@ def explain_task(metric: Metric, task: TaskPair, examples: int) -> tuple[Changes
     """Find the items and relations that moved in a metric, and the patterns among them."""
     pairs = [
         (before, after)
-        for before, after in zip(task.before.outcomes, task.after.outcomes, strict=True)
+        for before, after in task.outcomes()
         if applies_to(metric, before) and applies_to(metric, after)
+        if not lacks_reply(before, after)
     ]
     by_relation = map_reduce(pairs, lambda pair: pair[0].group)
     moved = _relation_changes(metric, by_relation)
@@ -116,12 +135,17 @@ def explain_task(metric: Metric, task: TaskPair, examples: int) -> tuple[Changes
             answers_changed=changed / len(pairs) if pairs else math.nan,
             takeovers=sorted(takeovers, key=lambda t: (t.baseline - t.candidate, t.relation)),
             collapsed=[c for c in moved if _has_collapsed(metric, c, by_relation[c.relation])],
+            missing_replies=[
+                MissingReplies(role, side.count(NO_REPLY), side.count("cut_off_thinking"))
+                for role, side in (("baseline", task.before), ("candidate", task.after))
+                if side.count(NO_REPLY)
+            ],
         ),
     )
 
 
 def _lost_and_gained(
-    metric: Metric, pairs: Sequence[_OutcomePair]
+    metric: Metric, pairs: Sequence[OutcomePair]
 ) -> tuple[list[ItemChange], list[ItemChange]]:
     """Return the items that got worse and those that got better, the largest change first."""
     direction = 1 if metric.higher_is_better else -1
@@ -143,8 +167,9 @@ def _item_change(metric: Metric, before: Outcome, after: Outcome) -> ItemChange:
 
 
 def _relation_changes(
-    metric: Metric, by_relation: Mapping[str, Sequence[_OutcomePair]]
+    metric: Metric, by_relation: Mapping[str, Sequence[OutcomePair]]
 ) -> list[RelationChange]:
+    """Return the relations whose score changed, the largest change first."""
     changes = []
     for relation, members in by_relation.items():
         before, after = (estimate(metric, side).value for side in zip(*members, strict=True))
@@ -153,7 +178,8 @@ def _relation_changes(
     return sorted(changes, key=lambda change: (-abs(change.difference), -change.paired))
 
 
-def _find_takeover(relation: str, pairs: Sequence[_OutcomePair]) -> Takeover | None:
+def _find_takeover(relation: str, pairs: Sequence[OutcomePair]) -> Takeover | None:
+    """Return the candidate's commonest answer in a relation, if it has taken that over."""
     ((answer, now),) = Counter(after.prediction for _, after in pairs).most_common(1)
     gains = [
         (after.prediction == answer) - (before.prediction == answer) for before, after in pairs
@@ -163,13 +189,15 @@ def _find_takeover(relation: str, pairs: Sequence[_OutcomePair]) -> Takeover | N
     return None
 
 
-def _has_collapsed(metric: Metric, change: RelationChange, pairs: Sequence[_OutcomePair]) -> bool:
+def _has_collapsed(metric: Metric, change: RelationChange, pairs: Sequence[OutcomePair]) -> bool:
+    """Tell whether a relation significantly lost half of its score, and at least 0.1."""
     is_large = -change.difference >= max(LARGE_DROP, change.baseline / 2) - ROUNDING
     changes = [credit(metric, after) - credit(metric, before) for before, after in pairs]
     return metric.higher_is_better and is_large and _is_significant(changes)
 
 
 def _is_significant(changes: Sequence[float]) -> bool:
+    """Tell whether the sum of the items' changes differs from zero by more than luck."""
     return sign_flip_p(np.array(changes, dtype=np.float64), sum(changes)) <= ALPHA
 
 
@@ -192,7 +220,7 @@ def task_caveats(
     whole_task = [e for e in evidence if e.relation is None]
     if unpaired := [f"{e.metric.name} {n:,}" for e in whole_task if (n := e.difference.unpaired)]:
         yield f"Items that only one run scored are left out ({', '.join(unpaired)})"
-    if before.is_at_chance:
+    if before.is_at_chance and not any(e.has_target for e in whole_task):
         yield "The baseline is not above chance, so a model that guesses could match its headline"
     if any(isinstance(e.rule, UnsureRule) for e in whole_task):
         yield f"A run does not record its tokenizer, so {LOGP} can withhold a pass, but not fail"

@@ -23,6 +23,10 @@ class Finding:
     """One metric's values, statistics and verdict. The fields are those of the JSON output."""
 
     metric: str
+    label: str
+    """The metric's plain name."""
+    is_fraction: bool
+    """Whether the metric runs from 0 to 1."""
     relation: str | None
     """None for the whole task."""
     headline: bool
@@ -36,7 +40,9 @@ class Finding:
     low: float
     high: float
     p: float
+    """It allows for the stages of a check, as the interval does."""
     p_holm: float
+    """It also allows for the other gated metrics."""
     detectable_drop: float
     rule: Rule
     verdict: Verdict | None
@@ -77,14 +83,15 @@ def judge(by_task: Mapping[str, Sequence[Evidence]]) -> dict[str, list[Finding]]
 
 
 def overall(findings: Iterable[Finding]) -> Verdict:
-    """Return the worst verdict among the findings."""
+    """Return the worst verdict among the findings. Where nothing is gated, nothing can pass."""
     verdicts = {finding.verdict for finding in findings}
-    return (
-        "fail" if "fail" in verdicts else "inconclusive" if "inconclusive" in verdicts else "pass"
-    )
+    if "fail" in verdicts:
+        return "fail"
+    return "pass" if verdicts - {None} == {"pass"} else "inconclusive"
 
 
 def _failing_ruling(evidence: Evidence, p_holm: float) -> _Ruling | None:
+    """Return the ruling if the metric breaks a rule, and None otherwise."""
     rule, value = evidence.rule, evidence.candidate_value
     if p_holm <= ALPHA and evidence.drop > (rule.tolerance or 0) + ROUNDING:
         beyond = f", beyond the tolerance of {rule.tolerance:g}" if rule.tolerance else ""
@@ -97,6 +104,8 @@ def _failing_ruling(evidence: Evidence, p_holm: float) -> _Ruling | None:
         return _Ruling("fail", f"{value:.4f} is below the floor of {rule.floor:g}")
     if rule.ceiling is not None and lowest > rule.ceiling + ROUNDING:
         return _Ruling("fail", f"{value:.4f} is above the ceiling of {rule.ceiling:g}")
+    if rule.min_gain is not None and (most := evidence.largest_gain) < rule.min_gain:
+        return _Ruling("fail", f"gained at most {most:.4f}, where {rule.min_gain:g} is required")
     return None
 
 
@@ -104,7 +113,7 @@ def _pass_or_inconclusive(evidence: Evidence, tests: int, could_fail: bool) -> _
     """Rule on a metric that has not failed: only evidence lets it pass."""
     rule, drop, largest_drop = evidence.rule, evidence.drop, evidence.largest_drop
     low, high = evidence.difference.low, evidence.difference.high
-    if not (evidence.is_tested or evidence.has_floor_or_ceiling):
+    if not (evidence.is_tested or evidence.has_target):
         return _Ruling(None)
     if evidence.obstacle:
         return _Ruling("inconclusive", evidence.obstacle)
@@ -112,31 +121,42 @@ def _pass_or_inconclusive(evidence: Evidence, tests: int, could_fail: bool) -> _
         return _Ruling("inconclusive", "these items do not define the metric")
     if evidence.candidate_interval and not _is_clear_of_limits(rule, *evidence.candidate_interval):
         return _Ruling("inconclusive", "the items so far leave it near its limit")
+    if math.isnan(largest_drop) and (rule.tolerance, rule.min_gain) != (None, None):
+        return _Ruling("inconclusive", "these items do not define an interval")
+    if rule.min_gain is not None:
+        return _ruling_on_gain(evidence, rule.min_gain)
     if not evidence.is_tested:
         return _Ruling("pass")
 
     losses_to_fail = math.ceil(math.log2(2 * max(tests, 1) * evidence.stage.planned / ALPHA))
     if rule.tolerance is not None:
-        if math.isnan(largest_drop):
-            return _Ruling("inconclusive", "these items do not define an interval")
         if largest_drop > rule.tolerance:
             reason = f"could be worse by {largest_drop:.4f}, beyond the tolerance of"
             growth = (
                 _growth_to_fail(evidence, tests, losses_to_fail)
                 if drop > rule.tolerance + ROUNDING
-                else _growth_to_pass(evidence, rule.tolerance)
+                else _growth_to_clear(evidence, rule.tolerance)
             )
             return _Ruling("inconclusive", f"{reason} {rule.tolerance:g}", growth)
-    elif not could_fail:
+    elif not could_fail and not evidence.has_target:
         growth = losses_to_fail / evidence.losable if evidence.losable else math.inf
         return _Ruling("inconclusive", "no result on these items could have failed", growth)
-    elif drop >= LARGE_DROP - ROUNDING and (high < 0 or low > 0):
+    elif drop >= LARGE_DROP - ROUNDING and (high <= 0 or low >= 0):
         reason = f"worse by {drop:.4f}, which is not yet significant"
         return _Ruling("inconclusive", reason, _growth_to_fail(evidence, tests, losses_to_fail))
     return _Ruling("pass")
 
 
+def _ruling_on_gain(evidence: Evidence, min_gain: float) -> _Ruling:
+    """Pass a metric whose whole interval lies above `min_gain`, which meets any tolerance too."""
+    if (least := -evidence.largest_drop) > min_gain:
+        return _Ruling("pass")
+    reason = f"could have gained as little as {least:z.4f}, where {min_gain:g} is required"
+    return _Ruling("inconclusive", reason, _growth_to_clear(evidence, -min_gain))
+
+
 def _is_clear_of_limits(rule: Rule, lowest: float, highest: float) -> bool:
+    """Tell whether a whole interval lies above the floor and below the ceiling."""
     return (rule.floor is None or lowest >= rule.floor) and (
         rule.ceiling is None or highest <= rule.ceiling
     )
@@ -149,9 +169,9 @@ def _growth_to_fail(evidence: Evidence, tests: int, losses_to_fail: int) -> floa
     return max(by_noise, losses_to_fail * difference.step / evidence.drop)
 
 
-def _growth_to_pass(evidence: Evidence, tolerance: float) -> float:
-    """Estimate by what factor the sample must grow for the interval to clear the tolerance."""
-    if (room := tolerance - evidence.drop) <= ROUNDING:
+def _growth_to_clear(evidence: Evidence, allowed_drop: float) -> float:
+    """Estimate by what factor the sample must grow to rule out more than `allowed_drop`."""
+    if (room := allowed_drop - evidence.drop) <= ROUNDING:
         return math.inf
     # One part of the interval shrinks with the root of the sample's size, the rest with its size.
     noise = critical_z(evidence.stage.alpha) * evidence.difference.stderr
@@ -182,6 +202,8 @@ def _as_finding(
         detectable = difference.smallest_detectable(tests * evidence.stage.planned)
     return Finding(
         metric=metric.name,
+        label=metric.label,
+        is_fraction=metric.range == (0, 1),
         relation=evidence.relation,
         headline=metric.headline,
         higher_is_better=metric.higher_is_better,
@@ -193,7 +215,7 @@ def _as_finding(
         difference=difference.value,
         low=difference.low,
         high=difference.high,
-        p=difference.p,
+        p=min(difference.p * (ALPHA / evidence.stage.alpha), 1.0),
         p_holm=p_holm,
         detectable_drop=detectable,
         rule=evidence.rule,

@@ -1,8 +1,7 @@
-"""Reads a policy: the TOML file of tolerances, floors and ceilings that a release must meet."""
+"""Reads a policy: the TOML file of the tolerances, gains and limits that a release must meet."""
 
 import math
 import tomllib
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -19,7 +18,7 @@ from lm_eval_kprobe.stats.metrics import Metric
 
 _VERSION = 1
 _STRICT = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
-_Tolerance = Annotated[float, Field(ge=0)]
+_Margin = Annotated[float, Field(ge=0)]
 
 
 @dataclass(frozen=True)
@@ -28,6 +27,8 @@ class Gateable:
 
     metrics: Sequence[Metric]
     relations: Collection[str] = ()
+    has_own_files: bool = False
+    """Whether it asks about the user's files, and so about what a fine-tune was to learn."""
 
 
 class Rule(BaseModel):
@@ -35,8 +36,10 @@ class Rule(BaseModel):
 
     model_config = _STRICT
 
-    tolerance: _Tolerance | None = None
+    tolerance: _Margin | None = None
     """How much worse than the baseline the candidate may be."""
+    min_gain: _Margin | None = None
+    """How much better than the baseline the candidate must be."""
     floor: float | None = None
     ceiling: float | None = None
     """The floor's counterpart, for a metric where lower is better."""
@@ -60,8 +63,10 @@ class Policy(BaseModel):
     model_config = _STRICT
 
     format_version: int = _VERSION
-    tolerance: _Tolerance | None = None
+    tolerance: _Margin | None = None
     """For each headline metric that has none of its own."""
+    min_gain: _Margin | None = None
+    """For the headline metrics of the tasks on the user's files or, without such tasks, of all."""
     tasks: dict[str, dict[str, MetricRule]] = {}
     """By task name or glob, then by metric. A name overrides a glob, a longer glob a shorter."""
 
@@ -76,21 +81,16 @@ class Policy(BaseModel):
 
     def rules(self, tasks: Mapping[str, Gateable]) -> dict[str, TaskRules]:
         """Give each metric of each task its rule. An entry that would have no effect is refused."""
-        metrics = [metric for task in tasks.values() for metric in task.metrics]
-        if self.tolerance is not None and not any(metric.headline for metric in metrics):
-            raise KprobeError(
-                "The tolerance is for headline metrics, and these tasks have none. "
-                "Set it for a metric by name, under [tasks.TASK.METRIC] in a --policy file."
-            )
-        keys: defaultdict[tuple[str, Target], dict[str, float | None]] = defaultdict(dict)
-        for name, task in tasks.items():
-            for metric in task.metrics:
-                tolerance = self.tolerance if metric.headline else None
-                keys[name, (metric.name, None)] = {"tolerance": tolerance}
+        keys: dict[tuple[str, Target], dict[str, float]] = {
+            (name, (metric.name, None)): {} for name in tasks for metric in tasks[name].metrics
+        }
+        for name, metric, key, value in self._headline_rules(tasks):
+            keys[name, (metric, None)][key] = value
         for pattern in _specific_last(self.tasks):
             matched = {t: tasks[t] for t in matching_tasks([pattern], tasks, "The policy")}
             for place, rule in _rules_of_table(pattern, self.tasks[pattern], matched):
-                keys[place] |= rule.model_dump(exclude_unset=True, exclude={"relations"})
+                given = rule.model_dump(exclude_unset=True, exclude={"relations"})
+                keys.setdefault(place, {}).update(given)
 
         rules: dict[str, TaskRules] = {name: {} for name in tasks}
         for (name, target), given in keys.items():
@@ -100,6 +100,22 @@ class Policy(BaseModel):
             )
         return rules
 
+    def _headline_rules(
+        self, tasks: Mapping[str, Gateable]
+    ) -> Iterator[tuple[str, str, str, float]]:
+        """Yield the task, metric, key and value of each rule that the top-level keys stand for."""
+        to_learn = [name for name in tasks if tasks[name].has_own_files] or list(tasks)
+        for key, names in (("tolerance", list(tasks)), ("min_gain", to_learn)):
+            if (value := getattr(self, key)) is None:
+                continue
+            headlines = [(n, m.name) for n in names for m in tasks[n].metrics if m.headline]
+            if not headlines:
+                raise KprobeError(
+                    f"The {key} is for headline metrics, and these tasks have none. "
+                    "Set it for a metric by name, under [tasks.TASK.METRIC] in a --policy file."
+                )
+            yield from ((name, metric, key, value) for name, metric in headlines)
+
 
 def with_tolerance(rules: TaskRules, metric: str, tolerance: float) -> TaskRules:
     """Return the rules with a tolerance for `metric`, unless they have one already."""
@@ -108,6 +124,7 @@ def with_tolerance(rules: TaskRules, metric: str, tolerance: float) -> TaskRules
 
 
 def _specific_last(patterns: Iterable[str]) -> list[str]:
+    """Sort patterns so that each overrides those before it: short globs, long ones, names."""
     return sorted(patterns, key=lambda pattern: (not set(pattern) & set("*?["), len(pattern)))
 
 
@@ -119,7 +136,7 @@ def _rules_of_table(
     if not table or not all(rule.model_dump(exclude_defaults=True) for rule in rules):
         raise KprobeError(
             f"The policy has an empty table for {pattern}. "
-            "Set a tolerance, a floor or a ceiling under [tasks.TASK.METRIC]."
+            "Set a tolerance, a min_gain, a floor or a ceiling under [tasks.TASK.METRIC]."
         )
     for metric, entry in table.items():
         having = [name for name, task in tasks.items() if metric in _metric_names(task)]
@@ -142,12 +159,14 @@ def _metric_names(task: Gateable) -> list[str]:
 
 
 def _unknown_name(name: str, kind: str, tasks: str, known: Iterable[Iterable[str]]) -> KprobeError:
+    """Return the error for a metric or relation that none of the tasks has."""
     names = set(chain(*known))
     advice = suggestion(name, names) if names else "It has none."
     return KprobeError(f"The policy names {name!r}, which is no {kind} of {tasks}. {advice}")
 
 
 def _check_rule_suits_metric(rule: Rule, metric: Metric, task: str) -> None:
+    """Refuse a limit on the wrong side of a metric, or a percentage for a fraction."""
     given = rule.model_dump(exclude_none=True)
     better, right, wrong = (
         ("higher", "floor", "ceiling") if metric.higher_is_better else ("lower", "ceiling", "floor")
@@ -158,7 +177,7 @@ def _check_rule_suits_metric(rule: Rule, metric: Metric, task: str) -> None:
         )
     for key, value in given.items():
         # A tolerance of 1 is one point misspelt, and would let everything pass.
-        too_large = value >= 1 if key == "tolerance" else value > 1
+        too_large = value >= 1 if key in ("tolerance", "min_gain") else value > 1
         if too_large and metric.range[1] == 1:
             raise KprobeError(
                 f"The {key} of {metric.name} of {task} is {value:g}, but the metric is a fraction. "
@@ -166,17 +185,20 @@ def _check_rule_suits_metric(rule: Rule, metric: Metric, task: str) -> None:
             )
 
 
-def chosen_policy(file: Path | None, tolerance: float | None) -> Policy:
-    """Return the policy that the flags give. `tolerance` replaces the file's top-level one."""
+def chosen_policy(file: Path | None, tolerance: float | None, min_gain: float | None) -> Policy:
+    """Return the policy that the flags give. They replace the keys at the top of the file."""
     policy = read_policy(file) if file else Policy()
-    if tolerance is None:
-        return policy
-    if not 0 <= tolerance < math.inf:
-        raise KprobeError(f"The tolerance is {tolerance}. For a drop of two points, write 0.02.")
-    return policy.model_copy(update={"tolerance": tolerance})
+    for key, value in (("tolerance", tolerance), ("min_gain", min_gain)):
+        if value is None:
+            continue
+        if not 0 <= value < math.inf:
+            raise KprobeError(f"The {key} is {value}. For two points, write 0.02.")
+        policy = policy.model_copy(update={key: value})
+    return policy
 
 
 def read_policy(path: Path) -> Policy:
+    """Read a policy file, and refuse one with an unknown version or key."""
     try:
         fields = tomllib.loads(InputFile(str(path), path.read_bytes()).text)
     except OSError as error:
@@ -194,6 +216,7 @@ def read_policy(path: Path) -> Policy:
 
 
 def _describe_error(error: ValidationError) -> str:
+    """Explain the first fault that validation found in a policy."""
     first: Mapping[str, Any] = error.errors()[0]
     *table, key = map(str, first["loc"])
     if first["type"] == "extra_forbidden":

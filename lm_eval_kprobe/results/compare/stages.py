@@ -95,6 +95,7 @@ def settle(
 
 
 def _needs_more_items(evidence: Sequence[Evidence], findings: Sequence[Finding]) -> bool:
+    """Tell whether a task has not failed, and has an open verdict that more items could settle."""
     # No number of items removes an obstacle, such as a rule on a metric that one run lacks.
     return overall(findings) != "fail" and any(
         finding.verdict == "inconclusive" and not found.obstacle

@@ -1,7 +1,7 @@
 """The two sides of a staged check: a model that is loaded when it is asked, or a stored run."""
 
 import gc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +11,7 @@ from accelerate.utils.memory import clear_device_cache
 
 from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.probes.base import Item
+from lm_eval_kprobe.results.compare.makeup import Makeup
 from lm_eval_kprobe.results.format import TaskRecord
 from lm_eval_kprobe.results.matching import require_equal_signatures
 from lm_eval_kprobe.results.store import Result, Run
@@ -31,6 +32,7 @@ class StagedPlan(Plan):
 
     @cached_property
     def training(self) -> dict[str, Sequence[Item[Any]]]:
+        """Each part's training items. An ensemble gets only the first few."""
         whole = Plan(self.task, self.items).training
         most = self.items_to_fit_on if self.task.probe.shares_fit else None
         return {part: items[:most] for part, items in whole.items()}
@@ -39,8 +41,8 @@ class StagedPlan(Plan):
 class ModelSide:
     """A model that is loaded only while it is scored. Its runner's cache spares repeated work."""
 
-    def __init__(self, role: str, load: Callable[[], Runner]) -> None:
-        self.role, self._load = role, load
+    def __init__(self, role: str, name: str, makeup: Makeup, load: Callable[[], Runner]) -> None:
+        self.role, self.name, self.makeup, self._load = role, name, makeup, load
         self.results: dict[str, Result] = {}
         self._runner: Runner | None = None
 
@@ -48,28 +50,38 @@ class ModelSide:
     def is_loaded(self) -> bool:
         return self._runner is not None
 
+    def runner(self) -> Runner:
+        """Return the model's runner, and load the model first if need be."""
+        if self._runner is None:
+            log.info("Loading the %s.", self.role)
+            self._runner = self._load()
+        return self._runner
+
     def available_items(self, task: LoadedTask) -> Sequence[Item[Any]]:
         return task.probe.items
+
+    def require_runnable(self, plans: Sequence[StagedPlan]) -> None:
+        """Refuse a model that does not load, does not reply or does not suit a task."""
+        for plan in plans:
+            self.runner().start(plan)
 
     def score(
         self, sizes: Sequence[tuple[StagedPlan, int]], fitted: Mapping[str, Result] | None = None
     ) -> None:
         """Score each plan's first so many items, with the ensembles of `fitted` if it is given."""
-        if self._runner is None:
-            log.info("Loading the %s.", self.role)
-            self._runner = self._load()
-        kinds = [self._runner.check(plan).kind for plan, _ in sizes]
-        for (plan, size), kind in zip(sizes, kinds, strict=True):
+        for plan, size in sizes:
+            kind = self.runner().check(plan).kind
             other = fitted[plan.name].record if fitted and plan.task.probe.shares_fit else None
             # A causal model cannot continue some of the prompts that suit a masked one.
             fits = _borrowed_fits(other) if other and other.model.kind == kind else {}
-            run = self._runner.start(plan, fits)
+            run = self.runner().start(plan, fits)
             if plan.task.probe.shares_fit:
                 run.fit()  # all relations now, since the other side may reach one first
             run.score(plan.items[:size])
             self.results[plan.name] = self._with_earlier_stages(run.result())
 
     def unload(self) -> None:
+        """Free the model's memory, if a model is loaded."""
         if self._runner is not None:
             self._runner = None
             gc.collect()
@@ -80,35 +92,36 @@ class ModelSide:
         if result.task not in self.results:
             return result
         earlier, record = self.results[result.task].record, result.record
-        if earlier.model.fingerprint != record.model.fingerprint:
+        old, new = earlier.model, record.model
+        if (old.fingerprint, old.makeup) != (new.fingerprint, new.makeup):
             raise KprobeError(
                 f"The {self.role} changed during the check. Check a copy that nothing writes to."
             )
-        settings = earlier.model.settings | record.model.settings
+        settings = old.settings | new.settings
         totals = {
             "seconds": round(earlier.seconds + record.seconds, 2),
-            "model": record.model.model_copy(update={"settings": settings}),
+            "model": new.model_copy(update={"settings": settings}),
         }
         return replace(result, record=record.model_copy(update=totals))
 
 
 def _borrowed_fits(record: TaskRecord) -> dict[str, dict[str, Any]]:
+    """Return a record's fits, marked with the model that they were fitted with."""
     return {part: fit | {"fitted_with": record.model.name} for part, fit in record.fits.items()}
 
 
 class StoredSide:
     """A baseline that has answered already. The check can use only the items that it has."""
 
-    is_loaded = False
-
     def __init__(self, run: Run) -> None:
-        self.run = run
+        self.run, self.name, self.makeup = run, run.model.name, run.model.makeup
         self.results: dict[str, Result] = {}
 
-    def has_metric(self, task: str, metric: str) -> bool:
-        return any(stored.name == metric for stored in self.run.tasks[task].metrics)
+    def has_metric(self, metric: str, tasks: Iterable[str]) -> bool:
+        return any(m.name == metric for task in tasks for m in self.run.tasks[task].metrics)
 
     def available_items(self, task: LoadedTask) -> Sequence[Item[Any]]:
+        """Return the task's items that the run has. Refuse a run that was asked differently."""
         name = task.definition.name
         if name not in self.run.tasks:
             raise KprobeError(
@@ -138,4 +151,4 @@ class StoredSide:
             )
 
     def unload(self) -> None:
-        pass
+        """Do nothing, since a stored run holds no model."""

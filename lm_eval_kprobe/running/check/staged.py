@@ -1,5 +1,6 @@
 """Asks a baseline and a candidate in stages, and stops each task when its verdict is settled."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,7 +8,13 @@ from typing import Any
 
 from lm_eval_kprobe.common import KprobeError, digest, log
 from lm_eval_kprobe.probes.base import Item
-from lm_eval_kprobe.results.compare.comparison import Comparison, Side, conclude, same_model_notes
+from lm_eval_kprobe.results.compare.comparison import (
+    ChatCheck,
+    Comparison,
+    Side,
+    conclude,
+    same_model_notes,
+)
 from lm_eval_kprobe.results.compare.evidence import (
     LOGP,
     LOGP_TOLERANCE,
@@ -17,6 +24,7 @@ from lm_eval_kprobe.results.compare.evidence import (
     weigh_task,
     with_logp_gate,
 )
+from lm_eval_kprobe.results.compare.makeup import describe_changes, makeup_changes
 from lm_eval_kprobe.results.compare.policy import Gateable, Policy, Rule, TaskRules, with_tolerance
 from lm_eval_kprobe.results.compare.stages import (
     USUAL_TOLERANCE,
@@ -29,6 +37,7 @@ from lm_eval_kprobe.results.compare.stages import (
 )
 from lm_eval_kprobe.results.notes import data_notes
 from lm_eval_kprobe.results.store import Result, Results
+from lm_eval_kprobe.running.check.chat import judge_chat, sample_chat
 from lm_eval_kprobe.running.check.sides import SHARED_FIT, ModelSide, StagedPlan, StoredSide
 from lm_eval_kprobe.running.plan import LoadedTask
 from lm_eval_kprobe.stats.metrics import headline, with_skill
@@ -42,28 +51,43 @@ class _StagedTask:
     plan: StagedPlan
     rules: TaskRules
     stages: list[Stage]
+    notes: list[str]
 
 
 def _plan_task(
     task: LoadedTask, items: Sequence[Item[Any]], rules: TaskRules, seed: int
 ) -> _StagedTask:
     """Give a task its default tolerance, the order of its items and its stages."""
-    metrics, relations = task.probe.metrics, [item.group for item in items]
+    name, metrics = task.definition.name, task.probe.metrics
+    relations = [item.group for item in items]
     lead = headline(metrics) or metrics[0]
-    if lead.headline:
+    notes = []
+    if lead.headline and rules[lead.name, None].tolerance is None:
         tolerances = suite.tolerances if (suite := task.definition.suite) else {}
-        usual = tolerances.get(task.definition.name, USUAL_TOLERANCE)
-        rules = with_tolerance(rules, lead.name, default_tolerance(usual, lead, relations))
-    gated = {name for (name, _), rule in rules.items() if rule != Rule()}
+        tolerance = default_tolerance(tolerances.get(name, USUAL_TOLERANCE), lead, relations)
+        rules = with_tolerance(rules, lead.name, tolerance)
+        if tolerance > tolerances.get(name, math.inf):
+            notes.append(
+                f"{name} has too few items to decide its suite's tolerance of "
+                f"{tolerances[name]:g}, so it was widened to {tolerance:g}."
+            )
+    if len(items) < len(task.probe.items):
+        notes.append(
+            f"The stored baseline has only {len(items):,} of the {len(task.probe.items):,} items "
+            f"of {name}."
+        )
+    gated = {metric for (metric, _), rule in rules.items() if rule != Rule()}
     if all(can_be_sampled(metric, lead) for metric in metrics if metric.name in gated):
         stages = plan_stages(rules, len(items))
     else:
         stages = [Stage(len(items), len(items))]
     to_fit_on = items_to_fit_on(stages[0].items, len(set(relations)))
-    return _StagedTask(StagedPlan(task, mixed_order(items, lead, seed), to_fit_on), rules, stages)
+    plan = StagedPlan(task, mixed_order(items, lead, seed), to_fit_on)
+    return _StagedTask(plan, rules, stages, notes)
 
 
 def _gated_evidence(pair: TaskPair) -> list[Evidence]:
+    """Weigh only the metrics that have a rule, which are all that a stage needs."""
     gated = {target: rule for target, rule in pair.rules.items() if rule != Rule()}
     return list(weigh_task(replace(pair, rules=gated)))
 
@@ -79,32 +103,72 @@ class StagedCheck:
         policy: Policy,
         seed: int,
     ) -> None:
-        self._baseline, self._candidate = baseline, candidate
+        self._sides = self._baseline, self._candidate = baseline, candidate
         named = {task.definition.name: task for task in tasks}
         items = {name: baseline.available_items(task) for name, task in named.items()}
-        relations = {name: sorted({item.group for item in items[name]} - {""}) for name in named}
-        gateable = {n: Gateable(with_skill(named[n].probe.metrics), relations[n]) for n in named}
+        gateable = {
+            name: Gateable(
+                metrics=with_skill(task.probe.metrics),
+                relations=sorted({item.group for item in items[name]} - {""}),
+                has_own_files=bool(task.definition.own_files()),
+            )
+            for name, task in named.items()
+        }
         rules = policy.rules(gateable)
-        if isinstance(baseline, StoredSide) and not any(
-            baseline.has_metric(n, LOGP) for n in named
-        ):
+        if isinstance(baseline, StoredSide) and not baseline.has_metric(LOGP, named):
             # Nothing would see a candidate that generates nothing. This rule cannot be met.
             for name in (name for name in named if (LOGP, None) in rules[name]):
                 rules[name] = with_tolerance(rules[name], LOGP, LOGP_TOLERANCE)
         self._tasks = {n: _plan_task(named[n], items[n], rules[n], seed) for n in sorted(named)}
         self._stage = 0
 
-    def run(self, examples: int, output: Path | None) -> Comparison:
+    def run(self, examples: int, output: Path | None, *, test_chat: bool) -> Comparison:
         """Reach the verdict, and leave the two runs under `output`."""
+        differences = makeup_changes(self._baseline.makeup, self._candidate.makeup)
+        if differences:
+            log.info("The two models differ in: %s.", describe_changes(differences))
         try:
+            chat = self._inspect_models(test_chat)
+            if chat and chat.verdict == "fail":
+                old, new = (Side(side.name, "generative", "") for side in self._sides)
+                return Comparison("fail", old, new, [], [], differences, chat)
             plans = {name: task.stages for name, task in self._tasks.items()}
             _, stages = settle(plans, self._score_stage)
         finally:
-            self._baseline.unload()
-            self._candidate.unload()
-        results = [
-            self._mark_shared_fits(side.results) for side in (self._baseline, self._candidate)
-        ]
+            for side in self._sides:
+                side.unload()
+        comparison = replace(
+            self._conclude(stages, examples, output), differences=differences, chat=chat
+        )
+        if chat and chat.verdict == "inconclusive" and comparison.verdict == "pass":
+            return replace(comparison, verdict="inconclusive")
+        return comparison
+
+    def _inspect_models(self, test_chat: bool) -> ChatCheck | None:
+        """Load each model before any scoring, to find its faults and to test its chat."""
+        baseline, candidate = self._baseline, self._candidate
+        plans = [task.plan for task in self._tasks.values()]
+        before = chat = None
+        if isinstance(baseline, ModelSide):
+            baseline.require_runnable(plans)
+            if test_chat:
+                before = sample_chat(baseline.runner().generator())
+            baseline.unload()
+            is_chat_model = bool(before and not before.fault)
+        else:
+            is_chat_model = test_chat and bool(baseline.makeup.get("chat template", {}).get("text"))
+        if is_chat_model:
+            after = sample_chat(candidate.runner().generator())
+            chat = judge_chat(baseline.makeup, candidate.makeup, before, after)
+        if not (chat and chat.verdict == "fail"):
+            candidate.require_runnable(plans)
+        return chat
+
+    def _conclude(
+        self, stages: Mapping[str, Stage], examples: int, output: Path | None
+    ) -> Comparison:
+        """Save both runs, and compare them as far as they were scored."""
+        results = [self._mark_shared_fits(side.results) for side in self._sides]
         runs = [own.as_run(role) for own, role in zip(results, _ROLES, strict=True)]
         sides = [
             Side(run.model.name, run.model.kind, str(own.save(output / role)) if output else "")
@@ -113,11 +177,7 @@ class StagedCheck:
         # That a check stops early is no --limit.
         records = {n: r.model_copy(update={"partial": False}) for n, r in runs[1].tasks.items()}
         notes = same_model_notes(*runs) + data_notes(replace(runs[1], tasks=records), list(stages))
-        notes += [
-            f"The stored baseline has only {stage.total:,} of the {whole:,} items of {name}."
-            for name, stage in stages.items()
-            if (whole := len(self._tasks[name].plan.task.probe.items)) > stage.total
-        ]
+        notes += [note for task in self._tasks.values() for note in task.notes]
         pairs = (self._pair(name, stage) for name, stage in stages.items())
         comparison = conclude(sides[0], sides[1], pairs, examples, notes)
         if not any(finding.verdict for task in comparison.tasks for finding in task.findings):
@@ -128,23 +188,28 @@ class StagedCheck:
         return comparison
 
     def _score_stage(self, stages: Mapping[str, Stage]) -> dict[str, list[Evidence]]:
+        """Score the tasks up to their stages on both sides, and return the gated evidence."""
         self._stage += 1
         listed = ", ".join(f"{name} {stage.items:,}" for name, stage in stages.items())
         log.info("Stage %d. Items so far, of each task without a verdict: %s", self._stage, listed)
         sizes = [(self._tasks[name].plan, stage.items) for name, stage in stages.items()]
-        # Whichever model is in memory goes first, which spares one load a stage.
-        candidate_first = self._candidate.is_loaded
-        if candidate_first:
+        needs_fit = any(plan.task.probe.shares_fit for plan, _ in sizes) and self._stage == 1
+        if isinstance(self._baseline, StoredSide):
+            self._baseline.score(sizes)
             self._candidate.score(sizes, self._baseline.results)
-            if isinstance(self._baseline, ModelSide):
-                self._candidate.unload()
-        self._baseline.score(sizes)
-        if not candidate_first:
+        elif self._candidate.is_loaded and not needs_fit:  # going first spares it one load
+            self._candidate.score(sizes, self._baseline.results)
+            self._candidate.unload()
+            self._baseline.score(sizes)
+        else:
+            self._candidate.unload()
+            self._baseline.score(sizes)
             self._baseline.unload()
             self._candidate.score(sizes, self._baseline.results)
         return {name: _gated_evidence(self._pair(name, stage)) for name, stage in stages.items()}
 
     def _pair(self, name: str, stage: Stage) -> TaskPair:
+        """Pair what both sides have scored of a task so far."""
         before, after = (
             TaskOutcomes(result.record, sorted(result.outcomes, key=lambda outcome: outcome.id))
             for result in (self._baseline.results[name], self._candidate.results[name])

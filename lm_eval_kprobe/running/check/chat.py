@@ -1,0 +1,117 @@
+"""Tests whether a candidate still answers and stops in a chat, which ranked tasks do not show."""
+
+from dataclasses import dataclass, replace
+
+from lm_eval_kprobe.common import KprobeError, first_line
+from lm_eval_kprobe.models.generation import Decoding, Generator
+from lm_eval_kprobe.results.compare.comparison import ChatCheck
+from lm_eval_kprobe.results.compare.makeup import Makeup, makeup_changes
+
+# Easy enough for the smallest chat models. No question holds its own answer.
+_ANSWERS = {
+    "What is the capital of France?": "paris",
+    "What is the capital of Japan?": "tokyo",
+    "What is the capital of Italy?": "rome",
+    "Which day of the week comes after Monday?": "tuesday",
+    "What is the opposite of hot?": "cold",
+    "Which planet is the largest in the solar system?": "jupiter",
+}
+# The second limit is for a model that is still thinking at the first.
+_REPLY_TOKENS = (96, 4096)
+_CHAT_PARTS = ("chat template", "end tokens")
+
+
+@dataclass(frozen=True)
+class ChatSample:
+    """How one model did on the plain questions."""
+
+    answered: int = 0
+    stopped: int = 0
+    fault: str | None = None
+    """Why it could not be asked at all."""
+    is_unavailable: bool = False
+    """Whether it is an API that left half of the questions without a reply."""
+
+
+def sample_chat(generator: Generator | None) -> ChatSample:
+    """Ask a model the plain questions in its chat template."""
+    if generator is None or generator.as_turn is None:
+        return ChatSample(fault="it has no chat template")
+    questions = list(_ANSWERS)
+    try:
+        texts = [generator.as_sent(question, Decoding(chat=True)) for question in questions]
+    except (KprobeError, TypeError) as error:
+        return ChatSample(fault=f"its chat template fails ({first_line(error.__cause__ or error)})")
+    if not all(question in text for question, text in zip(questions, texts, strict=True)):
+        return ChatSample(fault="its chat template leaves out the user's message")
+    for limit in _REPLY_TOKENS:
+        replies = generator.write(questions, _fitted(generator, Decoding(limit, chat=True)))
+        if not any(reply.cut_off_thinking for reply in replies):
+            break
+    # An API that fails says nothing about the model behind it.
+    if generator.only_chats and 2 * sum(reply.is_missing for reply in replies) >= len(replies):
+        return ChatSample(is_unavailable=True)
+    answers = zip(_ANSWERS.values(), replies, strict=True)
+    return ChatSample(
+        answered=sum(answer in reply.without_thinking.casefold() for answer, reply in answers),
+        stopped=sum(not reply.cut_off for reply in replies),
+    )
+
+
+def judge_chat(
+    baseline: Makeup, candidate: Makeup, before: ChatSample | None, after: ChatSample
+) -> ChatCheck:
+    """Judge the candidate of a chat model. A stored baseline cannot be asked, and has no sample."""
+    asked = len(_ANSWERS)
+    if after.fault:
+        return ChatCheck("fail", f"the candidate cannot be asked, since {after.fault}.")
+    if after.is_unavailable and before and not before.is_unavailable:
+        return ChatCheck(
+            "inconclusive", "the candidate's API left plain questions without a reply."
+        )
+    if ending := _lost_ending(baseline, candidate):
+        reason = f"its chat template ends a reply with {ending}, which is not its end token"
+        return ChatCheck("fail", f"the candidate would not stop, since {reason}.")
+    if before:
+        counts = {
+            "answered": (before.answered, after.answered),
+            "ended its reply to": (before.stopped, after.stopped),
+        }
+        # A baseline that manages less than half shows nothing about the candidate.
+        telling = {verb: pair for verb, pair in counts.items() if 2 * pair[0] >= asked}
+        for verb, (old, new) in telling.items():
+            if 2 * new < old:
+                reason = f"the candidate {verb} {new} of {asked} plain questions"
+                return ChatCheck("fail", f"{reason}, and the baseline {old}.")
+        if telling == counts:
+            reason = f"the candidate answered {after.answered} of {asked} plain questions"
+            return ChatCheck("pass", f"{reason}, and ended its reply to {after.stopped}.")
+    why = "does not answer plain questions and stop" if before else "is a stored run"
+    if any(change.part in _CHAT_PARTS for change in makeup_changes(baseline, candidate)):
+        reason = f"the chat template or the end tokens changed, and the baseline {why}"
+        return ChatCheck("inconclusive", f"{reason}, so the change cannot be tested.")
+    return ChatCheck(None, f"not tested, since the baseline {why}.")
+
+
+def _fitted(generator: Generator, decoding: Decoding) -> Decoding:
+    """Halve the token limit until the questions and their replies fit the model's window."""
+    while decoding.max_tokens > 1 and not all(generator.fits(q, decoding) for q in _ANSWERS):
+        decoding = replace(decoding, max_tokens=decoding.max_tokens // 2)
+    return decoding
+
+
+def _lost_ending(baseline: Makeup, candidate: Makeup) -> str | None:
+    """Return what the candidate's template writes behind a reply, if it no longer ends generation.
+
+    The harness stops at the end tokens of both the tokenizer and the generation settings, but
+    other programs read only one of them. So the plain questions would miss a fault in one.
+    """
+    sides = baseline, candidate
+    old, new = (side.get("chat template", {}).get("after_reply") or "" for side in sides)
+    before, after = (side.get("end tokens", {}) for side in sides)
+    # Under another template, the tokenizer's end token may rightly be kept for plain text.
+    for source in ("generation", "tokenizer") if old == new else ("generation",):
+        ended = any(token in old for token in before.get(source, ()))
+        if new and ended and source in after and not any(token in new for token in after[source]):
+            return new.strip()
+    return None
