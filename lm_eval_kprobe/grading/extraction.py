@@ -14,23 +14,27 @@ _MARKUP = re.compile(
     r"|^```\w*$|[*`]+|^#+ |(?<!\w)_{1,2}(?=[^\W_])|(?<=[^\W_])_{1,2}(?!\w)",  # Markdown
     re.MULTILINE,
 )
+_HEADING = re.compile(r"^#+ ([^\n:]*):?(?=\n)", re.MULTILINE)
 _BULLET = re.compile(r"^ *(?:[-*•]|\d{1,2}[.)]) +(?=\S)", re.MULTILINE)
 # A model that was shown examples may go on to invent the next one.
 _NEXT_EXAMPLE = re.compile(r"\n(?:Q|Question|Sentence|Passage|New Fact|Prompt):")
 _ANNOUNCEMENT = re.compile(
-    r"(?:^|(?<=[.!?,;] )|(?<=\bso )|(?<=\bbut ))(?:(?:the|my) )?(?:(?:final|correct|right|short) )?"
+    r"\b(?:^|(?<=[.!?,;] )|(?<=\bso )|(?<=\bbut ))(?:(?:the|my) )?(?:(?:final|correct|right|short) )?"
     r"(?:answer|reply|missing words?)(?: is\b:?| are\b:?|:|$)\s*(?=[^\s.])",
     re.IGNORECASE | re.MULTILINE,
 )
 _CORRECTION = re.compile(
-    r"(?:(?<=[.!?,…—] )|(?<=[\n—]))(?:"
+    r"[.!?,…—\n]\s?(?:"
     r"(?i:(?:oh|no|but|wait|sorry|oops|hmm|actually|on second thought)[,.!]? ){1,4}"
     r"(?:(?i:that(?:'s| is| was) (?:wrong|incorrect|not right)|i was wrong|i meant?|make that)\W+"
     r"|(?i:it(?:'s| is| was) )(?=[A-Z\d])|(?=(?:[A-Z\d]\w* ?){1,3}\.?\Z)|(?<=[Nn]o[,.] ))"
     r"|(?i:correction:|i meant?\b,?|scratch that\W) *)"
 )
 # A lead-in, a courtesy, or the question with its blank still empty.
-_COURTESY = r"(?:sure|certainly|of course|okay|(?:good|great) question)[!.,]"
+_COURTESY = (
+    r"(?:sure|certainly|of course|absolutely|ok|okay|alright|well|hm+|ah|easy|let me think"
+    r"|let's see|(?:good|great) question)[!.,]+"
+)
 _PREAMBLE = re.compile(
     rf"(?:{_COURTESY} ?)?(?:(?=.*\b(?:here|answers?|words?|sentence)\b)[^.]{{0,60}}:|.*___\W*)?",
     re.IGNORECASE,
@@ -47,7 +51,7 @@ def extract_answer(reply: Reply) -> str:
     text = text.replace("\N{NO-BREAK SPACE}", " ").strip()
     if enclosed := _ENCLOSED.findall(text):
         text = "".join(enclosed[-1])
-    text = _MARKUP.sub("", _BULLET.sub("• ", text))
+    text = _MARKUP.sub("", _BULLET.sub("• ", _HEADING.sub(r"\1:", text)))
     text = _NEXT_EXAMPLE.split(_without_preamble(text), maxsplit=1)[0]
     for mark in (_CORRECTION, _ANNOUNCEMENT):
         text = mark.split(text)[-1] or text

@@ -194,8 +194,9 @@ class NameFinder:
             return False
         if _abbreviates(said.key, missing.key) or _abbreviates(missing.key, said.key):
             return False
-        if len(missing.key) == 1 or (len(said.key) <= len("JMW") and said.key[0] == missing.key[0]):
-            return False  # initials
+        are_initials = len(missing.key) == 1 or set(said.key).isdisjoint("aeiouy")
+        if are_initials and said.capitalised and missing.capitalised and step < 0:
+            return False
         if step < 0 and said.key[0] == name.words[0].key[0] and len(name.words) > 2:
             return False  # a first name, where the middle name is left out
         is_unit = step > 0 and self.at(place - 1).kind == "number" and len(name.words) == 2

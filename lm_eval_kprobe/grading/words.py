@@ -87,14 +87,14 @@ _TOKEN = re.compile(
     r"(?:(?:\.\d+)+|(?<!\d{3})/\d\d?(?![\d/]))?(?:st|nd|rd|th|'?s\b)?"
     rf"|[{UNSPACED}]|[.,;:!?()/&%•—\n]|(?<=\d)-(?=\d)| - "
 )
-_NUMERIC_DATE = re.compile(r"\b(\d{4})-(\d\d)-(\d\d)\b|\b(\d\d?)[./-](\d\d?)[./-](\d{4})\b")
+_NUMERIC_DATE = re.compile(r"\b(?:(\d{4})-(\d\d)-(\d\d)|(\d\d?)[./-](\d\d?)[./-](\d{4}))\b")
 # Each pattern is tried only on texts that hold its clue.
 _REWRITINGS = [
     (clue, re.compile(pattern), replacement)
     for clue, pattern, replacement in [
         ("-", r"\b(\d\d)(\d\d)-(\d\d)\b", r"\1\2-\1\3"),  # 1648-51
         ("A ", r"(?:^|(?<=[.!?:•] )|(?<=\n))A(?= (?!is\b|was\b|or\b|and\b)\w)", "a"),  # article
-        ("a", r"\ba(?=[.,!]|$)", "A"),  # the letter
+        (" a", r" a(?=[.,!]|$)", " A"),  # the letter
         (" I", r"(?<=[a-z] )I(?=[.,;)]|$| (?:of|is|was the|and|or|in|who)\b)", "1"),  # Charles I
         ("o longer", r"\b[Nn]o longer\b", "not"),
         ("是", "不是", " not "),

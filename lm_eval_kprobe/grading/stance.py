@@ -1,0 +1,227 @@
+"""Tells which words of a reply it stands by: not those that it denies or offers among others."""
+
+import re
+from collections.abc import Collection, Iterable
+from functools import cached_property
+from itertools import dropwhile, takewhile
+
+from more_itertools import before_and_after, split_at
+
+from lm_eval_kprobe.grading.names import Name, NameFinder, Span, names_of
+from lm_eval_kprobe.grading.words import Word, split_words
+
+_SENTENCE_ENDS = frozenset(".!?\n")
+_YES_OR_NO = {"yes": True, "true": True, "no": False, "false": False}
+
+_NEGATIONS = frozenset(("not", "never", "neither", "nor", "unlike", "rather", "instead", "except"))
+_ENDS_NEGATION = frozenset(("but", "is", "was", "are", "were", "until", "only", "and", "because"))
+_NEGATION_REACH = 6
+_ABOUT_THE_ANSWER = frozenset(("answer", "correct", "right", "it", "one"))
+
+_DOUBTS = frozenset(("maybe", "perhap", "possibly", "alternatively", "could", "might"))
+_ARTICLES = frozenset(("an", "the"))
+# What may stand between two guesses, as in "Paris. It could also be Lyon".
+_LINKS = (
+    _DOUBTS | _ARTICLES | {*",.(—\n/-", "or", "vs", "to", "in", "it", "also", "be", "but", "and"}
+)
+_LIST_MARKS = frozenset((",", ";", "•", "\n", "and"))
+_HEDGE_REACH = 12
+_SYNONYM_FOLLOWS = frozenset(("called", "known", "referred", "termed", "mean"))
+_ASKS_FOR_SEVERAL = re.compile(
+    r"\b(?:are|were|list|two|three|four|five|\w{4,}ies|(?:what|which) (?!does)\w{3,}s)\b",
+    re.IGNORECASE,
+)
+_SHORT_ANSWER = 3
+"""The most words of an answer that explains nothing."""
+
+
+class Stance:
+    """The words of a reply's claims, with what it denies, explains and hedges."""
+
+    def __init__(self, question: str, claims: str) -> None:
+        self._question, self._asked = question, split_words(question)
+        self._words = split_words(claims)
+        self._keys = {word.key for word in self._words}
+        self._finder = NameFinder(self._words, self._asked)
+
+    @property
+    def stems(self) -> Collection[str]:
+        """The stems of the reply's words."""
+        return self._finder.stems
+
+    def find(self, name: Name, *, whole: bool = False) -> Span | None:
+        """Find where the reply first offers a name, alone or among others."""
+        return self._finder.find(name, self._ignored_for(name), whole=whole)
+
+    def commits_to(self, name: Name, true: Iterable[str], *, whole: bool = False) -> bool:
+        """Tell whether the reply offers a name, and beside it nothing but `true` answers."""
+        if len(name.words) == 1 and name.words[0].key in _YES_OR_NO:
+            return self._says_yes() == _YES_OR_NO[name.words[0].key]
+        span = self.find(name, whole=whole)
+        return span is not None and not self._is_hedged(span, name, true)
+
+    def names_something(self, *, is_guess: bool) -> bool:
+        """Tell whether the reply has a name or number of its own, or guesses in a few words."""
+        own = [place for place, word in enumerate(self._words) if self._finder.is_own(word)]
+        if is_guess and 0 < len(own) <= 2 * _SHORT_ANSWER:
+            return True
+        at = self._finder.at
+        # The first word of a longer sentence is capitalised anyway.
+        return any(
+            at(place).is_name
+            and (at(place - 1).kind != "punctuation" or at(place + 1).key in ("", ".", "\n"))
+            for place in own
+        )
+
+    def _ignored_for(self, name: Name) -> Collection[int]:
+        """Return the places at which a name does not count as the reply's answer."""
+        if not name.keys.isdisjoint(_NEGATIONS):
+            return self._explanation
+        if "or" in self._finder.asked and not any(map(self._finder.is_own, name.words)):
+            return self._ignored | self._after_other_option(name)
+        return self._ignored
+
+    @cached_property
+    def _ignored(self) -> set[int]:
+        return self._denied | set(self._explanation)
+
+    @cached_property
+    def _first_sentence(self) -> list[Word]:
+        return list(takewhile(lambda word: word.key not in _SENTENCE_ENDS, self._words))
+
+    @cached_property
+    def _explanation(self) -> range:
+        """The places after a first sentence that is a plain answer. They cannot change it."""
+        sentence, is_own = self._first_sentence, self._finder.is_own
+        own = [
+            word
+            for word in dropwhile(lambda word: not is_own(word), sentence)
+            if word.kind != "punctuation"
+        ]
+        fills_blank = "___" in self._question and all(word.is_content for word in own)
+        is_answer = fills_blank or all(word.is_name for word in own)
+        is_plain = 0 < len(own) <= _SHORT_ANSWER and is_answer and sentence[0].key != "•"
+        leads_on = self._finder.at(len(sentence)).key in ("?", "!")
+        if not is_plain or leads_on or sentence[-1].key in (":", "yes") or self._denied:
+            return range(0)
+        return range(len(self._first_sentence), len(self._words))
+
+    @cached_property
+    def _denied(self) -> set[int]:
+        """The places of the words that the reply denies: "not Paris", "Paris is not it"."""
+        denied: set[int] = set()
+        if self._keys.isdisjoint((*_NEGATIONS, "wrong", "incorrect")):
+            return denied
+        at, reach, clause = self._finder.at, 0, 0
+        for place, word in enumerate(self._words):
+            if word.kind == "punctuation":
+                reach, clause = 0, place
+            elif word.key in _NEGATIONS and not (word.capitalised and place > clause + 1):
+                reach = _NEGATION_REACH
+                if word.key == "not" and self._denies_subject(place):
+                    denied.update(range(max(clause, place - _NEGATION_REACH), place))
+            elif word.key in ("wrong", "incorrect") and at(place - 1).key in ("is", "be"):
+                denied.update(range(max(clause, place - _NEGATION_REACH), place))
+            elif word.key in _ENDS_NEGATION and at(place - 1).key not in ("it", "that"):
+                reach = 0
+            elif reach:
+                reach -= 1
+                denied.add(place)
+        return denied
+
+    def _denies_subject(self, place: int) -> bool:
+        """Tell "Paris is not the capital" from "Paris is not large", given the place of "not"."""
+        if not self._finder.asked.isdisjoint(_NEGATIONS):
+            return False
+        following = map(self._finder.at, range(place + 1, place + _NEGATION_REACH))
+        said = next((word for word in following if word.kind != "filler"), None)
+        return not said or not self._finder.is_own(said) or said.key in _ABOUT_THE_ANSWER
+
+    def _after_other_option(self, name: Name) -> set[int]:
+        """If the question offers "X or Y", find the places after the reply has named the other."""
+        sides = split_at(self._asked, lambda word: word.key == "or")
+        stems = [[word.stem for word in side if word.is_content] for side in sides]
+        options = {*stems[0][-1:], *(stem for side in stems[1:] for stem in side[:1])}
+        others = options - {word.stem for word in name.words}
+        at, both = self._finder.at, set()
+        for place, word in enumerate(self._words):
+            if word.key in ("and", "or") and {at(place - 1).stem, at(place + 1).stem} <= options:
+                both |= {place - 1, place + 1}
+        for place, word in enumerate(self._words):
+            if word.stem in others and place not in both and place not in self._ignored:
+                return both | set(range(place, len(self._words)))
+        return both
+
+    def _says_yes(self) -> bool | None:
+        """Read the reply as a yes or a no. Return None if it is neither."""
+        keys = [word.key for word in self._first_sentence]
+        said = {_YES_OR_NO[key] for key in keys if key in _YES_OR_NO}
+        if keys and keys[0] in _YES_OR_NO and "or" not in keys[:2]:
+            return _YES_OR_NO[keys[0]]
+        if len(said) == 1:
+            return said.pop() != ("not" in keys)
+        return False if "not" in keys and not said else None
+
+    def _is_hedged(self, span: Span, name: Name, answers: Iterable[str]) -> bool:
+        """Tell whether the reply offers a wrong answer beside the one at `span`."""
+        joined = [self._alternative(span[0], -1, name), self._alternative(span[1], 1, name)]
+        if not any(joined) and not self._list_items:
+            return False
+        true = {word.stem for answer in answers for own in names_of(answer) for word in own.words}
+        if any(word and word.stem not in true for word in joined):
+            return True
+        wrong = [item for item in self._list_items if true.isdisjoint(word.stem for word in item)]
+        # Commas also join a place and its region, as in "Paris, France".
+        marks = {"•", "and"} if "___" in self._question else {"•"}
+        if self._keys & marks - name.keys:
+            return any(item[0].is_name for item in wrong) or len(wrong) > 1
+        return len(wrong) >= _SHORT_ANSWER
+
+    def _alternative(self, end: int, step: int, name: Name) -> Word | None:
+        """Return the word that "or", "/" or "maybe" joins to one end of a name, if any."""
+        own = self._finder.at(end)
+
+        def continues_name(word: Word) -> bool:
+            is_unit = (
+                (own.kind == "number" or name.is_phrase)
+                and word.is_content
+                and word.key not in _LINKS
+            )
+            return word.key == "," or (own.is_name and word.is_name) or is_unit
+
+        words = map(self._finder.at, range(end + step, end + step * _HEDGE_REACH, step))
+        link, rest = before_and_after(lambda w: w.key in _LINKS, dropwhile(continues_name, words))
+        keys, other = {word.key for word in link} - name.keys, next(rest, None)
+        if (
+            not other
+            or other.kind != own.kind
+            or not (name.is_phrase or self._finder.is_own(other))
+        ):
+            return None
+        doubts = not keys.isdisjoint(_DOUBTS) and (step > 0 or "also" in keys)
+        # "Dionysus (or Bacchus)" gives a second name for one thing.
+        offers = not keys.isdisjoint(("or", "/", "vs")) and keys.isdisjoint(("(", "—"))
+        is_range = (
+            own.kind == "number" and len(name.words) == 1 and keys in ({"-"}, {"to"}, {"and"})
+        )
+        if is_range and sum(map(self._finder.is_own, self._words)) <= _SHORT_ANSWER:
+            return other
+        is_answering = end < len(self._first_sentence) or (own.is_name and other.is_name)
+        is_renaming = any(word.key in _SYNONYM_FOLLOWS for word in self._first_sentence)
+        return other if doubts or (offers and is_answering and not is_renaming) else None
+
+    @cached_property
+    def _list_items(self) -> list[list[Word]]:
+        """The items of a reply that is only a list, to a question that asks for one thing."""
+        if self._keys.isdisjoint(_LIST_MARKS):
+            return []
+        items: list[list[Word]] = []
+        for part in split_at(self._words, lambda word: word.key in _LIST_MARKS):
+            if item := list(filter(self._finder.is_own, part)):
+                is_prose = items and any(
+                    w.kind == "filler" and w.key not in _ARTICLES for w in part
+                )
+                if is_prose or len(item) > _SHORT_ANSWER:
+                    return []
+                items.append(item)
+        return items if items[1:] and not _ASKS_FOR_SEVERAL.search(self._question) else []
