@@ -87,4 +87,5 @@ def chosen_sentence(answer: str, sentences: Sequence[str]) -> str | None:
 
 
 def _spaced(text: str) -> str:
+    """Return a text's plain words between spaces, so that `in` finds only whole words."""
     return f" {' '.join(plain_words(text))} "

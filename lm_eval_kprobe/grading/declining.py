@@ -71,5 +71,6 @@ def split_refusal(answer: str, question: str) -> tuple[bool, str]:
 
 
 def _is_title(refusal: re.Match[str], question: str) -> bool:
+    """Tell whether what looks like a refusal is a title, by its capitals or by the question."""
     following = refusal.string[refusal.start() : refusal.end() + len(" know")]
     return bool(_TITLE_CASE.search(refusal[0])) or following.lower() in question.lower()

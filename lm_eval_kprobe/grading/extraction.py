@@ -19,7 +19,8 @@ _BULLET = re.compile(r"^ *(?:[-*•]|\d{1,2}[.)]) +(?=\S)", re.MULTILINE)
 # A model that was shown examples may go on to invent the next one.
 _NEXT_EXAMPLE = re.compile(r"\n(?:Q|Question|Sentence|Passage|New Fact|Prompt):")
 _ANNOUNCEMENT = re.compile(
-    r"\b(?:^|(?<=[.!?,;] )|(?<=\bso )|(?<=\bbut ))(?:(?:the|my) )?(?:(?:final|correct|right|short) )?"
+    r"\b(?:^|(?<=[.!?,;] )|(?<=\bso )|(?<=\bbut ))"
+    r"(?:(?:the|my) )?(?:(?:final|correct|right|short) )?"
     r"(?:answer|reply|missing words?)(?: is\b:?| are\b:?|:|$)\s*(?=[^\s.])",
     re.IGNORECASE | re.MULTILINE,
 )
@@ -65,6 +66,7 @@ def first_line(answer: str) -> str:
 
 
 def _without_preamble(text: str) -> str:
+    """Remove blank lines, and the lead-ins and courtesies with which a reply opens."""
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     start = next((n for n, line in enumerate(lines) if not _PREAMBLE.fullmatch(line)), 0)
     text = "\n".join(lines[start:])

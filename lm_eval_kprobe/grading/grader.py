@@ -106,4 +106,5 @@ class Statement:
 
 
 def _verbatim(text: str) -> str:
+    """Return a text without case, extra spaces and a final full stop."""
     return " ".join(text.casefold().split()).rstrip(".")

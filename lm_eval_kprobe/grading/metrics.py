@@ -10,6 +10,7 @@ from lm_eval_kprobe.stats.metrics import Metric
 
 
 def _variant(ranked: Sequence[Metric], name: str, **changes: Any) -> Metric:
+    """Copy a ranked task's metric, with some fields changed."""
     return replace(next(metric for metric in ranked if metric.name == name), **changes)
 
 

@@ -126,6 +126,7 @@ class NameFinder:
         return any(tuple(self._words[place].stem for place in pair) in asked for pair in pairs)
 
     def _is_other_place(self, span: Span) -> bool:
+        """Tell whether a word such as "New" or "West" makes the name that of another place."""
         before, first = self.at(span[0] - 1), self.at(span[0])
         are_capitalised = before.capitalised and first.capitalised
         return before.key in _OTHER_PLACE and are_capitalised and self.is_own(before)

@@ -127,4 +127,5 @@ def wordings_outcome(
 
 
 def _shown(answer: str | None) -> str | None:
+    """Return an answer as a sample's prediction, in which the empty answer has a name."""
     return NO_ANSWER if answer == "" else answer

@@ -83,6 +83,7 @@ class Stance:
 
     @cached_property
     def _ignored(self) -> set[int]:
+        """The places of the words that are denied, or that only explain an earlier answer."""
         return self._denied | set(self._explanation)
 
     @cached_property

@@ -31,6 +31,7 @@ class Word(NamedTuple):
 
 
 def _numbered(names: str, start: int, step: int = 1) -> dict[str, int]:
+    """Map each of the names in a text to a number, counting from `start`."""
     return {name: start + step * place for place, name in enumerate(names.split())}
 
 
@@ -155,6 +156,7 @@ def plain_words(text: str) -> tuple[str, ...]:
 
 @lru_cache(maxsize=2**16)
 def _word(token: str) -> Word:
+    """Turn one token into a word with its key, stem and kind."""
     if token in _SYMBOLS:
         return _SYMBOLS[token]
     key, kind = _spelling(token)
@@ -163,6 +165,7 @@ def _word(token: str) -> Word:
 
 
 def _spelling(token: str) -> tuple[str, Kind]:
+    """Return a token's standard spelling and its kind."""
     if any(map(str.isdecimal, token)):
         return _in_digits(token), "number"
     if token in _ROMAN_NUMERALS:
@@ -178,6 +181,7 @@ def _spelling(token: str) -> tuple[str, Kind]:
 
 
 def _in_digits(token: str) -> str:
+    """Write a number in its shortest form: "1,500.0" becomes "1500", and "4th" becomes "4"."""
     digits = re.sub(r"[,$€£']|st|nd|rd|th", "", token)
     return f"{Decimal(digits).normalize():f}" if _PLAIN_NUMBER.fullmatch(digits) else digits
 

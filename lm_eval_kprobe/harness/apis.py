@@ -47,6 +47,7 @@ class _RequestError(Exception):
 
     @property
     def may_pass(self) -> bool:
+        """Whether the same request may succeed if it is sent again."""
         return self.status not in (*_BAD_REQUEST, *_NO_ACCESS)
 
 
@@ -89,6 +90,7 @@ class ApiSender:
         return {"request": json.dumps(sent, sort_keys=True), **refused}
 
     def _reply_or_fault(self, text: str, decoding: Decoding) -> Reply:
+        """Ask one prompt. A failure becomes a missing reply, and may mark the run as ended."""
         if self._fatal:
             return Reply("", fault="failed")
         try:
@@ -132,7 +134,8 @@ class ApiSender:
                 reply = retrying(self._post, body)
                 break
             except _RequestError as error:
-                more = self._blamed_fields(error, body, decoding) - refused
+                # Another thread may have learnt more since this request was built.
+                more = (self._blamed_fields(error, body, decoding) | self._refused) - refused
                 if not more or (refused | more).issuperset(_LIMIT_FIELDS):
                     raise
                 refused |= more
@@ -157,6 +160,7 @@ class ApiSender:
         return blamed or (set() if self._has_replied else ours & set(_VLLM_FIELDS))
 
     def _body(self, text: str, decoding: Decoding, refused: frozenset[str]) -> Body:
+        """Build the request for one prompt, without the `refused` fields."""
         lm = copy(self._lm)
         message: object = text
         if is_chat_api(lm):
@@ -185,6 +189,7 @@ class ApiSender:
         return {name: v for name, v in decoding.overriding(body).items() if name != "do_sample"}
 
     def _post(self, body: Body) -> Reply:
+        """Send one request through the harness's class, and read the reply from its response."""
         lm = copy(self._lm)
         lm._create_payload, lm.eos_string = lambda *_, **__: body, None
         try:
@@ -214,6 +219,7 @@ class ApiSender:
 
 
 def _http_error(status: int, text: str, response: Any) -> _RequestError:
+    """Build the error for an HTTP status, with the wait that Retry-After asks for."""
     header, wait = getattr(response, "headers", {}).get("Retry-After", ""), None
     with suppress(InvalidHeader):
         wait = min(Retry().parse_retry_after(header.partition(".")[0]), _LONGEST_WAIT)
@@ -221,6 +227,7 @@ def _http_error(status: int, text: str, response: Any) -> _RequestError:
 
 
 def _told_to_wait(state: RetryCallState) -> float | None:
+    """Return the seconds that the last failed attempt was told to wait, if it was."""
     error = state.outcome and state.outcome.exception()
     return error.wait if isinstance(error, _RequestError) else None
 

@@ -89,6 +89,7 @@ def _is_vllm(lm: LM) -> bool:
 
 
 def _speaks_completions(lm: LM) -> bool:
+    """Tell whether a backend sends the requests of OpenAI's completions API."""
     return getattr(type(lm), "_create_payload", None) is LocalCompletionsAPI._create_payload
 
 
@@ -138,6 +139,7 @@ def _open_on_server(lm: LM, origin: Origin, force_harness: bool) -> Model | None
 
 
 def _client(lm: LM) -> Client:
+    """Build our HTTP client with a backend's address, key, time-out and retries."""
     if not lm.base_url:
         raise KprobeError("Give the server's address as base_url in --model_args.")
     root = re.sub(r"/v1(/completions)?$", "", lm.base_url.rstrip("/"))
@@ -172,6 +174,7 @@ def _max_length(lm: LM) -> int:
 
 
 def _prefix_tokens(lm: LM) -> Tokens:
+    """Return the token that starts a text, or raise an error if the tokenizer has none."""
     if lm.prefix_token_id is None:
         raise KprobeError(
             "The tokenizer has no token to start a text with. Name one with prefix_token_id, or "
@@ -181,6 +184,7 @@ def _prefix_tokens(lm: LM) -> Tokens:
 
 
 def _encoder(lm: LM) -> TextEncoder | None:
+    """Wrap a backend's tokenizer for scoring, or return None if it has none."""
     tokenizer = getattr(lm, "tokenizer", None)
     if isinstance(tokenizer, PreTrainedTokenizerBase):
         # These two leave BOS out by default, where `hf` adds it if the tokenizer does.
@@ -208,6 +212,7 @@ def _special_tokens(tokenizer: Any) -> set[str]:
 
 
 def _text_model(lm: LM, encoder: TextEncoder | None, origin: Origin) -> TextRequestModel:
+    """Open a model that is scored through the harness's requests of text pairs."""
     window = getattr(lm, "max_length", None)
     if window and not isinstance(lm, HFLM):
         window -= 2  # servers also count the answer's last token, and one that they generate
@@ -218,6 +223,7 @@ def _text_model(lm: LM, encoder: TextEncoder | None, origin: Origin) -> TextRequ
 
 
 def _is_greedy(lm: TemplateLM, questions: Sequence[TokenQuery]) -> list[bool]:
+    """Tell for each query whether the model would itself write that answer."""
     return [is_greedy for _, is_greedy in _score_tokens(lm, questions)]
 
 

@@ -81,6 +81,7 @@ def generator_for(lm: LM) -> Generator:
 
 
 def _render_chat(lm: LM, turns: Turns) -> str:
+    """Apply the model's chat template, or raise an error if it refuses these turns."""
     # An API's method may leave the template to the server, and some backends have no method.
     # The method of `hf` would silently drop a system prompt that the template refuses.
     has_method = type(lm).apply_chat_template is not LM.apply_chat_template

@@ -24,6 +24,7 @@ def has_module(lm: LM) -> bool:
 
 
 def without_dropout(lm: LM) -> AbstractContextManager[None]:
+    """Keep a local model in evaluation mode while the context lasts."""
     return evaluating(lm.model) if has_module(lm) else nullcontext()
 
 

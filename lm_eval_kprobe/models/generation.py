@@ -172,6 +172,7 @@ class Generator:
         )
 
     def require_plain_text(self, prompt: str) -> None:
+        """Raise an error if a prompt holds one of the model's special tokens."""
         for token in self.special_tokens:
             if token in prompt:
                 raise UnscorableTextError(
@@ -182,6 +183,7 @@ class Generator:
         return [self.context(prompt), asdict(decoding)]
 
     def _room_needed(self, text: str, decoding: Decoding) -> int:
+        """Count the tokens of the window that a text and its longest reply take."""
         length = self.count_tokens(text) if self.count_tokens else 0
         return length + decoding.max_tokens * self.reply_shares_window
 

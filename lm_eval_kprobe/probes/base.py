@@ -162,7 +162,10 @@ class Probe(ABC, Generic[RecordT]):
         return "all"
 
     def in_scoring_order(self, items: Sequence[Item[RecordT]]) -> Sequence[Item[RecordT]]:
-        """Put items that share text next to each other: a batch reads a shared beginning once."""
+        """Return the items in the order in which to score them, which by default is unchanged.
+
+        A probe can put items that share text side by side, so that a batch reads that text once.
+        """
         return items
 
     def linked(self, items: Sequence[Item[RecordT]]) -> Sequence[Sequence[Item[RecordT]]]:
@@ -246,4 +249,5 @@ def finished(probe: Probe[Any], outcomes: list[Outcome]) -> tuple[list[Outcome],
 
 
 def _misuse(probe: Probe[Any], part: str, rule: str) -> KprobeError:
+    """Build the error for a probe whose `part` breaks a rule of the interface."""
     return KprobeError(f"{type(probe).__name__}.{part} must {rule}.")

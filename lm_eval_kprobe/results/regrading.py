@@ -68,6 +68,7 @@ def regrade(record: TaskRecord, stored: Sequence[Outcome]) -> list[Outcome]:
 
 
 def _with_stored_notes(graded: Outcome, stored: Outcome) -> Outcome:
+    """Keep the counts and details of a stored outcome that did not come from its grader."""
     counts = {name: n for name, n in stored.counts.items() if name not in _GRADERS_COUNTS}
     return replace(graded, counts=counts | graded.counts, details=stored.details | graded.details)
 
@@ -77,14 +78,15 @@ def _blank(stored: Outcome) -> Outcome:
 
 
 def _replies(stored: Outcome) -> list[Reply]:
-    """A sample says only how many replies were cut off. Those are taken to be the longest."""
+    """Rebuild a sample's replies. It says only how many were cut off, so we take the longest."""
     texts = stored.details["replies"]
     places = sorted(range(len(texts)), key=lambda place: -len(texts[place]))
     cut_off = places[: stored.counts.get("cut_off", 0)]
     return [Reply(text, place in cut_off) for place, text in enumerate(texts)]
 
 
-def _facts(record: TaskRecord, stored: Sequence[Outcome]) -> list[Outcome]:
+def _regrade_facts(record: TaskRecord, stored: Sequence[Outcome]) -> list[Outcome]:
+    """Grade facts again, with the candidates and aliases that the run's samples show."""
     graded = []
     for relation in map_reduce(stored, lambda outcome: outcome.group).values():
         true = map_reduce(relation, lambda o: o.question, lambda o: o.gold, set)
@@ -112,8 +114,8 @@ def _alias(stored: Outcome) -> str | None:
     return None if is_own_name else said
 
 
-def _edits(record: TaskRecord, stored: Sequence[Outcome]) -> list[Outcome]:
-    """A sample does not say where its paraphrases end, so the run's other samples help decide."""
+def _regrade_edits(record: TaskRecord, stored: Sequence[Outcome]) -> list[Outcome]:
+    """Grade edits again. Where a sample's paraphrases end is inferred from the whole run."""
     possible = [_possible_paraphrases(outcome, record) for outcome in stored]
     votes = Counter(
         (len(outcome.details["replies"]), count)
@@ -163,7 +165,7 @@ def _possible_paraphrases(stored: Outcome, record: TaskRecord) -> list[int]:
     return exact or agreeing or list(counts)
 
 
-def _pairs(record: TaskRecord, stored: Sequence[Outcome]) -> list[Outcome]:
+def _regrade_pairs(record: TaskRecord, stored: Sequence[Outcome]) -> list[Outcome]:
     return [pair_outcome(_blank(o), _replies(o), _pair_of(o)) for o in stored]
 
 
@@ -183,11 +185,12 @@ def _pair_of(stored: Outcome) -> list[Choice]:
 
 
 def _splits(text: str, separator: str) -> list[tuple[str, str]]:
+    """Return each way to cut a text in two at a separator."""
     return [(text[: m.start()], text[m.end() :]) for m in re.finditer(re.escape(separator), text)]
 
 
-def _readings(record: TaskRecord, stored: Sequence[Outcome]) -> list[Outcome]:
-    """A sample has one gold answer only, so what the earlier grader found right counts as gold."""
+def _regrade_readings(record: TaskRecord, stored: Sequence[Outcome]) -> list[Outcome]:
+    """Score answers again. Samples keep one gold answer, so old right answers count as gold too."""
     graded = []
     for outcome in stored:
         wordings = outcome.details.get("answers", {})
@@ -214,9 +217,9 @@ def _readings(record: TaskRecord, stored: Sequence[Outcome]) -> list[Outcome]:
 
 
 _REGRADERS: dict[str, Callable[[TaskRecord, Sequence[Outcome]], list[Outcome]]] = {
-    "generate_lama": _facts,
-    "generate_ike": _edits,
-    "generate_dual": _pairs,
-    "squad": _readings,
-    "squad_paraphrase": _readings,
+    "generate_lama": _regrade_facts,
+    "generate_ike": _regrade_edits,
+    "generate_dual": _regrade_pairs,
+    "squad": _regrade_readings,
+    "squad_paraphrase": _regrade_readings,
 }

@@ -84,6 +84,7 @@ class Plan:
 
     @property
     def partial(self) -> bool:
+        """Whether some of the task's items are left out."""
         return len(self.items) < len(self.task.probe.items)
 
     @cached_property
@@ -97,6 +98,7 @@ class Plan:
 
     @cached_property
     def linked(self) -> Sequence[Sequence[Item[Any]]]:
+        """The sets of items that must be scored together, if the probe has any."""
         return self.task.probe.linked(self.items)
 
     def signature(self, items: Sequence[Item[Any]] | None = None) -> Signature:

@@ -147,16 +147,19 @@ class Runner:
         return replace(generator, cache=section)
 
     def _log_cost(self, plan: Plan, model: Model) -> None:
+        """Log how much work a plan is, once."""
         if (key := (plan.name, len(plan.items))) not in self._announced:
             self._announced.add(key)
             self._log(plan.describe_cost(model))
 
     def _log(self, message: str) -> None:
+        """Log a message in the first process only."""
         if self._ranks.rank == 0:
             log.info("%s", message)
 
 
 def _scaled(progress: Progress, share_of_run: float, share_of_task: float) -> None:
+    """Report a step of one task as its share of the whole run."""
     progress(share_of_run * share_of_task)
 
 

@@ -45,6 +45,7 @@ class Engine:
 
     @property
     def scores_answers(self) -> bool:
+        """Whether the engine implements `answer_logprobs`."""
         return type(self).answer_logprobs is not Engine.answer_logprobs
 
 

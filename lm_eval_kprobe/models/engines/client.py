@@ -69,6 +69,7 @@ class Client:
         return {}
 
     def _request_json(self, method: str, url: str, body: Mapping[str, Any] | None) -> Any:
+        """Send a request and return its JSON, or raise an error that explains its status."""
         reply = self._request(method, url, body)
         problem = f"HTTP {reply.status_code}: {reply.text[:200].strip()}" if not reply.ok else ""
         if reply.status_code in (*_PASSING_ERRORS, 401, 403):
@@ -86,6 +87,7 @@ class Client:
             raise BadReplyError(f"{url} does not answer in JSON") from error
 
     def _request(self, method: str, url: str, body: Mapping[str, Any] | None) -> requests.Response:
+        """Send a request with retries, and return the response whatever its status."""
         # The session's own retries end with the headers, and a dying server cuts the body.
         retrying = Retrying(
             stop=stop_after_attempt(self.retries + 1),

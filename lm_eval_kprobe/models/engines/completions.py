@@ -89,6 +89,7 @@ class CompletionsServer(Engine):
         return found
 
     def _post(self, prompts: Sequence[Tokens], **asked: object) -> list[Any]:
+        """Ask for one token after each prompt, and return each prompt's `logprobs`."""
         body = {"model": self._model, "prompt": prompts, "max_tokens": 1, "temperature": 0}
         reply = self._client.post(self._url, body | {"logprobs": 1} | asked)
         if "choices" not in reply:

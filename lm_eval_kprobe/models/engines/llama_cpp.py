@@ -80,6 +80,7 @@ class LlamaServer(Engine):
         ]
 
     def _score(self, prefix: Tokens, tokens: Tokens) -> Floats:
+        """Score some next tokens, by forcing each if they are few, and else by listing all."""
         if not self._can_force(tokens):
             return self._score_by_listing(prefix, tokens)
         return np.array([self._force_token(prefix, token, 1)["logprob"] for token in tokens])
@@ -94,6 +95,7 @@ class LlamaServer(Engine):
         return np.array([scores[token] for token in tokens])
 
     def _force_token(self, prefix: Tokens, forced: int, listed: int) -> dict[str, Any]:
+        """Make the server write one token, and return its score and the `listed` best ones."""
         body = {
             "prompt": prefix,
             "n_predict": 1,
@@ -140,6 +142,7 @@ def llama_generator(client: Client, properties: Mapping[str, Any]) -> Generator:
 def _generate(
     client: Client, texts: Sequence[str], decoding: Decoding, marks: Sequence[str] = ()
 ) -> list[Reply]:
+    """Generate a reply to each text. `marks` are the special tokens that are kept in it."""
     settings = decoding.overriding(
         {
             "max_tokens": decoding.max_tokens,

@@ -97,6 +97,7 @@ class EngineModel(CausalModel):
         return context + len(np.unique(request.stems)) * node < by_answer
 
     def _score_by_node(self, requests: Sequence[ScoreRequest]) -> list[Floats]:
+        """Score with one query for each distinct prefix of the answers."""
         wanted: defaultdict[Tokens, dict[int, float]] = defaultdict(dict)
         cells = []
         for request in requests:
@@ -113,6 +114,7 @@ class EngineModel(CausalModel):
         return [np.array([node[token] for node, token in own]) for own in cells]
 
     def _score_by_answer(self, requests: Sequence[ScoreRequest]) -> list[Floats]:
+        """Score with one query for each distinct answer."""
         pairs = [[(r.context, answer) for answer in r.answers.answers] for r in requests]
         questions = sorted(set(chain.from_iterable(pairs)))
         found = dict(_ask_in_chunks(self._engine.answer_logprobs, questions))
@@ -125,6 +127,7 @@ class EngineModel(CausalModel):
 def _ask_in_chunks(
     call: Callable[[Sequence[TokenQuery]], list[Floats]], questions: Sequence[TokenQuery]
 ) -> Iterator[tuple[TokenQuery, Floats]]:
+    """Yield each query with its scores, and raise an error if the engine stops giving any."""
     for part in chunked(questions, _QUESTIONS_PER_CALL):
         try:
             found = call(part)

@@ -49,7 +49,8 @@ def has_fast_call(engine: Engine, encoder: TextEncoder, name: str) -> bool:
         log.warning(
             "%s gets one request per answer, since %s. The scores are the same, but facts and "
             "edits take ten times as long or more, and the whole suite 52 million requests.",
-            *(name, error),
+            name,
+            error,
         )
         return False
     return True

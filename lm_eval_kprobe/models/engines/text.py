@@ -96,6 +96,7 @@ class TextRequestModel(Model):
         return _pairs_cut_at(gap, cut), counts, opening + max(map(len, wholes)) - 1
 
     def _piece_lengths(self, sentence: Sentence) -> Ints | None:
+        """Count the tokens of each piece, after checking that the sentence fits the window."""
         if self.encoder is None:
             return None
         tokens, bounds = self.encoder.split(sentence.prefixes())
@@ -108,6 +109,7 @@ class TextRequestModel(Model):
             raise too_long(text, length, self._window)
 
     def _score(self, groups: Sequence[Sequence[ContextAndAnswer]]) -> list[Floats]:
+        """Score each distinct pair once, after checking it for special tokens."""
         distinct = list(dict.fromkeys(pair for group in groups for pair in group))
         for pair in distinct:
             require_plain_text("".join(pair), self._special_tokens)

@@ -88,6 +88,7 @@ class ReplyProbe(Probe[RecordT]):
         return self._decoding(model)
 
     def _decoding(self, model: Model) -> Decoding:
+        """Build the generation settings from the options."""
         own = {k: v for k, v in self.options.gen_kwargs.items() if k not in _LIMIT_NAMES}
         stops = [str(text) for name in _STOP_NAMES for text in always_iterable(own.pop(name, None))]
         usual = model.generator.for_answers(self.options.token_limit, self.options.chat)
@@ -133,6 +134,7 @@ class ReplyProbe(Probe[RecordT]):
         return outcomes
 
     def finish(self, outcomes: list[Outcome]) -> tuple[list[Outcome], Fit]:
+        """Raise an error if no reply of the whole task holds any text."""
         texts = [text for outcome in outcomes for text in outcome.details.get("replies", ())]
         missing = sum(outcome.counts.get("no_reply", 0) for outcome in outcomes)
         if missing == len(texts) >= _TELLING_REPLIES and all(Reply(t).is_missing for t in texts):
@@ -150,6 +152,7 @@ class ReplyProbe(Probe[RecordT]):
     def _no_answers_error(
         self, count: int, errors: Sequence[str], *, were_cut: bool
     ) -> KprobeError:
+        """Build the error for a model that gives no answers, with the likely cause."""
         problem = f"None of {count:,} replies holds an answer."
         if errors:
             return KprobeError(f"{problem} The server gave no reply ({errors[0]}).")

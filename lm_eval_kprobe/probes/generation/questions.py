@@ -62,6 +62,7 @@ class SimpleQa(ReplyProbe[PlainQuestion]):
         self.counts = inputs.counts()
 
     def _read(self, inputs: Inputs) -> Iterable[PlainQuestion]:
+        """Read the task's questions."""
         return read_plain_questions(inputs.published("simpleqa/simple_qa_test_set.csv"))
 
     def open_helpers(self, open_generator: Callable[[str], Generator]) -> None:
@@ -82,6 +83,7 @@ class SimpleQa(ReplyProbe[PlainQuestion]):
     def grade_all(
         self, items: Sequence[Item[PlainQuestion]], replies: Sequence[Sequence[Reply]]
     ) -> list[Outcome]:
+        """Grade by rule, and then let the judge, if there is one, replace the verdicts."""
         if not self._judge:
             return super().grade_all(items, replies)
         firsts = [reply for (reply,) in replies]
@@ -101,6 +103,7 @@ class SimpleQa(ReplyProbe[PlainQuestion]):
         return outcomes
 
     def finish(self, outcomes: list[Outcome]) -> tuple[list[Outcome], Fit]:
+        """Warn of verdicts that could not be read."""
         if unread := [o.details["judge"] for o in outcomes if "unreadable_verdict" in o.counts]:
             log.warning(
                 "The judge gave no readable verdict on %d of %d replies, so the rule graded "

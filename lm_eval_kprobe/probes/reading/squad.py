@@ -68,6 +68,7 @@ class RatedQuestion:
 
     @property
     def is_hard(self) -> bool:
+        """Whether the question has an answer, and shares few words with its passage."""
         return bool(self.question.answers) and self.cosine < HARD_BELOW
 
 
@@ -99,7 +100,9 @@ class Squad(ReplyProbe[RatedQuestion]):
             log.warning(
                 "%s: %d questions have an answer that is not in their passage, such as %r. They "
                 "are tested, and a reader cannot get them right.",
-                *(file.name, len(absent), absent[0]),
+                file.name,
+                len(absent),
+                absent[0],
             )
         self.counts = {"gold_not_in_passage": len(absent)}
         self._by_characters = 2 * sum(has_unspaced_text(q.text) for q in questions) > len(questions)
@@ -162,15 +165,18 @@ class Squad(ReplyProbe[RatedQuestion]):
         return with_verdicts(outcome, replies, grades)
 
     def _marked_outcome(self, item: Item[RatedQuestion], extracts: Sequence[Extract]) -> Outcome:
+        """Score the answers that a reader marked, unless the question was too long for it."""
         if any(extract.text is None for extract in extracts):
             return self._too_long(item)
         outcome = self._compare(item, extracts)
         return replace(outcome, counts=dict(Counter(outcome.counts) + Counter(extracts[0].counts)))
 
     def _too_long(self, item: Item[RatedQuestion]) -> Outcome:
+        """Build the outcome of a question that did not fit the model, and so has no values."""
         return replace(self._blank(item), counts={"too_long": 1})
 
     def _blank(self, item: Item[RatedQuestion]) -> Outcome:
+        """Build an item's outcome before it is scored."""
         return item.outcome(details={"cosine": round(item.record.cosine, 4)})
 
     def _key(self, item: Item[RatedQuestion]) -> AnswerKey:
@@ -178,12 +184,15 @@ class Squad(ReplyProbe[RatedQuestion]):
         return AnswerKey(golds, self._may_lack_answer, item.record.is_hard, self._by_characters)
 
     def _is_tested(self, rated: RatedQuestion) -> bool:
+        """Tell whether a question of the file belongs to this task."""
         return True
 
     def _wordings(self, item: Item[RatedQuestion]) -> list[str]:
+        """Return the wordings in which a question is asked."""
         return [item.question]
 
     def _compare(self, item: Item[RatedQuestion], extracts: Sequence[Extract]) -> Outcome:
+        """Score the answer to each wording against the gold answers."""
         return answer_outcome(self._blank(item), extracts, self._key(item))
 
 
