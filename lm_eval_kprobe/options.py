@@ -76,7 +76,7 @@ class Options(BaseModel):
     def _refuse_blank_names(cls, value: object, info: ValidationInfo) -> object:
         # An empty path would name the current folder.
         if value == "" and cls.model_fields[info.field_name or ""].default != "":
-            raise ValueError("should be left out, or hold something")
+            raise ValueError("should have a value or be left out")
         return value
 
     @classmethod

@@ -44,11 +44,11 @@ class Registry(Generic[T]):
         """Return the built-in plugins, the installed ones and those used. Warn of broken ones."""
         for name, entries in self._installed.items():
             if name in self._built_in:
-                warn_once(f"{_label(entries[0])} is ignored: our own {self._kind} has that name.")
+                warn_once(f"{_label(entries[0])} is ignored: a built-in {self._kind} has its name.")
             try:
                 self[name]
             except KprobeError as error:
-                warn_once(f"{error} Tasks that do not use it go on.")
+                warn_once(f"{error} Tasks that do not use it still run.")
         return [*(self[name] for name in self._built_in), *self._found.values()]
 
     @cached_property
@@ -89,13 +89,13 @@ class Registry(Generic[T]):
 
     def _require_valid(self, plugin: object, label: str) -> type[T]:
         if not (isinstance(plugin, type) and issubclass(plugin, self._base)):
-            problem = f"is no subclass of lm_eval_kprobe.{self._base.__name__}"
+            problem = f"is not a subclass of lm_eval_kprobe.{self._base.__name__}"
         elif missing := sorted(getattr(plugin, "__abstractmethods__", ())):
             problem = f"lacks the method {', '.join(missing)}"
         elif not issubclass(getattr(plugin, "options_type"), Options):  # noqa: B009
-            problem = "has an options_type that is no subclass of lm_eval_kprobe.Options"
+            problem = "has an options_type that is not a subclass of lm_eval_kprobe.Options"
         elif not {*getattr(plugin, "needs")} <= {*get_args(Capability)}:  # noqa: B009
-            problem = f"must have as `needs` a tuple of some of {get_args(Capability)}"
+            problem = f"must declare `needs` as a tuple of names from {get_args(Capability)}"
         else:
             return plugin
         raise KprobeError(f"The {self._kind} {label} {problem}. Correct or uninstall it.")

@@ -139,7 +139,7 @@ def test_classes_from_a_notebook_run_as_they_are(monkeypatch):
     [
         ("import no_such_module", "cannot be loaded .ModuleNotFoundError"),
         ("raise SystemExit('no')", "cannot be loaded .SystemExit"),
-        ("It = 3", "is no subclass of lm_eval_kprobe.Probe"),
+        ("It = 3", "is not a subclass of lm_eval_kprobe.Probe"),
         (
             "from lm_eval_kprobe import Probe\nclass It(Probe): ...",
             "lacks the method __init__, score",
@@ -204,7 +204,7 @@ def with_ids(*ids):
         (scoring(values={"acc": 50}), "keep acc in its range, and gave 50"),
         ({"metrics": Metric("acc")}, "metrics must be a tuple"),
         ({"metrics": (Metric("acc", "median"),)}, "with a reducer of mean"),
-        ({"needs": ("weights")}, "`needs` a tuple"),
+        ({"needs": ("weights")}, "`needs` as a tuple"),
         ({"fit": lambda *_: Cut(cut=1)}, "the class that `fit_type` names"),
         ({"finish": lambda self, outcomes: outcomes}, "the outcomes and a Fit"),
         ({"__init__": Probe.__init__}, "lacks the method __init__"),

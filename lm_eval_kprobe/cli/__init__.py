@@ -5,6 +5,7 @@ import logging
 import sys
 import traceback
 from collections.abc import Callable
+from typing import Annotated
 
 import typer
 
@@ -27,7 +28,7 @@ from lm_eval_kprobe.common import KprobeError, log
 BAD_INPUT = 2
 
 app = typer.Typer(
-    help="Tools around the kprobe tasks of lm-evaluation-harness.",
+    help="Measure what a language model knows. Start with: kprobe run MODEL",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -55,11 +56,21 @@ for job, commands in _COMMANDS_BY_JOB.items():
 app.add_typer(data.app, name="data", rich_help_panel="Find and fetch files")
 
 
+@app.callback()
+def set_log_level(
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="Log more detail. Put it before the command.")
+    ] = False,
+) -> None:
+    """Log what a user needs or, under `--verbose`, everything."""
+    log.setLevel(logging.DEBUG if verbose else logging.INFO)
+
+
 def main() -> None:
+    """Run the command, and turn any error into a message and exit code 2."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for terminals that lack a character
     log.addHandler(logging.StreamHandler())
-    log.setLevel(logging.INFO)
     log.propagate = False
     try:
         app()

@@ -16,23 +16,25 @@ if TYPE_CHECKING:
     from lm_eval_kprobe.harness.backend import KprobeLM
     from lm_eval_kprobe.running.plan import LoadedTask
 
-MODEL_HELP = "A causal or masked model: its name on the Hub, or its folder."
+MODEL_HELP = "The model's name on the Hugging Face Hub, or its folder."
 
 ModelName = Annotated[str, typer.Option(help=MODEL_HELP)]
 Task = Annotated[str, typer.Argument(help="A task's name, or the path of its YAML.")]
-TaskOptions = Annotated[str, typer.Option(help='Task options as JSON: {"k": 4}.')]
+TaskOptions = Annotated[str, typer.Option(help='Options for the tasks, as JSON: {"k": 4}.')]
 ModelArgs = Annotated[
-    str, typer.Option(help="More arguments, as for lm_eval: dtype=float32,device=cpu.")
+    str, typer.Option(help="More arguments for the model, such as dtype=float32,device=cpu.")
 ]
 
 ColumnsFlag = Annotated[
-    str | None, typer.Option(help='Which column is which, as JSON: {"subject": "Drug"}.')
+    str | None,
+    typer.Option(help='Which of your columns fills which field, as JSON: {"subject": "Drug"}.'),
 ]
 Separator = Annotated[
     str | None, typer.Option(help=r"What divides several values in one cell; \n is a line break.")
 ]
 MaxBadRecords = Annotated[
-    int | None, typer.Option(min=0, help="How many bad records may be left out.")
+    int | None,
+    typer.Option(min=0, help="How many unreadable records may be left out. Default: none."),
 ]
 
 Tasks = Annotated[str, typer.Option(help="Only these tasks: names or globs, with commas between.")]

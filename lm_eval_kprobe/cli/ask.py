@@ -16,25 +16,33 @@ from lm_eval_kprobe.probes.facts.asking import Asker
 
 
 def ask(
-    subject: str,
+    subject: Annotated[
+        str, typer.Argument(help="What to ask about, such as a name. It replaces [X].")
+    ],
     model: ModelName,
     relation: Annotated[
-        str | None, typer.Option(help="A T-REx relation, such as P19 (born in).")
+        str | None,
+        typer.Option(
+            help="A Wikidata relation whose published prompts to use, such as P19 (born in)."
+        ),
     ] = None,
     prompt: Annotated[
-        str | None, typer.Option(help='Your own, such as "[X] was born in [Y].".')
+        str | None, typer.Option(help='A prompt of your own, such as "[X] was born in [Y].".')
     ] = None,
     candidate: Annotated[
-        list[str] | None, typer.Option(help="An answer to rank; may be repeated.")
+        list[str] | None, typer.Option(help="An answer to rank. May be repeated.")
     ] = None,
     answers: Annotated[
         CandidateSource | None,
-        typer.Option(help="The relation's objects, or else LAMA's common vocabulary."),
+        typer.Option(
+            help="What to rank without --candidate: the relation's objects (typed), or "
+            "21,018 common words (vocab). Default: typed if there is a --relation."
+        ),
     ] = None,
     top: Annotated[int, typer.Option(min=1, help="How many answers to print.")] = 5,
     model_args: ModelArgs = "",
 ) -> None:
-    """Print the top answers under your prompt, or under a relation's prompts."""
+    """Ask a model one factual question, and print its likeliest answers."""
     from scipy.special import softmax
 
     if not (subject := tidy(subject.strip())):
@@ -53,13 +61,18 @@ def ask(
     elif data and answers != "vocab":
         words = data.objects
     elif answers == "typed":
-        raise KprobeError("Typed answers are a relation's. Give a --relation, or each --candidate.")
+        raise KprobeError(
+            "--answers typed ranks a relation's objects. Add --relation, or list the answers "
+            "with --candidate."
+        )
     else:
         words, kind = read_common_vocabulary(inputs), "vocab"
 
     asked = open_named_model(model, model_args)
     if not (prompts := asker.usable(offered, asked.kind).prompts):
-        raise KprobeError("A causal model reads only what stands before [Y]. Put [X] there.")
+        raise KprobeError(
+            "A causal model reads only what stands before [Y]. Put [X] before [Y] in the prompt."
+        )
     candidates = Candidates(asked, words, kind)
     (scores,) = asker.table(asked, [subject], prompts, candidates.words)
 

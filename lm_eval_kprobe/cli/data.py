@@ -25,7 +25,7 @@ app = typer.Typer()
 
 @app.callback(invoke_without_command=True)
 def list_sources(context: typer.Context) -> None:
-    """List the published data, with its licences and the tasks that use it, or fetch it."""
+    """List the data sources, with their licences and the tasks that use them."""
     if context.invoked_subcommand:
         return
     for name, source in sources().items():
@@ -40,13 +40,17 @@ def list_sources(context: typer.Context) -> None:
 def fetch_sources(
     names: Annotated[
         list[str] | None,
-        typer.Argument(help=f"Sources, or '{_MODELS}' for the helper models. Default: all."),
+        typer.Argument(
+            help=f"Sources that `kprobe data` lists, or '{_MODELS}' for the helper models. "
+            "Default: all."
+        ),
     ] = None,
     to: Annotated[
-        Path | None, typer.Option(help="Also copy the data here, for use as KPROBE_DATA.")
+        Path | None,
+        typer.Option(help="Also copy the data to this folder, for KPROBE_DATA to name."),
     ] = None,
 ) -> None:
-    """Download all that a machine without a network needs."""
+    """Download the data and the helper models, so that tasks can run without a network."""
     known = [*sources(), _MODELS]
     wanted = names or known
     for name in wanted:

@@ -14,10 +14,16 @@ _BAR_WIDTH = 20
 
 
 def explain(
-    right: str,
-    wrong: str,
+    right: Annotated[str, typer.Argument(help="The sentence that the model should prefer.")],
+    wrong: Annotated[str, typer.Argument(help="The sentence to compare it with.")],
     model: ModelName,
-    pll: Annotated[Pll, typer.Option(help="How a masked model hides words.")] = "original",
+    pll: Annotated[
+        Pll,
+        typer.Option(
+            help="For a masked model: hide one token at a time (original), or also the rest of "
+            "its word (word_l2r)."
+        ),
+    ] = "original",
     model_args: ModelArgs = "",
 ) -> None:
     """Show which words made a model prefer one sentence: green for RIGHT, red for WRONG."""

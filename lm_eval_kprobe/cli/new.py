@@ -54,25 +54,28 @@ _EXAMPLES = 3
 
 
 def new(
-    kind: Annotated[FileKind, typer.Argument(help="What the file holds.")],
-    file: Path,
-    name: Annotated[str, typer.Option(help="The task's name. NAME.yaml is written.")],
+    kind: Annotated[FileKind, typer.Argument(help="The kind of data in the file.")],
+    file: Annotated[Path, typer.Argument(help="A table or JSON file, or a folder of them.")],
+    name: Annotated[str, typer.Option(help="The task's name. The task is written to NAME.yaml.")],
     prompts: Annotated[
-        Path | None, typer.Option(help="For facts. Several per relation make an ensemble.")
+        Path | None,
+        typer.Option(help='For facts: a file of prompts, such as "[X] was born in [Y].".'),
     ] = None,
     all_wordings: Annotated[
         bool,
         typer.Option(
-            "--all-wordings", help="For facts. Ask all of them under every prompt, and fit nothing."
+            "--all-wordings",
+            help="For facts: ask every fact under every prompt. Without this flag, several "
+            "prompts make an ensemble, which tests only half of the facts.",
         ),
     ] = False,
     columns: ColumnsFlag = None,
     separator: Separator = None,
     max_bad_records: MaxBadRecords = None,
-    folder: Annotated[Path, typer.Option(help="Where to write the task.")] = Path(),
+    folder: Annotated[Path, typer.Option(help="The folder to write the task to.")] = Path(),
     options: TaskOptions = "{}",
 ) -> None:
-    """Check a file of your own, say what was understood, and write a task YAML for it."""
+    """Make a task from a file of your own, and show how the file was read."""
     from lm_eval_kprobe.running.definition import define_task
     from lm_eval_kprobe.running.plan import LoadedTask
 
@@ -106,8 +109,7 @@ def new(
 
     _print_what_was_understood(task.probe, _TASK_KINDS[probe])
     console.print(
-        f"Wrote {path}. Run it with:\n"
-        f"  lm_eval --model kprobe --model_args pretrained=MODEL --tasks {shlex.quote(str(path))}",
+        f"Wrote {path}. Run it with:\n  kprobe run MODEL --tasks {shlex.quote(str(path))}",
         soft_wrap=True,
     )
 

@@ -37,23 +37,41 @@ _SHOWN = 3
 
 def mine(
     corpus: Annotated[
-        Path, typer.Argument(help="Text or JSON Lines, gzipped or not, or a folder.")
+        Path,
+        typer.Argument(
+            help="The text to search: a file of text or JSON Lines, or a folder of them."
+        ),
     ],
-    facts: Annotated[Path, typer.Option(help="Only their training facts are used.")],
+    facts: Annotated[
+        Path, typer.Option(help="Your facts. Those that the task will test are not used.")
+    ],
     output: Output,
-    prompts: Annotated[Path | None, typer.Option(help="Prompts to put first.")] = None,
+    prompts: Annotated[
+        Path | None, typer.Option(help="Your own prompts, to copy to the start of the output.")
+    ] = None,
     method: Annotated[
-        Literal["both", "middle"], typer.Option(help="Middle words, and dependency paths.")
+        Literal["both", "middle"],
+        typer.Option(
+            help="middle takes the words between subject and object. both also takes their "
+            "dependency path, which needs a spaCy pipeline."
+        ),
     ] = "both",
-    pipeline: Annotated[str | None, typer.Option(help="A spaCy pipeline's name or folder.")] = None,
+    pipeline: Annotated[
+        str | None,
+        typer.Option(
+            help=f"The name or folder of the spaCy pipeline. Default: {_DEFAULT_PIPELINE}."
+        ),
+    ] = None,
     top: Top = 40,
-    seed: Annotated[int, typer.Option(help="Divides the facts, as in the task.")] = 0,
-    processes: Annotated[int, typer.Option(min=1)] = 1,
+    seed: Annotated[
+        int, typer.Option(help="The task's seed, which decides the facts that it tests.")
+    ] = 0,
+    processes: Annotated[int, typer.Option(min=1, help="How many processes share the work.")] = 1,
     columns: ColumnsFlag = None,
     separator: Separator = None,
     max_bad_records: MaxBadRecords = None,
 ) -> None:
-    """Mine prompts from the sentences that name both the subject and the object of a fact."""
+    """Find prompts in a text, from sentences that name the subject and object of a fact."""
     from lm_eval_kprobe.mining import mining
 
     _require_prompt_file(output)
@@ -81,7 +99,7 @@ def mine(
             "exactly, on one line, with a few words that are not all stop words between them."
         )
     if barren := [name for name in relations if name not in best]:
-        log.warning("No prompt was found for: %s.", ", ".join(barren))
+        log.warning("No prompt was found for these relations: %s.", ", ".join(barren))
     # With no full stop, a masked model would fill a final gap with one.
     made = [
         PromptRow(
@@ -97,22 +115,37 @@ def mine(
 
 
 def paraphrase(
-    prompts: Annotated[Path, typer.Argument(help="Prompts. The output starts with all of them.")],
+    prompts: Annotated[
+        Path, typer.Argument(help="A file of prompts. They are copied to the output.")
+    ],
     output: Output,
     pivot: Annotated[
-        list[str] | None, typer.Option(help="A language code; may be repeated. Default: de.")
+        list[str] | None,
+        typer.Option(
+            help="A language to translate into, by its code. May be repeated. Default: de."
+        ),
     ] = None,
     translator: Annotated[
-        str, typer.Option(help="A model per direction, or one T5 for both.")
+        str,
+        typer.Option(
+            help="The translation model. A name with {source} and {target} stands for one model "
+            "in each direction. Any other must be a T5, such as google/flan-t5-base."
+        ),
     ] = DEFAULT_TRANSLATOR,
-    seeds: Annotated[int, typer.Option(min=1, help="How many per relation to start from.")] = 1,
-    beams: Annotated[int, typer.Option(min=2, help="Translations in each direction.")] = 7,
+    seeds: Annotated[
+        int, typer.Option(min=1, help="How many prompts of each relation to paraphrase.")
+    ] = 1,
+    beams: Annotated[
+        int, typer.Option(min=2, help="How many translations to make in each direction.")
+    ] = 7,
     top: Top = 40,
-    device: Annotated[str | None, typer.Option(help="Default: a GPU if there is one.")] = None,
+    device: Annotated[
+        str | None, typer.Option(help="The translator's device. Default: a GPU if there is one.")
+    ] = None,
     columns: ColumnsFlag = None,
     max_bad_records: MaxBadRecords = None,
 ) -> None:
-    """Paraphrase each relation's first prompt by translating it there and back."""
+    """Make more prompts by translating yours into another language and back."""
     _require_prompt_file(output)
     given = read_prompts(prompts, Inputs(), file_options(columns, None, max_bad_records).layout())
     translate = beam_translator(translator, beams, device)
@@ -121,7 +154,7 @@ def paraphrase(
         originals = [entry.prompt for entry in given.entries if entry.relation == relation][:seeds]
         best = paraphrases(originals, translate, pivot or ["de"])[:top]
         if not best:
-            log.warning("No paraphrase of %r kept both slots.", originals[0])
+            log.warning("No paraphrase of %r kept both [X] and [Y].", originals[0])
         made += [
             PromptRow(relation=relation, prompt=text, origin="paraphrased", logprob=round(score, 3))
             for text, score in best
@@ -152,7 +185,7 @@ def fit(
     options: TaskOptions = "{}",
     model_args: ModelArgs = "",
 ) -> None:
-    """Rank and weight an ensemble's prompts for a model, and save them for the option `fit`."""
+    """Weight an ensemble's prompts for a model, and save the weights for the option `fit`."""
     from lm_eval_kprobe.harness.adapters import runner_for
     from lm_eval_kprobe.probes.facts.ensemble import Ensemble, LamaEnsemble
     from lm_eval_kprobe.probes.facts.fitting import FORMAT_VERSION, SavedFit, fact_hash
@@ -180,7 +213,10 @@ def fit(
     ]
     console.print(table(["Relation", "Best prompts", "Training accuracy", "Weight"], rows))
     if unfitted := [name for name, chosen in fits.items() if not chosen.train_facts]:
-        log.warning("No usable prompt or training fact, so no fit, for: %s.", ", ".join(unfitted))
+        log.warning(
+            "These relations have no usable prompt or training fact, so they were not fitted: %s.",
+            ", ".join(unfitted),
+        )
     console.print(f"\nWrote {output}.", soft_wrap=True)
 
 

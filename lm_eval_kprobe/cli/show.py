@@ -14,14 +14,24 @@ _ANSWERS_SHOWN = 20
 
 def show(
     task: Task,
-    item: Annotated[int, typer.Option(help="The item's place, as doc_id in the samples.")] = 0,
+    item: Annotated[
+        int,
+        typer.Option(help="The item's number, counted from 0. It is doc_id in a run's samples."),
+    ] = 0,
     options: TaskOptions = "{}",
-    masked: Annotated[bool, typer.Option("--masked", help="As a masked model is asked.")] = False,
+    masked: Annotated[
+        bool, typer.Option("--masked", help="Show the texts for a masked model, such as BERT.")
+    ] = False,
     model: Annotated[
-        str | None, typer.Option(help="As this model is asked, with its window and vocabulary.")
+        str | None,
+        typer.Option(
+            help="Show the texts for this model, whose window and vocabulary can change them."
+        ),
     ] = None,
     model_args: ModelArgs = "",
-    all_answers: Annotated[bool, typer.Option("--all-answers", help="List every answer.")] = False,
+    all_answers: Annotated[
+        bool, typer.Option("--all-answers", help="List all candidate answers.")
+    ] = False,
 ) -> None:
     """Print exactly the texts that a model is given for one item of a task."""
     from lm_eval_kprobe.models.causal import USER_TURN
@@ -29,7 +39,7 @@ def show(
     plan = load_task(task, options).plan(samples=[item])
     asked = open_named_model(model, model_args, plan.task) if model else None
     if masked and asked and asked.kind != "masked":
-        raise KprobeError(f"{model} is no masked model. Remove --masked.")
+        raise KprobeError(f"{model} is not a masked model. Remove --masked.")
     kind: ModelKind = asked.kind if asked else "masked" if masked else "causal"
 
     probe, ((part, training),) = plan.task.probe, plan.training.items()

@@ -30,21 +30,31 @@ _HEADERS = ("score", "relation", "head", "tail", "sentence")
 
 
 def triples(
-    file: Annotated[Path, typer.Argument(help="CSV or TSV with relation, head and tail.")],
+    file: Annotated[Path, typer.Argument(help="A table with the columns relation, head and tail.")],
     model: ModelName,
-    sentences: Annotated[Method, typer.Option(help="How a triple is worded.")] = "coherency",
+    sentences: Annotated[
+        Method, typer.Option(help="How to turn a triple into a sentence.")
+    ] = "coherency",
     coherency_model: Annotated[
-        str, typer.Option(help="The model that picks the wording.")
+        str, typer.Option(help="The model that picks the sentence under --sentences coherency.")
     ] = DEFAULT_COHERENCY_MODEL,
     weight: Annotated[
-        float, typer.Option("--lambda", min=0, max=100, help="The weight of the conditional term.")
+        float,
+        typer.Option(
+            "--lambda",
+            min=0,
+            max=100,
+            help="The weight of log P(tail given head) against log P(tail).",
+        ),
     ] = DEFAULT_LAMBDA,
-    output_format: Annotated[Literal["table", "csv", "json"], typer.Option("--format")] = "table",
+    output_format: Annotated[
+        Literal["table", "csv", "json"], typer.Option("--format", help="How to print the ranking.")
+    ] = "table",
     model_args: ModelArgs = "",
     columns: ColumnsFlag = None,
     max_bad_records: MaxBadRecords = None,
 ) -> None:
-    """Rank triples by PMI, the most plausible first, each with the sentence chosen for it."""
+    """Rank commonsense triples by how plausible a model finds them (their PMI)."""
     inputs, layout = Inputs(), file_options(columns, None, max_bad_records).layout()
     relations = known_relations(sentences, inputs)
     found = read_own_triples(inputs.open("triples", file), relations, layout=layout)

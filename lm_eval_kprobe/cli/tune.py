@@ -56,42 +56,68 @@ def _flag(*names: str, method: str, text: str) -> Any:
 
 
 def tune(
-    model: Annotated[str, typer.Option(help="Its name on the Hub, or its folder.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="A new folder to write.")],
+    model: Annotated[
+        str, typer.Option(help="The model to train: its name on the Hub, or its folder.")
+    ],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="A new folder for the trained model.")
+    ],
     method: Annotated[
         Literal["margin", "c2t"],
-        typer.Option(help="margin tunes a causal model. c2t adds layers to a reader."),
+        typer.Option(
+            help="margin teaches a causal model to prefer true triples to false ones. c2t "
+            "adds layers that let a question-answering model use triples."
+        ),
     ] = "margin",
     triples: Annotated[
-        Path | None, typer.Option(help="Your triples. Default: ConceptNet's.")
+        Path | None, typer.Option(help="A file of triples to train with. Default: ConceptNet's.")
     ] = None,
     steps: Annotated[
         int | None,
-        typer.Option(min=1, help="Default: 200, or for c2t one pass over the questions."),
+        typer.Option(
+            min=1,
+            help="How many steps to train. Default: 200, or for c2t one pass over the questions.",
+        ),
     ] = None,
     batch_size: Annotated[
-        int, typer.Option(min=1, help="True triples, or windows, per step.")
+        int,
+        typer.Option(
+            min=1, help="How many true triples, or for c2t pieces of passages, a step has."
+        ),
     ] = 16,
     learning_rate: Annotated[
-        float | None, typer.Option(help="Default: 5e-5, or for c2t 1e-3.")
+        float | None,
+        typer.Option(help="The highest learning rate. Default: 5e-5, or for c2t 1e-3."),
     ] = None,
     margin: Annotated[
-        float | None, _flag(method="margin", text="In nats per token. Default: 0.5.")
+        float | None,
+        _flag(
+            method="margin",
+            text="How much likelier a true triple should be, in nats per token. Default: 0.5.",
+        ),
     ] = None,
     lm_only: Annotated[
-        bool, _flag("--lm-only", method="margin", text="The control: no margin loss.")
+        bool,
+        _flag("--lm-only", method="margin", text="Train on the true triples alone, as a control."),
     ] = False,
     sentences: Annotated[
-        Method | None, _flag(method="margin", text="How a triple is worded. Default: grammar.")
+        Method | None,
+        _flag(method="margin", text="How to turn a triple into a sentence. Default: grammar."),
     ] = None,
     questions: Annotated[
         Path | None,
-        _flag(method="c2t", text="In SQuAD's format. Default: SQuAD 1.1's training set."),
+        _flag(
+            method="c2t",
+            text="Questions to train on, in SQuAD's format. Default: SQuAD 1.1's training set.",
+        ),
     ] = None,
     no_knowledge: Annotated[
-        bool, _flag("--no-knowledge", method="c2t", text="The control: the layers without triples.")
+        bool,
+        _flag(
+            "--no-knowledge", method="c2t", text="Train the layers without triples, as a control."
+        ),
     ] = False,
-    seed: int = 0,
+    seed: Annotated[int, typer.Option(help="Decides every random choice in training.")] = 0,
     model_args: ModelArgs = "",
     columns: ColumnsFlag = None,
     max_bad_records: MaxBadRecords = None,

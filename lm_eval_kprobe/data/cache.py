@@ -52,7 +52,7 @@ def _read_cached(path: Path) -> NDArray[Any] | None:
     except FileNotFoundError:
         return None
     except (EOFError, OSError, ValueError):
-        log.warning("The cache file %s cannot be read, and is made again.", path)
+        log.warning("The cache file %s cannot be read, so it is computed again.", path)
         return None
 
 
@@ -108,7 +108,10 @@ def new_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(draft)
         raise
     if os.path.lexists(path):
-        raise KprobeError(f"{path} has appeared meanwhile, so the result is in {draft}. Rename it.")
+        raise KprobeError(
+            f"Something else created {path} during this run, so the result is in {draft}. Rename "
+            "that folder."
+        )
     draft.rename(path)
 
 

@@ -222,5 +222,7 @@ def uses_splits(places: Mapping[SplitName | None, str]) -> bool:
         raise KprobeError(f"{places[None]}: field 'split' is empty; expected train, dev or test.")
     if "test" not in places:
         first = next(iter(places.values()))
-        raise KprobeError(f"{first}: no record has the split 'test'. Mark those to test.")
+        raise KprobeError(
+            f"{first}: no record has the split 'test'. Give that split to the records to be tested."
+        )
     return True

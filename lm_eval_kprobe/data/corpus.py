@@ -29,7 +29,8 @@ def corpus_files(path: Path) -> list[Path]:
     ]
     if not files:
         raise KprobeError(
-            f"{path} is no file, and no folder of {', '.join(_SUFFIXES)} files. Check the path."
+            f"{path} is neither a file nor a folder of {', '.join(_SUFFIXES)} files. Check the "
+            "path."
         )
     return files
 

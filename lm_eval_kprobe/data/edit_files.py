@@ -167,7 +167,7 @@ def read_edits(
     for place, row in RecordReader(file, *models, layout=layout, each="requested_rewrite"):
         case_id = len(records) if row.case_id is None else row.case_id
         if (other := places.setdefault(case_id, place)) != place:
-            raise file.error(place, f"{other} has the case_id {case_id} too. Give each its own.")
+            raise file.error(place, f"{other} has the case_id {case_id} too. Give each its own id.")
         asked = row.asked_neighbours()
         neighbours = tuple(neighbour for neighbour in asked if neighbour.answer)
         file.tally["neighbours_without_answer"] += len(asked) - len(neighbours)

@@ -68,7 +68,7 @@ class _FactRow(BaseModel):
                 "own, or its own list of aliases"
             )
         if self.wrong and set(self.wrong) <= set(self.object):
-            raise ValueError("'wrong' holds only true objects")
+            raise ValueError("'wrong' holds only true objects. Add a wrong answer, or empty it")
         if not self.subject and "[X]" in self.sentence + self.question:
             raise ValueError("'subject' is missing, and the text has an [X] for it")
         return self
@@ -157,13 +157,14 @@ def read_facts(
     _require_one_spelling(relations)
     if aliased := [found for found in relations.values() if found.aliases]:
         log.info(
-            "Aliases are read as other names of the object: %r is %r.", *min(aliased[0].aliases)
+            "Aliases are read as other names of the object, so %r may also be called %r.",
+            *min(aliased[0].aliases),
         )
     for found in aliased:  # a row that is repeated for another alias is the same fact
         found.facts.update({split: list(dict.fromkeys(own)) for split, own in found.facts.items()})
     rule = "all are tested" if seed is None else f"seed {seed} divides the subjects in half"
     if uses_splits(splits):
-        rule = "the field split decides"
+        rule = "the column 'split' says which are tested"
     divided = {
         name: facts
         for name, found in relations.items()
@@ -172,10 +173,9 @@ def read_facts(
     total = sum(len(facts) for found in relations.values() for facts in found.facts.values())
     tested = sum(len(facts.test) for facts in divided.values())
     training = sum(len(facts.train) for facts in divided.values())
-    log.info(
-        f"{path.name} has {total} facts in {len(divided)} relations: {rule} ({tested} test, "
-        f"{training} training, {total - tested - training} unused)."
-    )
+    sizes = f" ({tested} test, {training} training, {total - tested - training} unused)"
+    within = f" in {len(divided)} relations" if len(divided) > 1 else ""
+    log.info(f"{path.name} has {total} facts{within}: {rule}{sizes if tested < total else ''}.")
     return divided
 
 
@@ -247,11 +247,18 @@ def _rows(member: Member, layout: Layout) -> Iterator[tuple[str, _FactRow, Promp
                 )
         yield place, row, prompt
     if len(has_relation) > 1:
-        raise file.error(has_relation[False], "field 'relation' is empty, but others have one.")
+        raise file.error(
+            has_relation[False],
+            "field 'relation' is empty, but other records have one. Fill it in.",
+        )
     if len(has_gap) > 1:
-        raise file.error(has_gap[False], f"field 'sentence' {_NEEDS_A_GAP} Others do.")
+        raise file.error(
+            has_gap[False], f"field 'sentence' {_NEEDS_A_GAP} Other records have a gap."
+        )
     if False in has_gap:
-        warn_once(f"{name}: ignoring the facts' sentences. To be asked, each {_NEEDS_A_GAP}")
+        warn_once(
+            f"{name}: ignoring the facts' sentences, which have no gap. A sentence {_NEEDS_A_GAP}"
+        )
 
 
 def _require_one_spelling(relations: Mapping[str, _Found]) -> None:
@@ -261,6 +268,6 @@ def _require_one_spelling(relations: Mapping[str, _Found]) -> None:
         plain = " ".join(normalize("NFKC", name).casefold().rstrip(".").split())
         if (other := spellings.setdefault(plain, name)) != name:
             raise KprobeError(
-                f"{found.place}: field 'relation' is {name[:60]!r}, but elsewhere "
-                f"{other[:60]!r}. Use one."
+                f"{found.place}: field 'relation' is {name[:60]!r}, but elsewhere {other[:60]!r}. "
+                "Spell it in one way."
             )

@@ -164,7 +164,9 @@ def readable_version(newest: int) -> AfterValidator:
 
     def check(version: int) -> int:
         if version > newest:
-            raise ValueError(f"needs a newer lm-eval-kprobe; for this one it must be {newest}")
+            raise ValueError(
+                f"needs a newer lm-eval-kprobe, so upgrade. This one reads version {newest}"
+            )
         return version
 
     return AfterValidator(check)

@@ -80,7 +80,10 @@ def prompt_rows(file: InputFile, layout: Layout | None = None) -> list[PromptRow
     for place, cells in delimited(file, "\t"):  # which undoes a spreadsheet's quotes
         prompt, *others = filter(str.strip, cells)
         if others:
-            raise file.error(place, "holds a tab. A table needs a header: relation, prompt.")
+            raise file.error(
+                place,
+                "holds a tab. Remove it or, if this is a table, add the header: relation, prompt.",
+            )
         if isinstance(prompt, UnreadableCell):
             raise file.error(place, f"the prompt {prompt}.")
         rows.append(file.validate(PromptRow, {"prompt": prompt}, place))

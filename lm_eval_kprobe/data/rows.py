@@ -67,7 +67,9 @@ def _worksheets(file: InputFile) -> Iterator[CellRows]:
                 raise too_large(file.name)
         book = load_workbook(io.BytesIO(file.unzipped), read_only=True, data_only=True)
     except (zipfile.BadZipFile, KeyError, OSError, SyntaxError, ValueError) as error:
-        raise KprobeError(f"{file.name} is no readable workbook. Save it as xlsx.") from error
+        raise KprobeError(
+            f"{file.name} cannot be read as a workbook. Save it again as xlsx."
+        ) from error
     return map(_sheet_rows, book.worksheets)
 
 
@@ -134,7 +136,7 @@ def rows(file: InputFile, columns: Columns[Any], positional: Sequence[str]) -> R
 
     (place, names), top, rest = headed[0]
     if kind == "xlsx" and len(headed) > 1:
-        raise KprobeError(f"{file.name} has several sheets of such records. Keep one.")
+        raise KprobeError(f"{file.name} has several sheets with the needed columns. Keep only one.")
     if kind == "xlsx" and sum(bool(other) for other, _ in tops) > 1:
         warn_once(f"{file.name}: ignoring every sheet but the one with the header ({place}).")
     if above := top.index((place, names)):
@@ -217,4 +219,4 @@ def _parquet_rows(file: InputFile) -> Rows:
         for number, row in enumerate(records, start=1):
             yield f"row {number}", {k: str(v) if type(v) is int else v for k, v in row.items()}
     except (pyarrow.ArrowException, OSError) as error:
-        raise KprobeError(f"{file.name} is no readable Parquet file. Write it again.") from error
+        raise KprobeError(f"{file.name} cannot be read as Parquet. Write it again.") from error

@@ -139,7 +139,9 @@ def _data_folder() -> Path | None:
     if not (name := os.environ.get("KPROBE_DATA")):
         return None
     if not (folder := Path(name).expanduser()).is_dir():
-        raise KprobeError(f"KPROBE_DATA names {folder}, which is no folder. Correct or unset it.")
+        raise KprobeError(
+            f"KPROBE_DATA names {folder}, which is not a folder. Correct or unset it."
+        )
     return folder
 
 

@@ -117,8 +117,9 @@ class RecordReader(Generic[ModelT]):
         keys = [key for key in inner if inner[key].fits_any(whole[key][:_LOOK_AHEAD])]
         if len(keys) > 1:
             raise KprobeError(
-                f"{self._file.name} has such records under {listing(keys)}. Keep one list, or "
-                f"choose it in the option `columns`, by paths that begin with {keys[0] + '.'!r}."
+                f"{self._file.name} has several lists of records, under {listing(keys)}. Keep one "
+                "list, or choose it in the option `columns`, by paths that begin with "
+                f"{keys[0] + '.'!r}."
             )
         for key in keys:
             if others := [other for other in whole if other != key]:

@@ -106,7 +106,7 @@ def training_records(cases: Cases, own: Path | None, inputs: Inputs) -> list[Edi
     pool = cases.pool
     if own or pool is cases.tested or not pool:
         if not own:
-            log.info("No record is held back from the test, so CounterFact's pool is trained on.")
+            log.info("All records are tested, so the editor is trained on CounterFact's instead.")
         file = inputs.open("training_edits", own) if own else inputs.published(COUNTERFACT)
         pool = _divided(file, read_edits(file), CaseOptions(), inputs, published_split=True).pool
     tested = {key for r in cases.tested for key in (r.prompt, (r.subject, r.relation))}
@@ -135,7 +135,10 @@ def _divided(
     line = options.test_cases or _PUBLISHED_TEST_CASES
     is_tested = [case_id < line for case_id in read.case_ids]
     if read.splits and not options.test_cases:
-        is_tested, rule = [split == "test" for split in read.splits], "the field split decides"
+        is_tested, rule = (
+            [split == "test" for split in read.splits],
+            "the column 'split' says which are tested",
+        )
     elif options.test_cases or (
         published_split and read.is_counterfact and len(set(is_tested)) > 1
     ):
@@ -147,5 +150,6 @@ def _divided(
     if not tested:
         raise KprobeError(f"{file.name} has no case_id under {line}. Raise or remove test_cases.")
     sizes = f"{len(tested)} tested, {len(others)} in the pool"
-    log.info("%s has %d records: %s (%s).", Path(file.name).name, len(records), rule, sizes)
+    say = log.info if file.origin == "own" else log.debug
+    say("%s has %d records: %s (%s).", Path(file.name).name, len(records), rule, sizes)
     return Cases(records, tested, others, counts, [r.id for r in tested if not r.subject_span])

@@ -46,8 +46,8 @@ def _round_trips(prompt: str, translate: Translate, pivot: str) -> Iterator[tupl
     plain = prompt.replace("[X]", "X").replace("[Y]", "Y")
     if not _has_each_slot_once(plain):
         raise KprobeError(
-            f"Cannot paraphrase {prompt!r}: a lone X or Y, or a letter joined to a slot, would be "
-            "confused with the slots. Reword it."
+            f"Cannot paraphrase {prompt!r}: the translator reads [X] and [Y] as X and Y, so the "
+            "prompt may have no other X or Y, and no letter joined to them. Reword it."
         )
     for foreign, there in translate(plain, "en", pivot):
         for text, back in translate(foreign, pivot, "en"):
@@ -75,7 +75,7 @@ def _translate(
         for code in (source, target):
             if code not in _LANGUAGES:
                 raise KprobeError(
-                    f"{name} cannot be asked for {code!r}. {suggestion(code, _LANGUAGES)}"
+                    f"{name} does not know the language {code!r}. {suggestion(code, _LANGUAGES)}"
                 )
         text = f"translate {_LANGUAGES[source]} to {_LANGUAGES[target]}: {text}"
     tokenizer, model = _load_translator(directed, device)

@@ -36,6 +36,6 @@ class ScoreCache:
             self._scores[key] = blank
             self._bytes += blank.nbytes + _BYTES_PER_ENTRY
             if self._bytes > _MOST_BYTES:
-                log.info("The score cache that tasks share is full. It keeps what it has.")
+                log.debug("The score cache that tasks share is full, so it takes no more.")
                 self.takes_more = False
         return self._scores.get(key, blank)

@@ -34,7 +34,9 @@ def trainable(model: Model) -> ReaderModel:
     model.require(["reading"], "--method c2t")
     assert isinstance(model, ReaderModel)
     if model.knowledge:
-        raise KprobeError(f"{model.name} has C2T's layers already. Start from the plain reader.")
+        raise KprobeError(
+            f"{model.name} has C2T's layers already. Start from a reader without them."
+        )
     return model
 
 
@@ -73,7 +75,8 @@ def into_batches(
     )
     if all(question.answers for question in questions):
         log.info(
-            "Every question has an answer, so a reader of SQuAD 2.0 would unlearn giving none."
+            "All these questions have an answer. A reader of SQuAD 2.0 that is trained on them "
+            "will unlearn saying that a passage has none."
         )
     alike = map_reduce(examples, lambda example: len(example.window)).values()
     return [batch for own in alike for batch in chunked(own, size)]

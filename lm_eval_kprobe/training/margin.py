@@ -42,7 +42,11 @@ def true_triples(
             inputs.record("triples", digest(layout.columns))
         held_out = [triple for triple in offered if triple.split in ("dev", "test")]
         if not held_out:
-            log.warning("%s has no dev or test split. Test on other triples than these.", path)
+            log.warning(
+                "%s has no dev or test split, so all its true triples are trained on. Test the "
+                "tuned model on other triples.",
+                path,
+            )
     excluded = set(map(_unlabelled, held_out))
     true = [_unlabelled(triple) for triple in offered if triple.is_true is not False]
     kept = [triple for triple in true if triple not in excluded]
@@ -70,7 +74,8 @@ def with_corruptions(
                 return changed
         raise KprobeError(
             f"No false triple can be made from ({triple.head}, {triple.relation}, {triple.tail}): "
-            "every swap gives a known one. Add triples with other heads and tails."
+            "swapping in another head, relation or tail always gives a known triple. Add triples "
+            "with other heads and tails."
         )
 
     while True:
@@ -114,11 +119,14 @@ def tunable(model: Model) -> Weights:
     model.require(["weights"], "kprobe tune")
     weights = model.weights
     if hasattr(weights.module, "peft_config"):
-        raise KprobeError("kprobe tune trains and saves a whole model. Merge the adapter in first.")
+        raise KprobeError(
+            "kprobe tune cannot train an adapter. Merge the adapter into its base model first."
+        )
     if weights.module.dtype != torch.float32:
         raise KprobeError(
-            "kprobe tune needs float32 weights, since small steps vanish in half precision. Remove "
-            "dtype from --model-args; mixed_precision_dtype=bfloat16 is the way to go faster."
+            "kprobe tune needs float32 weights, since small steps vanish in half precision. "
+            "Remove dtype from --model-args. To train faster, give "
+            "mixed_precision_dtype=bfloat16 there."
         )
     return weights
 

@@ -89,7 +89,9 @@ class SentenceMaker:
             self._judge = load_coherency_model(coherency_model)
             inputs.record("coherency_model", self._judge.weights_hash)
             log.info(
-                "%s words each new triple on the CPU. Its choices are cached.", coherency_model
+                "%s chooses a sentence for each new triple, on the CPU. That can take minutes, "
+                "and the choices are cached.",
+                coherency_model,
             )
 
     def word(self, triples: Sequence[Triple]) -> list[Wording]:

@@ -143,7 +143,7 @@ def test_a_wrapped_list_is_found_though_its_first_record_is_incomplete(save):
 
 def test_of_several_lists_of_records_the_user_chooses(save):
     path = save("a.json", {key: [{"subject": "s", "object": key}] for key in ("old", "new")})
-    with pytest.raises(KprobeError, match="such records under old, new"):
+    with pytest.raises(KprobeError, match="lists of records, under old, new"):
         facts(path)
     assert objects(path, object="new.object") == ["new"]
 

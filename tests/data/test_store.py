@@ -135,7 +135,7 @@ def test_kprobe_data_comes_first_and_is_checked_but_never_written(server, tmp_pa
 
 def test_a_mistyped_kprobe_data_is_an_error(server, tmp_path, monkeypatch):
     monkeypatch.setenv("KPROBE_DATA", str(tmp_path / "nowhere"))
-    with pytest.raises(KprobeError, match="no folder"):
+    with pytest.raises(KprobeError, match="not a folder"):
         sources.fetch(pinned(server.server_port, "good"))
 
 

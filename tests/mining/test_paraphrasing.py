@@ -19,7 +19,7 @@ def test_round_trips_are_ranked_by_the_product_and_must_keep_each_slot_once():
 
 
 def test_a_lone_letter_in_the_prompt_is_refused():
-    with pytest.raises(KprobeError, match="confused with the slots"):
+    with pytest.raises(KprobeError, match="no other X or Y"):
         paraphrases(["[X] is an X-ray of [Y]."], None, ["de"])
 
 

@@ -77,7 +77,8 @@ def test_a_model_that_loops_over_its_layers_keeps_its_last_mlp_whole(logged):
     network, words = tiny.model("gpt2", use_cache=False)
     network.transformer.h[0] = network.transformer.h[1]
     lm = load_model(network, tokenizer=words)
-    assert_equals_naive(lm, LONG, open_model(lm).score_answers(LONG))
+    with logged.at_level("DEBUG", logger="lm_eval.kprobe"):
+        assert_equals_naive(lm, LONG, open_model(lm).score_answers(LONG))
     assert "runs at every position" in logged.text
 
 

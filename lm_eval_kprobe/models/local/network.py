@@ -213,7 +213,7 @@ class Network:
         rounding = _ROUNDING.get(self.dtype, _FULL_PRECISION_ROUNDING) * whole.abs().max()
         if (whole - narrow).abs().max() <= rounding:
             return layers
-        log.info("This model's last layer runs at every position: a self-check says that it must.")
+        log.debug("This model's last layer runs at every position: a self-check says that it must.")
         return []
 
 

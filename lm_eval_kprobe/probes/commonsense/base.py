@@ -42,7 +42,9 @@ class TripleProbe(Probe[Triple]):
             relations = known_relations(options.sentences, inputs)
             triples = read_own_triples(file, relations, labelled=True, layout=options.layout())
             self.counts = inputs.counts()
-            rule = "the field split decides" if triples[0].split else "all are tested"
+            rule = (
+                "the column 'split' says which are tested" if triples[0].split else "all are tested"
+            )
             log.info("%s has %d triples: %s.", options.triples.name, len(triples), rule)
         else:
             triples = read_labelled_triples(inputs, setup.split, mini=setup.data == "mini")

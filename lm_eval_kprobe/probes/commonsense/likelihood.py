@@ -42,7 +42,10 @@ class Likelihood(TripleProbe):
         super().__init__(setup, options, inputs)
         self._pll = options.pll
         if options.triples and not self._untested:
-            log.info("No triple has the split train or dev, so dev1 sets the threshold.")
+            log.info(
+                "No triple has the split train or dev, so the threshold is chosen on "
+                "ConceptNet's development set."
+            )
         self._dev = as_items(
             self._untested or read_labelled_triples(inputs, "dev1", mini=setup.data == "mini")
         )

@@ -27,7 +27,10 @@ def editor_name(editor: object) -> str:
     if isinstance(editor, type):
         return EDITORS.add(editor)
     if not isinstance(editor, str):
-        raise KprobeError(f"The option editor is {editor!r}. Name an editor, such as 'rome'.")
+        raise KprobeError(
+            f"The option `editor` is {editor!r}, which is not a name. Give an editor's name, such "
+            "as 'rome'."
+        )
     return editor
 
 

@@ -256,10 +256,16 @@ def load_relations(
         prompts = {r.name: (r.manual, r.prompts) for r in found}
     else:
         if idle := sorted(set(own_prompts.relations()) - {"", *facts}):
-            log.warning("Prompts for relations without facts are unused: %s.", listing(idle))
+            log.warning(
+                "These relations have prompts but no facts, so their prompts are not used: %s.",
+                listing(idle),
+            )
         prompts = {name: _own_prompts(name, own_prompts) for name in unworded}
     if worded := [name for name in names if name not in prompts]:
-        log.info("Each fact of %s has its own question, so no prompt is needed.", listing(worded))
+        log.info(
+            "No prompt is needed, since each fact has its own question (relations: %s).",
+            listing(worded),
+        )
         prompts |= dict.fromkeys(worded, (_OWN_WORDS, ()))
     return [
         Relation(

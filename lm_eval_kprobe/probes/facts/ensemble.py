@@ -171,7 +171,8 @@ class LamaEnsemble(FactProbe):
         if self._asker.usable([Prompt(entry.prompt) for entry in entries], model.kind).skipped:
             raise KprobeError(
                 f"The fit of {saved.model} has prompts for {part} with [Y] before [X], which a "
-                'causal model cannot continue. Fit a causal model, or set scoring: "statement".'
+                "causal model cannot continue. Run `kprobe fit` with a causal model, or set the "
+                'option scoring: "statement".'
             )
         return Ensemble(
             prompts=list(entries), fitted_with=saved.model, **self._coverage(model, part)

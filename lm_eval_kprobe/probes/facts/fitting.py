@@ -129,8 +129,8 @@ def read_fit(path: Path, inputs: Inputs, tested: Collection[Fact]) -> SavedFit:
     saved = file.validate(SavedFit, file.json(), "which should come from `kprobe fit`")
     if missing := sorted({fact.relation for fact in tested} - saved.relations.keys()):
         raise KprobeError(
-            f"{path} has no fit for {', '.join(missing)}. "
-            "Fit those too, or leave them out with `relations`."
+            f"{path} has no fit for {', '.join(missing)}. Run `kprobe fit` on those relations "
+            "too, or leave them out with the option `relations`."
         )
     if leaked := set(map(fact_hash, tested)) & set(saved.training_facts):
         raise KprobeError(
