@@ -155,14 +155,7 @@ def _possible_paraphrases(stored: Outcome, record: TaskRecord) -> list[int]:
     counts = range(1, len(texts))
     ps, spoilt = stored.values["ps"], 1 - stored.values["ns"]
     agreeing = [n for n in counts if agrees(ps, has_new[:n]) and agrees(spoilt, has_new[n:])]
-    # The earlier grader took most replies with the new answer for it, and never one without.
-    exact = [
-        n
-        for n in agreeing
-        if math.isclose(ps * n, sum(has_new[:n]))
-        and math.isclose(spoilt * (len(texts) - n), sum(has_new[n:]))
-    ]
-    return exact or agreeing or list(counts)
+    return agreeing or list(counts)
 
 
 def _regrade_pairs(record: TaskRecord, stored: Sequence[Outcome]) -> list[Outcome]:
