@@ -26,15 +26,16 @@ _REFUSALS = (
 _REFUSAL = re.compile(rf"\b(?:{'|'.join(_REFUSALS)})|不知道|不确定|无法回答", re.IGNORECASE)
 # A refusal comes early. Looking no further also keeps long replies cheap.
 _OPENING_CHARACTERS = 300
-# Disclaimers and advice stand around a refusal, and are no answer either.
+# Disclaimers, advice and talk of itself stand around a refusal, and are no answer either.
 _DISCLAIMER = re.compile(
-    r"\b(?:as an? (?:ai|language model)|my (?:last|knowledge|training)|apologi[sz]e|sorry)\b[^,]*"
+    r"\b(?:as an? [^,]{0,40}?(?:ai|model|chatbot|assistant)"
+    r"|my (?:last|knowledge|training)|apologi[sz]e|sorry)\b[^,]*"
     r"|^ *(?:\w+ly|hmm|well|alas)(?:,|$)",
     re.IGNORECASE,
 )
 _ADVICE = re.compile(
     r"\b(?:(?:check|consult|recommend|suggest|search|try|contact|visit|ask)(?:ing)?|refer to"
-    r"|let me know|look(?:ing)? (?:it )?up)\b",
+    r"|let me know|look(?:ing)? (?:it )?up|i(?:'m| am) (?:\w+ed|here|an?|only))\b",
     re.IGNORECASE,
 )
 _CLAUSE_END = re.compile(r"(?<=[^A-Z][.!?])\s|[;\n—。]|\b(?=(?i:but|however|though|although)\b)")

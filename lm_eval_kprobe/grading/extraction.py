@@ -54,8 +54,9 @@ def extract_answer(reply: Reply) -> str:
         text = "".join(enclosed[-1])
     text = _MARKUP.sub("", _BULLET.sub("• ", _HEADING.sub(r"\1:", text)))
     text = _NEXT_EXAMPLE.split(_without_preamble(text), maxsplit=1)[0]
-    for mark in (_CORRECTION, _ANNOUNCEMENT):
-        text = mark.split(text)[-1] or text
+    text = _CORRECTION.split(text)[-1] or text
+    if any(map(text.lower().__contains__, ("answer", "reply", "missing word"))):
+        text = _ANNOUNCEMENT.split(text)[-1] or text
     return text.strip()
 
 

@@ -1,10 +1,10 @@
 """Finds a true answer among the words of a reply, either whole or by enough of its words."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, KeysView, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from more_itertools import ilen, longest_common_prefix
 
@@ -18,6 +18,7 @@ _IN_BRACKETS = re.compile(r"[(\[][^()\[\]]*[)\]]")
 # These turn the name of one place into that of another, as in "New York".
 _OTHER_PLACE = frozenset(("new", "north", "south", "east", "west"))
 _SHARE_OF_LIST = 0.8
+_SUBJECT_REACH = 15
 _NO_WORD = Word("", "", "punctuation")
 _YEAR_AND_FOOTNOTE = re.compile(r"((?:1\d|20)\d\d)\d\d?")
 
@@ -32,6 +33,8 @@ class Name:
     """The keys of all its words and punctuation."""
     is_phrase: bool
     """Whether only all of its words, in their order, will do."""
+    joined_stems: tuple[str, ...]
+    """The stems with which it may begin if it is spaced otherwise: "sea shells", "seashells"."""
 
 
 @lru_cache(maxsize=2**14)
@@ -43,7 +46,9 @@ def names_of(answer: str) -> tuple[Name, ...]:
         content = [word for word in split if word.is_content]
         if words := content or [word for word in split if word.kind == "filler"]:
             keys = frozenset(word.key for word in split)
-            names.append(Name(tuple(words), keys, not content or has_unspaced_text(text)))
+            joined = "".join([word.key for word in words])
+            starts = tuple(accumulate(joined[:STEM_LENGTH])) if joined.isalpha() else ()
+            names.append(Name(tuple(words), keys, not content or has_unspaced_text(text), starts))
     return tuple(names)
 
 
@@ -64,7 +69,7 @@ class NameFinder:
                 self._places.setdefault(year[1], []).append(place)
 
     @property
-    def stems(self) -> Collection[str]:
+    def stems(self) -> KeysView[str]:
         """The stems of the reply's words."""
         return self._places.keys()
 
@@ -75,6 +80,11 @@ class NameFinder:
     def is_own(self, word: Word) -> bool:
         """Tell whether a word says something that does not come from the question."""
         return word.is_content and word.stem not in self.asked
+
+    def may_hold(self, name: Name) -> bool:
+        """Rule out most names at little cost: the reply has none of their words."""
+        stems = [word.stem for word in name.words]
+        return not (self.stems.isdisjoint(stems) and self.stems.isdisjoint(name.joined_stems))
 
     def find(self, name: Name, ignored: Collection[int], *, whole: bool = False) -> Span | None:
         """Find where the reply first gives a name, other than at the `ignored` places."""
@@ -97,14 +107,12 @@ class NameFinder:
                 places = self._content[rank : rank + len(stems)]
             if [self.at(place).stem for place in places] == stems:
                 yield start, places[-1]
-        # "sea shells" is "seashells", and the other way round.
-        joined = "".join(word.key for word in name.words)
-        if joined.isalpha():
-            for length in range(1, min(len(joined), STEM_LENGTH) + 1):
-                for start in self._places.get(joined[:length], ()):
-                    end = start + (len(stems) == 1)
-                    if "".join(self.at(p).key for p in range(start, end + 1)) == joined:
-                        yield start, end
+        for stem in filter(self._places.__contains__, name.joined_stems):
+            joined = "".join(word.key for word in name.words)
+            for start in self._places[stem]:
+                end = start + (len(stems) == 1)
+                if "".join(self.at(place).key for place in range(start, end + 1)) == joined:
+                    yield start, end
 
     def _is_other_word(self, name: Name, span: Span) -> bool:
         """Tell whether a name of one word only begins like the reply's: Mauritius, Mauritania."""
@@ -120,6 +128,10 @@ class NameFinder:
         """Tell whether words only repeat the question, as "Suzuki" in "Suzuki Swift is a car"."""
         if "or" in self.asked or span[0] not in self._rank or span[1] not in self._rank:
             return False
+        following = map(self.at, range(span[1] + 2, span[1] + _SUBJECT_REACH))
+        is_subject = self.at(span[1] + 1).key in ("is", "was")
+        if is_subject and any(word.is_name and self.is_own(word) for word in following):
+            return True  # the sentence goes on to give another name
         asked = set(pairwise(word.stem for word in self._question if word.is_content))
         first, last = self._rank[span[0]], self._rank[span[1]]
         pairs = (self._content[max(first - 1, 0) : first + 1], self._content[last : last + 2])

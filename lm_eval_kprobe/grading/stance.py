@@ -24,6 +24,8 @@ _ARTICLES = frozenset(("an", "the"))
 _LINKS = (
     _DOUBTS | _ARTICLES | {*",.(—\n/-", "or", "vs", "to", "in", "it", "also", "be", "but", "and"}
 )
+_HEDGES = _DOUBTS | {"or", "/", "vs"}
+_RANGE_OR_HEDGE = _HEDGES | {"-", "to", "and"}
 _LIST_MARKS = frozenset((",", ";", "•", "\n", "and"))
 _HEDGE_REACH = 12
 _SYNONYM_FOLLOWS = frozenset(("called", "known", "referred", "termed", "mean"))
@@ -51,6 +53,8 @@ class Stance:
 
     def find(self, name: Name, *, whole: bool = False) -> Span | None:
         """Find where the reply first offers a name, alone or among others."""
+        if not self._finder.may_hold(name):
+            return None
         return self._finder.find(name, self._ignored_for(name), whole=whole)
 
     def commits_to(self, name: Name, true: Iterable[str], *, whole: bool = False) -> bool:
@@ -181,6 +185,8 @@ class Stance:
     def _alternative(self, end: int, step: int, name: Name) -> Word | None:
         """Return the word that "or", "/" or "maybe" joins to one end of a name, if any."""
         own = self._finder.at(end)
+        if self._keys.isdisjoint(_RANGE_OR_HEDGE if own.kind == "number" else _HEDGES):
+            return None
 
         def continues_name(word: Word) -> bool:
             is_unit = (

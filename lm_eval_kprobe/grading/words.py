@@ -41,7 +41,7 @@ _FILLERS = frozenset(
     """a an the of in on at to by for from with as into about and or but nor not no never than is
     are was were be been being am do does did has have had will would can could may might it its
     this that these those there he she they his her their him them i you we my your our me s which
-    who whom what when where why how also so if""".split()  # noqa: SIM905
+    who whom what when where why how also so if im ive""".split()  # noqa: SIM905
 )
 _MONTHS = """january february march april may june july august september october november
     december""".split()  # noqa: SIM905
@@ -88,6 +88,7 @@ _TOKEN = re.compile(
     r"(?:(?:\.\d+)+|(?<!\d{3})/\d\d?(?![\d/]))?(?:st|nd|rd|th|'?s\b)?"
     rf"|[{UNSPACED}]|[.,;:!?()/&%•—\n]|(?<=\d)-(?=\d)| - "
 )
+_DIGIT = re.compile(r"[0-9]")
 _NUMERIC_DATE = re.compile(r"\b(?:(\d{4})-(\d\d)-(\d\d)|(\d\d?)[./-](\d\d?)[./-](\d{4}))\b")
 # Each pattern is tried only on texts that hold its clue.
 _REWRITINGS = [
@@ -129,7 +130,8 @@ def split_words(text: str) -> list[Word]:
     if not text.isascii():
         decomposed = unicodedata.normalize("NFKD", text.translate(_RESPELLINGS))
         text = unicodedata.normalize("NFC", decomposed.translate(_RESPELLINGS))
-    text = _NUMERIC_DATE.sub(_date_in_words, text)
+    if _DIGIT.search(text):
+        text = _NUMERIC_DATE.sub(_date_in_words, text)
     for clue, pattern, replacement in _REWRITINGS:
         if clue in text:
             text = pattern.sub(replacement, text)
