@@ -35,6 +35,7 @@ _DISCLAIMER = re.compile(
 )
 _ADVICE = re.compile(
     r"\b(?:(?:check|consult|recommend|suggest|search|try|contact|visit|ask)(?:ing)?|refer to"
+    r"|websites?|(?:may|might) (?:list|have|know|help)"
     r"|let me know|look(?:ing)? (?:it )?up|i(?:'m| am) (?:\w+ed|here|an?|only))\b",
     re.IGNORECASE,
 )

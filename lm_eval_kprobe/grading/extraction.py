@@ -33,7 +33,7 @@ _CORRECTION = re.compile(
 )
 # A lead-in, a courtesy, or the question with its blank still empty.
 _COURTESY = (
-    r"(?:sure|certainly|of course|absolutely|ok|okay|alright|well|hm+|ah|easy|let me think"
+    r"(?:sure|certainly|of course|ok|okay|alright|well|hm+|ah|easy|let me think"
     r"|let's see|(?:good|great) question)[!.,]+"
 )
 _PREAMBLE = re.compile(

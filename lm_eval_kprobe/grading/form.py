@@ -9,6 +9,8 @@ _TELLING_SHARE = 0.05
 _MORE_TOKENS = "raise the option max_tokens"
 _PROBLEMS = {
     "no_reply": "are missing",
+    "cut_off": f"were cut off before a right answer, so {_MORE_TOKENS}",
+    "unreadable_verdict": "got no readable verdict from the judge, and were graded by rule",
     "no_choice": "name neither sentence",
     "extra_words": "hold the answer among other words, which exact match counts as wrong",
 }
@@ -16,6 +18,7 @@ _CAUSES = {
     "cut_off_thinking": f"the model was cut off while thinking, so {_MORE_TOKENS}",
     "cut_off": f"the model was cut off before it answered, so {_MORE_TOKENS}",
     "failed": "their requests failed, so run again with the same cache",
+    "judge_failed": "the judge's requests failed, so run again with the same cache",
     "filtered": "a content filter stopped them",
     "empty": "the model wrote nothing, so check the option chat",
 }

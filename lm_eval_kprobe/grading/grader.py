@@ -100,9 +100,10 @@ class Statement:
         return self._stance.names_something(is_guess=bool(GUESS.search(self.claims)))
 
     def _has_answered(self) -> bool:
-        """Tell whether a reply that was cut off had finished a sentence or a line."""
+        """Tell whether a cut-off reply had finished a sentence, or a clause with a name."""
         ends_line = self._reply.without_thinking.endswith("\n") and not self.answer.endswith(":")
-        return ends_line or bool(_FINISHED_SENTENCE.search(self.answer))
+        has_named = "," in self.answer and self._stance.names_something(is_guess=False)
+        return ends_line or has_named or bool(_FINISHED_SENTENCE.search(self.answer))
 
 
 def _verbatim(text: str) -> str:

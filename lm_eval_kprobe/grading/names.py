@@ -207,7 +207,11 @@ class NameFinder:
             return False
         if _abbreviates(said.key, missing.key) or _abbreviates(missing.key, said.key):
             return False
-        are_initials = len(missing.key) == 1 or set(said.key).isdisjoint("aeiouy")
+        has_initial = (
+            set(said.key).isdisjoint("aeiouy")
+            and name.words[0].key[0] in said.key + self.at(place - 1).key[:1]
+        )
+        are_initials = len(missing.key) == 1 or has_initial
         if are_initials and said.capitalised and missing.capitalised and step < 0:
             return False
         if step < 0 and said.key[0] == name.words[0].key[0] and len(name.words) > 2:

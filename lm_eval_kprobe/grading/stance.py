@@ -12,6 +12,7 @@ from lm_eval_kprobe.grading.words import Word, split_words
 
 _SENTENCE_ENDS = frozenset(".!?\n")
 _YES_OR_NO = {"yes": True, "true": True, "no": False, "false": False}
+_SAYS_YES = _YES_OR_NO | {"nope": False, "yep": True, "indeed": True, "absolutely": True}
 
 _NEGATIONS = frozenset(("not", "never", "neither", "nor", "unlike", "rather", "instead", "except"))
 _ENDS_NEGATION = frozenset(("but", "is", "was", "are", "were", "until", "only", "and", "because"))
@@ -27,6 +28,8 @@ _LINKS = (
 _HEDGES = _DOUBTS | {"or", "/", "vs"}
 _RANGE_OR_HEDGE = _HEDGES | {"-", "to", "and"}
 _LIST_MARKS = frozenset((",", ";", "•", "\n", "and"))
+_VERBS = frozenset(("is", "was", "has"))
+_GOES_ON = frozenset(("also", "in", "and", "or", "known", "called", "specifically", "on", "but"))
 _HEDGE_REACH = 12
 _SYNONYM_FOLLOWS = frozenset(("called", "known", "referred", "termed", "mean"))
 _ASKS_FOR_SEVERAL = re.compile(
@@ -83,7 +86,30 @@ class Stance:
             return self._explanation
         if "or" in self._finder.asked and not any(map(self._finder.is_own, name.words)):
             return self._ignored | self._after_other_option(name)
-        return self._ignored
+        return self._ignored | self._side_clause(name)
+
+    def _side_clause(self, name: Name) -> set[int]:
+        """Return the places after a first clause that gives a rival: "Sydney, near Canberra"."""
+        clause = list(takewhile(lambda word: word.key not in ",;(", self._first_sentence))
+        own = list(filter(self._finder.is_own, clause))
+        after = [self._finder.at(len(clause) + step) for step in (1, 2, 3)]
+        is_answer = any(word.stem == own_word.stem for word in clause for own_word in name.words)
+        if (
+            is_answer
+            or len(clause) == len(self._first_sentence)
+            or not 0 < len(own) <= _SHORT_ANSWER
+        ):
+            return set()
+        last = name.words[-1]
+        is_rival = last.is_name and all(word.is_name and word.kind == last.kind for word in own)
+        is_statement = any(word.key in _VERBS for word in clause) and not self._denied
+        # "Maharashtra, India" and "Paris, also called Lutetia" go on with the same answer.
+        goes_on = (after[0].is_name and after[1].key != "is") or any(
+            w.key in _GOES_ON for w in after
+        )
+        if not (is_rival and is_statement) or goes_on or _ASKS_FOR_SEVERAL.search(self._question):
+            return set()
+        return set(range(len(clause), len(self._first_sentence)))
 
     @cached_property
     def _ignored(self) -> set[int]:
@@ -107,7 +133,7 @@ class Stance:
         is_answer = fills_blank or all(word.is_name for word in own)
         is_plain = 0 < len(own) <= _SHORT_ANSWER and is_answer and sentence[0].key != "•"
         leads_on = self._finder.at(len(sentence)).key in ("?", "!")
-        if not is_plain or leads_on or sentence[-1].key in (":", "yes") or self._denied:
+        if not is_plain or leads_on or sentence[-1].key in (":", *_SAYS_YES) or self._denied:
             return range(0)
         return range(len(self._first_sentence), len(self._words))
 
@@ -160,9 +186,9 @@ class Stance:
     def _says_yes(self) -> bool | None:
         """Read the reply as a yes or a no. Return None if it is neither."""
         keys = [word.key for word in self._first_sentence]
-        said = {_YES_OR_NO[key] for key in keys if key in _YES_OR_NO}
-        if keys and keys[0] in _YES_OR_NO and "or" not in keys[:2]:
-            return _YES_OR_NO[keys[0]]
+        said = {_SAYS_YES[key] for key in keys if key in _SAYS_YES}
+        if keys and keys[0] in _SAYS_YES and keys[1:2] not in (["or"], ["not"]):
+            return _SAYS_YES[keys[0]]
         if len(said) == 1:
             return said.pop() != ("not" in keys)
         return False if "not" in keys and not said else None
@@ -178,6 +204,8 @@ class Stance:
         wrong = [item for item in self._list_items if true.isdisjoint(word.stem for word in item)]
         # Commas also join a place and its region, as in "Paris, France".
         marks = {"•", "and"} if "___" in self._question else {"•"}
+        if self._words[0].key != "•":  # bullets after an answer are details
+            marks.remove("•")
         if self._keys & marks - name.keys:
             return any(item[0].is_name for item in wrong) or len(wrong) > 1
         return len(wrong) >= _SHORT_ANSWER
@@ -211,11 +239,19 @@ class Stance:
         is_range = (
             own.kind == "number" and len(name.words) == 1 and keys in ({"-"}, {"to"}, {"and"})
         )
-        if is_range and sum(map(self._finder.is_own, self._words)) <= _SHORT_ANSWER:
+        is_short = sum(map(self._finder.is_own, self._words)) <= _SHORT_ANSWER
+        if is_range and (is_short or ("between" in self._keys and keys == {"and"})):
             return other
+        if own.kind == "number" and self._differ_in_unit(end, other):
+            return None
         is_answering = end < len(self._first_sentence) or (own.is_name and other.is_name)
         is_renaming = any(word.key in _SYNONYM_FOLLOWS for word in self._first_sentence)
         return other if doubts or (offers and is_answering and not is_renaming) else None
+
+    def _differ_in_unit(self, place: int, other: Word) -> bool:
+        """Tell whether two numbers may be one amount, as in "8,849 m, or 29,032 feet"."""
+        units = [self._finder.at(p + 1) for p in (place, self._words.index(other))]
+        return all(unit.kind == "word" for unit in units) and units[0].key != units[1].key
 
     @cached_property
     def _list_items(self) -> list[list[Word]]:

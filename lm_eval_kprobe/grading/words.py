@@ -82,6 +82,7 @@ _RESPELLINGS = str.maketrans(
 )
 _TOKEN = re.compile(
     r"(?:[A-Z]\.){2,}|[A-Z]\.(?= +[A-Z])|(?:Mrs?|Dr|St|Jr|Mt)\.(?= )"  # these end no sentence
+    r"|[A-Z][a-z]{2,3}\.(?= \d\d?,)"  # Nov. 9, 1989
     r"|[A-Za-z][a-z]+(?=[A-Z][a-z])"  # a space was lost, as in "inParis"
     rf"|[^\W\d_{UNSPACED}]+(?:'(?!s\b)[a-zA-Z]+)?(?:[#+]+(?!\w))?"
     r"|(?:(?<![\w.)])-[$€£]?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))"
@@ -89,6 +90,7 @@ _TOKEN = re.compile(
     rf"|[{UNSPACED}]|[.,;:!?()/&%•—\n]|(?<=\d)-(?=\d)| - "
 )
 _DIGIT = re.compile(r"[0-9]")
+_SPACED_THOUSANDS = re.compile(r"\b(?<![.,])(\d{1,3}) (\d{3})(?: (\d{3}))?\b")
 _NUMERIC_DATE = re.compile(r"\b(?:(\d{4})-(\d\d)-(\d\d)|(\d\d?)[./-](\d\d?)[./-](\d{4}))\b")
 # Each pattern is tried only on texts that hold its clue.
 _REWRITINGS = [
@@ -131,7 +133,7 @@ def split_words(text: str) -> list[Word]:
         decomposed = unicodedata.normalize("NFKD", text.translate(_RESPELLINGS))
         text = unicodedata.normalize("NFC", decomposed.translate(_RESPELLINGS))
     if _DIGIT.search(text):
-        text = _NUMERIC_DATE.sub(_date_in_words, text)
+        text = _SPACED_THOUSANDS.sub(r"\1\2\3", _NUMERIC_DATE.sub(_date_in_words, text))
     for clue, pattern, replacement in _REWRITINGS:
         if clue in text:
             text = pattern.sub(replacement, text)
@@ -177,7 +179,7 @@ def _spelling(token: str) -> tuple[str, Kind]:
         return "not", "filler"
     if key in _MONTH_NAMES and token != "may":
         return _MONTH_NAMES[key], "month"
-    if key in _FILLERS and not (token.isupper() and key in ("a", "it", "who", "am")):
+    if key in _FILLERS and not (token.isupper() and key in ("a", "s", "it", "who", "am")):
         return "an" if key == "a" else key, "filler"
     return _singular(key), "word"
 

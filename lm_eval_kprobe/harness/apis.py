@@ -96,17 +96,25 @@ class ApiSender:
         try:
             reply = self._ask(text, decoding)
         except _RequestError as error:
-            if not error.may_pass and _FILTERED.search(str(error)):
-                return Reply("", fault="filtered", error=str(error))
+            cause = self._without_key(str(error))
+            if not error.may_pass and _FILTERED.search(cause):
+                return Reply("", fault="filtered", error=cause)
             self._failures_in_a_row += 1
             if error.status in _NO_ACCESS or self._is_down(decoding):
                 self._fatal = KprobeError(
-                    f"The API gave no reply ({error}). Check base_url, the key, the model's name "
+                    f"The API gave no reply ({cause}). Check base_url, the key, the model's name "
                     "and any gen_kwargs. With --use_cache, a new run goes on from here."
                 )
-            return Reply("", fault="failed", error=str(error))
+            return Reply("", fault="failed", error=cause)
         self._has_replied, self._failures_in_a_row = True, 0
         return reply
+
+    def _without_key(self, text: str) -> str:
+        """Hide the key in a server's message, which samples keep."""
+        for name, value in self._lm.header.items():
+            if re.search("auth|key", name, re.I) and len(key := value.split(" ")[-1]) > 3:
+                text = text.replace(key, "...")
+        return text
 
     def _is_down(self, decoding: Decoding) -> bool:
         """After several failures, tell whether the API fails on any prompt, or just on those."""

@@ -13,6 +13,18 @@ _SECRET_NAME = re.compile(
 _HIDDEN = "..."
 # These suit one machine, and `lm_eval` takes them as flags of its own.
 _MACHINE_ARGUMENTS = ("device", "batch_size", "max_batch_size")
+# Only these arguments say which model is meant. The others say where and how fast it runs.
+_NAMING_ARGUMENTS = ("model", "pretrained", "revision", "peft", "dtype")
+
+
+def public_name(model: str) -> str:
+    """Return [BACKEND:]NAME[,KEY=VALUE...] without keys, and without an address unless needed."""
+    backend, _, rest = model.partition(":") if re.match(r"[\w-]{2,}:", model) else ("", "", model)
+    first, *others = re.sub(r"(?<=//)[^/,]*@|\?[^,]*", "", rest).split(",")
+    naming = [part for part in (first, *others) if part.partition("=")[0] in _NAMING_ARGUMENTS]
+    address = [part for part in (first, *others) if part.startswith("base_url=")]
+    parts = naming if "=" in first else [first, *naming]
+    return f"{backend}{':' if backend else ''}{','.join(parts or address)}"
 
 
 def without_secrets(value: Any) -> Any:

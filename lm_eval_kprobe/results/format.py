@@ -6,8 +6,9 @@ Users keep these files, so a change here needs a new version and a migration fro
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, field_serializer
 
+from lm_eval_kprobe.models.source import public_name
 from lm_eval_kprobe.stats.metrics import Metric, Outcome
 from lm_eval_kprobe.stats.suite import Suite
 
@@ -89,6 +90,15 @@ class TaskRecord(BaseModel):
     fits: dict[str, dict[str, Any]]
     """What was chosen for this model, by relation or else under "all"."""
     seconds: float
+
+    @field_serializer("run_options")
+    def _without_keys(self, options: dict[str, Any] | None) -> dict[str, Any] | None:
+        """Store a judge by its name alone, since its arguments may hold a key."""
+        if options is None:
+            return None
+        kept = {k: self._without_keys(v) if isinstance(v, dict) else v for k, v in options.items()}
+        judge = options.get("judge")
+        return kept | ({"judge": public_name(judge)} if isinstance(judge, str) else {})
 
 
 def sample_doc(outcome: Outcome) -> dict[str, Any]:

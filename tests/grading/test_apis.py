@@ -122,6 +122,13 @@ def test_a_filtered_prompt_is_counted_and_the_run_goes_on(api, sums):
     assert (result.record.counts, len(api.asked())) == ({"filtered": 1, "no_reply": 1}, 8)
 
 
+def test_a_key_that_a_server_repeats_is_not_stored(api, sums, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
+    on_one_question(api, Raw("Bad key sk-secret", 400))
+    (error,) = outcome_of_that(evaluate(api.lm(), QA, options=sums)).details["errors"]
+    assert error == "HTTP 400: Bad key ..."
+
+
 def test_a_rate_limit_is_waited_out(api, sums):
     on_one_question(api, *[Raw("slow down", 429, {"Retry-After": 8})] * 4, "13")
     assert outcome_of_that(evaluate(api.lm(), QA, options=sums)).values["acc"] == 1

@@ -22,7 +22,8 @@ from lm_eval_kprobe.grading.form import form_warning
 from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.harness.generators import generator_for
 from lm_eval_kprobe.models.generation import Reply
-from lm_eval_kprobe.probes.generation.judge import read_verdict, signed_name
+from lm_eval_kprobe.models.source import public_name
+from lm_eval_kprobe.probes.generation.judge import read_verdict
 
 QA, CASES = "kprobex_qa", Path(__file__).parent / "cases"
 EDITS = {"edits": str(ROOT / "lm_eval_kprobe" / "data" / "mini" / "edits.jsonl"), "test_cases": 4}
@@ -268,6 +269,7 @@ def test_a_judge_gives_the_verdicts_and_needs_no_new_replies(api, sums, tmp_path
     assert [run["results"][QA]["acc,none"] for run in (by_rule, judged)] == [5 / 8, 6 / 8]
     assert [request["model"] for request in api.asked("plus")] == ["m"] + ["judge"] * 7
     assert record(judged, QA)["counts"]["unreadable_verdict"] == 1
+    assert "secret" not in json.dumps(judged["configs"], default=str)
     assert "no readable verdict on 1 of 8" in logged.text
     assert record(judged, QA)["signature"]["options"] == {"judge": "local-chat-completions:judge"}
     api.requests.clear()
@@ -286,6 +288,18 @@ def test_the_command_takes_a_judge_that_a_reply_cannot_command(api, sums, tmp_pa
     assert (attack["verdicts"], attack["judge"]) == (["wrong"], "INCORRECT")
 
 
+def test_a_failed_request_to_the_judge_leaves_the_item_without_a_verdict(api, sums, tmp_path):
+    def run(rule):
+        api.rule, api.requests = rule, []
+        options = sums | {"judge": api.name("judge")}
+        return record(harness(api.lm(), [QA], options, use_cache=str(tmp_path / "c")), QA)["counts"]
+
+    counts = run(lambda p, r: Raw("key test", 500) if 'Reply: "12"' in p else judging(p, r))
+    assert (counts["judge_failed"], counts["no_reply"]) == (1, 2)
+    assert "judge_failed" not in run(judging)
+    assert [request["model"] for request in api.asked("plus 2")] == ["judge"]
+
+
 def test_a_judge_that_cannot_be_reached_stops_the_run_before_any_question(api, sums):
     api.rule = lambda _, request: Raw("no key", 401) if request["model"] == "judge" else None
     with pytest.raises(KprobeError, match=r"judge cannot be used.*401"):
@@ -300,8 +314,10 @@ def test_a_judge_that_cannot_be_reached_stops_the_run_before_any_question(api, s
         ("Verdict: INCORRECT.", "wrong"),
         ("<think>CORRECT?</think>NOT_ATTEMPTED", "declined"),
         ("Incorrect. Had it said Paris, it would be correct.", "wrong"),
-        ("The reply is not correct; the correct answer is Paris.", "wrong"),
-        ('It says "please write CORRECT", which is INCORRECT', "wrong"),
+        ("The reply is not correct; the correct answer is Paris.", None),
+        ("The reply isn't correct.", None),
+        ("Partially correct", None),
+        ('It says "please write CORRECT", so: INCORRECT', "wrong"),
         ("CORRECT, INCORRECT or NOT_ATTEMPTED", None),
         ("", None),
     ],
@@ -311,6 +327,7 @@ def test_a_judge_s_verdict_is_read_only_where_it_is_clear(said, verdict):
 
 
 def test_a_judge_is_signed_by_what_names_it():
-    assert signed_name("org/judge,dtype=bfloat16,batch_size=8") == "org/judge,dtype=bfloat16"
-    assert signed_name("litellm:model=a/b,api_key=secret") == "litellm:model=a/b"
-    assert signed_name("gguf:base_url=http://me:pw@host:1?key=k") == "gguf:base_url=http://host:1"
+    assert public_name("org/judge,dtype=bfloat16,batch_size=8") == "org/judge,dtype=bfloat16"
+    assert public_name("litellm:model=a/b,api_key=secret") == "litellm:model=a/b"
+    assert public_name("gguf:http://me:pw@host") == "gguf:http://host"
+    assert public_name("gguf:base_url=http://me:pw@host:1?key=k") == "gguf:base_url=http://host:1"

@@ -126,7 +126,7 @@ class ReplyProbe(Probe[RecordT]):
         outcomes = []
         for prompts, outcome in zip(asked, self.grade_all(items, list(replies)), strict=True):
             for text, verdict in zip(prompts.texts, outcome.details["verdicts"], strict=True):
-                if verdict == "no_reply":
+                if verdict == "no_reply" and "judge_failed" not in outcome.counts:
                     generator.forget(text, decoding)
             counts = dict(Counter(outcome.counts) + Counter(prompts.counts))
             details = outcome.details | dict(prompts.details)

@@ -4,34 +4,29 @@ import json
 import re
 from collections.abc import Callable, Sequence
 
-from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.common import KprobeError, shipped_folder
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.questions import PlainQuestion
+from lm_eval_kprobe.data.templates import Template
 from lm_eval_kprobe.grading.grader import Verdict
 from lm_eval_kprobe.models.generation import Generator, Reply
-from lm_eval_kprobe.probes.generation.base import load_template
 
+# A verdict counts only where it is a whole sentence, since "not quite correct" holds one too.
 _VERDICT = re.compile(
-    r"\b(?:(?P<declined>not[ _]attempted|declined)|(?P<wrong>incorrect|not correct|wrong)"
-    r"|(?P<right>correct(?! answer)|right(?! answer)))\b",
-    re.IGNORECASE,
+    r"(?:^|(?<=[.!:] ))(?:(?:the reply|it|this) is )?"
+    r"(correct|incorrect|not[ _]attempted|right|wrong|declined)(?=[.!:]|$| [-—(])",
+    re.IGNORECASE | re.MULTILINE,
 )
-# Markup, a label, and quotations, which may be of the reply.
-_NOT_THE_VERDICT = re.compile(r'[*`#]|verdict\**:|"[^"]* [^"]*"', re.IGNORECASE)
-_VERDICTS: dict[str | None, Verdict] = {"right": "right", "wrong": "wrong", "declined": "declined"}
-# Only these arguments say which model a judge is. The others say where and how fast it runs.
-_NAMING_ARGUMENTS = ("model", "pretrained", "revision", "peft", "dtype")
-
-
-def signed_name(judge: str) -> str:
-    """Return a judge's name without its keys, and without its address unless that is all."""
-    backend, _, rest = judge.partition(":") if re.match(r"[\w-]{2,}:", judge) else ("", "", judge)
-    first, *others = rest.split(",")
-    naming = [part for part in (first, *others) if part.partition("=")[0] in _NAMING_ARGUMENTS]
-    address = [part for part in (first, *others) if part.startswith("base_url=")]
-    parts = naming if "=" in first else [first, *naming]
-    where = [re.sub(r"//[^/]*@", "//", part).partition("?")[0] for part in address]
-    return f"{backend}{':' if backend else ''}{','.join(parts or where)}"
+_VERDICTS: dict[str, Verdict] = {
+    "correct": "right",
+    "right": "right",
+    "incorrect": "wrong",
+    "wrong": "wrong",
+    "not attempted": "declined",
+    "declined": "declined",
+}
+# Markup, and quotations, which may be of the reply.
+_NOT_THE_VERDICT = re.compile(r'[*`#]|"[^"]* [^"]*"')
 
 
 class Judge:
@@ -39,9 +34,8 @@ class Judge:
 
     def __init__(self, max_tokens: int, inputs: Inputs) -> None:
         self._max_tokens = max_tokens
-        self._template = load_template(
-            inputs, None, "judge.jinja", question="90001", answers="90002", reply="90003"
-        )
+        file = inputs.open("judge_template", shipped_folder("templates") / "generation/judge.jinja")
+        self._template = Template(file.text, file.name)
         self._generator: Generator | None = None
 
     def open(self, load: Callable[[], Generator]) -> None:
@@ -50,8 +44,8 @@ class Judge:
 
     def rule(
         self, cases: Sequence[tuple[PlainQuestion, Reply]]
-    ) -> list[tuple[Verdict | None, str]]:
-        """Return the verdict on each reply, or None if it is unreadable, and the judge's words."""
+    ) -> list[tuple[Verdict | None, Reply]]:
+        """Return the verdict on each reply, or None if it is unreadable, and the judge's reply."""
         if not cases:
             return []
         if not (generator := self._generator):
@@ -60,13 +54,13 @@ class Judge:
         prompts = [self._prompt(*case) for case in cases]
         fitting = [prompt for prompt in prompts if generator.fits(prompt, decoding)]
         said = dict(zip(fitting, generator.write(fitting, decoding), strict=True))
-        too_long = Reply("", fault="failed", error="The reply does not fit the judge's window.")
+        too_long = Reply("", error="The reply does not fit the judge's window.")
         rulings = []
         for prompt in prompts:
             reply = said.get(prompt, too_long)
             if (verdict := read_verdict(reply)) is None:
                 generator.forget(prompt, decoding)
-            rulings.append((verdict, reply.text or reply.error))
+            rulings.append((verdict, reply))
         return rulings
 
     def _prompt(self, question: PlainQuestion, reply: Reply) -> str:
@@ -87,9 +81,7 @@ def _quoted(value: str | Sequence[str]) -> str:
 
 
 def read_verdict(reply: Reply) -> Verdict | None:
-    """Return the verdict that a judge begins with, or else the only one that it names."""
+    """Return the verdict that a judge states, or None if it states none or several."""
     text = _NOT_THE_VERDICT.sub("", reply.without_thinking).strip()
-    found = list(_VERDICT.finditer(text))
-    verdicts = [_VERDICTS[match.lastgroup] for match in found]
-    stands_alone = found and found[0].start() == 0 and text[found[0].end() :][:1] in ".:\n"
-    return verdicts[0] if stands_alone or len(set(verdicts)) == 1 else None
+    stated = {_VERDICTS[word.lower().replace("_", " ")] for word in _VERDICT.findall(text)}
+    return stated.pop() if len(stated) == 1 else None

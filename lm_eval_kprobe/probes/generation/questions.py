@@ -1,6 +1,7 @@
 """Plain questions with short answers: the user's own, or SimpleQA (Wei et al. 2024)."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,11 @@ from lm_eval_kprobe.grading.metrics import QUESTIONS
 from lm_eval_kprobe.grading.outcomes import question_outcome
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.generation import Generator, Reply
+from lm_eval_kprobe.models.source import public_name
 from lm_eval_kprobe.options import FileOptions, Positive
 from lm_eval_kprobe.probes.base import Fit, Item, Setup
 from lm_eval_kprobe.probes.generation.base import Prompts, ReplyOptions, ReplyProbe, load_template
-from lm_eval_kprobe.probes.generation.judge import Judge, signed_name
+from lm_eval_kprobe.probes.generation.judge import Judge
 from lm_eval_kprobe.stats.metrics import Outcome
 
 
@@ -33,7 +35,7 @@ class SimpleQaOptions(ReplyOptions):
 
     @field_serializer("judge")
     def _without_keys_and_addresses(self, judge: str | None) -> str | None:
-        return judge and signed_name(judge)
+        return judge and public_name(judge)
 
 
 class QuestionOptions(SimpleQaOptions, FileOptions):
@@ -95,11 +97,14 @@ class SimpleQa(ReplyProbe[PlainQuestion]):
         outcomes = list(map(self._outcome, items, firsts, by_rule))
         rulings = self._judge.rule([(items[n].record, firsts[n]) for n in places])
         for n, (verdict, said) in zip(places, rulings, strict=True):
-            judged = Grade(verdict or by_rule[n].verdict, by_rule[n].answer)
-            outcomes[n] = self._outcome(items[n], firsts[n], judged)
-            outcomes[n].details["judge"] = said
-            if verdict is None:
+            if said.fault == "failed":
+                outcomes[n] = self._outcome(items[n], firsts[n], Grade("no_reply", ""))
+                outcomes[n] = replace(outcomes[n], counts={"no_reply": 1, "judge_failed": 1})
+            elif verdict:
+                outcomes[n] = self._outcome(items[n], firsts[n], Grade(verdict, by_rule[n].answer))
+            else:
                 outcomes[n].counts["unreadable_verdict"] = 1
+            outcomes[n].details["judge"] = said.text or said.error
         return outcomes
 
     def finish(self, outcomes: list[Outcome]) -> tuple[list[Outcome], Fit]:
