@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.cache import cached
 from lm_eval_kprobe.editors.demonstrations import NewFact
+from lm_eval_kprobe.editors.moment import solve_moment
 from lm_eval_kprobe.editors.projection import Projection, find_projection, read_states
 from lm_eval_kprobe.editors.subject import Contexts, SubjectEditor, SubjectOptions, shifting
 from lm_eval_kprobe.editors.weights import Layers, layer_range
@@ -70,7 +71,7 @@ class Memit(SubjectEditor):
                     self.moment_factor(projection),
                     self.options.moment_weight,
                 )
-                matrices.append(projection.weight + change.to(keys.device))
+                matrices.append((projection.weight + change.to(keys.device)).to(projection.weight))
                 held.enter_context(projection.holding(matrices[-1]))
         return matrices
 
@@ -97,11 +98,13 @@ def least_change(keys: Tensor, gains: Tensor, moment_factor: Tensor, weight: flo
     That equals R (λI + Kᵀ C⁻¹ K)⁻¹ Kᵀ C⁻¹, which needs no new factor of C.
     """
     columns = keys.cpu().double().T  # Apple's GPUs have no float64
-    directions = torch.cholesky_solve(columns, moment_factor)
+    directions = solve_moment(moment_factor, columns)
     overlaps = columns.T @ directions
     overlaps.diagonal().add_(weight)
-    change: Tensor = torch.linalg.solve(overlaps, gains.cpu().double()).T @ directions.T
-    return change.float()
+    amounts: Tensor = torch.linalg.solve(overlaps, gains.cpu().double())
+    # The two factors are far smaller than their product, so they are what goes to the device.
+    device = "cpu" if keys.is_mps else keys.device
+    return (amounts.T.to(device) @ directions.T.to(device)).float()
 
 
 def _subject_key(contexts: Contexts, projection: Projection) -> Tensor:

@@ -1,7 +1,7 @@
 """The second moment of a projection's keys over ordinary text, cached on disk."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from lm_eval_kprobe.common import KprobeError, digest, log, warn_once
-from lm_eval_kprobe.data.cache import cached
+from lm_eval_kprobe.data.cache import array_to_bytes, cache_folder, cached, write_atomically
 from lm_eval_kprobe.data.corpus import opening_passages
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.editors.projection import Projection, read_states
@@ -29,6 +29,9 @@ _TEXTS_SAMPLED_AT_ONCE = 128
 _TEXTS_PER_PASS = 16
 # Twice what common tokenizers need, so that every model is offered the same passages.
 _CHARACTERS_PER_TOKEN = 10
+# Keeps the moment invertible where a unit never fires. It is a share of the mean diagonal.
+_RIDGE = 1e-4
+_FACTORS_FOLDER = "factors-v1"
 
 
 class TextOptions(Options):
@@ -92,21 +95,49 @@ def ordinary_text(options: TextOptions, inputs: Inputs) -> OrdinaryText:
     return OrdinaryText(options.corpus_tokens, options.seed, passages)
 
 
-def second_moment(weights: Weights, projection: Projection, text: OrdinaryText) -> Tensor:
-    """Return the mean of k kᵀ over the keys k of the text's tokens."""
+def moment_factor(weights: Weights, projection: Projection, text: OrdinaryText) -> Tensor:
+    """Return the Cholesky factor of the keys' second moment, in float64.
+
+    It stays on disk, since the factors of a large model's layers would fill the main memory.
+    """
     texts = text.texts(weights)
 
-    def measure() -> NDArray[np.float32]:
+    def factorise() -> NDArray[np.float64]:
         log.info("Measuring the keys of layer %d. This is cached.", projection.layer)
-        return _measure(weights, projection, texts).cpu().numpy()
+        moment = second_moment(weights, projection, texts).cpu().double()
+        moment.diagonal().add_(_RIDGE * moment.diagonal().mean())
+        return np.asarray(torch.linalg.cholesky(moment))
 
-    key = [weights.identity(), weights.prefix, projection.layer, texts]
-    return torch.from_numpy(cached("moments", key, measure))
+    key = [weights.identity(), weights.prefix, projection.layer, texts, _RIDGE]
+    return mapped_factor(key, factorise)
+
+
+def mapped_factor(key: object, factorise: Callable[[], NDArray[np.float64]]) -> Tensor:
+    """Map a cached factor's file, whose pages processes share and the system may drop."""
+    path = cache_folder() / _FACTORS_FOLDER / f"{digest(key)}.npy"
+    load = partial(np.load, path, mmap_mode="c")  # torch takes no read-only array
+    if path.exists():
+        try:
+            return torch.from_numpy(load())
+        except (EOFError, ValueError):
+            log.warning("The cache file %s cannot be read, and is made again.", path)
+    write_atomically(path, array_to_bytes(factorise()))
+    return torch.from_numpy(load())
+
+
+def solve_moment(factor: Tensor, keys: Tensor) -> Tensor:
+    """Return C⁻¹ K for the columns K, from the Cholesky factor of C."""
+    # `torch.cholesky_solve` does the same, but first copies the factor, which takes far longer.
+    halfway = torch.linalg.solve_triangular(factor, keys, upper=False)
+    solved: Tensor = torch.linalg.solve_triangular(factor.T, halfway, upper=True)
+    return solved
 
 
 @torch.no_grad()
-def _measure(weights: Weights, projection: Projection, texts: Sequence[Sequence[int]]) -> Tensor:
-    """Compute the keys' second moment in passes over the texts."""
+def second_moment(
+    weights: Weights, projection: Projection, texts: Sequence[Sequence[int]]
+) -> Tensor:
+    """Return the mean of k kᵀ over the keys k of the texts' tokens."""
     width, count = projection.weight.shape[1], sum(map(len, texts))
     total = projection.weight.new_zeros((width, width), dtype=torch.float32)
     # Equal lengths need no padding, whose keys would count too.

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from lm_eval_kprobe.editors.demonstrations import NewFact
+from lm_eval_kprobe.editors.moment import solve_moment
 from lm_eval_kprobe.editors.projection import Projection, read_states
 from lm_eval_kprobe.editors.subject import SubjectEditor, SubjectOptions
 from lm_eval_kprobe.editors.weights import Layer
@@ -38,5 +38,5 @@ def rank_one_update(weight: Tensor, key: Tensor, shift: Tensor, moment_factor: T
     Of all matrices that map k to v, it changes the values of ordinary keys least.
     """
     column = key.cpu().double()[:, None]  # Apple's GPUs have no float64
-    direction = torch.cholesky_solve(column, moment_factor)
+    direction = solve_moment(moment_factor, column)
     return weight + shift[:, None] * (direction / (column.T @ direction)).T.float().to(shift)

@@ -13,7 +13,7 @@ from lm_eval_kprobe.common import KprobeError, warn_once
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.editors.cases import Cases
 from lm_eval_kprobe.editors.demonstrations import NewFact
-from lm_eval_kprobe.editors.moment import TextOptions, ordinary_text, second_moment
+from lm_eval_kprobe.editors.moment import TextOptions, moment_factor, ordinary_text
 from lm_eval_kprobe.editors.projection import Projection, gradients
 from lm_eval_kprobe.editors.sampling import sample_tokens
 from lm_eval_kprobe.editors.weights import WeightEditor
@@ -25,8 +25,6 @@ from lm_eval_kprobe.options import Positive, Size
 _PREFIX_LENGTHS = (5, 5, 10, 10)
 _KL_WEIGHT = 0.0625
 _DECAY = 0.5
-# Keeps the moment invertible where a unit never fires. It is a share of the mean diagonal.
-_RIDGE = 1e-4
 
 
 class SubjectOptions(TextOptions):
@@ -86,11 +84,7 @@ class SubjectEditor(WeightEditor):
     def prepare(self, weights: Weights, projections: Sequence[Projection]) -> None:
         """Measure the keys' second moments and sample the prefixes, once for each model."""
         if self._background is None or self._background.module() is not weights.module:
-            factors = {}
-            for projection in projections:
-                moment = second_moment(weights, projection, self.text).double()
-                moment.diagonal().add_(_RIDGE * moment.diagonal().mean())
-                factors[projection.layer] = torch.linalg.cholesky(moment)
+            factors = {p.layer: moment_factor(weights, p, self.text) for p in projections}
             module = weakref.ref(weights.module)
             self._background = _UneditedState(module, self._prefixes(weights), factors)
 

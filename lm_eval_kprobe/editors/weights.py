@@ -78,11 +78,13 @@ class WeightEditor(Editor):
     def apply(self, model: Model, edit: Edit) -> Iterator[EditedModel]:
         weights = model.weights
         projections = self.projections(weights.module)
-        self.prepare(weights, projections)
+        with weights.fixed_output_layer():
+            self.prepare(weights, projections)
         batches = list(chunked(edit.facts, 1 if self.learns_one_by_one else edit.at_once))
         with ExitStack() as held:
             for facts in tqdm(batches, "Editing", leave=False, disable=len(batches) < 2):
-                matrices = self.edited_weights(weights, projections, facts)
+                with weights.fixed_output_layer():
+                    matrices = self.edited_weights(weights, projections, facts)
                 held.close()  # or a long sequence would keep every matrix on the way
                 for projection, matrix in zip(projections, matrices, strict=True):
                     held.enter_context(projection.holding(matrix))

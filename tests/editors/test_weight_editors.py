@@ -152,16 +152,17 @@ def test_the_second_moment_equals_a_naive_one_and_is_cached_per_model_and_layer(
         for start in (0, 64, 128):
             lm.model(torch.tensor([[lm.prefix_token_id, *tokens[start : start + 64]]]))
     expected = torch.stack(keys).T @ torch.stack(keys) / 150
-    torch.testing.assert_close(
-        moment.second_moment(open_model(lm).weights, projection, text), expected
-    )
+    factor = moment.moment_factor(open_model(lm).weights, projection, text)
+    ridge = 1e-4 * expected.diagonal().mean() * torch.eye(len(expected))
+    torch.testing.assert_close((factor @ factor.T).float(), expected + ridge)
 
-    monkeypatch.setattr(moment, "_measure", lambda *_: torch.zeros(1))
-    assert moment.second_moment(open_model(lm).weights, projection, text).any()
-    assert not moment.second_moment(tiny.scorer("gpt2", seed=1).weights, projection, text).any()
-    assert not moment.second_moment(
-        open_model(lm).weights, find_projection(lm.model, 0), text
-    ).any()
+    def is_cached(model, projection):
+        return len(moment.moment_factor(model.weights, projection, text)) > 1
+
+    monkeypatch.setattr(moment, "second_moment", lambda *_: torch.ones(1, 1))
+    assert is_cached(open_model(lm), projection)
+    assert not is_cached(tiny.scorer("gpt2", seed=1), projection)
+    assert not is_cached(open_model(lm), find_projection(lm.model, 0))
 
 
 def test_sampled_text_follows_the_seed_and_the_model_s_distribution():

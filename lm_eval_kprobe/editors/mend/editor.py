@@ -34,6 +34,7 @@ _FORMAT_VERSION = 1
 _WAY_OUT = "Name another file as the option checkpoint, or delete this one to train anew."
 _UNREADABLE = (EOFError, LookupError, OSError, RuntimeError, TypeError, ValueError)
 _SECONDS_BETWEEN_SAVES = 60
+_NOTABLE_SHARE_LOST = 0.05
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,7 @@ class Mend(WeightEditor):
         self._text = ordinary_text(options, inputs)
         # The reference is weak, so that the editor keeps no model in memory.
         self._trained: tuple[weakref.ref[PreTrainedModel], Rewriter] | None = None
+        self._is_first_edit = True
 
     def projections(self, module: PreTrainedModel) -> list[Projection]:
         layers = layer_range(module, self.options.layers)
@@ -115,6 +117,7 @@ class Mend(WeightEditor):
     def prepare(self, weights: Weights, projections: Sequence[Projection]) -> None:
         """Load or train the network, once for each model."""
         if self._trained is None or self._trained[0]() is not weights.module:
+            self._is_first_edit = True
             checkpoint = self._find_checkpoint(weights, projections)
             with locked(checkpoint.path):  # one process trains, and the others get its result
                 self._trained = (
@@ -133,6 +136,9 @@ class Mend(WeightEditor):
             with torch.no_grad():
                 for matrix, change in zip(matrices, self._trained[1].changes(found), strict=True):
                     matrix.addmm_(change.values.T, change.keys)
+        if self._is_first_edit:
+            self._is_first_edit = False
+            _warn_of_rounding(projections, matrices)
         return matrices
 
     def _find_checkpoint(self, weights: Weights, projections: Sequence[Projection]) -> Checkpoint:
@@ -189,3 +195,17 @@ class Mend(WeightEditor):
 
         training.run(rewriter, optimiser, steps, self.options.kl_weight, save_now_and_then)
         return rewriter
+
+
+def _warn_of_rounding(projections: Sequence[Projection], matrices: Sequence[Tensor]) -> None:
+    """Warn if the model's precision rounds many weights of the edited matrices back."""
+    changed = kept = 0
+    for projection, matrix in zip(projections, matrices, strict=True):
+        changed += int((matrix != projection.weight).count_nonzero())
+        kept += int((matrix.to(projection.weight) != projection.weight).count_nonzero())
+    if changed - kept > _NOTABLE_SHARE_LOST * changed:
+        dtype = str(projections[0].weight.dtype).removeprefix("torch.")
+        log.warning(
+            f"Rounding to {dtype} undoes MEND's first edit in {1 - kept / changed:.0%} of the "
+            "weights that it changes. For the whole edit, load the model with dtype=float32."
+        )

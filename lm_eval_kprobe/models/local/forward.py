@@ -278,7 +278,7 @@ class Pass:
 
 
 class Forward:
-    """Runs forward passes on rows. Valid while the weights stay as they are."""
+    """Runs forward passes on rows. Valid while the output layer stays as it is."""
 
     def __init__(
         self,

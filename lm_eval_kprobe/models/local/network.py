@@ -94,6 +94,7 @@ class Network:
         self._tokens_per_pass = tokens_per_pass
         self._autocast = autocast
         self._final_layers: list[torch.nn.Module] | None = None
+        self._shared_forward: Forward | None = None
 
     def settings(self) -> dict[str, str]:
         """Describe the precision and any quantisation, for the results file."""
@@ -135,7 +136,16 @@ class Network:
 
     def logits(self, rows: Sequence[Row]) -> torch.Tensor:
         """Return a line for each read, with gradients. Each row's columns must rise."""
-        return self.forward(causal=True)(rows).logits
+        return (self._shared_forward or self.forward(causal=True))(rows).logits
+
+    @contextmanager
+    def fixed_output_layer(self) -> Iterator[None]:
+        """Let the calls of `logits` in a `with` block share one copy of the output layer."""
+        self._shared_forward = self.forward(causal=True)
+        try:
+            yield
+        finally:
+            self._shared_forward = None
 
     def forward(self, causal: bool, final_layers: Sequence[torch.nn.Module] = ()) -> Forward:
         """Return what runs forward passes on the weights as they are now."""

@@ -1,6 +1,7 @@
 """A local causal model's weights, as editors and training use them."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import accumulate, chain
 
@@ -105,6 +106,10 @@ class Weights:
     def batch(self, rows: Sequence[Row], *, packed: bool = True) -> Batch:
         """Lay rows out for any number of passes, without padding where the model allows that."""
         return Batch(rows, self._network, self._packing_limit if packed else 0)
+
+    def fixed_output_layer(self) -> AbstractContextManager[None]:
+        """Promise that the output layer stays as it is, so that passes share its float32 copy."""
+        return self._network.fixed_output_layer()
 
     def column_of(self, context: str, character: int) -> int:
         """Return the place, among a context's tokens, of the one in which a character ends."""
