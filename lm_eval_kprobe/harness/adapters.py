@@ -28,7 +28,7 @@ from lm_eval_kprobe.models.local.masked import MaskedModel, is_masked
 from lm_eval_kprobe.models.local.network import Network
 from lm_eval_kprobe.models.makeup import network_makeup, text_makeup
 from lm_eval_kprobe.models.queries import Makeup
-from lm_eval_kprobe.models.reading.reader import ReaderModel, is_reader
+from lm_eval_kprobe.models.reading.reader import READER_HEAD, ReaderModel, is_reader
 from lm_eval_kprobe.models.text_only import TextOnlyModel
 from lm_eval_kprobe.models.tokens import NO_CHAT_TEMPLATE, TransformersEncoder
 from lm_eval_kprobe.options import Options
@@ -51,8 +51,8 @@ def open_as(lm: LM, force_harness: bool, chat: bool, only_generates: bool) -> Mo
 
 def open_model(lm: LM, *, force_harness: bool = False, chat: bool = False) -> Model:
     """Wrap a model of the harness. With `force_harness`, it only gets the harness's requests."""
-    if _holds_reader(lm):
-        _require_head(lm, "question-answering model", "ForQuestionAnswering")
+    if holds_reader(lm):
+        _require_head(lm, "question-answering model", READER_HEAD, f"{READER_HEAD}Simple")
         return local_model(lm)
     if _holds_masked_model(lm):
         expected = MODEL_FOR_MASKED_LM_MAPPING_NAMES.get(lm.config.model_type, "ForMaskedLM")
@@ -86,7 +86,7 @@ def _served(lm: LM, force_harness: bool) -> Model:
 
 def _generating_model(lm: LM) -> Model:
     """Wrap a model that only has to generate, so a server's scores are not checked."""
-    if _runs_directly(lm) or _holds_masked_model(lm) or _holds_reader(lm):
+    if _runs_directly(lm) or _holds_masked_model(lm) or holds_reader(lm):
         return open_model(lm)
     origin = served_origin(lm, _origin(lm))
     what = (
@@ -105,8 +105,10 @@ def _holds_masked_model(lm: LM) -> bool:
     return _has_transformers_config(lm) and is_masked(lm.config)
 
 
-def _holds_reader(lm: LM) -> bool:
-    return _has_transformers_config(lm) and is_reader(lm.config)
+def holds_reader(lm: LM) -> bool:
+    """Tell a reader by its config, or by its class, which the config names only once saved."""
+    loaded = type(unwrapped(vars(lm).get("_model"))).__name__
+    return _has_transformers_config(lm) and (is_reader(lm.config) or READER_HEAD in loaded)
 
 
 def _runs_directly(lm: LM) -> bool:
@@ -130,7 +132,7 @@ def local_model(lm: HFLM) -> Model:
 def _build_local_model(lm: HFLM) -> Model:
     """Wrap the weights as a reader, a masked model or a causal one, as the config says."""
     tokens = tokens_per_pass(lm)
-    if is_reader(lm.config):
+    if holds_reader(lm):
         if lm.mixed_precision_dtype:
             raise KprobeError("A reader takes no mixed_precision_dtype. Give dtype in its place.")
         origin = replace(_origin(lm), generator=None)

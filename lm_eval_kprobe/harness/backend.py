@@ -21,7 +21,7 @@ from transformers import (
 from transformers.models.auto import modeling_auto
 
 from lm_eval_kprobe.common import KprobeError, log, print_errors_plainly
-from lm_eval_kprobe.harness.adapters import local_model, open_model
+from lm_eval_kprobe.harness.adapters import holds_reader, local_model, open_model
 from lm_eval_kprobe.harness.batches import placed
 from lm_eval_kprobe.harness.model_files import (
     ModelFiles,
@@ -35,7 +35,6 @@ from lm_eval_kprobe.models.local.forward import Readout, input_device
 from lm_eval_kprobe.models.local.masked import MaskedModel, is_masked
 from lm_eval_kprobe.models.local.network import evaluating
 from lm_eval_kprobe.models.queries import Sentence
-from lm_eval_kprobe.models.reading.reader import is_reader
 from lm_eval_kprobe.models.source import storable_arguments
 from lm_eval_kprobe.models.tokens import require_vocabulary
 
@@ -98,7 +97,7 @@ class KprobeLM(HFLM):
             else:
                 with _left_unchanged(arguments.pop("pretrained")):
                     super().__init__(pretrained, *args, **arguments)
-        if not (self.mixed_precision_dtype or is_reader(self.config)):
+        if not (self.mixed_precision_dtype or holds_reader(self)):
             self.mixed_precision_dtype = _training_precision(self.model)
         if hasattr(self, "accelerator"):
             self._rank = self.accelerator.process_index
@@ -141,7 +140,7 @@ class KprobeLM(HFLM):
 
     def _get_backend(self, config: PretrainedConfig, *args: Any, **kwargs: Any) -> None:
         """Choose the transformers class to load. Refuse an encoder saved without its head."""
-        if is_reader(config):
+        if holds_reader(self):
             self.AUTO_MODEL_CLASS = AutoModelForQuestionAnswering
             return
         if _also_reads_images(config):
@@ -200,7 +199,7 @@ class KprobeLM(HFLM):
         return list(super().generate_until(requests, disable_tqdm))
 
     def _refuse_if_reader(self) -> None:
-        if is_reader(self.config):
+        if holds_reader(self):
             local_model(self).require(["scores"], "A task of the harness")
 
     def _require_causal(self, work: str) -> None:

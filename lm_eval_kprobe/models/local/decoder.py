@@ -181,6 +181,7 @@ class LocalCausalModel(CausalModel):
             return tree.subtrees(max(tree.longest_path, min(wanted, self._longest_row_in_memory)))
         if not self._branching_obstacle:
             self._notes["cached_prefixes_because"] = obstacle
+            self.network.has_sound_cache = True
             return tree.paths(tree.forks())
         obstacle += f", and {self._branching_obstacle}"
         warn_once(f"Scoring this model in plain batches (exact, but slower): {obstacle}.")

@@ -163,7 +163,10 @@ def is_plain(layer: nn.Module | None) -> bool:
 def blocks(model: PreTrainedModel) -> nn.ModuleList:
     """Return the model's stack of layers, or an empty one if it has no such thing."""
     depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
-    stacks = (m for m in model.get_decoder().modules() if isinstance(m, nn.ModuleList))
+    decoder = model.get_decoder()
+    if decoder is model.get_output_embeddings():  # which ModernBERT calls its decoder
+        decoder = model.base_model
+    stacks = (m for m in decoder.modules() if isinstance(m, nn.ModuleList))
     return next((stack for stack in stacks if len(stack) == depth), nn.ModuleList())
 
 
@@ -287,9 +290,13 @@ class Forward:
         causal: bool,
         autocast: torch.dtype | None,
         final_layers: Sequence[torch.nn.Module] = (),
+        always_caches: bool = False,
     ) -> None:
-        """No other column depends on what `final_layers` give for one, so they skip unread ones."""
-        self.causal = causal
+        """No other column depends on what `final_layers` give for one, so they skip unread ones.
+
+        With `always_caches`, plain rows are run with a cache, even if no row goes on from it.
+        """
+        self.causal, self.always_caches = causal, always_caches
         self._model, self._autocast, self._final_layers = model, autocast, final_layers
         self._output_layer = OutputLayer(model, autocast or model.dtype)
 
@@ -306,12 +313,14 @@ class Forward:
         selection = Selection(cells // width, cells % width - width)
         mostly_unread = 2 * len(cells) < len(rows) * width
         tokens = _padded([row.tokens for row in rows], width, input_device(model))
-        if kv_cache or keep:
+        if kv_cache or keep or (self.always_caches and rows[0].depths is None):
             inputs = _inputs_with_cache(model, len(rows), range(start, start + width), kv_cache)
+        elif self.causal:
+            inputs = _inputs_without_cache(model, rows, width) | {"use_cache": False}
+        elif waits_for_mask(model) and all(len(row.tokens) == width for row in rows):
+            inputs = {}
         else:
-            inputs = _inputs_without_cache(model, rows, width) | (
-                {"use_cache": False} if self.causal else {}
-            )
+            inputs = _inputs_without_cache(model, rows, width)
         with (
             torch.autocast(input_device(model).type, self._autocast)
             if self._autocast
@@ -335,6 +344,16 @@ def unwrapped(model: Any) -> Any:
 def takes_positions(model: PreTrainedModel) -> bool:
     """Tell whether a model can be given each token's position."""
     return "position_ids" in inspect.signature(unwrapped(model).forward).parameters
+
+
+def waits_for_mask(model: PreTrainedModel) -> bool:
+    """Tell whether transformers waits for the device, to see if a padding mask is all ones."""
+    return bool(model.config.get_text_config()._attn_implementation != "eager")
+
+
+def runs_ahead(model: PreTrainedModel) -> bool:
+    """Tell whether a model's device works on while the next pass is prepared."""
+    return input_device(model).type != "cpu"
 
 
 def _padded(sequences: Sequence[Sequence[int]], width: int, device: torch.device) -> torch.Tensor:

@@ -1,8 +1,12 @@
 """A masked language model in this process."""
 
 from collections.abc import Collection, Sequence
+from functools import lru_cache, partial
+from typing import NamedTuple
+from unicodedata import category
 
 import numpy as np
+from more_itertools import map_reduce
 from transformers import PretrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
@@ -15,6 +19,7 @@ from lm_eval_kprobe.models.queries import (
     Floats,
     Gap,
     HiddenSpan,
+    Ints,
     Pll,
     Scores,
     Sentence,
@@ -27,8 +32,21 @@ from lm_eval_kprobe.models.queries import (
 from lm_eval_kprobe.models.score_cache import UNKNOWN
 from lm_eval_kprobe.models.tokens import ANCHOR, Tokens, TransformersEncoder, split_trailing_space
 
-# The tokens left of a gap, its answers, and the tokens right of it.
-_Frame = tuple[Tokens, AnswerTokens, Tokens]
+
+class _Frame(NamedTuple):
+    """Some answers of a gap, and the tokens that they have on either side."""
+
+    left: Tokens
+    answers: AnswerTokens
+    right: Tokens
+
+
+class _TokenisedGap(NamedTuple):
+    """A gap's frames. There are several only if some answers join the word before them."""
+
+    frames: list[_Frame]
+    order: Ints | slice = slice(None)
+    """Where each of the gap's answers stands among those of all frames."""
 
 
 def is_masked(config: PretrainedConfig) -> bool:
@@ -61,15 +79,14 @@ class MaskedModel(Model):
         self._mask: int = tokenizer.mask_token_id
         self._window: int = min(window, tokenizer.model_max_length)
         self._shared_answers = answer_tokeniser(encoder)
+        self._joined_answers = lru_cache(maxsize=64)(partial(_joined_to, encoder))
 
     def score_answers(self, gaps: Sequence[Gap]) -> list[Scores]:
         """Run one pass per answer length, with that many masks in the gap."""
-        frames = self._tokenise_gaps(gaps)
+        tokenised = self._tokenise_gaps(gaps)
         # Prompts that differ only in spacing or case often become the same tokens.
-        distinct = dict(zip(frames, gaps, strict=True))
-        known = {
-            frame: self._score_cache.scores(frame[1], frame[0], frame[2]) for frame in distinct
-        }
+        distinct = {f: gap for gap, own in zip(gaps, tokenised, strict=True) for f in own.frames}
+        known = {f: self._score_cache.scores(f.answers, f.left, f.right) for f in distinct}
         rows, filling = [], []
         for frame, gap in distinct.items():
             left, answers, right = frame
@@ -84,10 +101,12 @@ class MaskedModel(Model):
             filling, self.network.read(rows, causal=False), strict=True
         ):
             own[places] = found.logprobs
-        return [
-            checked(gap.before, frame[1].totals(known[frame].astype(np.float64)), frame[1].lengths)
-            for gap, frame in zip(gaps, frames, strict=True)
-        ]
+        scores = []
+        for gap, (frames, order) in zip(gaps, tokenised, strict=True):
+            totals = np.concatenate([f.answers.totals(known[f].astype(np.float64)) for f in frames])
+            lengths = np.concatenate([f.answers.lengths for f in frames])
+            scores.append(checked(gap.before, totals[order], lengths[order]))
+        return scores
 
     def score_sentences(self, sentences: Sequence[Sentence], pll: Pll = "original") -> list[Scores]:
         return [
@@ -117,8 +136,8 @@ class MaskedModel(Model):
 
     def unmask(self, queries: Sequence[HiddenSpan]) -> Floats:
         encoded = self.encoder.encode([query.text for query in queries])
-        pending = [self._tokens_in(query.text, query.span) for query in queries]
-        hidden = [self._tokens_in(query.text, query.also_hidden) for query in queries]
+        pending = [_tokens_in(self.encoder, query.text, query.span) for query in queries]
+        hidden = [_tokens_in(self.encoder, query.text, query.also_hidden) for query in queries]
         for query, places in zip(queries, pending, strict=True):
             require_tokens(query.text, len(places))
         totals = np.zeros(len(queries))
@@ -134,9 +153,9 @@ class MaskedModel(Model):
         return totals
 
     def fits(self, gap: Gap) -> bool:
-        ((left, answers, right),) = self._tokenise_gaps([gap])
-        around = self.encoder.opening + left + right + self.encoder.closing
-        return len(around) + int(answers.lengths.max()) <= self._window
+        ((frames, _),) = self._tokenise_gaps([gap])
+        longest = max(len(f.left + f.right) + int(f.answers.lengths.max()) for f in frames)
+        return len(self.encoder.opening + self.encoder.closing) + longest <= self._window
 
     def settings(self) -> dict[str, str]:
         own = {"scorer": "masked", "window": str(self._window)}
@@ -148,24 +167,33 @@ class MaskedModel(Model):
     def parameters(self) -> int:
         return self.network.parameters()
 
-    def _tokenise_gaps(self, gaps: Sequence[Gap]) -> list[_Frame]:
+    def _tokenise_gaps(self, gaps: Sequence[Gap]) -> list[_TokenisedGap]:
         starts = [split_trailing_space(gap.before) for gap in gaps]
         lefts = self.encoder.encode([text for text, _ in starts])
         rights = self.encoder.behind(ANCHOR, [gap.after for gap in gaps])
-        frames = []
+        tokenised = []
         for gap, (text, space), left, right in zip(gaps, starts, lefts, rights, strict=True):
-            anchor = ANCHOR if text and space else text[-1:]
-            answers = self._shared_answers(anchor, space, gap.answers)
-            require_tokens(f"{gap.before}[answer]", answers.lengths.min())
-            frames.append((left, answers, right))
-        return frames
+            if _ends_in_letter(gap.before):
+                own = self._tokenise_joined(gap, left, right)
+            else:
+                anchor = ANCHOR if text and space else text[-1:]
+                answers = self._shared_answers(anchor, space, gap.answers)
+                own = _TokenisedGap([_Frame(left, answers, right)])
+            for frame in own.frames:
+                require_tokens(f"{gap.before}[answer]", frame.answers.lengths.min())
+            tokenised.append(own)
+        return tokenised
 
-    def _tokens_in(self, text: str, span: Span | None) -> list[int]:
-        """Return the indices of the tokens that overlap a span of characters."""
-        if span is None:
-            return []
-        layout = self.encoder.layout(text)
-        return [i for i, (start, end, _) in enumerate(layout) if start < span[1] and end > span[0]]
+    def _tokenise_joined(self, gap: Gap, left: Tokens, right: Tokens) -> _TokenisedGap:
+        """Tokenise a gap whose answers end its last word, as behind a prefix in Hebrew."""
+        _, space, word = gap.before.rpartition(" ")
+        # Gaps that end in the same word share this work.
+        alone, answers_by_start, order = self._joined_answers(space + word, gap.answers)
+        earlier = left[: len(left) - len(alone)]
+        frames = [
+            _Frame(earlier + own, answers, right) for own, answers in answers_by_start.items()
+        ]
+        return _TokenisedGap(frames, order)
 
     def _masked_row(
         self, text: str, tokens: Tokens, scored: list[int], hidden: Collection[int]
@@ -184,3 +212,41 @@ class MaskedModel(Model):
         if len(tokens) > self._window:
             raise too_long(text, len(tokens), self._window)
         return tokens
+
+
+def _tokens_in(encoder: TransformersEncoder, text: str, span: Span | None) -> list[int]:
+    """Return the indices of the tokens that overlap a span of characters."""
+    if span is None:
+        return []
+    layout = encoder.layout(text)
+    return [i for i, (start, end, _) in enumerate(layout) if start < span[1] and end > span[0]]
+
+
+def _ends_in_letter(text: str) -> bool:
+    """Tell whether a text ends in a letter, or in a mark on one, such as a vowel point."""
+    return bool(text) and category(text[-1]).startswith(("L", "M"))
+
+
+def _joined_to(
+    encoder: TransformersEncoder, start: str, answers: tuple[str, ...]
+) -> tuple[Tokens, dict[Tokens, AnswerTokens], Ints]:
+    """Tokenise each answer together with `start`. A token that spans the join is the answer's.
+
+    Return the tokens of `start` alone, the answers by the tokens before them, and each answer's
+    place in that order.
+    """
+    texts = [start + answer for answer in answers]
+    alone, *wholes = encoder.encode([start, *texts])
+
+    def before_answer(number: int) -> Tokens:
+        text, whole = texts[number], wholes[number]
+        if whole[: len(alone)] == alone and len(whole) > len(alone):
+            return alone
+        return whole[: min(_tokens_in(encoder, text, (len(start), len(text))), default=len(whole))]
+
+    groups = map_reduce(range(len(answers)), before_answer)
+    by_start = {
+        before: AnswerTokens([wholes[number][len(before) :] for number in numbers])
+        for before, numbers in groups.items()
+    }
+    return alone, by_start, np.argsort(np.concatenate(list(groups.values())))

@@ -22,8 +22,10 @@ from lm_eval_kprobe.models.local.forward import (
     Row,
     final_layers,
     input_device,
+    runs_ahead,
     unwrapped,
     upload,
+    waits_for_mask,
 )
 from lm_eval_kprobe.models.queries import Ints
 
@@ -91,6 +93,8 @@ class Network:
     ) -> None:
         self.module = module
         self.dtype: torch.dtype = autocast or module.dtype
+        self.has_sound_cache = False
+        """Set once a self-check has shown that the model scores rightly with its cache."""
         self._tokens_per_pass = tokens_per_pass
         self._autocast = autocast
         self._final_layers: list[torch.nn.Module] | None = None
@@ -149,8 +153,14 @@ class Network:
 
     def forward(self, causal: bool, final_layers: Sequence[torch.nn.Module] = ()) -> Forward:
         """Return what runs forward passes on the weights as they are now."""
+        # Only a causal pass with a cache and no mask makes transformers read nothing back.
+        would_wait = runs_ahead(self.module) and waits_for_mask(self.module)
         return Forward(
-            self.module, causal=causal, autocast=self._autocast, final_layers=final_layers
+            self.module,
+            causal=causal,
+            autocast=self._autocast,
+            final_layers=final_layers,
+            always_caches=would_wait and self.has_sound_cache and not torch.is_grad_enabled(),
         )
 
     def _run_passes(
@@ -168,9 +178,10 @@ class Network:
             # Padding on the right cannot reach a causal model's scores, but it spoils its state.
             # A masked model may leak.
             least_share = 0.75 if forward.causal and not keep else 1
+            has_state = kv_cache or keep or forward.always_caches
             while waiting:
                 width = len(rows[waiting[0]].tokens)
-                load = width + (_state_load(kv_cache) if kv_cache or keep else 0)
+                load = width + (_state_load(kv_cache) if has_state else 0)
                 fitting = waiting[: max(1, self._tokens_per_pass // load)]
                 batch = [i for i in fitting if len(rows[i].tokens) >= least_share * width]
                 lines = [line_of[index] for index in batch]

@@ -21,6 +21,8 @@ from lm_eval_kprobe.models.queries import Extract, Gap, Passage, Span, checked
 from lm_eval_kprobe.models.reading.c2t import KnowledgeLayers
 from lm_eval_kprobe.models.text_only import ModelWithoutScores
 
+READER_HEAD = "ForQuestionAnswering"
+"""What the name of a reader's class contains."""
 WINDOW_TOKENS = 384
 _OVERLAP = 128
 _LONGEST_ANSWER = 30
@@ -77,7 +79,21 @@ def best_extract(
 
 def is_reader(config: PretrainedConfig) -> bool:
     """Tell whether a checkpoint has a question-answering head."""
-    return any(name.endswith("ForQuestionAnswering") for name in config.architectures or ())
+    return any(READER_HEAD in name for name in config.architectures or ())
+
+
+def _why_unreadable(module: PreTrainedModel, tokenizer: Any) -> str | None:
+    """Say why a question-answering model cannot be run, or return None if it can."""
+    config = module.config
+    if config.model_type == "xlnet":
+        return "XLNet takes the passage before the question, and has no first token for no answer"
+    classes = (type(module).__name__, *(config.architectures or ()))
+    # XLM and FlauBERT have two heads, and the usual one's name ends in "Simple".
+    if config.model_type in ("xlm", "flaubert") and any(c.endswith(READER_HEAD) for c in classes):
+        return "its head finds an answer's end by a beam search"
+    if getattr(config, "is_encoder_decoder", False):
+        return "it is a sequence-to-sequence model"
+    return None if tokenizer.is_fast else "its tokenizer gives no offsets"
 
 
 @dataclass(frozen=True)
@@ -103,10 +119,10 @@ class ReaderModel(ModelWithoutScores):
         window: int,
         tokens_per_pass: int,
     ) -> None:
-        if not tokenizer.is_fast or getattr(module.config, "is_encoder_decoder", False):
+        if reason := _why_unreadable(module, tokenizer):
             raise KprobeError(
-                f"{origin.name} cannot be run as a reader. Use an encoder with a fast tokenizer, "
-                "such as distilbert/distilbert-base-cased-distilled-squad."
+                f"{origin.name} cannot be run as a reader: {reason}. Use an encoder like BERT with "
+                "a fast tokenizer, such as distilbert/distilbert-base-cased-distilled-squad."
             )
         super().__init__(None, origin)
         self.module, self.tokenizer = module, tokenizer
