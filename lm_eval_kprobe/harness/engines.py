@@ -1,5 +1,6 @@
 """Finds the engine behind a model of the harness that does not run its weights for us."""
 
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -21,7 +22,7 @@ from lm_eval_kprobe.models.base import Model, Origin
 from lm_eval_kprobe.models.engines.base import BadReplyError, Engine, TokenQuery, TotalsEngine
 from lm_eval_kprobe.models.engines.client import Client
 from lm_eval_kprobe.models.engines.completions import CompletionsServer
-from lm_eval_kprobe.models.engines.llama_cpp import LlamaServer, llama_generator
+from lm_eval_kprobe.models.engines.llama_cpp import LlamaServer, llama_generator, routed
 from lm_eval_kprobe.models.engines.model import EngineModel
 from lm_eval_kprobe.models.engines.text import TextRequestModel
 from lm_eval_kprobe.models.engines.vllm import Vllm
@@ -48,7 +49,7 @@ def served_origin(lm: LM, origin: Origin) -> Origin:
     if not isinstance(lm, GGUFLM):
         return origin
     client = _client(lm)
-    name = _model_card(client, None).get("id", origin.name)
+    name = _model_card(client, client.model).get("id", origin.name)
     return replace(origin, name=name, generator=llama_generator(client, client.optional("/props")))
 
 
@@ -106,6 +107,8 @@ def _open_on_server(lm: LM, origin: Origin, force_harness: bool) -> Model | None
     if card.get("owned_by") == "llamacpp":
         if force_harness:
             raise KprobeError('llama-server ignores `echo`. Remove the option scorer: "harness".')
+        client = routed(client, _wanted_model(lm))
+        card = _model_card(client, client.model or card["id"])
         try:
             llama = LlamaServer(client, card["meta"]["n_vocab"])
         except (LookupError, TypeError) as error:
@@ -140,14 +143,24 @@ def _open_on_server(lm: LM, origin: Origin, force_harness: bool) -> Model | None
 
 def _client(lm: LM) -> Client:
     """Build our HTTP client with a backend's address, key, time-out and retries."""
-    if not lm.base_url:
+    # After 0.4.13, the harness's gguf backend keeps the address as `server_url`.
+    if not (address := getattr(lm, "server_url", None) or lm.base_url):
         raise KprobeError("Give the server's address as base_url in --model_args.")
-    root = re.sub(r"/v1(/completions)?$", "", lm.base_url.rstrip("/"))
+    root = re.sub(r"/v1(/completions)?$", "", address.rstrip("/"))
     if isinstance(lm, GGUFLM):
-        return Client(root)
+        key = os.environ.get("LLAMA_API_KEY")
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        return routed(Client(root, headers), _wanted_model(lm))
     verify = lm.verify_certificate and (lm.ca_cert_path or True)
     in_flight = max(lm._concurrent, _FEWEST_IN_FLIGHT)
     return Client(root, lm.header, verify, lm.timeout, lm.max_retries, in_flight)
+
+
+def _wanted_model(lm: LM) -> str | None:
+    """Return the name that the user gave a served model. Not every backend keeps it."""
+    given = getattr(lm, "stored_arguments", None) or {}
+    name = getattr(lm, "model", None) or given.get("model") or given.get("pretrained")
+    return str(name) if name else None
 
 
 def _model_card(client: Client, name: str | None) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Loads a model on any backend of the harness, for commands and for Python."""
 
+import os
 import re
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -83,6 +84,8 @@ class NamedModel:
         """Build the harness's model. Whatever is wrong with it raises one `KprobeError`."""
         if self.backend == "kprobe":
             return KprobeLM(**{"batch_size": "auto"} | self.arguments)
+        # This process may have threads by now, after which vLLM's default, a fork, can hang.
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         with self._explaining_errors():
             arguments = self._hf_arguments() if self.backend == "hf" else self.arguments
         with self._explaining_errors(_USE_OUR_BACKEND if "peft" in arguments else CHECK_THE_NAME):

@@ -6,6 +6,7 @@ import math
 import re
 from functools import partial
 
+import naive
 import pytest
 import tiny
 from harness_run import assert_same_numbers, docs, harness, record
@@ -16,6 +17,7 @@ from urllib3.util import Retry
 from lm_eval_kprobe import KprobeError, evaluate, load_model
 from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.models.engines.client import Client
+from lm_eval_kprobe.models.queries import Gap
 
 DUAL, LAMA = "kprobex_mini_dual", "kprobex_mini_lama"
 TEMPLATE = (
@@ -193,6 +195,29 @@ def test_scores_that_go_wrong_after_the_self_check_stop_the_run(lm, checkpoint):
         server.chosen_shift = 30
         with pytest.raises(KprobeError, match=r"no longer gives scores.*above 0"):
             evaluate(remote, LAMA)
+
+
+def test_chosen_tokens_that_a_server_drops_in_mid_run_get_the_plain_call(lm, checkpoint, logged):
+    gap = Gap("Peru, which is far from Kenya, is in ", ("Asia", "South America", "Europe", "Paris"))
+    server, echoed = Completions(lm, has_chosen_tokens=True), []
+
+    def dropping(path, body):
+        reply = server(path, body)
+        if body and body.get("echo"):
+            echoed.extend(body["prompt"])
+        elif is_dropping:
+            reply["choices"][0]["logprobs"]["top_logprobs"] = [{"best": -1.0}]
+        return reply
+
+    is_dropping = False
+    with serving(dropping) as address:
+        model = open_model(client(address, checkpoint))
+        is_dropping = True
+        echoed.clear()
+        (scores,) = model.score_answers([gap])
+    naive.assert_matches(scores, [naive.causal_answer(lm, gap.before, a) for a in gap.answers])
+    assert 0 < len(echoed) < scores.lengths.sum()
+    assert "leaves out the scores of some chosen tokens" in logged.text
 
 
 def test_a_reply_that_is_cut_off_is_asked_for_again():

@@ -1,6 +1,7 @@
 """The real llama-server, on SmolLM2-135M-Instruct in float32."""
 
 import os
+from pathlib import Path
 
 import naive
 import pytest
@@ -13,7 +14,9 @@ from support import missing
 
 from lm_eval_kprobe import KprobeError
 from lm_eval_kprobe.harness.adapters import open_model
+from lm_eval_kprobe.harness.loading import NamedModel
 from lm_eval_kprobe.models.causal import USER_TURN
+from lm_eval_kprobe.models.engines import model as engine_model
 from lm_eval_kprobe.models.queries import Gap
 
 pytestmark = pytest.mark.slow
@@ -35,11 +38,55 @@ def assert_scores_alike(served, local):
         assert found.totals == pytest.approx(expected.totals, abs=2e-3)
 
 
-# One test, so that one server serves all of it.
-def test_llama_server_gives_what_transformers_gives(published, tmp_path):
+def program_and_file():
     program, file = (os.environ.get(f"KPROBE_TEST_{name}") for name in ("LLAMA_SERVER", "GGUF"))
     if not (program and file):
         missing("KPROBE_TEST_LLAMA_SERVER and KPROBE_TEST_GGUF name no program and no model")
+    return program, file
+
+
+class NextGGUFLM(GGUFLM):
+    """Keeps its address and the model's name as the harness's class does after 0.4.13."""
+
+    def __init__(self, base_url, model):
+        super().__init__(base_url)
+        self.server_url, self.model = base_url, model
+        vars(self).pop("base_url", None)
+
+
+def test_a_server_with_several_models_and_a_key(tmp_path, monkeypatch):
+    program, file = program_and_file()
+    for name in ("first", "second"):
+        (tmp_path / f"{name}.gguf").symlink_to(Path(file).resolve())
+    command = [program, "--models-dir", tmp_path, "--api-key", "sesame", "--no-warmup"]
+    command += ["-np", "1", "-c", "256", "-t", "1", "--no-webui"]
+    monkeypatch.delenv("LLAMA_API_KEY", raising=False)
+    monkeypatch.setenv("LLAMA_CACHE", str(tmp_path / "cache"))  # whose models it would list too
+    with started(command, tmp_path / "log") as url:
+        with pytest.raises(KprobeError, match="LLAMA_API_KEY"):
+            open_model(GGUFLM(url))
+        for variable in ("LLAMA_API_KEY", "OPENAI_API_KEY"):
+            monkeypatch.setenv(variable, "sesame")
+        for lm in (GGUFLM(url), NextGGUFLM(url, "third")):
+            with pytest.raises(KprobeError, match=r"model=NAME: .*first, second"):
+                open_model(lm)
+
+        # The self-check, which the test below runs, takes most of the time.
+        monkeypatch.setattr(engine_model, "has_fast_call", lambda *_: True)
+        for lm in (
+            NamedModel.parse(f"gguf:second,base_url={url}", "").load(),
+            NextGGUFLM(url, "second"),
+            LocalCompletionsAPI(f"{url}/v1/completions", model="second", tokenizer=MODEL),
+        ):
+            model = open_model(lm)
+            lima, la_paz = model.score_answers(GAPS[:1])[0].totals
+            assert (model.name, lima > la_paz) == ("second", True)
+            assert model.generate(["1, 2, 3,"], max_tokens=2) == [" 4"]
+
+
+# One test, so that one server serves all of it.
+def test_llama_server_gives_what_transformers_gives(published, tmp_path):
+    program, file = program_and_file()
     exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]
     command = [program, "-m", file, "-np", "1", "-c", "2048", "-t", "1", "--no-webui", *exact]
     lm, options = pretrained(MODEL), QUICK_OPTIONS | {"relations": ["P30"]}

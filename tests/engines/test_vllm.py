@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import naive
+import numpy as np
 import pytest
 from engines.vllm_questions import ENGINE_ARGS, GAPS, MODEL, SENTENCE, ask, request_key
 from harness_run import QUICK_OPTIONS
@@ -20,6 +21,7 @@ from support import ROOT
 
 from lm_eval_kprobe import KprobeError, evaluate
 from lm_eval_kprobe.common import digest
+from lm_eval_kprobe.harness import loading
 from lm_eval_kprobe.models.engines import vllm
 from lm_eval_kprobe.results.store import read_run
 
@@ -81,6 +83,30 @@ def test_in_process_on_recorded_replies(monkeypatch):
     )
     # Two calls check the engine. Three nodes and two requests, then two, then one sentence.
     assert (lm.calls, model.requests_sent) == (4, 6)
+
+
+@pytest.mark.parametrize("logprobs", [None, [{}]])
+def test_in_process_scores_that_vllm_leaves_out_are_marked(logprobs, monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(SamplingParams=dict))
+    monkeypatch.setattr(vllm, "version", lambda _: "0.32.0")
+    replies = [logprobs, [{7: SimpleNamespace(logprob=-2.0)}]]
+    llm = SimpleNamespace(
+        generate=lambda *_, **__: [
+            SimpleNamespace(outputs=[SimpleNamespace(logprobs=own)]) for own in replies
+        ],
+        llm_engine=SimpleNamespace(model_config=SimpleNamespace(dtype="float32")),
+    )
+    found = vllm.Vllm(llm).next_logprobs([((1,), (7,)), ((2,), (7, 8))])
+    np.testing.assert_equal(found, [[np.nan], [-2, np.nan]])
+
+
+def test_a_command_lets_vllm_spawn_its_workers(monkeypatch):
+    def backend(**_):
+        return SimpleNamespace(method=os.environ.get("VLLM_WORKER_MULTIPROC_METHOD"))
+
+    monkeypatch.setattr(loading, "get_model", lambda _: backend)
+    monkeypatch.delenv("VLLM_WORKER_MULTIPROC_METHOD", raising=False)
+    assert loading.NamedModel.parse("vllm:any", "").load().method == "spawn"
 
 
 def test_a_server_on_recorded_replies():

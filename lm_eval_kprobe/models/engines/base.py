@@ -32,7 +32,7 @@ class Engine:
     requests_sent = 0
 
     def next_logprobs(self, questions: Sequence[TokenQuery]) -> list[Floats]:
-        """Give each token's log-probability at the one position behind the prefix."""
+        """Give each token's log-probability right behind the prefix, or NaN if it is left out."""
         raise BadReplyError("it has no call for chosen tokens")
 
     def answer_logprobs(self, questions: Sequence[TokenQuery]) -> list[Floats]:

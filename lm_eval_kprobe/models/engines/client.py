@@ -32,6 +32,8 @@ class Client:
     timeout: float = 300
     retries: int = 5
     in_flight: int = 8
+    model: str | None = None
+    """Named in every request, for a server that routes them to one of its models."""
 
     def __post_init__(self) -> None:
         # Every call only reads, so a POST may be repeated too.
@@ -68,11 +70,18 @@ class Client:
                 return found
         return {}
 
+    def require_access(self, path: str) -> None:
+        """Raise an error if the server wants a key, and ours is missing or wrong."""
+        if self._request("GET", self.root + path, None).status_code == 401:
+            raise self._key_error()
+
     def _request_json(self, method: str, url: str, body: Mapping[str, Any] | None) -> Any:
         """Send a request and return its JSON, or raise an error that explains its status."""
         reply = self._request(method, url, body)
         problem = f"HTTP {reply.status_code}: {reply.text[:200].strip()}" if not reply.ok else ""
-        if reply.status_code in (*_PASSING_ERRORS, 401, 403):
+        if reply.status_code == 401:
+            raise self._key_error()
+        if reply.status_code in (*_PASSING_ERRORS, 403):
             raise self._unreachable_error(url, problem)
         if reply.status_code in (404, 405):
             raise KprobeError(
@@ -95,10 +104,18 @@ class Client:
             reraise=True,
         )
         send = partial(self._session.request, headers=self.headers, verify=self.verify)
+        named = {"model": self.model} if self.model else {}
+        content = {"params": named} if body is None else {"json": {**body, **named}}
         try:
-            return retrying(send, method, url, json=body, timeout=self.timeout)
+            return retrying(send, method, url, **content, timeout=self.timeout)
         except requests.RequestException as error:
             raise self._unreachable_error(url, type(error).__name__) from error
+
+    def _key_error(self) -> KprobeError:
+        return KprobeError(
+            f"{self.root} answers HTTP 401, so it needs its key. Put that into the environment "
+            "variable LLAMA_API_KEY for the backend gguf, or OPENAI_API_KEY for local-completions."
+        )
 
     def _unreachable_error(self, url: str, problem: str) -> KprobeError:
         return KprobeError(

@@ -65,13 +65,11 @@ class CompletionsServer(Engine):
         try:
             replies = self._post(prompts, logprob_token_ids=tokens, return_tokens_as_token_ids=True)
             return [
-                [float(reply["top_logprobs"][0][f"token_id:{token}"]) for token in own]
+                [float(reply["top_logprobs"][0].get(f"token_id:{token}", np.nan)) for token in own]
                 for reply, (_, own) in zip(replies, call, strict=True)
             ]
-        except (LookupError, TypeError, ValueError) as error:
-            raise BadReplyError(
-                "it ignores logprob_token_ids (vLLM has them from 0.26), or gives no numbers"
-            ) from error
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise BadReplyError("it ignores logprob_token_ids, or gives no numbers") from error
 
     def _echo(self, call: Sequence[TokenQuery]) -> list[Floats]:
         """Score whole answers, by letting the server echo them with their log-probabilities."""

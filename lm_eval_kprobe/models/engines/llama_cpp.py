@@ -12,6 +12,7 @@ import numpy as np
 from more_itertools import chunked
 from scipy.special import logsumexp
 
+from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.models.engines.base import BadReplyError, Engine, TokenQuery, token_by_token
 from lm_eval_kprobe.models.engines.client import Client
 from lm_eval_kprobe.models.generation import Decoding, Generator, Reply, thinking_tokens
@@ -26,6 +27,24 @@ _SEPARATOR = -1
 
 # llama-server shows this template, its own, for a file that has none.
 _STAND_IN_TEMPLATE = "{%- for message in messages -%}\n  {{- '<|im_start|>' + message.role"
+
+
+def routed(client: Client, name: str | None) -> Client:
+    """Return a client for the named model if the server has several, as with --models-dir."""
+    client.require_access("/props")
+    if client.optional("/props").get("role") != "router":
+        return client
+    cards = client.get("/v1/models")["data"]
+    fitting = [c["id"] for c in cards if name in (None, c["id"], *c.get("aliases", ()))]
+    if len(fitting) != 1:
+        raise KprobeError(
+            f"Name one of the models of {client.root} with model=NAME: "
+            f"{', '.join(card['id'] for card in cards)}. The backend gguf of lm_eval 0.4.13 drops "
+            "that name, so there use local-completions, or `kprobe run`."
+        )
+    chosen = replace(client, model=fitting[0])
+    chosen.get("/props")  # loads the model, whose size the server lists only then
+    return chosen
 
 
 class LlamaEncoder(TextEncoder):

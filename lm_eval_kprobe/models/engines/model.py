@@ -10,7 +10,7 @@ import numpy as np
 from more_itertools import chunked, split_into
 from transformers import PreTrainedModel
 
-from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.common import KprobeError, warn_once
 from lm_eval_kprobe.models.answers import ScoreRequest
 from lm_eval_kprobe.models.base import Capability, Origin
 from lm_eval_kprobe.models.causal import CausalModel
@@ -109,8 +109,17 @@ class EngineModel(CausalModel):
                 node[token] = math.nan
         # In order, so that an engine's prefix cache still holds what neighbours share.
         questions = [(prefix, tuple(sorted(wanted[prefix]))) for prefix in sorted(wanted)]
+        left_out: list[TokenQuery] = []
         for (prefix, tokens), found in _ask_in_chunks(self._engine.next_logprobs, questions):
             wanted[prefix].update(zip(tokens, found.tolist(), strict=True))
+            left_out += [(prefix, (tokens[place],)) for place in np.flatnonzero(np.isnan(found))]
+        if left_out:
+            warn_once(
+                "The engine leaves out the scores of some chosen tokens, as vLLM does under "
+                "speculative decoding. Each gets a request of its own, which is exact, but slower."
+            )
+        for (prefix, (token,)), found in _ask_in_chunks(self._engine.answer_logprobs, left_out):
+            wanted[prefix][token] = found.item()
         return [np.array([node[token] for node, token in own]) for own in cells]
 
     def _score_by_answer(self, requests: Sequence[ScoreRequest]) -> list[Floats]:

@@ -39,7 +39,10 @@ def has_fast_call(engine: Engine, encoder: TextEncoder, name: str) -> bool:
     try:
         steps = [step for question in questions for step in token_by_token(question)]
         # The last is as long as a question gets, since an engine may have a lower limit.
-        *chosen, _ = engine.next_logprobs([*steps, (context[:2], tuple(range(MOST_CHOSEN_TOKENS)))])
+        longest = (context[:2], tuple(range(MOST_CHOSEN_TOKENS)))
+        *chosen, most = engine.next_logprobs([*steps, longest])
+        if np.isnan(np.concatenate([*chosen, most])).any():
+            raise BadReplyError("it ignores logprob_token_ids (vLLM's server has them from 0.26)")
         gap = np.abs(np.concatenate(chosen) - np.concatenate(found)).mean()
         if not gap <= _TOLERANCE:
             raise BadReplyError(f"its scores of chosen tokens are off by {gap:.2g} in a self-check")

@@ -32,10 +32,10 @@ class Vllm(Engine):
         try:
             outputs = self._generate([(p, {"logprob_token_ids": list(ids)}) for p, ids in slices])
             found = [
-                [output.outputs[0].logprobs[0][token].logprob for token in tokens]
+                _chosen_scores(output, tokens)
                 for output, (_, tokens) in zip(outputs, slices, strict=True)
             ]
-        except (KeyError, TypeError) as error:
+        except TypeError as error:
             raise BadReplyError(f"it has no working logprob_token_ids ({error!r:.80})") from error
         return regrouped(found, questions)
 
@@ -58,3 +58,9 @@ class Vllm(Engine):
             lora_request=self._lora_request,
         )
         return outputs
+
+
+def _chosen_scores(output: Any, tokens: Tokens) -> list[float]:
+    """Read the scores of some tokens from vLLM's output, with NaN for those that it lacks."""
+    (given,) = output.outputs[0].logprobs or [{}]
+    return [given[token].logprob if token in given else np.nan for token in tokens]
