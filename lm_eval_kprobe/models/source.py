@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 _SECRET_NAME = re.compile(
-    r"key(?!_value)|auth|secret|passw|credential|cookie|header|url|(?<!bos_)(?<!end_)token$",
+    r"key(?!_value)|auth|bearer|jwt|secret|passw|credential|cookie|header|url|proxy"
+    r"|(?<!bos_)(?<!end_)(?<!pad_)token$",
     re.IGNORECASE,
 )
 _HIDDEN = "..."
