@@ -110,6 +110,7 @@ def _read_facts(file: InputFile, relation: str) -> tuple[Fact, ...]:
 def _published_prompts(
     inputs: Inputs, prompt_set: PublishedPrompts, relation: str, manual: Prompt
 ) -> list[Prompt]:
+    """Read a relation's prompts from one published set. There are none if the set lacks it."""
     if prompt_set == "manual":
         return [manual]
     folder = "pararel" if prompt_set == "pararel" else f"lpaqa/prompt/{prompt_set}"
@@ -122,6 +123,7 @@ def _published_prompts(
 def _training_facts(
     inputs: Inputs, relations: Sequence[str], training: TrainingSet
 ) -> dict[str, tuple[Fact, ...]]:
+    """Read each relation's training facts from AutoPrompt's files or LPAQA's archive."""
     if training == "autoprompt":
         return {
             name: _read_facts(inputs.published(f"trex/{name}/train.jsonl"), name)

@@ -105,6 +105,7 @@ def _with_corrected_skill(record: TaskRecord) -> list[Metric]:
 
 
 def _metrics_of_version_2(record: TaskRecord) -> list[Metric]:
+    """Give a record of version 1 the descriptions, the metrics and the skill of version 2."""
     probe = record.signature.probe
     declared = {metric.name: metric for metric in METRICS_OF_PROBE.get(probe, ())}
     metrics = [_described(metric, declared.get(metric.name, metric)) for metric in record.metrics]

@@ -43,6 +43,7 @@ def is_above_chance(metrics: Sequence[Metric], outcomes: Sequence[Outcome]) -> b
 
 
 def _wilson_interval(share: float, stderr: float, counted: int, z: float) -> tuple[float, float]:
+    """Return Wilson's interval for as many items as give this error, or `counted` if it is 0."""
     spread = share * (1 - share)
     items = spread / stderr**2 if min(stderr, spread) > 1e-12 else counted
     centre = share * items + z**2 / 2

@@ -117,6 +117,7 @@ def _stratum_sizes(strata: Labels) -> Labels:
 
 
 def _evenly_weighted(value: float, terms: Floats, *strata: Labels) -> Linearised:
+    """Return a linearised metric in which every item weighs the same."""
     return Linearised(float(value), terms, np.full(len(terms), 1 / len(terms)), strata)
 
 

@@ -25,6 +25,8 @@ class Form:
 
 @dataclass(frozen=True)
 class Slot:
+    """The place of the head or the tail in a pattern, and whether its words may be inflected."""
+
     role: Role
     inflects: bool = True
 
@@ -52,6 +54,7 @@ class Wording:
 
     @property
     def text(self) -> str:
+        """The whole sentence, capitalised."""
         text = self._join(self.pattern)
         return text[0].upper()[0] + text[1:]
 
@@ -62,10 +65,12 @@ class Wording:
         return end - len(getattr(self, role).words), end
 
     def gap_for_tail(self, answers: tuple[str, ...]) -> Gap:
+        """Return the sentence with a gap for these answers in place of its tail."""
         start, end = self.span("tail")
         return Gap(self.text[:start], answers, self.text[end:])
 
     def _join(self, parts: Pattern) -> str:
+        """Write out parts of the pattern, with the head and the tail in their slots."""
         forms = {"head": self.head, "tail": self.tail}
         return "".join(
             part if isinstance(part, str) else forms[part.role].article + forms[part.role].words
@@ -89,6 +94,7 @@ def name_pattern(relation: str) -> Pattern:
 
 
 def _split_at_slots(template: Template) -> Pattern:
+    """Turn a template into its fixed pieces of text and the slots between them."""
     slots = {mark: _SLOTS[name] for name, mark in _MARKS.items()}
     parts = re.split(f"([{''.join(slots)}])", template.render(**_MARKS))
     return tuple(slots.get(part, part) for part in parts if part)

@@ -116,6 +116,7 @@ class SentenceMaker:
         ]
 
     def _forms(self, phrase: str, role: Role, pattern: Pattern) -> Sequence[Form]:
+        """Return the inflected forms to try for a phrase, or just the phrase if none are wanted."""
         inflects = self._method in ("grammar", "coherency") and Slot(role) in pattern
         return forms(phrase) if inflects else [Form(phrase)]
 

@@ -21,10 +21,14 @@ from lm_eval_kprobe.wording.sentences import Method, SentenceMaker, known_relati
 
 
 class TripleSetup(Setup):
+    """Which published split of the triples to test."""
+
     split: PublishedSplit = "test"
 
 
 class SentenceOptions(FileOptions):
+    """A file of the user's own triples, and how triples are worded."""
+
     triples: Path | None = None
     sentences: Method = "coherency"
     coherency_model: str = DEFAULT_COHERENCY_MODEL
@@ -65,4 +69,5 @@ def as_items(triples: Sequence[Triple]) -> list[Item[Triple]]:
 
 
 def verdict(is_true: bool | None) -> str:
+    """Return a triple's label as the word that samples show."""
     return "true" if is_true else "false"

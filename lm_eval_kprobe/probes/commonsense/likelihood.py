@@ -26,6 +26,8 @@ class LikelihoodOptions(SentenceOptions):
 
 
 class Threshold(Fit):
+    """The score above which a triple is called true, and how many triples chose it."""
+
     threshold: float
     dev_triples: int
 
@@ -78,6 +80,7 @@ class Likelihood(TripleProbe):
     def _scored_sentences(
         self, model: Model, items: Sequence[Item[Triple]]
     ) -> list[tuple[str, float]]:
+        """Word each triple, and return the sentence with its log-probability per token."""
         texts = [wording.text for wording in self._maker.word([item.record for item in items])]
         scored = model.score_sentences([Sentence((text,)) for text in texts], self._pll)
         return [(text, scores.overall_mean) for text, scores in zip(texts, scored, strict=True)]

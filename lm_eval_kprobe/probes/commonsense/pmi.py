@@ -70,6 +70,8 @@ def _terms_and_likelihoods(
 
 
 class PmiOptions(SentenceOptions):
+    """The weight of the conditional term, and the seed of the split into true and false."""
+
     lambda_: Annotated[
         Size | Literal["aic"], expecting('a positive number up to a million, or "aic"')
     ] = Field(DEFAULT_LAMBDA, alias="lambda")
@@ -77,6 +79,8 @@ class PmiOptions(SentenceOptions):
 
 
 class Weighting(Fit):
+    """The weight that the conditional term was given."""
+
     lambda_: float = Field(serialization_alias="lambda")
 
 
@@ -142,6 +146,7 @@ def _two_gaussians(scores: Floats, seed: int) -> tuple[float, list[Any]]:
 
 
 def _with_verdict(outcome: Outcome, score: float, predicted: bool | None) -> Outcome:
+    """Add a triple's final score to its outcome and, if it was classified, the prediction."""
     values = outcome.values | {"score": score}
     if predicted is None:
         return replace(outcome, values=values)

@@ -43,6 +43,8 @@ _OPPOSITES = (
 
 
 class TailOptions(FileOptions):
+    """The user's own triples, the candidate words, and how many heads to test."""
+
     triples: Path | None = None
     answers: CandidateSource = "typed"
     test_heads: HowMany = 200
@@ -50,6 +52,8 @@ class TailOptions(FileOptions):
 
 @dataclass(frozen=True)
 class TailQuery:
+    """A gap for the tail of one head and relation, with all its right words."""
+
     gap: Gap
     golds: tuple[str, ...]
 
@@ -96,12 +100,14 @@ class TailProbe(Probe[Queries]):
         self.items = round_robin(by_relation)
 
     @abstractmethod
-    def _relation_groups(self) -> Iterable[Sequence[str]]: ...
+    def _relation_groups(self) -> Iterable[Sequence[str]]:
+        """Return the sets of relations that are asked together about one head."""
 
     @abstractmethod
     def _judge(
         self, item: Item[Queries], candidates: Candidates, scores: Sequence[Floats]
-    ) -> Outcome: ...
+    ) -> Outcome:
+        """Turn the candidates' scores under each of an item's queries into its outcome."""
 
     def part(self, item: Item[Queries]) -> str:
         return item.group
@@ -168,11 +174,13 @@ def _ranking(query: TailQuery, candidates: Candidates) -> Ranking:
 
 
 def _gold_logp(queries: Queries, among: Candidates, rows: Sequence[Scores]) -> dict[str, float]:
+    """Return an item's `logp`, over those of its right words that are candidates."""
     places = ([among.index[g] for g in query.golds if g in among.index] for query in queries)
     return logp(np.concatenate([per_token(r)[own] for r, own in zip(rows, places, strict=True)]))
 
 
 def _commonest_words(uses: Counter[str]) -> list[str]:
+    """Return the most used words, as many as there are to be candidates."""
     return sorted(uses, key=lambda word: (-uses[word], word))[:_CANDIDATES]
 
 
@@ -183,6 +191,7 @@ def _top(candidates: Candidates, scores: Floats, k: int, *, with_ties: bool = Fa
 
 
 def _recall(golds: Sequence[str], candidates: Candidates, top: set[str]) -> float:
+    """Return the share of the right words that are in `top`, of those that can be asked."""
     asked = {gold for gold in golds if not candidates.excuses(gold)}
     return len(asked & top) / len(asked)
 

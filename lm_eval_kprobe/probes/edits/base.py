@@ -35,6 +35,8 @@ def editor_name(editor: object) -> str:
 
 
 class EditorChoice(Options):
+    """The option that names the editor."""
+
     editor: Annotated[str, BeforeValidator(editor_name)] = DEFAULT_EDITOR
 
 

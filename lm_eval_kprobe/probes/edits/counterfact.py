@@ -49,6 +49,7 @@ class CounterFact(EditingProbe[EditRecord]):
 
     @classmethod
     def options_for(cls, given: Mapping[str, Any]) -> type[Options]:
+        """Add the options of side effects, unless nothing is edited."""
         options = super().options_for(given)
         return options if cls.editor_type(given) is NoEdit else joined(options, SideEffectOptions)
 
@@ -84,6 +85,7 @@ class CounterFact(EditingProbe[EditRecord]):
         return COUNTERFACT
 
     def _read_wrong_relations(self, setup: Setup, inputs: Inputs) -> dict[str, list[str]] | None:
+        """Read the prompts that test over-editing, by relation. None if the data has none."""
         if setup.data == "mini":
             return read_wrong_relations(inputs.mini("wrong_relations.jsonl"))
         return read_wrong_relations(inputs.published("ike/relations.jsonl"))
@@ -223,6 +225,7 @@ class KnowEditSetup(Setup):
 
     @property
     def file(self) -> str:
+        """The file's path among the published data."""
         return f"knowedit/{self.part}.json"
 
 

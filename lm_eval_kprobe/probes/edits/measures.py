@@ -86,6 +86,8 @@ def editing_metrics(
 
 
 class SideEffectOptions(Options):
+    """The ratio under which a case counts as over-edited."""
+
     cka_threshold: Annotated[float, Field(gt=0)] = 1.0
 
 
@@ -109,6 +111,8 @@ def _as_measure_list(value: object) -> object:
 
 
 class MeasureOptions(Options):
+    """Which of the stricter measures to add."""
+
     # It only adds metrics, so it is not in the signature.
     measures: Annotated[
         tuple[Measure, ...],
@@ -171,6 +175,7 @@ class Measures:
         return found
 
     def _prompts_to_continue(self, record: EditRecord) -> dict[str, Sequence[str]]:
+        """Return the prompts that the model continues, for each chosen measure that needs any."""
         prompts = {"es_generated": [record.prompt], "ps_generated": record.paraphrases}
         return {name: own for name, own in prompts.items() if own and name in self._names}
 

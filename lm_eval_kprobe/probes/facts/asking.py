@@ -28,15 +28,19 @@ class FactQuery:
 
     @property
     def size(self) -> int:
+        """The number of scores that it asks for."""
         return len(self.prompts) * len(self.answers)
 
     def gaps(self) -> list[Gap]:
+        """Return each prompt with the subject filled in, and a gap for the answers."""
         sides = (prompt.around_object(self.subject) for prompt in self.prompts)
         return [Gap(before, self.answers, after) for before, after in sides]
 
 
 @dataclass(frozen=True)
 class UsablePrompts:
+    """The prompts that a model can be asked, and how many others were left out."""
+
     prompts: tuple[Prompt, ...]
     skipped: int
     """Prompts whose subject the model would not get to see."""
@@ -109,7 +113,9 @@ class Asker:
         ]
 
     def _sees_left_only(self, kind: ModelKind) -> bool:
+        """Tell whether the model reads only the text before the answer."""
         return kind == "causal" and self.scoring == "cloze"
 
     def _capitalised(self, text: str) -> str:
+        """Capitalise the first letter, if this asker is set to."""
         return text[:1].upper() + text[1:] if self.capitalise else text

@@ -49,6 +49,8 @@ class RelationOptions(FileOptions):
 
 
 class LamaOptions(RelationOptions):
+    """The options that also choose the candidates, and how they are scored."""
+
     answers: CandidateSource = "typed"
     scoring: Scoring = "cloze"
 
@@ -69,6 +71,7 @@ class Asked(NamedTuple):
     pruning: PruningRule | None = None
 
     def query(self) -> FactQuery:
+        """Return what the model is asked. The gold's score is never pruned."""
         item, prompts, candidates, pruning = self
         golds = [candidates.index[item.gold]] if item.gold in candidates.index else []
         return FactQuery(item.record.subject, prompts, candidates.names, golds, pruning)
@@ -129,9 +132,11 @@ class FactProbe(Probe[Fact]):
         """Return the prompts that are on offer for an item."""
 
     def _usable(self, model: Model, prompts: Sequence[Prompt]) -> Sequence[Prompt]:
+        """Leave out the prompts that this model cannot be asked, or would see as repeats."""
         return self._asker.usable(prompts, model.kind).prompts
 
     def _words(self, relation: str) -> tuple[str, ...]:
+        """Return a relation's candidates: the common vocabulary if it is used, else its objects."""
         return self._vocabulary or self._relations[relation].objects
 
     def _name_count(self, fact: Fact) -> int:
@@ -293,6 +298,7 @@ def _own_prompts(relation: str, prompt_set: PromptSet) -> tuple[Prompt, tuple[Pr
 
 
 def _published_prompts(published: ReadPublished, names: Collection[str]) -> list[Relation]:
+    """Read published relations for their prompts, or say how to supply missing ones."""
     try:
         return published(names)
     except UnknownRelationError as error:

@@ -55,11 +55,15 @@ from lm_eval_kprobe.stats.metrics import Outcome
 
 
 class EnsembleSetup(Setup):
+    """Which published prompts and training facts to use."""
+
     prompt_sets: tuple[PublishedPrompts, ...] = ("manual", "mine")
     training_set: TrainingSet = "autoprompt"
 
 
 class EnsembleOptions(LamaOptions):
+    """How many facts to test and to fit on, or a saved fit to use."""
+
     test_facts: HowMany = 100
     train_facts: HowMany = 100
     seed: int = 0
@@ -167,6 +171,7 @@ class LamaEnsemble(FactProbe):
         return Ensemble(prompts=ranked, train_facts=len(scores), counts=counts, **coverage)
 
     def _from_saved_fit(self, saved: SavedFit, model: Model, part: str) -> Ensemble:
+        """Take a relation's prompts and weights from a saved fit, unless they cannot be asked."""
         entries = saved.relations[part]
         if self._asker.usable([Prompt(entry.prompt) for entry in entries], model.kind).skipped:
             raise KprobeError(

@@ -46,6 +46,7 @@ class TrainingScores:
             yield table.reshape(self.prompts, -1).astype(np.float64), gold
 
     def add(self, table: Measurement, gold: int) -> None:
+        """Append one training fact's scores, and the index of its right answer."""
         self._file.seek(len(self) * self._table_bytes)
         self._file.write(table.astype(np.float32).tobytes())
         self._golds.append(gold)
@@ -82,11 +83,14 @@ def optimal_weights(scores: TrainingScores) -> Floats:
 
 
 def weighted_sum(table: Floats, weights: Floats) -> Floats:
+    """Sum a (prompt x candidate) table over its prompts, with a weight for each."""
     # Not a matrix product: its rounding varies by column, and would break exact ties.
     return np.asarray((weights[:, None] * table).sum(axis=0))
 
 
 class RankedPrompt(BaseModel):
+    """A prompt of an ensemble, with its training accuracy and its weight."""
+
     prompt: str
     train_acc: float | None
     weight: Annotated[float, Field(ge=0, le=1)]
@@ -101,6 +105,7 @@ class WeightedPrompt(RankedPrompt):
 
 
 def _summing_to_one(prompts: list[WeightedPrompt]) -> list[WeightedPrompt]:
+    """Refuse prompts whose weights do not sum to 1."""
     if prompts and not math.isclose(sum(entry.weight for entry in prompts), 1, abs_tol=1e-3):
         raise ValueError("should have weights that sum to 1")
     return prompts

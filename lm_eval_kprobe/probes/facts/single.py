@@ -31,6 +31,8 @@ from lm_eval_kprobe.stats.metrics import Outcome
 
 
 class OnePrompt(Coverage):
+    """The prompt that a relation was asked under."""
+
     prompt: str
 
 

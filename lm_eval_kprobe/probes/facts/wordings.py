@@ -57,6 +57,7 @@ class WordingsProbe(FactProbe):
         return len(self._usable(model, self._prompts(item))) * self._name_count(item.record)
 
     def _prompts(self, item: Item[Fact]) -> Sequence[Prompt]:
+        """Return the fact's own sentence if it has one, else all prompts of its relation."""
         own = item.record.prompt
         return [own] if own else self._relations[item.group].prompts
 
@@ -126,10 +127,11 @@ class BearWordings(WordingsProbe):
         super().__init__(relations, options, inputs, asker)
 
     def _usable(self, model: Model, prompts: Sequence[Prompt]) -> Sequence[Prompt]:
-        # One relation lists a template twice, and the leaderboard counts it twice.
+        """Keep all prompts. One relation repeats a template, and the leaderboard counts both."""
         return prompts
 
     def _judge(self, item: Item[Fact], candidates: Candidates, table: Floats) -> Outcome:
+        """Add each wording's confidence and rightness, which the calibration metrics read."""
         outcome = super()._judge(item, candidates, table)
         values = dict(outcome.values)
         for number, scores in enumerate(table, start=1):

@@ -35,10 +35,14 @@ class ChoiceSetup(Setup):
 
 
 class PllOptions(FileOptions):
+    """How a masked model scores a whole sentence."""
+
     pll: Pll = "original"
 
 
 class ChoiceOptions(PllOptions):
+    """A file of the user's own questions, and which part of a sentence is scored."""
+
     choices: Path | None = None
     span: Literal["whole", "after"] = "whole"
 

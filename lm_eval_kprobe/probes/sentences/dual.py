@@ -63,6 +63,7 @@ def contributions(sentences: Sequence[Sentence], scores: Sequence[Scores]) -> li
 
 
 def _joined_words(pieces: Sequence[str]) -> str:
+    """Join pieces of a sentence, with single spaces and none at the ends."""
     return " ".join("".join(pieces).split())
 
 
