@@ -10,6 +10,7 @@ from lm_eval_kprobe.stats.metrics import Estimate, Metric, Outcome, estimate
 from lm_eval_kprobe.stats.significance import ALPHA
 
 _BISECTIONS = 50
+_NO_ERROR = 1e-12
 
 
 def critical_z(alpha: float = ALPHA) -> float:
@@ -45,7 +46,7 @@ def is_above_chance(metrics: Sequence[Metric], outcomes: Sequence[Outcome]) -> b
 def _wilson_interval(share: float, stderr: float, counted: int, z: float) -> tuple[float, float]:
     """Return Wilson's interval for as many items as give this error, or `counted` if it is 0."""
     spread = share * (1 - share)
-    items = spread / stderr**2 if min(stderr, spread) > 1e-12 else counted
+    items = spread / stderr**2 if min(stderr, spread) > _NO_ERROR else counted
     centre = share * items + z**2 / 2
     reach = z * math.sqrt(spread * items + z**2 / 4)
     return max(0.0, (centre - reach) / (items + z**2)), min(1.0, (centre + reach) / (items + z**2))
@@ -69,6 +70,10 @@ def difference_interval(
 
     def is_plausible(truth: float) -> bool:
         addition = max(0.0, _item_variance(truth, difference, changed) - observed) / items
+        if stderr < _NO_ERROR:
+            # Relations that are each lost or kept whole show no spread, yet may hold exceptions.
+            exceptions = abs(truth - difference)
+            addition = max(addition, exceptions * (1 - exceptions) / items)
         return (truth - difference) ** 2 <= z**2 * (stderr**2 + addition)
 
     return _bisect(is_plausible, difference, -1.0), _bisect(is_plausible, difference, 1.0)

@@ -143,6 +143,15 @@ def test_identical_outcomes_on_few_items_rule_out_no_drop(reducer):
     assert found.low < -0.25 * found.baseline
 
 
+def test_one_relation_lost_whole_and_one_kept_whole_still_leave_doubt():
+    groups = np.arange(40) % 2
+    found = paired_difference(
+        "mean", table(np.ones(40), groups=groups), table(groups, groups=groups)
+    )
+    unchanged = binary(0, 0, 40)
+    assert (found.low, found.high) == pytest.approx((unchanged.low - 0.5, unchanged.high - 0.5))
+
+
 @pytest.mark.parametrize("reducer", ["f1", "harmonic"])
 def test_one_changed_item_is_no_evidence(reducer):
     label = np.arange(40) % 2
