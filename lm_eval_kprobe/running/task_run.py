@@ -38,7 +38,7 @@ StoredFits = Mapping[str, Mapping[str, Any]]
 Progress = Callable[[float], object]
 """Is told each further share of the work as it gets done. The shares sum to 1."""
 
-# A kill loses the batch in hand, so with a cache a step has at least this many.
+# A kill loses the batch in hand, so with a cache a task has at least this many.
 _FEWEST_CACHED_BATCHES = 25
 
 
@@ -172,7 +172,8 @@ class TaskRun:
         total = sum(map(len, [*map(share, [lone, *training.values()]), *share(sets)]))
         self._batch_size = self._probe.batch_size
         if self._is_cached:
-            self._batch_size = max(1, min(self._batch_size, total // _FEWEST_CACHED_BATCHES))
+            largest = max(total, len(share(self.plan.items))) // _FEWEST_CACHED_BATCHES
+            self._batch_size = max(1, min(self._batch_size, largest))
         self._done, self._total = 0, total
         hidden = self._ranks.rank > 0 or not total or self.progress is not None
         with tqdm(total=total, desc=self.plan.name, unit="item", disable=hidden) as self._bar:
