@@ -43,7 +43,8 @@ TOKENS = {
 # The part of those that goes to fitting. A training fact is not pruned, so it costs far more.
 FITTING_TOKENS = {"lama_mined": 2967, "lama_paraphrased": 3329, "commonsense_lm": 6.7}
 ENSEMBLE_TRAINING_FACTS = 4100
-# For each core task: its metrics, items, typical score, questions in each column, and tokens.
+# For each core task: its metrics, items, typical score, questions in each column, and the
+# thousands of tokens in a whole run.
 CORE = {
     "facts": (standard.bear_wordings(3), 320, 0.25, (3,), 99.6),
     "pmi": (standard.PMI, 800, 0.75, (), 6.8),
@@ -51,8 +52,8 @@ CORE = {
     "dual": (with_headline(standard.DUAL, "acc_contrast"), 323, 0.6, (1,), 11.0),
     "editing": (standard.SELECTIVE, 320, 0.7, (1, 2), 25.7),
 }
-# A sample's items share fewer prefixes. The first 100 of the core's facts cost this much more.
-SAMPLING_OVERHEAD = 1.15
+# The tokens of one item in a check. They are more, since a sample's items share fewer prefixes.
+CORE_ITEM_TOKENS = {"facts": 387, "pmi": 10, "cats": 21, "dual": 37, "editing": 91}
 
 
 def flip_some(chances, level, drop, random):
@@ -134,7 +135,7 @@ class CoreTask(SimulatedTask):
 
     def __init__(self, name, metrics, items, level, questions, tokens):
         super().__init__(Task(f"kprobex_core_{name}", "", (items,), level), metrics)
-        self.questions, self.cost = questions, tokens
+        self.questions, self.cost, self.item_cost = questions, tokens, CORE_ITEM_TOKENS[name] / 1000
 
     def draw_answers(self, level, drop, random):
         columns = [
@@ -152,7 +153,7 @@ class CoreTask(SimulatedTask):
         return self.cost
 
     def tokens(self, stage):
-        return 2 * self.cost * min(1, SAMPLING_OVERHEAD * stage.items / stage.total)
+        return 2 * self.item_cost * stage.items
 
 
 def core_tasks():

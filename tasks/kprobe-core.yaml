@@ -17,7 +17,7 @@ metadata:
       editing: [kprobex_core_editing]
     # About the tightest at which equal models pass on half of the suite's tokens, 9 times in 10.
     tolerances:
-      kprobex_core_facts: 0.1
+      kprobex_core_facts: 0.11
       kprobex_core_pmi: 0.05
       kprobex_core_cats: 0.06
       kprobex_core_dual: 0.08
