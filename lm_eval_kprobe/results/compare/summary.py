@@ -16,6 +16,7 @@ _Found = tuple[TaskComparison, Finding]
 # With the verdict, the models' names and the blank lines between them, these make 15 lines.
 _MOST_REASONS = 11
 _MOST_OF_A_KIND = 3
+_MOST_KEPT_LINES = 6
 _LONGEST_TEXT = 120
 
 
@@ -51,7 +52,7 @@ def reasons(comparison: Comparison) -> list[str]:
         *_first_few([_describe_gain(*found) for found in gains]),
         *_describe_losses(lost),
         *_describe_undecided(undecided, briefly=comparison.verdict == "fail"),
-        *_describe_kept(kept),
+        *_describe_kept(kept, briefly=comparison.verdict != "pass"),
         *([f"Chat: {chat.reason}"] if chat and chat.verdict == "pass" else []),
     ]
     closing = list(_describe_sides(comparison))
@@ -95,11 +96,11 @@ def _main_reason(comparison: Comparison) -> str:
     elif comparison.verdict == "pass" and others:
         is_bounded = all(f.rule.model_dump(exclude_none=True) for f in others)
         clauses.append(
-            "kept what the baseline knows, within the limits that were set"
+            "kept what the baseline knows, within the tolerances"
             if is_bounded
             else "shows no loss, though only a tolerance could rule one out"
         )
-    conjunction = ", but it " if gains == {"pass"} and failed else ", and it "
+    conjunction = ", but it " if gains == {"pass"} and failed else " and "
     return f"The candidate {conjunction.join(clauses)}."
 
 
@@ -199,7 +200,7 @@ def _why_undecided(finding: Finding) -> str:
     return f"It takes about {finding.items_needed:,} items to tell; there are {finding.paired:,}."
 
 
-def _describe_kept(passed: Sequence[_Found]) -> Iterator[str]:
+def _describe_kept(passed: Sequence[_Found], *, briefly: bool) -> Iterator[str]:
     """Yield the tasks that passed whole, and any of their relations that collapsed even so."""
     whole = [
         (task, finding)
@@ -207,14 +208,15 @@ def _describe_kept(passed: Sequence[_Found]) -> Iterator[str]:
         if finding.metric == task.changes.metric and finding.relation is None
         if all(f.verdict in ("pass", None) for f in task.findings)
     ]
-    better = [(t, f) for t, f in whole if f.p <= ALPHA and (f.difference > 0) == f.higher_is_better]
-    for opening, own in (("Gained", better), ("Kept", [w for w in whole if w not in better])):
-        if own:
-            scores = [f"{task.title}, {_format_move(finding, finding)}" for task, finding in own]
-            yield f"{opening}: {_join_tasks(scores)}."
     for task, finding in whole:
         if collapsed := task.causes.collapsed:
             yield f"Warning: {task.title} collapsed in {_list_relations(finding, collapsed)}."
+    better = [(t, f) for t, f in whole if f.p <= ALPHA and (f.difference > 0) == f.higher_is_better]
+    for opening, own in (("Gained", better), ("Kept", [w for w in whole if w not in better])):
+        if not briefly and len(whole) <= _MOST_KEPT_LINES:
+            yield from (f"{opening}: {_describe_change(*found)}." for found in own)
+        elif own:
+            yield f"{opening}: {_list_titles(own)}."
 
 
 def _describe_sides(comparison: Comparison) -> Iterator[str]:
@@ -246,13 +248,13 @@ def _describe_limit(finding: Finding) -> str:
 
 
 def _describe_change(task: TaskComparison, finding: Finding) -> str:
-    """Describe a finding as "in TASK, METRIC went from A to B"."""
+    """Describe a finding as "TASK. Its METRIC went from A to B"."""
     where = task.title
     if finding.relation is not None:
         where += f', for "{relation_name(finding.relation)}"'
     if math.isnan(finding.difference):
-        return f"in {where}, {finding.label} was not measured"
-    return f"in {where}, {finding.label} went {_format_move(finding, finding)}"
+        return f"{where}. Its {finding.label} was not measured"
+    return f"{where}. Its {finding.label} went {_format_move(finding, finding)}"
 
 
 def _list_relations(metric: Finding, changes: Sequence[RelationChange]) -> str:
