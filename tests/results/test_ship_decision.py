@@ -125,7 +125,7 @@ def test_a_fine_tune_is_told_what_it_learned_and_what_it_lost(compare):
         said = opening(compare(before, after, *flags, "--format", output_format, own=["mine"]))
         assert "FAIL: do not ship. The candidate learned what was required, but it lost" in said
         assert "Lost: General. Its acc went from 50.0% to 30.0%. It may be 3 points worse" in said
-        assert f'Most was lost in "{relation_name("P176")}", from 50.0% to 10.0%.' in said
+        assert f'most was lost in "{relation_name("P176")}", from 50.0% to 10.0%.' in said
         assert 'the baseline chose "Gold' in said
         assert not any(jargon in said for jargon in ("P176", "Holm", "logp"))
 

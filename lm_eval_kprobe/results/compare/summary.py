@@ -50,7 +50,7 @@ def reasons(comparison: Comparison) -> list[str]:
         *([f"Chat: {chat.reason}"] if chat and chat.verdict != "pass" else []),
         *_missing_replies(comparison.tasks),
         *_first_few([_describe_gain(*found) for found in gains]),
-        *_describe_losses(lost),
+        *_describe_losses(lost, undecided),
         *_describe_undecided(undecided, briefly=comparison.verdict == "fail"),
         *_describe_kept(kept, briefly=comparison.verdict != "pass"),
         *([f"Chat: {chat.reason}"] if chat and chat.verdict == "pass" else []),
@@ -129,27 +129,36 @@ def _describe_gain(task: TaskComparison, finding: Finding) -> str:
         )
     if finding.verdict == "pass":
         return f"Learned: {_describe_change(task, finding)}. {required}."
-    limit = _describe_limit(finding) if _misses_limit(finding) else f"{required}."
-    return f"Not learned: {_describe_change(task, finding)}. {limit}"
+    limit = _describe_limit(finding) if _misses_limit(finding) else f" {required}."
+    return f"Not learned: {_describe_change(task, finding)}.{limit}"
 
 
-def _describe_losses(lost: Sequence[_Found]) -> Iterator[str]:
+def _describe_losses(failed: Sequence[_Found], undecided: Sequence[_Found]) -> Iterator[str]:
     """Yield the metrics that failed, and then where the worst task lost, with an example."""
-    # A policy may fail `logp` for a floor, which its line about probabilities would not explain.
-    unlikely = [(task, f) for task, f in lost if f.metric == LOGP and not _misses_limit(f)]
-    plain = [(task, f) for task, f in lost if f.metric != LOGP or _misses_limit(f)]
-    plain.sort(key=lambda found: found[1].p_holm if found[1].headline else math.inf)
-    yield from _first_few(
-        [f"Lost: {_describe_change(t, f)}. {_describe_limit(f)}" for t, f in plain]
-    )
+    # A policy may fail `logp` for a floor, which the line on probabilities would not explain.
+    unlikely = [(task, f) for task, f in failed if f.metric == LOGP and not _misses_limit(f)]
+    scores = [(task, f) for task, f in failed if f.metric != LOGP or _misses_limit(f)]
+    # A task stops at its first failure, which may leave a clear drop in its headline undecided.
+    scores += [(t, f) for t, f in undecided if _has_failed(t) and f.headline and _is_clear_drop(f)]
+    scores.sort(key=lambda found: -abs(found[1].difference / (found[1].baseline or 1)))
+    lines = [f"Lost: {_describe_change(task, f)}.{_describe_limit(f)}" for task, f in scores]
+    yield from _first_few(lines)
     if unlikely:
-        ratio = math.exp(min(finding.difference for _, finding in unlikely))
+        ratio = math.exp(-min(finding.difference for _, finding in unlikely))
         yield (
-            f"Lost: the right answers became less likely in {_list_titles(unlikely)}. At worst "
-            f"they keep {ratio:.0%} of their probability per token."
+            f"Lost: the right answers became less likely in {_list_titles(unlikely)}. At worst, "
+            f"they are {ratio:,.{0 if ratio >= 10 else 1}f} times less likely per token."
         )
-    if tasks := [task for task, _ in (*plain, *unlikely) if task.changes.lost]:
+    if tasks := [task for task, _ in (*scores, *unlikely) if task.changes.lost]:
         yield from _locate_loss(next((t for t in tasks if t.changes.relations), tasks[0]))
+
+
+def _has_failed(task: TaskComparison) -> bool:
+    return any(finding.verdict == "fail" for finding in task.findings)
+
+
+def _is_clear_drop(finding: Finding) -> bool:
+    return finding.p <= ALPHA and (finding.difference < 0) == finding.higher_is_better
 
 
 def _locate_loss(task: TaskComparison) -> Iterator[str]:
@@ -160,7 +169,7 @@ def _locate_loss(task: TaskComparison) -> Iterator[str]:
     # By the number of items lost, since the largest differences are those of the least relations.
     worse.sort(key=lambda change: sign * change.difference * change.paired)
     if worse:
-        line = f"Most was lost in {_list_relations(metric, worse)}."
+        line = f"In {task.title}, most was lost in {_list_relations(metric, worse)}."
         if (top := next(iter(task.causes.takeovers), None)) and top.answer is not None:
             line += (
                 f' It now answers "{shortened(top.answer)}" to {top.candidate:,} of {top.items:,} '
@@ -185,8 +194,9 @@ def _describe_example(item: ItemChange) -> str:
 
 def _describe_undecided(undecided: Sequence[_Found], *, briefly: bool) -> Iterator[str]:
     """Yield a line for each inconclusive metric or, `briefly`, one for them all."""
-    if briefly and undecided:
-        yield f"Undecided, since the verdict was clear: {_list_titles(undecided)}."
+    if briefly:
+        if unfailed := [(task, finding) for task, finding in undecided if not _has_failed(task)]:
+            yield f"Undecided: {_list_titles(unfailed)}."
     else:
         yield from _first_few(
             [f"Undecided: {_describe_change(t, f)}. {_why_undecided(f)}" for t, f in undecided]
@@ -211,7 +221,7 @@ def _describe_kept(passed: Sequence[_Found], *, briefly: bool) -> Iterator[str]:
     for task, finding in whole:
         if collapsed := task.causes.collapsed:
             yield f"Warning: {task.title} collapsed in {_list_relations(finding, collapsed)}."
-    better = [(t, f) for t, f in whole if f.p <= ALPHA and (f.difference > 0) == f.higher_is_better]
+    better = [(t, f) for t, f in whole if f.p <= ALPHA and not _is_clear_drop(f)]
     for opening, own in (("Gained", better), ("Kept", [w for w in whole if w not in better])):
         if not briefly and len(whole) <= _MOST_KEPT_LINES:
             yield from (f"{opening}: {_describe_change(*found)}." for found in own)
@@ -236,15 +246,17 @@ def _misses_limit(finding: Finding) -> bool:
 
 
 def _describe_limit(finding: Finding) -> str:
-    """State the rule that a failed metric broke."""
+    """State the rule that a metric broke, behind a space. It is empty if none was."""
     rule = finding.rule
+    if finding.verdict != "fail":
+        return ""
     if _misses_limit(finding):
         bound, limit = ("least", rule.floor) if finding.higher_is_better else ("most", rule.ceiling)
         assert limit is not None
-        return f"It must be at {bound} {_format_value(finding, limit)}."
+        return f" It must be at {bound} {_format_value(finding, limit)}."
     if rule.tolerance:
-        return f"It may be {_format_difference(finding, rule.tolerance)} worse at most."
-    return "That is more than luck explains."
+        return f" It may be {_format_difference(finding, rule.tolerance)} worse at most."
+    return " That is more than luck explains."
 
 
 def _describe_change(task: TaskComparison, finding: Finding) -> str:
@@ -279,16 +291,9 @@ def _format_difference(metric: Finding, difference: float) -> str:
 
 
 def _list_titles(found: Sequence[_Found]) -> str:
-    """List the tasks of some findings, each once."""
-    return _join_tasks(list(dict.fromkeys(task.title for task, _ in found)))
-
-
-def _join_tasks(phrases: Sequence[str]) -> str:
-    """Join a phrase for each of the first few tasks, and count the others."""
-    more = len(phrases) - _MOST_OF_A_KIND
-    if more <= 1:
-        return "; ".join(phrases)
-    return "; ".join([*phrases[:_MOST_OF_A_KIND], f"and {more} more tasks"])
+    """Name the tasks of some findings, or just count them if they are many."""
+    titles = list({task.task: task.title for task, _ in found}.values())
+    return f"{len(titles)} tasks" if titles[_MOST_OF_A_KIND:] else "; ".join(titles)
 
 
 def _first_few(lines: Sequence[str]) -> list[str]:
