@@ -9,6 +9,7 @@ from lm_eval_kprobe.data.cache import write_atomically
 from lm_eval_kprobe.results.compare.comparison import Comparison, compare_runs
 from lm_eval_kprobe.results.compare.comparison_text import as_markdown
 from lm_eval_kprobe.results.compare.policy import chosen_policy
+from lm_eval_kprobe.results.compare.summary import summarised
 from lm_eval_kprobe.results.report.page import DEFAULT_TITLE, report_page
 from lm_eval_kprobe.results.store import Result, Results, Run, read_run
 
@@ -44,7 +45,8 @@ def compare(
     """
     rules = chosen_policy(Path(policy).expanduser() if policy else None, tolerance, min_gain)
     runs = _as_run(baseline, "baseline"), _as_run(candidate, "candidate")
-    return ReadableComparison(**vars(compare_runs(*runs, rules, _patterns(tasks), _EXAMPLES)))
+    comparison = compare_runs(*runs, rules, _patterns(tasks), _EXAMPLES)
+    return ReadableComparison(**vars(summarised(comparison)))
 
 
 def report(

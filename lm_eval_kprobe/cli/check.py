@@ -87,7 +87,12 @@ def check(
                 role, model.name, model.describe(), lambda: runner_for(model.load(), store)
             )
 
-        before = StoredSide(stored) if stored else side("baseline", baseline)
+        try:
+            before = StoredSide(stored) if stored else side("baseline", baseline)
+        except KprobeError as error:
+            if Path(baseline).parent.name and not os.path.lexists(baseline) and "=" not in baseline:
+                raise KprobeError(f"{error} There is no such folder or run either.") from error
+            raise
         after = side("candidate", candidate)
         definitions = _find_definitions(tasks, stored, run_options)
         known = [*shipped_tasks(), *(stored.tasks if stored else ())]

@@ -15,7 +15,8 @@ from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.results.compare.comparison import Comparison, compare_runs, compare_tasks
 from lm_eval_kprobe.results.compare.comparison_text import as_markdown, details, statistics, tally
 from lm_eval_kprobe.results.compare.policy import chosen_policy
-from lm_eval_kprobe.results.compare.summary import models_line, reasons, verdict_line
+from lm_eval_kprobe.results.compare.reasons import reasons
+from lm_eval_kprobe.results.compare.summary import models_line, summarised, verdict_line
 from lm_eval_kprobe.results.store import read_run
 from lm_eval_kprobe.results.text import Block, printable, versioned_json
 
@@ -39,7 +40,10 @@ PolicyFile = Annotated[
     typer.Option(help="A TOML file of rules for each task and metric."),
 ]
 Examples = Annotated[int, typer.Option(min=0, help="Lost and gained items per task.")]
-Format = Annotated[Literal["table", "json", "markdown"], typer.Option("--format")]
+Format = Annotated[
+    Literal["table", "json", "markdown"],
+    typer.Option("--format", help="For a terminal, a program or a pull request."),
+]
 
 
 def compare(
@@ -58,7 +62,7 @@ def compare(
     examples: Examples = 3,
     output_format: Format = "table",
 ) -> None:
-    """Compare two runs item by item, and gate on the difference.
+    """Compare two runs item by item, and tell whether the candidate may replace the baseline.
 
     Exits with 0 (pass), 1 (fail), 2 (cannot be compared) or 3 (inconclusive).
     """
@@ -76,7 +80,7 @@ def compare(
 def announce(comparison: Comparison, output_format: str) -> NoReturn:
     """Print the comparison, and exit with its verdict's code."""
     render = {"table": _for_terminal, "json": versioned_json, "markdown": as_markdown}
-    write_out(render[output_format](comparison))
+    write_out(render[output_format](summarised(comparison)))
     raise typer.Exit(_EXIT_CODES[comparison.verdict])
 
 

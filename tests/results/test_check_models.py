@@ -121,7 +121,8 @@ def test_a_candidate_whose_chat_is_broken_fails(chat_twins, fault, reason, part)
 def test_a_changed_template_that_cannot_be_tested_is_no_pass(chat_twins, tmp_path):
     old, new = chat_twins
     evaluate(str(old), DUAL[1]).save(stored := tmp_path / "stored")
-    assert kprobe("check", stored, new, *DUAL).code == PASS
+    assert kprobe("check", old, new, *DUAL).code == PASS
+    assert "Name the baseline's model" in kprobe("check", stored, new, *DUAL).out
     damage_chat(new, f"Hi. {TEMPLATE}")
     for baseline in (old, stored):
         found = kprobe("check", baseline, new, *DUAL)
@@ -135,7 +136,7 @@ def test_a_changed_template_that_cannot_be_tested_is_no_pass(chat_twins, tmp_pat
     [
         (lambda _: Reply(KNOWN), "pass", "answered 6 of 6"),
         (lambda _: Reply("assistant assistant"), "fail", "answered 0 of 6"),
-        (lambda _: Reply(KNOWN * 9, cut_off=True), "fail", "ended its reply to 0 of 6"),
+        (lambda _: Reply(KNOWN * 9, cut_off=True), "fail", "ended 0 of its replies"),
         (lambda _: Reply(f"<think>{KNOWN}", cut_off=True), "fail", "answered 0 of 6"),
         (
             lambda most: Reply(f"<think></think>{KNOWN}") if most > 999 else Reply("<think>", True),
@@ -152,6 +153,31 @@ def test_a_chat_model_must_still_answer_and_stop(reply, verdict, reason):
     found = judge_chat({}, {}, ChatSample(answered=5, stopped=6), after)
     assert found.verdict == verdict
     assert reason in found.reason
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "verdict"),
+    [
+        (ChatSample(6, 6), ChatSample(6, 5), "pass"),
+        (ChatSample(6, 6), ChatSample(6, 4), "inconclusive"),
+        (ChatSample(is_unavailable=True), ChatSample(6, 6), "inconclusive"),
+        (ChatSample(6, 6), ChatSample(is_unavailable=True), "inconclusive"),
+        (None, ChatSample(6, 0), "inconclusive"),
+        (None, ChatSample(6, 6), None),
+        (ChatSample(0, 0), ChatSample(0, 0), None),
+    ],
+)
+def test_a_chat_that_is_in_doubt_is_no_pass(before, after, verdict):
+    assert judge_chat({}, {}, before, after).verdict == verdict
+
+
+def test_a_required_gain_is_not_dropped_with_its_task(twins, tmp_path):
+    (policy := tmp_path / "policy.toml").write_text(
+        "format_version = 1\n[tasks.kprobe_bear.acc]\nmin_gain = 0.3"
+    )
+    refused = kprobe("check", *twins, *DUAL, "--policy", policy)
+    assert refused.code == CANNOT_COMPARE
+    assert "kprobe_bear" in refused.err
 
 
 @pytest.mark.reference

@@ -62,9 +62,9 @@ def unanswered(outcomes, places, **causes):
 @pytest.mark.parametrize(
     ("before", "after", "code", "said"),
     [
-        (2, 18, PASS, "Learned: T. Its acc went from 10.0% to 90.0%. A gain of 30 points"),
-        (0, 18, PASS, "The candidate learned what was required."),
-        (2, 2, FAIL, "Not learned: T. Its acc went from 10.0% to 10.0%."),
+        (2, 18, PASS, 'Learned: "T". Its acc went from 10.0% to 90.0%. A gain of 30 points'),
+        (0, 18, PASS, "learned what was required. Nothing tested what it lost"),
+        (2, 2, FAIL, 'Not learned: "T". Its acc went from 10.0% to 10.0%.'),
         (2, 10, INCONCLUSIVE, "It takes about"),
         (18, 2, FAIL, "The candidate did not learn enough."),
     ],
@@ -79,7 +79,10 @@ def test_a_gain_passes_only_if_its_whole_interval_is_above_min_gain(
     for policy in ("min_gain = 0.3", "[tasks.t.acc]\nmin_gain = 0.3"):
         assert compare(*sides, policy=policy).code == code
     in_python = compare_in_python(tmp_path / "old", tmp_path / "new", min_gain=0.3)
-    assert found.out.startswith(in_python.verdict.upper())
+    assert found.out.startswith(in_python.summary[0])
+    assert (
+        in_python.summary == compare(*sides, "--min-gain", 0.3, "--format", "json").json["summary"]
+    )
 
 
 def test_where_lower_is_better_a_gain_is_a_fall(compare):
@@ -118,14 +121,16 @@ def test_a_fine_tune_is_told_what_it_learned_and_what_it_lost(compare):
     kept = compare(before, {"mine": facts(19, 20), "general": general}, *flags, own=["mine"])
     assert kept.code == PASS
     assert opening(kept).startswith("PASS: ready to ship. The candidate learned what was required")
-    assert "Kept: General. Its acc went from 50.0% to 50.0%." in opening(kept)
+    assert 'Kept: "General". Its acc went from 50.0% to 50.0%.' in opening(kept)
 
     after = {"mine": facts(19, 20), "general": lost}
     for output_format in ("table", "markdown"):
         said = opening(compare(before, after, *flags, "--format", output_format, own=["mine"]))
         assert "FAIL: do not ship. The candidate learned what was required, but it lost" in said
-        assert "Lost: General. Its acc went from 50.0% to 30.0%. It may be 3 points worse" in said
-        assert f'most was lost in "{relation_name("P176")}", from 50.0% to 10.0%.' in said
+        assert (
+            'Lost: "General". Its acc went from 50.0% to 30.0%. The tolerance is 3 points' in said
+        )
+        assert f'"{relation_name("P176")}" (from 50.0% to 10.0% of 200 asked)' in said
         assert 'the baseline chose "Gold' in said
         assert not any(jargon in said for jargon in ("P176", "Holm", "logp"))
 
@@ -207,6 +212,16 @@ def test_missing_replies_count_against_the_tolerance(compare):
     assert compare(before, after, "--tolerance", 0.05).code == PASS
     hidden = unanswered(before, range(100, 130))
     assert compare(hidden, after, "--tolerance", 0.05).code == INCONCLUSIVE
+
+
+@pytest.mark.parametrize("rule", ["min_gain = 0.41", "floor = 0.55"])
+def test_missing_replies_count_against_a_gain_and_a_floor(compare, rule):
+    """On the answered items, the gain is 0.7 and so is the value. But 15% are missing."""
+    after = unanswered(facts(1190, 2000), range(1700, 2000))
+    policy = f"[tasks.t.acc]\ntolerance = 0.2\n{rule}"
+    assert compare(facts(0, 2000), after, policy=policy).code == PASS
+    stricter = policy.replace("0.41", "0.45").replace("0.55", "0.62")
+    assert compare(facts(0, 2000), after, policy=stricter).code == INCONCLUSIVE
 
 
 def test_a_candidate_that_is_cut_off_while_thinking_has_not_lost_knowledge(compare):

@@ -80,6 +80,8 @@ class Comparison:
     """The verdict on a candidate, with its evidence. The fields are those of the JSON output."""
 
     verdict: Verdict
+    summary: list[str] = field(default_factory=list, kw_only=True)
+    """The verdict and its reasons in plain words, a line each."""
     baseline: Side
     candidate: Side
     notes: list[str]
@@ -89,6 +91,11 @@ class Comparison:
     """Set by `check`, if the baseline is a chat model."""
     pair: list[str] | None = None
     """The two tasks, if tasks were compared and not models."""
+
+    @property
+    def gated_findings(self) -> list[tuple[TaskComparison, Finding]]:
+        """The findings that count for the verdict, each with its task."""
+        return [(task, f) for task in self.tasks for f in task.findings if f.verdict]
 
 
 def compare_runs(
@@ -162,8 +169,7 @@ def conclude(
         evidence[pair.task] = own = list(weigh_task(pair))
         caveats[pair.task] = list(task_caveats(pair.before, pair.after, own))
         metric = headline([found.metric for found in own]) or own[0].metric
-        title = about_task(pair.task, pair.after.record, pair.after.outcomes[0]).title
-        explained[pair.task] = title, pair.stage, *explain_task(metric, pair, examples)
+        explained[pair.task] = _title(pair), pair.stage, *explain_task(metric, pair, examples)
     findings = judge(evidence)
     tasks = [
         TaskComparison(
@@ -180,6 +186,14 @@ def conclude(
     ]
     verdict = overall(chain(*findings.values()))
     return Comparison(verdict, baseline, candidate, [*merge_caveats(caveats), *notes], tasks)
+
+
+def _title(pair: TaskPair) -> str:
+    """Return a task's plain name. Only that of a shipped task names the user's files."""
+    record = pair.after.record
+    if not pair.task.startswith("kprobe"):
+        record = record.model_copy(update={"own_files": {}})
+    return about_task(pair.task, record, pair.after.outcomes[0]).title
 
 
 def same_model_notes(baseline: Run, candidate: Run) -> list[str]:

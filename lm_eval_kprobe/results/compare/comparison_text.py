@@ -14,13 +14,8 @@ from lm_eval_kprobe.results.compare.explanation import (
     RelationChange,
 )
 from lm_eval_kprobe.results.compare.gate import Finding
-from lm_eval_kprobe.results.compare.summary import (
-    gated_findings,
-    models_line,
-    reasons,
-    shortened,
-    verdict_line,
-)
+from lm_eval_kprobe.results.compare.reasons import reasons, shortened
+from lm_eval_kprobe.results.compare.summary import models_line, verdict_line
 from lm_eval_kprobe.results.names import relation_name
 from lm_eval_kprobe.results.text import Block, Grid, markdown, markdown_text, number, printable
 
@@ -30,7 +25,7 @@ _FINDING_HEADERS = ("metric", "baseline", "candidate", "difference", "95% interv
 
 def tally(comparison: Comparison) -> str:
     """Return the verdict, with the number of gated metrics that failed and passed."""
-    counts = Counter(finding.verdict for _, finding in gated_findings(comparison))
+    counts = Counter(finding.verdict for _, finding in comparison.gated_findings)
     return (
         f"{comparison.verdict.upper()}. Gated metrics: {counts['fail']} failed, "
         f"{counts['inconclusive']} inconclusive, {counts['pass']} passed."
@@ -39,7 +34,7 @@ def tally(comparison: Comparison) -> str:
 
 def statistics(comparison: Comparison) -> Iterator[Block]:
     """Yield the gated metrics, why any of them did not pass, and the notes."""
-    if gated := gated_findings(comparison):
+    if gated := comparison.gated_findings:
         rows = [(task.task, *_finding_cells(f), _margin(f), f.verdict or "") for task, f in gated]
         yield Grid(("task", *_FINDING_HEADERS, "margin", "verdict"), rows)
         yield (

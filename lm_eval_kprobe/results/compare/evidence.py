@@ -80,7 +80,7 @@ class Evidence:
     """The candidate's value on all its items, paired or not. Floors and ceilings hold for it."""
     stage: Stage
     candidate_interval: tuple[float, float] | None = None
-    """Where that value may yet end up, if there are more items to come."""
+    """Where that value may yet end up, if there are items to come or replies are missing."""
     relation: str | None = None
     obstacle: str | None = None
     """Why this metric cannot pass, whatever its values."""
@@ -115,13 +115,18 @@ class Evidence:
     def largest_drop(self) -> float:
         """The worst end of the interval, as a drop, if all items without a reply were lost."""
         low, high = self.difference.low, self.difference.high
-        return (-low if self.metric.higher_is_better else high) + self.missing
+        return _with_missing(-low if self.metric.higher_is_better else high, self.missing, 1)
 
     @property
     def largest_gain(self) -> float:
         """The best end of the interval, as a gain, if all items without a reply were gained."""
         low, high = self.difference.low, self.difference.high
-        return (high if self.metric.higher_is_better else -low) + self.missing
+        return _with_missing(high if self.metric.higher_is_better else -low, self.missing, 1)
+
+
+def _with_missing(value: float, missing: float, assumed: float) -> float:
+    """Extend a mean over the answered items to all items, with `assumed` for the missing share."""
+    return (1 - missing) * value + missing * assumed
 
 
 def lacks_reply(before: Outcome, after: Outcome) -> bool:
@@ -189,8 +194,11 @@ def _weigh_answered(metric: Metric, rule: Rule, pair: TaskPair, relation: str | 
     evidence = weigh(metric, rule, before, after, pair.stage)
     if not (missing := len(asked) - len(answered)):
         return evidence
-    evidence = replace(evidence, missing=missing / len(asked))
-    if evidence.missing < (_FEW_MISSING if rule.tolerance is None else rule.tolerance):
+    share, value = missing / len(asked), evidence.candidate_value
+    lowest, highest = evidence.candidate_interval or (value, value)
+    interval = _with_missing(lowest, share, 0), _with_missing(highest, share, 1)
+    evidence = replace(evidence, missing=share, candidate_interval=interval)
+    if share < (_FEW_MISSING if rule.tolerance is None else rule.tolerance):
         return evidence
     return replace(evidence, obstacle=f"{missing:,} of {len(asked):,} items lack a reply")
 

@@ -51,6 +51,14 @@ class Finding:
     items_needed: int | None
     """About how many items in all would settle an inconclusive verdict, if any number would."""
 
+    @property
+    def misses_limit(self) -> bool:
+        """Whether the candidate is below the metric's floor or above its ceiling."""
+        floor, ceiling = self.rule.floor, self.rule.ceiling
+        return (floor is not None and self.candidate < floor - ROUNDING) or (
+            ceiling is not None and self.candidate > ceiling + ROUNDING
+        )
+
 
 @dataclass(frozen=True)
 class _Ruling:

@@ -71,11 +71,16 @@ class Policy(BaseModel):
     """By task name or glob, then by metric. A name overrides a glob, a longer glob a shorter."""
 
     def for_tasks(self, chosen: Collection[str], known: Collection[str]) -> "Policy":
-        """Drop the tables of known tasks that are not chosen. A misspelt name stays."""
+        """Drop the tables of known tasks that are not chosen.
+
+        A misspelt name stays, and so does a required gain, so that `rules` refuses them.
+        """
         kept = {
             pattern: table
             for pattern, table in self.tasks.items()
-            if matching([pattern], chosen) or not matching([pattern], known)
+            if matching([pattern], chosen)
+            or not matching([pattern], known)
+            or any(rule.min_gain is not None for rule in _all_rules(table))
         }
         return self.model_copy(update={"tasks": kept})
 
@@ -128,12 +133,16 @@ def _specific_last(patterns: Iterable[str]) -> list[str]:
     return sorted(patterns, key=lambda pattern: (not set(pattern) & set("*?["), len(pattern)))
 
 
+def _all_rules(table: Mapping[str, MetricRule]) -> list[Rule]:
+    """Return a table's rules, on whole metrics and on relations."""
+    return [rule for entry in table.values() for rule in (entry, *entry.relations.values())]
+
+
 def _rules_of_table(
     pattern: str, table: Mapping[str, MetricRule], tasks: Mapping[str, Gateable]
 ) -> Iterator[tuple[tuple[str, Target], Rule]]:
     """Yield each rule in one pattern's table, with the task and target that it applies to."""
-    rules = [rule for entry in table.values() for rule in (entry, *entry.relations.values())]
-    if not table or not all(rule.model_dump(exclude_defaults=True) for rule in rules):
+    if not table or not all(rule.model_dump(exclude_defaults=True) for rule in _all_rules(table)):
         raise KprobeError(
             f"The policy has an empty table for {pattern}. "
             "Set a tolerance, a min_gain, a floor or a ceiling under [tasks.TASK.METRIC]."

@@ -1,34 +1,26 @@
-"""Says in plain words whether a candidate may ship, and why: the first lines of a comparison."""
+"""Says in one line whether a candidate may ship, and why."""
 
-import math
-from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from lm_eval_kprobe.results.compare.comparison import Comparison, TaskComparison
-from lm_eval_kprobe.results.compare.evidence import LOGP
-from lm_eval_kprobe.results.compare.explanation import GradedAnswer, ItemChange, RelationChange
-from lm_eval_kprobe.results.compare.gate import ROUNDING, Finding
-from lm_eval_kprobe.results.compare.makeup import describe_changes
-from lm_eval_kprobe.results.names import relation_name
-from lm_eval_kprobe.stats.significance import ALPHA
+from lm_eval_kprobe.results.compare.comparison import Comparison
+from lm_eval_kprobe.results.compare.gate import Finding
+from lm_eval_kprobe.results.compare.reasons import reasons
 
-_Found = tuple[TaskComparison, Finding]
+_ADVICE = {"pass": "ready to ship", "fail": "do not ship", "inconclusive": "do not ship yet"}
 
-# With the verdict, the models' names and the blank lines between them, these make 15 lines.
-_MOST_REASONS = 11
-_MOST_OF_A_KIND = 3
-_MOST_KEPT_LINES = 6
-_LONGEST_TEXT = 120
+
+def summarised(comparison: Comparison) -> Comparison:
+    """Return the comparison with its `summary` filled in."""
+    return replace(comparison, summary=[verdict_line(comparison), *reasons(comparison)])
 
 
 def verdict_line(comparison: Comparison) -> str:
     """Return the verdict, what to do about it, and its main reason."""
-    advice = {
-        "pass": "ready to ship",
-        "fail": "do not ship",
-        "inconclusive": "do not ship yet",
-    }[comparison.verdict]
-    opening = comparison.verdict.upper() + ("" if comparison.pair else f": {advice}")
-    return f"{opening}. {_main_reason(comparison)}"
+    verdict, reason = comparison.verdict, _main_reason(comparison)
+    if verdict == "pass" and not _findings_on_keeping(comparison):
+        return f"PASS. {reason} Nothing tested what it lost: add kprobe-core to --tasks."
+    advice = "" if comparison.pair else f": {_ADVICE[verdict]}"
+    return f"{verdict.upper()}{advice}. {reason}"
 
 
 def models_line(comparison: Comparison) -> str:
@@ -36,46 +28,21 @@ def models_line(comparison: Comparison) -> str:
     return f"Candidate: {comparison.candidate.model}. Baseline: {comparison.baseline.model}."
 
 
-def reasons(comparison: Comparison) -> list[str]:
-    """Return what was learned, lost and kept, a line each, with the most important first."""
-    gated = gated_findings(comparison)
-    gains = [(task, f) for task, f in gated if f.rule.min_gain is not None]
-    others = [(task, f) for task, f in gated if f.rule.min_gain is None]
-    lost, undecided, kept = (
-        [(task, f) for task, f in others if f.verdict == verdict]
-        for verdict in ("fail", "inconclusive", "pass")
-    )
-    chat = comparison.chat
-    lines = [
-        *([f"Chat: {chat.reason}"] if chat and chat.verdict != "pass" else []),
-        *_missing_replies(comparison.tasks),
-        *_first_few([_describe_gain(*found) for found in gains]),
-        *_describe_losses(lost, undecided),
-        *_describe_undecided(undecided, briefly=comparison.verdict == "fail"),
-        *_describe_kept(kept, briefly=comparison.verdict != "pass"),
-        *([f"Chat: {chat.reason}"] if chat and chat.verdict == "pass" else []),
+def _findings_on_keeping(comparison: Comparison) -> list[Finding]:
+    """Return the gated findings of the tasks that the candidate was not meant to learn."""
+    return [
+        finding
+        for task, finding in comparison.gated_findings
+        if all(other.rule.min_gain is None for other in task.findings)
     ]
-    closing = list(_describe_sides(comparison))
-    return lines[: _MOST_REASONS - len(closing)] + closing
-
-
-def gated_findings(comparison: Comparison) -> list[_Found]:
-    """Return the findings that count for the verdict, each with its task."""
-    return [(task, f) for task in comparison.tasks for f in task.findings if f.verdict]
-
-
-def shortened(text: str) -> str:
-    """Cut the middle out of a long text. Its end is what tells two sentences apart."""
-    half = _LONGEST_TEXT // 2
-    return text if len(text) <= _LONGEST_TEXT else f"{text[:half]}...{text[-half:]}"
 
 
 def _main_reason(comparison: Comparison) -> str:
     """Say in one sentence what the candidate learned and lost, or why nothing is decided."""
-    gated = [finding for _, finding in gated_findings(comparison)]
+    gated = [finding for _, finding in comparison.gated_findings]
     gains = {f.verdict for f in gated if f.rule.min_gain is not None}
-    others = [f for f in gated if f.rule.min_gain is None]
-    failed = [f for f in others if f.verdict == "fail"]
+    failed = [f for f in gated if f.rule.min_gain is None and f.verdict == "fail"]
+    drops = [finding for finding in failed if not finding.misses_limit]
     if comparison.chat and comparison.chat.verdict == "fail":
         return "The candidate no longer works as a chat model."
     if not gated:
@@ -85,15 +52,17 @@ def _main_reason(comparison: Comparison) -> str:
         clauses.append("did not learn enough")
     elif gains == {"pass"}:
         clauses.append("learned what was required")
-    if any(not _misses_limit(finding) for finding in failed):
+    if any(finding.higher_is_better for finding in drops):
         clauses.append("lost knowledge that the baseline has")
+    elif drops:
+        clauses.append(f'has a higher "{drops[0].label}" score than the baseline, which is worse')
     elif failed:
         clauses.append("misses a limit of the policy")
     elif comparison.verdict == "inconclusive":
         if any(task.causes.missing_replies for task in comparison.tasks):
             return "Replies are missing, and the others are not enough for a pass."
         clauses.append("has not failed, but the evidence is too thin for a pass")
-    elif comparison.verdict == "pass" and others:
+    elif comparison.verdict == "pass" and (others := _findings_on_keeping(comparison)):
         is_bounded = all(f.rule.model_dump(exclude_none=True) for f in others)
         clauses.append(
             "kept what the baseline knows, within the tolerances"
@@ -102,203 +71,3 @@ def _main_reason(comparison: Comparison) -> str:
         )
     conjunction = ", but it " if gains == {"pass"} and failed else " and "
     return f"The candidate {conjunction.join(clauses)}."
-
-
-def _missing_replies(tasks: Sequence[TaskComparison]) -> Iterator[str]:
-    """Yield a line for each side that lacks replies, with the cause."""
-    for side in ("baseline", "candidate"):
-        own = [m for task in tasks for m in task.causes.missing_replies if m.side == side]
-        if not own:
-            continue
-        cause = (
-            "They were empty, cut off, filtered or errors. Repeat the check once the model replies."
-        )
-        if thinking := sum(missing.cut_off_thinking for missing in own):
-            cause = f"It was cut off while thinking in {thinking:,}: raise the option max_tokens."
-        replies = sum(missing.replies for missing in own)
-        yield f"No reply: {replies:,} of the {side}'s replies are missing. {cause}"
-
-
-def _describe_gain(task: TaskComparison, finding: Finding) -> str:
-    """Say whether a metric with a `min_gain` made that gain."""
-    assert finding.rule.min_gain is not None
-    required = f"A gain of {_format_difference(finding, finding.rule.min_gain)} is required"
-    if finding.verdict == "inconclusive":
-        return (
-            f"Undecided: {_describe_change(task, finding)}. {required}. {_why_undecided(finding)}"
-        )
-    if finding.verdict == "pass":
-        return f"Learned: {_describe_change(task, finding)}. {required}."
-    limit = _describe_limit(finding) if _misses_limit(finding) else f" {required}."
-    return f"Not learned: {_describe_change(task, finding)}.{limit}"
-
-
-def _describe_losses(failed: Sequence[_Found], undecided: Sequence[_Found]) -> Iterator[str]:
-    """Yield the metrics that failed, and then where the worst task lost, with an example."""
-    # A policy may fail `logp` for a floor, which the line on probabilities would not explain.
-    unlikely = [(task, f) for task, f in failed if f.metric == LOGP and not _misses_limit(f)]
-    scores = [(task, f) for task, f in failed if f.metric != LOGP or _misses_limit(f)]
-    # A task stops at its first failure, which may leave a clear drop in its headline undecided.
-    scores += [(t, f) for t, f in undecided if _has_failed(t) and f.headline and _is_clear_drop(f)]
-    scores.sort(key=lambda found: -abs(found[1].difference / (found[1].baseline or 1)))
-    lines = [f"Lost: {_describe_change(task, f)}.{_describe_limit(f)}" for task, f in scores]
-    yield from _first_few(lines)
-    if unlikely:
-        ratio = math.exp(-min(finding.difference for _, finding in unlikely))
-        yield (
-            f"Lost: the right answers became less likely in {_list_titles(unlikely)}. At worst, "
-            f"they are {ratio:,.{0 if ratio >= 10 else 1}f} times less likely per token."
-        )
-    if tasks := [task for task, _ in (*scores, *unlikely) if task.changes.lost]:
-        yield from _locate_loss(next((t for t in tasks if t.changes.relations), tasks[0]))
-
-
-def _has_failed(task: TaskComparison) -> bool:
-    return any(finding.verdict == "fail" for finding in task.findings)
-
-
-def _is_clear_drop(finding: Finding) -> bool:
-    return finding.p <= ALPHA and (finding.difference < 0) == finding.higher_is_better
-
-
-def _locate_loss(task: TaskComparison) -> Iterator[str]:
-    """Yield the relations in which a task lost most, and one lost item."""
-    metric = next(finding for finding in task.metrics if finding.metric == task.changes.metric)
-    sign = 1 if metric.higher_is_better else -1
-    worse = [change for change in task.changes.relations if sign * change.difference < 0]
-    # By the number of items lost, since the largest differences are those of the least relations.
-    worse.sort(key=lambda change: sign * change.difference * change.paired)
-    if worse:
-        line = f"In {task.title}, most was lost in {_list_relations(metric, worse)}."
-        if (top := next(iter(task.causes.takeovers), None)) and top.answer is not None:
-            line += (
-                f' It now answers "{shortened(top.answer)}" to {top.candidate:,} of {top.items:,} '
-                f'questions on "{relation_name(top.relation)}".'
-            )
-        yield line
-    if examples := task.changes.lost_examples:
-        # Under several wordings, an item can lose credit while its first answer stays the same.
-        telling = (e for e in examples if e.baseline.prediction != e.candidate.prediction)
-        yield _describe_example(next(telling, examples[0]))
-
-
-def _describe_example(item: ItemChange) -> str:
-    def said(answer: GradedAnswer) -> str:
-        return "nothing" if answer.prediction is None else f'"{shortened(answer.prediction)}"'
-
-    return (
-        f'For example, asked "{shortened(item.question)}", the baseline chose '
-        f"{said(item.baseline)} and the candidate {said(item.candidate)}."
-    )
-
-
-def _describe_undecided(undecided: Sequence[_Found], *, briefly: bool) -> Iterator[str]:
-    """Yield a line for each inconclusive metric or, `briefly`, one for them all."""
-    if briefly:
-        if unfailed := [(task, finding) for task, finding in undecided if not _has_failed(task)]:
-            yield f"Undecided: {_list_titles(unfailed)}."
-    else:
-        yield from _first_few(
-            [f"Undecided: {_describe_change(t, f)}. {_why_undecided(f)}" for t, f in undecided]
-        )
-
-
-def _why_undecided(finding: Finding) -> str:
-    """Say how many items an inconclusive metric needs, or why no number would do."""
-    if finding.items_needed is None:
-        return f"It cannot pass: {finding.reason}."
-    return f"It takes about {finding.items_needed:,} items to tell; there are {finding.paired:,}."
-
-
-def _describe_kept(passed: Sequence[_Found], *, briefly: bool) -> Iterator[str]:
-    """Yield the tasks that passed whole, and any of their relations that collapsed even so."""
-    whole = [
-        (task, finding)
-        for task, finding in passed
-        if finding.metric == task.changes.metric and finding.relation is None
-        if all(f.verdict in ("pass", None) for f in task.findings)
-    ]
-    for task, finding in whole:
-        if collapsed := task.causes.collapsed:
-            yield f"Warning: {task.title} collapsed in {_list_relations(finding, collapsed)}."
-    better = [(t, f) for t, f in whole if f.p <= ALPHA and not _is_clear_drop(f)]
-    for opening, own in (("Gained", better), ("Kept", [w for w in whole if w not in better])):
-        if not briefly and len(whole) <= _MOST_KEPT_LINES:
-            yield from (f"{opening}: {_describe_change(*found)}." for found in own)
-        elif own:
-            yield f"{opening}: {_list_titles(own)}."
-
-
-def _describe_sides(comparison: Comparison) -> Iterator[str]:
-    """Yield what the models differ in, or else a warning if they answer alike."""
-    if comparison.differences:
-        yield f"The two models differ in: {describe_changes(comparison.differences)}."
-    elif comparison.tasks and not any(task.causes.answers_changed for task in comparison.tasks):
-        yield "No answer changed. Make sure that the candidate is the model that you meant."
-
-
-def _misses_limit(finding: Finding) -> bool:
-    """Tell whether the candidate is below the metric's floor or above its ceiling."""
-    floor, ceiling = finding.rule.floor, finding.rule.ceiling
-    return (floor is not None and finding.candidate < floor - ROUNDING) or (
-        ceiling is not None and finding.candidate > ceiling + ROUNDING
-    )
-
-
-def _describe_limit(finding: Finding) -> str:
-    """State the rule that a metric broke, behind a space. It is empty if none was."""
-    rule = finding.rule
-    if finding.verdict != "fail":
-        return ""
-    if _misses_limit(finding):
-        bound, limit = ("least", rule.floor) if finding.higher_is_better else ("most", rule.ceiling)
-        assert limit is not None
-        return f" It must be at {bound} {_format_value(finding, limit)}."
-    if rule.tolerance:
-        return f" It may be {_format_difference(finding, rule.tolerance)} worse at most."
-    return " That is more than luck explains."
-
-
-def _describe_change(task: TaskComparison, finding: Finding) -> str:
-    """Describe a finding as "TASK. Its METRIC went from A to B"."""
-    where = task.title
-    if finding.relation is not None:
-        where += f', for "{relation_name(finding.relation)}"'
-    if math.isnan(finding.difference):
-        return f"{where}. Its {finding.label} was not measured"
-    return f"{where}. Its {finding.label} went {_format_move(finding, finding)}"
-
-
-def _list_relations(metric: Finding, changes: Sequence[RelationChange]) -> str:
-    """List the first few relations by name, each with its two scores."""
-    named = [f'"{relation_name(c.relation)}", {_format_move(metric, c)}' for c in changes]
-    return "; ".join(named[:_MOST_OF_A_KIND])
-
-
-def _format_move(metric: Finding, change: Finding | RelationChange) -> str:
-    before, after = (_format_value(metric, value) for value in (change.baseline, change.candidate))
-    return f"from {before} to {after}"
-
-
-def _format_value(metric: Finding, value: float) -> str:
-    """Format a value of the metric, as a percentage if it is a fraction."""
-    return f"{value:.1%}" if metric.is_fraction else f"{value:.3f}"
-
-
-def _format_difference(metric: Finding, difference: float) -> str:
-    """Format a difference in the metric, in points if it is a fraction."""
-    return f"{100 * difference:g} points" if metric.is_fraction else f"{difference:g}"
-
-
-def _list_titles(found: Sequence[_Found]) -> str:
-    """Name the tasks of some findings, or just count them if they are many."""
-    titles = list({task.task: task.title for task, _ in found}.values())
-    return f"{len(titles)} tasks" if titles[_MOST_OF_A_KIND:] else "; ".join(titles)
-
-
-def _first_few(lines: Sequence[str]) -> list[str]:
-    """Return the first lines of one kind. The last of them says how many more there are."""
-    shown = list(lines[:_MOST_OF_A_KIND])
-    if more := len(lines) - len(shown):
-        shown[-1] += f" The statistics list {more} more."
-    return shown

@@ -17,7 +17,8 @@ _ANSWERS = {
     "Which planet is the largest in the solar system?": "jupiter",
 }
 # The second limit is for a model that is still thinking at the first.
-_REPLY_TOKENS = (96, 4096)
+_REPLY_TOKENS = (256, 4096)
+_HALF = len(_ANSWERS) / 2
 _CHAT_PARTS = ("chat template", "end tokens")
 
 
@@ -31,6 +32,16 @@ class ChatSample:
     """Why it could not be asked at all."""
     is_unavailable: bool = False
     """Whether it is an API that left half of the questions without a reply."""
+
+    @property
+    def can_chat(self) -> bool:
+        """Whether it answered at least half of the questions, and stopped as often."""
+        return min(self.answered, self.stopped) >= _HALF
+
+    def describe(self) -> str:
+        """Say how often it answered and stopped, as the rest of a sentence."""
+        answered = f"answered {self.answered} of {len(_ANSWERS)} plain questions"
+        return f"{answered}, and ended {self.stopped} of its replies"
 
 
 def sample_chat(generator: Generator | None) -> ChatSample:
@@ -49,7 +60,7 @@ def sample_chat(generator: Generator | None) -> ChatSample:
         if not any(reply.cut_off_thinking for reply in replies):
             break
     # An API that fails says nothing about the model behind it.
-    if generator.only_chats and 2 * sum(reply.is_missing for reply in replies) >= len(replies):
+    if generator.only_chats and sum(reply.is_missing for reply in replies) >= _HALF:
         return ChatSample(is_unavailable=True)
     answers = zip(_ANSWERS.values(), replies, strict=True)
     return ChatSample(
@@ -62,35 +73,36 @@ def judge_chat(
     baseline: Makeup, candidate: Makeup, before: ChatSample | None, after: ChatSample
 ) -> ChatCheck:
     """Judge the candidate of a chat model. A stored baseline cannot be asked, and has no sample."""
-    asked = len(_ANSWERS)
     if after.fault:
         return ChatCheck("fail", f"the candidate cannot be asked, since {after.fault}.")
-    if after.is_unavailable and before and not before.is_unavailable:
-        return ChatCheck(
-            "inconclusive", "the candidate's API left plain questions without a reply."
-        )
+    for role, sample in (("baseline", before), ("candidate", after)):
+        if sample and sample.is_unavailable:
+            return ChatCheck("inconclusive", f"the {role}'s API left plain questions unanswered.")
     if ending := _lost_ending(baseline, candidate):
         reason = f"its chat template ends a reply with {ending}, which is not its end token"
         return ChatCheck("fail", f"the candidate would not stop, since {reason}.")
-    if before:
-        counts = {
-            "answered": (before.answered, after.answered),
-            "ended its reply to": (before.stopped, after.stopped),
-        }
-        # A baseline that manages less than half shows nothing about the candidate.
-        telling = {verb: pair for verb, pair in counts.items() if 2 * pair[0] >= asked}
-        for verb, (old, new) in telling.items():
-            if 2 * new < old:
-                reason = f"the candidate {verb} {new} of {asked} plain questions"
-                return ChatCheck("fail", f"{reason}, and the baseline {old}.")
-        if telling == counts:
-            reason = f"the candidate answered {after.answered} of {asked} plain questions"
-            return ChatCheck("pass", f"{reason}, and ended its reply to {after.stopped}.")
+    if before and (decline := _find_decline(before, after)):
+        return decline
+    did = f"the candidate {after.describe()}"
+    if before and before.can_chat:
+        return ChatCheck("pass", f"{did}.")
     why = "does not answer plain questions and stop" if before else "is a stored run"
     if any(change.part in _CHAT_PARTS for change in makeup_changes(baseline, candidate)):
         reason = f"the chat template or the end tokens changed, and the baseline {why}"
         return ChatCheck("inconclusive", f"{reason}, so the change cannot be tested.")
-    return ChatCheck(None, f"not tested, since the baseline {why}.")
+    if not before and not after.can_chat:
+        return ChatCheck("inconclusive", f"{did}. Name the baseline's model, to ask that too.")
+    return ChatCheck(None, f"{did}. That was not compared, since the baseline {why}.")
+
+
+def _find_decline(before: ChatSample, after: ChatSample) -> ChatCheck | None:
+    """Return the verdict if the candidate answers or stops clearly less often than the baseline."""
+    reason = f"the candidate {after.describe()}. The baseline {before.describe()}."
+    for old, new in ((before.answered, after.answered), (before.stopped, after.stopped)):
+        if old >= _HALF and 2 * new < old:
+            return ChatCheck("fail", reason)
+    is_doubtful = before.stopped >= _HALF and after.stopped <= before.stopped - 2
+    return ChatCheck("inconclusive", reason) if is_doubtful else None
 
 
 def _fitted(generator: Generator, decoding: Decoding) -> Decoding:

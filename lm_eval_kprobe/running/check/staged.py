@@ -156,7 +156,9 @@ class StagedCheck:
             baseline.unload()
             is_chat_model = bool(before and not before.fault)
         else:
-            is_chat_model = test_chat and bool(baseline.makeup.get("chat template", {}).get("text"))
+            # An old run does not record its template, so the candidate's must stand for it.
+            known = baseline.makeup.get("chat template", candidate.makeup.get("chat template", {}))
+            is_chat_model = test_chat and bool(known.get("text"))
         if is_chat_model:
             after = sample_chat(candidate.runner().generator())
             chat = judge_chat(baseline.makeup, candidate.makeup, before, after)
@@ -180,7 +182,7 @@ class StagedCheck:
         notes += [note for task in self._tasks.values() for note in task.notes]
         pairs = (self._pair(name, stage) for name, stage in stages.items())
         comparison = conclude(sides[0], sides[1], pairs, examples, notes)
-        if not any(finding.verdict for task in comparison.tasks for finding in task.findings):
+        if not comparison.gated_findings:
             raise KprobeError(
                 "No metric of these tasks is gated, so there is no verdict. Add a task with a "
                 "headline metric, or a --policy."
