@@ -130,7 +130,7 @@ def test_a_fine_tune_is_told_what_it_learned_and_what_it_lost(compare):
         assert (
             'Lost: "General". Its acc went from 50.0% to 30.0%. The tolerance is 3 points' in said
         )
-        assert f'"{relation_name("P176")}" (from 50.0% to 10.0% of 200 asked)' in said
+        assert f'"{relation_name("P176")}" (200 items, from 50.0% to 10.0%)' in said
         assert 'the baseline chose "Gold' in said
         assert not any(jargon in said for jargon in ("P176", "Holm", "logp"))
 

@@ -165,7 +165,9 @@ def test_the_summary_names_a_relation_that_collapsed_within_the_tolerance(run):
     files = run("old", relations(collapse=False)), run("new", relations(collapse=True))
     found = kprobe("compare", *files, "--tolerance", 0.03)
     assert found.code == PASS
-    assert '"T" collapsed in "P7" (from 60.0% to 0.0% of 50' in found.out.split("Statistics")[0]
+    assert (
+        '"T" collapsed in "P7" (50 items, from 60.0% to 0.0%)' in found.out.split("Statistics")[0]
+    )
     assert "Relations that collapsed: P7 from 0.60 to 0.00." in found.out
     assert "1.5% of the answers changed." in found.out
     assert 'took over: "English" in P7 from 20 to 50 of 50.' in found.out

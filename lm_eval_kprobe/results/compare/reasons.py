@@ -220,11 +220,12 @@ def _describe_change(task: TaskComparison, finding: Finding) -> str:
 
 def _list_relations(metric: Finding, changes: Sequence[RelationChange]) -> str:
     """List the first few relations by name, each with its scores and its number of items."""
-    named = [
-        f'"{relation_name(c.relation)}" ({_format_move(metric, c)} of {c.paired:,} asked)'
-        for c in changes
-    ]
-    return ", ".join(named[:_MOST_OF_A_KIND])
+    named = []
+    for change in changes[:_MOST_OF_A_KIND]:
+        items = "1 item" if change.paired == 1 else f"{change.paired:,} items"
+        name = relation_name(change.relation)
+        named.append(f'"{name}" ({items}, {_format_move(metric, change)})')
+    return ", ".join(named)
 
 
 def _format_move(metric: Finding, change: Finding | RelationChange) -> str:
