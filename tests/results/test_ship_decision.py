@@ -62,9 +62,9 @@ def unanswered(outcomes, places, **causes):
 @pytest.mark.parametrize(
     ("before", "after", "code", "said"),
     [
-        (2, 18, PASS, 'Learned: "T". Its acc went from 10.0% to 90.0%. A gain of 30 points'),
+        (2, 18, PASS, 'Learned: "T". Acc went from 10.0% to 90.0%. A gain of 30 points'),
         (0, 18, PASS, "learned what was required. Nothing tested what it lost"),
-        (2, 2, FAIL, 'Not learned: "T". Its acc went from 10.0% to 10.0%.'),
+        (2, 2, FAIL, 'Not learned: "T". Acc went from 10.0% to 10.0%.'),
         (2, 10, INCONCLUSIVE, "It takes about"),
         (18, 2, FAIL, "The candidate did not learn enough."),
     ],
@@ -121,15 +121,13 @@ def test_a_fine_tune_is_told_what_it_learned_and_what_it_lost(compare):
     kept = compare(before, {"mine": facts(19, 20), "general": general}, *flags, own=["mine"])
     assert kept.code == PASS
     assert opening(kept).startswith("PASS: ready to ship. The candidate learned what was required")
-    assert 'Kept: "General". Its acc went from 50.0% to 50.0%.' in opening(kept)
+    assert 'Kept: "General". Acc went from 50.0% to 50.0%.' in opening(kept)
 
     after = {"mine": facts(19, 20), "general": lost}
     for output_format in ("table", "markdown"):
         said = opening(compare(before, after, *flags, "--format", output_format, own=["mine"]))
         assert "FAIL: do not ship. The candidate learned what was required, but it lost" in said
-        assert (
-            'Lost: "General". Its acc went from 50.0% to 30.0%. The tolerance is 3 points' in said
-        )
+        assert 'Lost: "General". Acc went from 50.0% to 30.0%. The tolerance is 3 points' in said
         assert f'"{relation_name("P176")}" (200 items, from 50.0% to 10.0%)' in said
         assert 'the baseline chose "Gold' in said
         assert not any(jargon in said for jargon in ("P176", "Holm", "logp"))

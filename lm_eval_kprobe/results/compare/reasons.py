@@ -208,14 +208,15 @@ def _describe_limit(finding: Finding) -> str:
 
 
 def _describe_change(task: TaskComparison, finding: Finding) -> str:
-    """Describe a finding as "TASK. Its METRIC went from A to B"."""
+    """Describe a finding as "TASK. METRIC went from A to B"."""
     where = f'"{task.title}"'
     if finding.relation is not None:
         where += f', for "{relation_name(finding.relation)}"'
-    score = finding.label if finding.higher_is_better else f'"{finding.label}" score'
+    label = finding.label
+    score = label[:1].upper() + label[1:] if finding.higher_is_better else f'The "{label}" score'
     if math.isnan(finding.difference):
-        return f"{where}. Its {score} was not measured"
-    return f"{where}. Its {score} went {_format_move(finding, finding)}"
+        return f"{where}. {score} was not measured"
+    return f"{where}. {score} went {_format_move(finding, finding)}"
 
 
 def _list_relations(metric: Finding, changes: Sequence[RelationChange]) -> str:
