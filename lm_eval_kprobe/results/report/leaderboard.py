@@ -125,7 +125,7 @@ def _references(entries: Sequence[Entry], data: ReportData) -> list[ReferenceRow
             found = metrics[name := data.headlines[task].name]
             scores[task] = Score(name, found.value, *value_interval(found), found.items, math.nan)
         families = {family: _skill_score(mean) for family, mean in known.families.items()}
-        index = known.index and _skill_score(known.index)
+        index = _skill_score(known.index) if known.index else None
         return ReferenceRow(known.name, known.parameters, index, families, scores)
 
     def level(row: ReferenceRow) -> float:

@@ -11,7 +11,7 @@ from lm_eval_kprobe.results.report.board import BoardRow, Leaderboard
 from lm_eval_kprobe.results.report.entries import Score
 from lm_eval_kprobe.results.report.findings import placement
 from lm_eval_kprobe.results.report.leaderboard_text import how_measured, with_interval
-from lm_eval_kprobe.results.text import Grid, markdown, number
+from lm_eval_kprobe.results.text import Block, Grid, markdown, number
 
 
 def model_card(leaderboard: Leaderboard) -> str:
@@ -26,7 +26,7 @@ def model_card(leaderboard: Leaderboard) -> str:
     index = [{"name": models[0], "results": [_as_metadata(*result) for result in results]}]
     metadata = yaml.safe_dump({"model-index": index}, sort_keys=False, allow_unicode=True)
     rows = [[test, name, with_interval(s), number(s.chance)] for test, name, s in results]
-    blocks = [
+    blocks: list[Block] = [
         Grid(["test", "metric", "value (95% interval)", "guessing"], rows),
         *filter(None, (placement(board, row) for board, row in placed)),
         *(f"{task}: {w}" for _, row in placed for task, own in row.warnings.items() for w in own),
