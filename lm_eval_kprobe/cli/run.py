@@ -28,7 +28,10 @@ def run(
     ] = "kprobe-core",
     options: TaskOptions = "{}",
     model_args: ModelArgs = "",
-    output_format: Annotated[Literal["table", "json"], typer.Option("--format")] = "table",
+    output_format: Annotated[
+        Literal["table", "json"],
+        typer.Option("--format", help="A table to read, or JSON for a program."),
+    ] = "table",
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", help="A folder in which to keep the run, for a report."),
