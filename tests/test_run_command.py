@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import tiny
+import yaml
 from probing import load_task
 from results.stored_runs import kprobe
 from support import ROOT
@@ -13,12 +14,13 @@ from lm_eval_kprobe import Results, evaluate
 from lm_eval_kprobe.cli.run import _for_terminal
 from lm_eval_kprobe.data.sources import sources, warn_of_restricted_licences
 from lm_eval_kprobe.harness.adapters import runner_for
-from lm_eval_kprobe.harness.catalog import shipped_tasks
+from lm_eval_kprobe.harness.catalog import find_tasks, shipped_tasks
 from lm_eval_kprobe.probes.sentences.dual import Dual
 from lm_eval_kprobe.results import reference
 from lm_eval_kprobe.results.matching import matching
 from lm_eval_kprobe.results.store import read_run
 from lm_eval_kprobe.results.summary import summarise_run
+from lm_eval_kprobe.running.plan import LoadedTask
 from lm_eval_kprobe.stats.metrics import Estimate
 
 FACTS, DUAL = "kprobex_mini_facts", "kprobex_mini_dual"
@@ -185,3 +187,20 @@ def test_a_run_says_once_which_of_its_sources_a_company_may_not_use(published, l
     logged.clear()
     warn_of_restricted_licences({"bear", "cats", "mini", "template"})
     assert not logged.messages
+
+
+def test_the_caveat_on_published_values_gives_the_gap_that_the_board_has():
+    published = yaml.safe_load((reference.BOARD_FILE.parent / "bear_leaderboard.yaml").read_text())
+    gaps = [
+        model.tasks["kprobex_core_facts"]["acc"].value - published[name]
+        for model in reference.reference_board().models
+        if (name := model.name.rpartition("/")[2]) in published
+    ]
+    assert len(gaps) == 2
+    assert f"about {sum(gaps) / 2:.2f} for the two" in reference.PUBLISHED_CAVEAT
+
+
+def test_the_shipped_board_was_asked_what_the_core_suite_asks_today(published):
+    tasks, board = find_tasks(["kprobe-core"], {}), reference.reference_board()
+    assert board.signatures == {task.name: LoadedTask(task).plan().signature() for task in tasks}
+    assert (board.index, board.families) == (tasks[0].suite.index, tasks[0].suite.families)

@@ -14,6 +14,9 @@ from lm_eval_kprobe.stats.suite import TaskWeights, task_of_member
 _FOLDER = Path(__file__).parent / "reference_scores"
 BOARD_FILE = _FOLDER / "board.json"
 _TASK_WITH_PUBLISHED_SCORES = "kprobex_core_facts"
+PUBLISHED_CAVEAT = (
+    "Scores here run higher than the published ones: by about 0.07 for the two models with both."
+)
 
 
 class ReferenceModel(BaseModel):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from lm_eval_kprobe.grading.form import form_label
 from lm_eval_kprobe.results.notes import cautions
-from lm_eval_kprobe.results.reference import published_scores, reference_models
+from lm_eval_kprobe.results.reference import PUBLISHED_CAVEAT, published_scores, reference_models
 from lm_eval_kprobe.results.store import Result, Results
 from lm_eval_kprobe.results.text import Block, Grid, number
 from lm_eval_kprobe.stats.intervals import value_interval
@@ -189,11 +189,13 @@ def _notes(summary: RunSummary, means: Mapping[str, PlacedScore]) -> Iterator[st
         yield f"The known models are causal. This one is {summary.kind}, and was asked differently."
     for task in summary.tasks.values():
         if (score := task.metrics[task.headline]).below or score.above:
-            value, interval = _value_cells(score)
-            yield f"Its {task.label} on BEAR's facts is {value} ({interval})."
             sides = {"below": score.below, "above": score.above}
             nearest = [f"{_known(other)} is just {side}" for side, other in sides.items() if other]
-            yield f"Among published values, {' and '.join(nearest)}."
+            yield (
+                f"Its {task.label} on BEAR's facts is {score.value:.2f}. Among published values, "
+                f"{' and '.join(nearest)}."
+            )
+            yield PUBLISHED_CAVEAT
     warnings = [f"{name}: {text}" for name, task in summary.tasks.items() for text in task.warnings]
     yield from warnings[:_MOST_WARNINGS]
     if warnings[_MOST_WARNINGS:]:

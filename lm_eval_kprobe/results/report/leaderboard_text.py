@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from lm_eval_kprobe.data.rows import as_csv
+from lm_eval_kprobe.results.reference import PUBLISHED_CAVEAT
 from lm_eval_kprobe.results.report.board import Board, BoardRow, Leaderboard, ReferenceRow
 from lm_eval_kprobe.results.report.entries import Score
 from lm_eval_kprobe.results.report.findings import gap_sentences, placement, strengths
@@ -126,6 +127,7 @@ def _findings(board: Board) -> Iterator[Block]:
         ]
         yield f"{task}, beside the values that its data's authors published for all of its items:"
         yield Grid(["model", "value", "origin"], rows)
+        yield PUBLISHED_CAVEAT
 
 
 def with_interval(score: Score | None) -> str:

@@ -9,6 +9,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from lm_eval_kprobe.common import shipped_folder
 from lm_eval_kprobe.results import names
+from lm_eval_kprobe.results.reference import PUBLISHED_CAVEAT
 from lm_eval_kprobe.results.report import findings, panels
 from lm_eval_kprobe.results.report.curves import Trainings
 from lm_eval_kprobe.results.report.entries import read_report_data
@@ -48,6 +49,7 @@ def report_page(
     }
     return environment.get_template("page.html").render(
         title=title,
+        published_caveat=PUBLISHED_CAVEAT,
         version=version("lm-eval-kprobe"),
         leaderboard=leaderboard,
         models=models,
