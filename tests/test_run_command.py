@@ -123,6 +123,7 @@ def test_known_models_are_shown_only_where_they_were_asked_alike(results, board)
     summary = summarise_run(changed(results, DUAL, signature=signature))
     assert summary.families["facts"].above.model == "lab/good"
     assert (summary.index.above, summary.families["robustness"].above) == (None, None)
+    assert f"left out where options changed {DUAL}" in _for_terminal(summary)
 
 
 def test_an_index_with_other_weights_has_no_known_models(results, board):
@@ -136,7 +137,8 @@ def test_published_values_are_marked_as_published(results, board, monkeypatch):
     monkeypatch.setattr(reference, "_TASK_WITH_PUBLISHED_SCORES", FACTS)
     metrics = results[FACTS].metrics | {"acc": Estimate(0.63, 0.02, 300, (0, 1))}
     shown = _for_terminal(summarise_run(Results([replace(results[FACTS], metrics=metrics)])))
-    assert "Among published values, Llama-2-7B (0.62) is just below and Gemma-7B (0.64)" in shown
+    assert "published values, Llama-2-7B (0.62) is the next lower and Gemma-7B (0.64)" in shown
+    assert reference.PUBLISHED_CAVEAT in shown
 
 
 def test_the_summary_of_many_tasks_is_short_and_says_what_it_leaves_out(results, board):

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 from rich.filesize import decimal
+from rich.padding import Padding
 from rich.progress import track
 
 from lm_eval_kprobe.cli.output import console
@@ -30,9 +31,12 @@ def list_sources(context: typer.Context) -> None:
         return
     for name, source in sources().items():
         console.print(f"{name}: {source.content} ({source.credit})", style="bold", soft_wrap=True)
-        console.print(f"  Licence: {source.licence}. {_COMMERCIAL_USE[source.commercial]}")
-        console.print(f"  Used by: {', '.join(source.tasks)}")
-        console.print(f"  Files: {_size(source)}, {_state(source)}\n")
+        lines = (
+            f"Licence: {source.licence}. {_COMMERCIAL_USE[source.commercial]}",
+            f"Used by: {', '.join(source.tasks)}",
+            f"Files: {_size(source)}, {_state(source)}\n",
+        )
+        console.print(Padding.indent("\n".join(lines), 2))
     console.print(f"Downloads go to {download_folder()}", soft_wrap=True)
 
 

@@ -4,6 +4,7 @@ import os
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Annotated, Literal
 
 import typer
@@ -59,8 +60,11 @@ def _prepare_folder(output: Path) -> None:
     """Find out before the work whether the run can be kept there."""
     try:
         output.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=output).close()
     except OSError as error:
         raise unwritable(output, error) from error
+    if any(output.glob("results_*.json")):
+        log.warning("%s holds a run already. Both are kept, so name each by its file.", output)
 
 
 def _load_and_score(

@@ -77,6 +77,12 @@ def reference_models(records: Mapping[str, TaskRecord]) -> list[ReferenceModel]:
     ]
 
 
+def tasks_asked_otherwise(records: Mapping[str, TaskRecord]) -> list[str]:
+    """Return the tasks of a run that the reference models have too, under another signature."""
+    known = reference_board().signatures
+    return [task for task in known if task in records and not _is_asked_alike(task, records[task])]
+
+
 def published_scores(task: str, record: TaskRecord) -> dict[str, float]:
     """Return, by model, the values that others have published for a task's headline metric.
 

@@ -6,7 +6,12 @@ from dataclasses import dataclass
 
 from lm_eval_kprobe.grading.form import form_label
 from lm_eval_kprobe.results.notes import cautions
-from lm_eval_kprobe.results.reference import PUBLISHED_CAVEAT, published_scores, reference_models
+from lm_eval_kprobe.results.reference import (
+    PUBLISHED_CAVEAT,
+    published_scores,
+    reference_models,
+    tasks_asked_otherwise,
+)
 from lm_eval_kprobe.results.store import Result, Results
 from lm_eval_kprobe.results.text import Block, Grid, number
 from lm_eval_kprobe.stats.intervals import value_interval
@@ -77,6 +82,8 @@ class RunSummary:
     tasks: dict[str, TaskSummary]
     other_tasks: list[str]
     """The tasks that the index does not stand for."""
+    asked_otherwise: list[str]
+    """The tasks that the known models have too, but under another signature."""
 
 
 def summarise_run(results: Results) -> RunSummary:
@@ -101,6 +108,7 @@ def summarise_run(results: Results) -> RunSummary:
         families={family: placed(family) for family in means if family != "index"},
         tasks={task: _summarise_task(result) for task, result in results.items()},
         other_tasks=[task for task in results if "index" not in means or task not in in_suite],
+        asked_otherwise=tasks_asked_otherwise(run.tasks),
     )
 
 
@@ -154,7 +162,7 @@ def _table_of_means(means: Mapping[str, PlacedScore]) -> Grid:
         (name.capitalize(), *_value_cells(mean), _known(mean.below), _known(mean.above))[columns]
         for name, mean in means.items()
     ]
-    return Grid(("", "Skill", "95% interval", "Just below", "Just above")[columns], rows)
+    return Grid(("", "Skill", "95% interval", "Next lower", "Next higher")[columns], rows)
 
 
 def _table_of_tasks(tasks: Mapping[str, TaskSummary]) -> Grid:
@@ -184,13 +192,17 @@ def _known(score: KnownScore | None) -> str:
 
 def _notes(summary: RunSummary, means: Mapping[str, PlacedScore]) -> Iterator[str]:
     scale = "A skill of 0 is guessing, and 1 is perfect."
-    yield f"{scale} The index is the weighted mean of the rest." if summary.index else scale
-    if summary.kind != "causal" and any(mean.below or mean.above for mean in means.values()):
+    yield f"{scale} The index is a weighted mean of the families." if summary.index else scale
+    if summary.asked_otherwise:
+        yield f"Known models are left out where options changed {', '.join(summary.asked_otherwise)}."
+    elif summary.kind != "causal" and any(mean.below or mean.above for mean in means.values()):
         yield f"The known models are causal. This one is {summary.kind}, and was asked differently."
     for task in summary.tasks.values():
         if (score := task.metrics[task.headline]).below or score.above:
-            sides = {"below": score.below, "above": score.above}
-            nearest = [f"{_known(other)} is just {side}" for side, other in sides.items() if other]
+            sides = {"lower": score.below, "higher": score.above}
+            nearest = [
+                f"{_known(other)} is the next {side}" for side, other in sides.items() if other
+            ]
             yield (
                 f"Its {task.label} on BEAR's facts is {score.value:.2f}. Among published values, "
                 f"{' and '.join(nearest)}."
