@@ -25,7 +25,7 @@ def kprobe(*arguments):
 def test_path_prints_a_folder_in_which_the_harness_finds_the_tasks():
     manager = TaskManager(include_defaults=False, include_path=kprobe("path").strip())
     assert sum(name.startswith("kprobe_") for name in manager.all_subtasks) == 24
-    assert manager.all_groups == ["kprobe"]
+    assert manager.all_groups == ["kprobe", "kprobe-core"]
 
 
 def test_show_prints_what_a_run_asks():

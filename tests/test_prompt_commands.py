@@ -43,7 +43,7 @@ def test_the_walk_through_in_the_docs():
     *_, table = map(run, script.replace("\\\n", " ").splitlines())
     assert {row["origin"] for row in rows("prompts.jsonl")} == {"given", "mined", "paraphrased"}
     assert "[X] was founded in [Y]." in [row["prompt"] for row in rows("prompts.jsonl")]
-    assert re.search(r"\|companies \(.*fit\.json\).*\|acc +\|↑ *\| *[01]\.\d+", table)
+    assert re.search(r"companies +accuracy +[01]\.\d+ +[01]\.\d+ to ", table)
 
 
 def test_mining_never_sees_a_test_fact():

@@ -193,8 +193,8 @@ def _known(score: KnownScore | None) -> str:
 def _notes(summary: RunSummary, means: Mapping[str, PlacedScore]) -> Iterator[str]:
     scale = "A skill of 0 is guessing, and 1 is perfect."
     yield f"{scale} The index is a weighted mean of the families." if summary.index else scale
-    if summary.asked_otherwise:
-        yield f"Known models are left out where options changed {', '.join(summary.asked_otherwise)}."
+    if changed := ", ".join(summary.asked_otherwise):
+        yield f"Known models are left out where options changed {changed}."
     elif summary.kind != "causal" and any(mean.below or mean.above for mean in means.values()):
         yield f"The known models are causal. This one is {summary.kind}, and was asked differently."
     for task in summary.tasks.values():

@@ -213,9 +213,11 @@ def _f1(table: Table) -> Linearised | None:
     return ratio and _evenly_weighted(ratio.value, ratio.terms, label.astype(np.intp))
 
 
-def _calibration_error(table: Table) -> Linearised:
+def _calibration_error(table: Table) -> Linearised | None:
     """The mean gap between confidence and accuracy, over ten bins with equally many answers."""
     items, confidence, is_right = _rated_answers(table)
+    if not len(items):
+        return None
     # Equal confidences share a bin, so that the order of the items does not matter.
     bins = np.searchsorted(np.sort(confidence), confidence) * _CALIBRATION_BINS // len(confidence)
     gaps = confidence - is_right

@@ -200,7 +200,7 @@ def test_the_report_draws_score_against_the_number_of_edits(tmp_path):
     assert editors.count('class="whiskers trend"') == 2
     for result, label in zip(runs[1:3], ["ft, at once", "ft, in sequence"], strict=True):
         assert f"{label}, 4: {result.metrics['score'].value:.3f} on 4 items" in editors
-    assert "--tasks kprobex_counterfact --limit 4" in page
+    assert "its model was an object in Python" in page
     with pytest.raises(kprobe.KprobeError, match="both hold kprobex_counterfact \\(ft\\)"):
         kprobe.report([*runs, run(scorer, 3, **options)], tmp_path / "page.html")
 

@@ -42,7 +42,9 @@ def two_models(reducer, items, random, shift=0.0):
     for loss in (0.0, shift):
         skill = shared + 0.6 * random.normal(size=shared.shape) - loss
         score = skill[0] * (2 * label - 1) + label - 0.5
-        confidence = stats.norm.cdf(skill[0] + skill[1] + 1), skill[0] > 0
+        # The weaker model is also too sure of itself, and for worse reasons.
+        sureness = skill[0] + (1 + 4 * loss) * skill[1] + 1 + 4 * loss
+        confidence = stats.norm.cdf(sureness), skill[0] > 0
         columns = {
             "auc": (score, label),
             "f1": (score > 0, label),
