@@ -135,7 +135,18 @@ def test_stored_replies_are_read_with_the_verdicts_of_a_new_run(tasks, limit):
     for task, result in evaluate(lm, tasks, limit=limit, options=options).items():
         replies = {outcome.id: outcome.details["replies"] for outcome in old.outcomes(task)}
         assert all(outcome.details["replies"] == replies[outcome.id] for outcome in result.outcomes)
-        assert_same_outcomes(result.outcomes, old.outcomes(task))
+        stored = {outcome.id: outcome for outcome in old.outcomes(task)}
+        golds = {(outcome.group, outcome.gold) for outcome in stored.values()}
+        for new in result.outcomes:
+            was = stored[new.id]
+            if "es" in new.values and new.counts.get("cut_off") != was.counts.get("cut_off"):
+                # Samples do not say that a later line was cut off, on which `ns` depends.
+                assert all(new.values[name] == was.values[name] for name in ("es", "ps"))
+            elif new.answers.get("acc") and (new.group, new.prediction) not in golds:
+                # Nor do they list the candidates, so one that is no item's answer stays unnamed.
+                assert (new.values, new.counts) == (was.values, was.counts)
+            else:
+                assert_same_outcomes([new], [was])
 
 
 def test_a_c2t_checkpoint_reads_as_it_did(tmp_path):
