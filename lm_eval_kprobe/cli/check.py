@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from lm_eval_kprobe.cli.arguments import TaskOptions, parse_options, patterns
 from lm_eval_kprobe.cli.compare import Examples, Format, MinGain, PolicyFile, Tolerance, announce
 from lm_eval_kprobe.common import KprobeError, digest
-from lm_eval_kprobe.data.cache import cache_folder, unwritable
+from lm_eval_kprobe.data.cache import cache_folder, writing
 from lm_eval_kprobe.results.compare.policy import chosen_policy
 from lm_eval_kprobe.results.store import Run, read_run
 from lm_eval_kprobe.stats.suite import shipped_suites
@@ -140,10 +140,8 @@ def _prepare_output(output: Path, stored: Run | None) -> None:
         raise KprobeError(
             f"The check would add a run to {stored.file.parent}. Choose another --output."
         )
-    try:
+    with writing(output):
         output.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise unwritable(output, error) from error
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from tabulate import tabulate
 
 from lm_eval_kprobe.cli.arguments import ModelArgs, TaskOptions, parse_options, patterns, write_out
 from lm_eval_kprobe.common import KprobeError, log
-from lm_eval_kprobe.data.cache import cache_folder, unwritable
+from lm_eval_kprobe.data.cache import cache_folder, writing
 from lm_eval_kprobe.results.store import Results
 from lm_eval_kprobe.results.summary import RunSummary, summarise_run, summary_blocks
 from lm_eval_kprobe.results.text import printable, versioned_json
@@ -58,11 +58,9 @@ def run(
 
 def _prepare_folder(output: Path) -> None:
     """Find out before the work whether the run can be kept there."""
-    try:
+    with writing(output):
         output.mkdir(parents=True, exist_ok=True)
         TemporaryFile(dir=output).close()
-    except OSError as error:
-        raise unwritable(output, error) from error
     if any(output.glob("results_*.json")):
         log.warning("%s holds a run already. Both are kept, so name each by its file.", output)
 

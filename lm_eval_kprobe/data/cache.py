@@ -5,7 +5,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -47,6 +47,7 @@ def cached_each(
 
 
 def _read_cached(path: Path) -> NDArray[Any] | None:
+    """Load a cached array, or return None if its file is missing or damaged."""
     try:
         return array_from_bytes(path.read_bytes())
     except FileNotFoundError:
@@ -70,38 +71,29 @@ def array_from_bytes(content: bytes) -> NDArray[Any]:
 def write_atomically(path: Path, content: bytes) -> None:
     """Replace `path` in one step, so that other processes see the old file or the new one."""
     draft = _draft_of(path)
-    try:
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             draft.write_bytes(content)
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise unwritable(path, error) from error
 
 
-@contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Wait until no other process is making the file."""
-    try:
+def locked(path: Path) -> AbstractContextManager[object]:
+    """Wait for the lock on `path`, for a `with` block in which only this process makes the file."""
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        held = FileLock(path.with_name(f"{path.name}.lock")).acquire()
-    except OSError as error:
-        raise unwritable(path, error) from error
-    with held:
-        yield
+        return FileLock(path.with_name(f"{path.name}.lock")).acquire()
 
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """Yield a folder to fill. It gets the name `path` once it is whole, and replaces nothing."""
+    """Yield a temporary folder to fill, and then rename it to `path`, which must not exist."""
     require_new(path)
     draft = _draft_of(path)
-    try:
+    with writing(path):
         draft.mkdir(parents=True)
-    except OSError as error:
-        raise unwritable(path, error) from error
     try:
         yield draft
     except BaseException:
@@ -121,12 +113,17 @@ def require_new(path: Path) -> None:
         raise KprobeError(f"{path} exists already. Remove it, or choose another name.")
 
 
-def unwritable(path: Path, error: OSError) -> KprobeError:
-    """Return the error for a file that cannot be written."""
-    in_cache = path.is_relative_to(cache_folder())
-    fix = "Set KPROBE_CACHE to" if in_cache else "Choose"
-    return KprobeError(f"Cannot write {path}: {error.strerror}. {fix} a writable folder.")
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn an OSError in the `with` block into a message that `path` cannot be written."""
+    try:
+        yield
+    except OSError as error:
+        fix = "Set KPROBE_CACHE to" if path.is_relative_to(cache_folder()) else "Choose"
+        message = f"Cannot write {path}: {error.strerror}. {fix} a writable folder."
+        raise KprobeError(message) from error
 
 
 def _draft_of(path: Path) -> Path:
+    """Return a hidden, unique name beside `path`, to write to before renaming."""
     return path.with_name(f".{path.name}.{uuid.uuid4().hex}")

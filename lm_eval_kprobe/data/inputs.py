@@ -7,7 +7,7 @@ from pathlib import Path
 from lm_eval_kprobe.common import KprobeError, digest
 from lm_eval_kprobe.data.migration import reading_marks
 from lm_eval_kprobe.data.parsing import MAX_FILE_BYTES, InputFile, ReadLog, too_large
-from lm_eval_kprobe.data.sources import fetch, pinned_file, source_of
+from lm_eval_kprobe.data.sources import fetch, sources
 
 _LEFT_OUT = ("bad_records", "aliases_dropped", "neighbours_without_answer")
 
@@ -22,8 +22,8 @@ class Inputs:
 
     def published(self, path: str) -> InputFile:
         """Read the published file at `path`, which is "SOURCE/FILE". Download it if need be."""
-        file = self.open(source_of(path), fetch(pinned_file(path)))
-        return replace(file, origin="published")
+        source = path.partition("/")[0]
+        return replace(self.open(source, fetch(sources()[source].files[path])), origin="published")
 
     def mini(self, name: str) -> InputFile:
         """Read the file `name` of the small data set that ships with the package."""

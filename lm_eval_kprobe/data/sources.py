@@ -4,14 +4,14 @@ import hashlib
 import os
 import tomllib
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 
 from tqdm.auto import tqdm
 
 from lm_eval_kprobe.common import KprobeError, log, warn_once
-from lm_eval_kprobe.data.cache import cache_folder, locked, unwritable
+from lm_eval_kprobe.data.cache import cache_folder, locked, writing
 
 _CONNECT_SECONDS = 5
 _READ_SECONDS = 30
@@ -25,6 +25,8 @@ _BACKOFF_SECONDS = 1
 
 @dataclass(frozen=True)
 class PinnedFile:
+    """A published file, with the size and checksum that any copy must have."""
+
     path: str
     size: int
     sha256: str
@@ -38,11 +40,13 @@ class Source:
     content: str
     credit: str
     licence: str
-    commercial: bool | None
-    """Whether the licence allows commercial use. None if the source states no licence."""
     tasks: list[str]
     """The names or globs of the shipped tasks that use it."""
-    files: dict[str, PinnedFile]
+    addresses: dict[str, list[str]]
+    """From the start of a file's path to the URLs that replace it, in the order to try."""
+    commercial: bool | None = None
+    """Whether the licence allows commercial use. None if the source states no licence."""
+    files: dict[str, PinnedFile] = field(default_factory=dict)
 
 
 @cache
@@ -50,27 +54,17 @@ def sources() -> dict[str, Source]:
     """Return every source by name. A file's path starts with the name of its source."""
     folder = Path(__file__).parent
     entries = tomllib.loads((folder / "sources.toml").read_text("utf-8"))
-    registry = {
-        name: Source(
-            content=entry["content"],
-            credit=entry["credit"],
-            licence=entry["licence"],
-            commercial=entry.get("commercial"),
-            tasks=entry["tasks"],
-            files={},
-        )
-        for name, entry in entries.items()
-    }
+    registry = {name: Source(**entry) for name, entry in entries.items()}
     for line in (folder / "checksums.txt").read_text("utf-8").splitlines():
         sha256, size, path = line.split()
-        name = source_of(path)
+        source = registry[path.partition("/")[0]]
         urls = tuple(
             address + path.removeprefix(start)
-            for start, addresses in entries[name]["addresses"].items()
+            for start, addresses in source.addresses.items()
             if path.startswith(start)
             for address in addresses
         )
-        registry[name].files[path] = PinnedFile(path, int(size), sha256, urls)
+        source.files[path] = PinnedFile(path, int(size), sha256, urls)
     return registry
 
 
@@ -90,16 +84,9 @@ def warn_of_restricted_licences(inputs: Collection[str]) -> None:
         )
 
 
-def source_of(path: str) -> str:
-    return path.partition("/")[0]
-
-
 def is_published(path: str) -> bool:
-    return path in sources()[source_of(path)].files
-
-
-def pinned_file(path: str) -> PinnedFile:
-    return sources()[source_of(path)].files[path]
+    """Tell whether some source has a file with this path."""
+    return any(path in source.files for source in sources().values())
 
 
 def download_folder() -> Path:
@@ -108,9 +95,15 @@ def download_folder() -> Path:
 
 
 def locate(file: PinnedFile) -> Path | None:
-    """Return where the file lies on this machine, without checking its content."""
-    paths = (folder / file.path for folder in (_data_folder(), download_folder()) if folder)
-    return next((path for path in paths if path.is_file()), None)
+    """Find a copy of the file in KPROBE_DATA or among the downloads, without checking it."""
+    folders = [download_folder()]
+    if name := os.environ.get("KPROBE_DATA"):
+        if not (own := Path(name).expanduser()).is_dir():
+            raise KprobeError(
+                f"KPROBE_DATA names {own}, which is not a folder. Correct or unset it."
+            )
+        folders.insert(0, own)
+    return next((folder / file.path for folder in folders if (folder / file.path).is_file()), None)
 
 
 def is_intact(file: PinnedFile, path: Path) -> bool:
@@ -121,41 +114,22 @@ def is_intact(file: PinnedFile, path: Path) -> bool:
 
 def fetch(file: PinnedFile) -> Path:
     """Return the path of a copy with the right checksum, downloading one if need be."""
-    path = locate(file)
-    if path is None:
-        return _download_once(file)
-    if is_intact(file, path):
+    path, target = locate(file), download_folder() / file.path
+    if path and is_intact(file, path):
         return path
-    if path != download_folder() / file.path:
+    if path == target:
+        log.warning("%s fails its checksum; downloading it again.", path)
+    elif path:
         raise KprobeError(
             f"{path} fails its checksum: it is not the published file (SHA-256 {file.sha256}). "
             f"Replace it with {file.urls[0]}, or remove it from KPROBE_DATA."
         )
-    log.warning("%s fails its checksum; downloading it again.", path)
-    return _download_once(file)
-
-
-def _data_folder() -> Path | None:
-    if not (name := os.environ.get("KPROBE_DATA")):
-        return None
-    if not (folder := Path(name).expanduser()).is_dir():
-        raise KprobeError(
-            f"KPROBE_DATA names {folder}, which is not a folder. Correct or unset it."
-        )
-    return folder
-
-
-def _download_once(file: PinnedFile) -> Path:
-    """Download a file under a lock, so that several processes fetch it only once."""
-    target = download_folder() / file.path
-    try:
-        with locked(target):
-            return target if target.is_file() and is_intact(file, target) else _download(file)
-    except OSError as error:
-        raise unwritable(target, error) from error
+    with locked(target), writing(target):
+        return _download(file)
 
 
 def _download(file: PinnedFile) -> Path:
+    """Try the file's URLs in turn. Nothing is fetched if another process has just done so."""
     import pooch
     import requests
 
@@ -182,7 +156,7 @@ def _download(file: PinnedFile) -> Path:
 
 
 def _stream(file: PinnedFile, url: str, draft: str, _: object) -> None:
-    """Download as pooch would, but wait for a busy server."""
+    """Download `url` to the file `draft` for pooch, with retries while the server is busy."""
     import requests
     from urllib3.util import Retry
 
