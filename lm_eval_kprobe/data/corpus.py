@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BaseModel
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.columns import column
 from lm_eval_kprobe.data.parsing import InputFile, parse_json, stream_lines
+from lm_eval_kprobe.data.tables import files_under
 from lm_eval_kprobe.data.text import tidy
 
 _SUFFIXES = (".txt", ".md", ".json", ".jsonl", ".ndjson")
@@ -20,13 +21,7 @@ class _Document(BaseModel):
 
 def corpus_files(path: Path) -> list[Path]:
     """List the files of a corpus, which is one file or a folder."""
-    if path.is_file():
-        return [path]
-    files = [
-        found
-        for found in sorted(path.rglob("*"))
-        if found.is_file() and found.name.lower().removesuffix(".gz").endswith(_SUFFIXES)
-    ]
+    files = [path] if path.is_file() else files_under(path, _SUFFIXES)
     if not files:
         raise KprobeError(
             f"{path} is neither a file nor a folder of {', '.join(_SUFFIXES)} files. Check the "

@@ -14,10 +14,11 @@ from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from lm_eval_kprobe.common import KprobeError, log, warn_once
 from lm_eval_kprobe.data.columns import SplitField, SplitName, column, uses_splits
-from lm_eval_kprobe.data.facts import Fact, Prompt
+from lm_eval_kprobe.data.facts import Fact, Prompt, Relation
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.ordering import hash_order
-from lm_eval_kprobe.data.tables import Layout, Member, RecordReader, open_members
+from lm_eval_kprobe.data.parsing import InputFile
+from lm_eval_kprobe.data.tables import Layout, RecordReader, open_tables
 from lm_eval_kprobe.data.text import OptionalText, Text
 
 RELATION_COLUMNS = (
@@ -36,6 +37,8 @@ _Joined = BeforeValidator(lambda v: " ".join(map(str, v)) if isinstance(v, list)
 _WithoutBlanks = BeforeValidator(lambda names: [name for name in names if name != ""])
 
 ONLY_RELATION = "facts"
+# It stands in the results file where a relation's prompt would, and is never asked.
+_OWN_WORDS = Prompt("(each fact's own sentence on [X] and [Y])")
 _LIKELY_SEPARATOR = re.compile(r"\|+|;|\n|,(?= )")
 _WIKIDATA_RELATION = re.compile(r"P\d+")
 _NEEDS_A_GAP = "should hold one gap: [MASK], [Y] or ___."
@@ -106,17 +109,8 @@ class _QuestionRow(_FactRow):
     question: Text = column("question")
 
 
-@dataclass(frozen=True)
-class DividedFacts:
-    test: tuple[Fact, ...]
-    train: tuple[Fact, ...]
-    answers: tuple[str, ...]
-    aliases: Mapping[str, tuple[str, ...]]
-    untested: tuple[Fact, ...]
-
-
 @dataclass
-class _Found:
+class _RelationRows:
     """One relation's facts, as the files have them."""
 
     place: str
@@ -129,8 +123,8 @@ class _Found:
 
 def read_facts(
     path: Path, inputs: Inputs, seed: int | None, layout: Layout | None = None
-) -> dict[str, DividedFacts]:
-    """Read a file or a folder, by relation.
+) -> dict[str, Relation]:
+    """Read the facts of a file or a folder, as relations that have no shared prompt yet.
 
     A `split` field decides what is tested. Without one, `seed` halves each relation's subjects,
     and None tests them all.
@@ -139,21 +133,21 @@ def read_facts(
     if seed is not None:  # a fit needs the same prompts and candidates for a relation's facts
         unused = dict.fromkeys(("sentence", "question", "wrong"))
         layout = replace(layout, columns={**layout.columns, **unused})
-    relations: dict[str, _Found] = {}
+    relations: dict[str, _RelationRows] = {}
     splits: dict[SplitName | None, str] = {}
-    for member in open_members(path, "facts", inputs):
-        for place, row, prompt in _rows(member, layout):
-            name = intern(row.relation or member.relation or ONLY_RELATION)
-            split, place = row.split or member.split, f"{member.file.name}, {place}"
+    for file, path_relation, path_split in open_tables(path, "facts", inputs):
+        for place, row, prompt in _rows(file, path_relation, layout):
+            name = intern(row.relation or path_relation or ONLY_RELATION)
+            split, place = row.split or path_split, f"{file.name}, {place}"
             splits.setdefault(split, place)
-            found = relations.get(name) or relations.setdefault(name, _Found(place))
+            found = relations.get(name) or relations.setdefault(name, _RelationRows(place))
             subject = row.subject or (prompt.question("") if prompt else "")
             wrong = tuple(word for word in dict.fromkeys(row.wrong) if word not in row.object)
             for gold, aliases in zip(row.object, row.names(), strict=True):
                 found.facts[split].append(Fact(name, subject, intern(gold), prompt, wrong))
                 found.aliases.update((gold, alias) for alias in aliases if alias != gold)
             if prompt or wrong or found.aliases:
-                member.file.log.features.add("fact_details")
+                file.log.features.add("fact_details")
     _require_one_spelling(relations)
     if aliased := [found for found in relations.values() if found.aliases]:
         log.info(
@@ -168,7 +162,7 @@ def read_facts(
     divided = {
         name: facts
         for name, found in relations.items()
-        if (facts := _test_and_training(found, seed, member.file.tally)).test
+        if (facts := _divide(name, found, seed, file.tally)).test
     }
     total = sum(len(facts) for found in relations.values() for facts in found.facts.values())
     tested = sum(len(facts.test) for facts in divided.values())
@@ -179,7 +173,8 @@ def read_facts(
     return divided
 
 
-def _test_and_training(found: _Found, seed: int | None, tally: Counter[str]) -> DividedFacts:
+def _divide(relation: str, found: _RelationRows, seed: int | None, tally: Counter[str]) -> Relation:
+    """Divide a relation's facts into test and training facts, by their split or else by `seed`."""
     if facts := found.facts[None]:
         # By subject, so that no subject is both fitted on and tested.
         subjects = set() if seed is None else {fact.subject for fact in facts}
@@ -193,7 +188,16 @@ def _test_and_training(found: _Found, seed: int | None, tally: Counter[str]) -> 
     answers = tuple(sorted({fact.object for fact in facts}))
     candidates = {*answers, *(word for fact in test for word in fact.wrong)}
     aliases = _unambiguous_aliases(found.aliases, candidates, tally)
-    return DividedFacts(test, train, answers, aliases, (*train, *found.facts["dev"]))
+    untested = (*train, *found.facts["dev"])
+    return Relation(
+        relation,
+        _OWN_WORDS,
+        test,
+        train=train,
+        answer_list=answers,
+        aliases=aliases,
+        untested=untested,
+    )
 
 
 def _unambiguous_aliases(
@@ -211,16 +215,18 @@ def _unambiguous_aliases(
     return {name: tuple(aliases) for name, aliases in kept.items()}
 
 
-def _rows(member: Member, layout: Layout) -> Iterator[tuple[str, _FactRow, Prompt | None]]:
-    """Yield a file's rows with their places and own prompts. All must be of one kind."""
-    file, name = member.file, member.file.folder or member.file.name
+def _rows(
+    file: InputFile, path_relation: str, layout: Layout
+) -> Iterator[tuple[str, _FactRow, Prompt | None]]:
+    """Yield each row's place, fields and own prompt. Refuse rows that disagree in their form."""
+    name = file.folder or file.name
     table = RecordReader(file, _FactRow, _SentenceRow, _QuestionRow, layout=layout)
     # The first place of each kind of row.
     has_relation: dict[bool, str] = {}
     has_gap: dict[bool, str] = {}
     separators: set[str] = set()
     for place, row in table:
-        is_published = _WIKIDATA_RELATION.fullmatch(row.relation or member.relation)
+        is_published = _WIKIDATA_RELATION.fullmatch(row.relation or path_relation)
         if row.question and row.subject and is_published and not layout.columns.get("question"):
             row.question = ""
             warn_once(
@@ -261,7 +267,7 @@ def _rows(member: Member, layout: Layout) -> Iterator[tuple[str, _FactRow, Promp
         )
 
 
-def _require_one_spelling(relations: Mapping[str, _Found]) -> None:
+def _require_one_spelling(relations: Mapping[str, _RelationRows]) -> None:
     """Refuse a relation that is typed in two ways, which would silently become two relations."""
     spellings: dict[str, str] = {}
     for name, found in relations.items():

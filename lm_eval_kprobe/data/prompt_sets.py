@@ -18,7 +18,7 @@ from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.own_facts import RELATION_COLUMNS
 from lm_eval_kprobe.data.parsing import InputFile, readable_version
 from lm_eval_kprobe.data.rows import UnreadableCell, delimited, format_of
-from lm_eval_kprobe.data.tables import Layout, RecordReader, open_members
+from lm_eval_kprobe.data.tables import Layout, RecordReader, open_tables
 from lm_eval_kprobe.data.text import OptionalText, Text
 
 _FORMAT_VERSION = 1
@@ -60,9 +60,9 @@ class PromptSet:
 def read_prompts(path: Path, inputs: Inputs, layout: Layout | None = None) -> PromptSet:
     """Read a table, a text file with one prompt to a line, or a folder of RELATION.* files."""
     entries = tuple(
-        row.model_copy(update={"relation": row.relation or member.relation})
-        for member in open_members(path, "prompts", inputs)
-        for row in prompt_rows(member.file, layout)
+        row.model_copy(update={"relation": row.relation or relation})
+        for file, relation, _ in open_tables(path, "prompts", inputs)
+        for row in prompt_rows(file, layout)
     )
     if marked := [found[0] for entry in entries if (found := _MARKUP.search(entry.prompt))]:
         warn_once(

@@ -186,22 +186,20 @@ def read_records(file: InputFile, model: type[ModelT]) -> list[ModelT]:
     return [record for _, record in RecordReader(file, model)]
 
 
-@dataclass(frozen=True)
-class Member:
-    """A file, and the relation and split that its path gives to records without their own."""
+def open_tables(
+    path: Path, role: str, inputs: Inputs
+) -> Iterator[tuple[InputFile, str, SplitName | None]]:
+    """Open one file, or a folder of RELATION.*, RELATION/SPLIT.* or SPLIT/RELATION.* files.
 
-    file: InputFile
-    relation: str = ""
-    split: SplitName | None = None
-
-
-def open_members(path: Path, role: str, inputs: Inputs) -> Iterator[Member]:
-    """Open one file, or a folder of RELATION.*, RELATION/SPLIT.* or SPLIT/RELATION.* files."""
+    Yield each file with the relation and the split that its path names, if any.
+    """
     if not path.is_dir():
-        yield Member(inputs.open(role, path))
+        yield inputs.open(role, path), "", None
         return
     contents = []
-    for table in filter(_is_table, sorted(path.rglob("*"))):
+    for table in files_under(path, _SUFFIXES):
+        if table.name.startswith((".", "~")):  # hidden, or a spreadsheet's lock file
+            continue
         file = replace(inputs.open(role, table), folder=str(path))
         relation, parent = Path(table.name.removesuffix(".gz")).stem, table.resolve().parent.name
         if split := split_named(relation):
@@ -209,13 +207,14 @@ def open_members(path: Path, role: str, inputs: Inputs) -> Iterator[Member]:
         elif table.parent != path:
             split = split_named(parent)
         contents.append((relation, split, file.sha256))
-        yield Member(file, relation, split)
+        yield file, relation, split
     if not contents:
         raise KprobeError(f"{path} holds no tables ({', '.join(_SUFFIXES)}). Name a file.")
     # Which file has which name matters too, and the files' own hashes do not cover it.
     inputs.record(role, digest(contents))
 
 
-def _is_table(path: Path) -> bool:
-    name = path.name.lower().removesuffix(".gz")
-    return path.is_file() and name.endswith(_SUFFIXES) and not name.startswith((".", "~"))
+def files_under(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    """List the files at any depth of a folder that have one of the suffixes, gzipped or not."""
+    files = filter(Path.is_file, sorted(folder.rglob("*")))
+    return [file for file in files if file.name.lower().removesuffix(".gz").endswith(suffixes)]

@@ -233,7 +233,7 @@ def test_a_seed_halves_the_subjects_whatever_the_file_s_order(save):
     (whole,), (one,), (other,) = (facts(path, seed).values() for seed in (None, 0, 1))
     assert (len(whole.test), len(one.test), len(one.train)) == (40, 20, 20)
     assert not {fact.subject for fact in one.test} & {fact.subject for fact in one.train}
-    assert one.answers == whole.answers
+    assert one.answer_list == whole.answer_list
     assert one.test != other.test
     backwards = facts(save("b.csv", text([["subject", "object"], *rows[::-1]])), 0)
     assert set(backwards["facts"].test) == set(one.test)

@@ -34,8 +34,6 @@ _Relations = Annotated[
 ]
 
 ReadPublished = Callable[[Collection[str] | None], list[Relation]]
-# It stands in the results file where a relation's prompt would, and is never asked.
-_OWN_WORDS = Prompt("(each fact's own sentence on [X] and [Y])")
 
 
 class RelationOptions(FileOptions):
@@ -271,18 +269,9 @@ def load_relations(
             "No prompt is needed, since each fact has its own question (relations: %s).",
             listing(worded),
         )
-        prompts |= dict.fromkeys(worded, (_OWN_WORDS, ()))
+        prompts |= {name: (facts[name].manual, ()) for name in worded}
     return [
-        Relation(
-            name,
-            manual,
-            test=facts[name].test,
-            prompts=all_prompts,
-            train=facts[name].train,
-            answer_list=facts[name].answers,
-            aliases=facts[name].aliases,
-            untested=facts[name].untested,
-        )
+        replace(facts[name], manual=manual, prompts=all_prompts)
         for name, (manual, all_prompts) in prompts.items()
     ]
 
