@@ -52,8 +52,7 @@ def extract_answer(reply: Reply) -> str:
     text = text.replace("\N{NO-BREAK SPACE}", " ").strip()
     if enclosed := _ENCLOSED.findall(text):
         text = "".join(enclosed[-1])
-    text = _MARKUP.sub("", _BULLET.sub("• ", _HEADING.sub(r"\1:", text)))
-    text = _NEXT_EXAMPLE.split(_without_preamble(text), maxsplit=1)[0]
+    text = _NEXT_EXAMPLE.split(_without_preamble(_without_markup(text)), maxsplit=1)[0]
     text = _CORRECTION.split(text)[-1] or text
     if any(map(text.lower().__contains__, ("answer", "reply", "missing word"))):
         text = _ANNOUNCEMENT.split(text)[-1] or text
@@ -64,6 +63,16 @@ def first_line(answer: str) -> str:
     """Return the first line of an extracted answer, for tasks that ask for a few words only."""
     lines = answer.split("\n")
     return next((line for line in lines if not line.endswith(":")), lines[0]).removeprefix("• ")
+
+
+def has_finished_line(reply: Reply) -> bool:
+    """Tell whether a reply ended a line that is more than a lead-in such as "Sure!"."""
+    *finished, _ = map(str.strip, _without_markup(reply.without_thinking).split("\n"))
+    return any(not (line.endswith(":") or _PREAMBLE.fullmatch(line)) for line in finished)
+
+
+def _without_markup(text: str) -> str:
+    return _MARKUP.sub("", _BULLET.sub("• ", _HEADING.sub(r"\1:", text)))
 
 
 def _without_preamble(text: str) -> str:

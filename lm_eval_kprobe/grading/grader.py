@@ -7,14 +7,14 @@ from itertools import chain
 from typing import Literal
 
 from lm_eval_kprobe.grading.declining import GUESS, split_refusal
-from lm_eval_kprobe.grading.extraction import extract_answer
+from lm_eval_kprobe.grading.extraction import extract_answer, has_finished_line
 from lm_eval_kprobe.grading.names import names_of
 from lm_eval_kprobe.grading.stance import Stance
 from lm_eval_kprobe.models.generation import Reply
 
 Verdict = Literal["right", "wrong", "declined", "no_reply"]
 
-_FINISHED_SENTENCE = re.compile(r"[.!?]\s|。|[^:]\n")
+_FINISHED_SENTENCE = re.compile(r"[.!?]\s|。")
 # A clause that reports what others believe, or that concedes something before the real answer.
 _NOT_MEANT = re.compile(
     r"(?:^|(?<=[.!?,;] )|(?<=\n))(?:(?:while|although|though) [^.,;]{1,100},"
@@ -100,8 +100,8 @@ class Statement:
         return self._stance.names_something(is_guess=bool(GUESS.search(self.claims)))
 
     def _has_answered(self) -> bool:
-        """Tell whether a cut-off reply had finished a sentence, or a clause with a name."""
-        ends_line = self._reply.without_thinking.endswith("\n") and not self.answer.endswith(":")
+        """Tell whether a cut-off reply had finished a line, a sentence or a clause with a name."""
+        ends_line = has_finished_line(self._reply)
         has_named = "," in self.answer and self._stance.names_something(is_guess=False)
         return ends_line or has_named or bool(_FINISHED_SENTENCE.search(self.answer))
 
