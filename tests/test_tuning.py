@@ -15,13 +15,7 @@ from lm_eval_kprobe.cli import app
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.triples import Triple, read_labelled_triples
 from lm_eval_kprobe.harness.adapters import open_model
-from lm_eval_kprobe.training.margin import (
-    SentenceBatch,
-    margin_loss,
-    true_triples,
-    tunable,
-    with_corruptions,
-)
+from lm_eval_kprobe.training.margin import margin_loss, true_triples, tunable, with_corruptions
 
 TRIPLES = Path(data.__file__).parent / "mini" / "triples_test.tsv"
 
@@ -40,8 +34,8 @@ def contents(folder):
 def test_the_loss_is_the_paper_s(margin):
     lm = tiny.lm("gpt2")
     one, other = "An oven is used for baking.", "Peru is in Asia."
-    batch, expected = SentenceBatch([one, other, one], [other, one, one]), 0
-    for pair in zip(batch.true, batch.false, strict=True):
+    batch, expected = [(one, other), (other, one), (one, one)], 0
+    for pair in batch:
         true, false = (-naive.causal_sentence(lm, text).mean() for text in pair)
         expected += true + (0 if margin is None else max(0, true - false + margin))
     loss = margin_loss(open_model(lm).weights, batch, margin).item()

@@ -2,14 +2,11 @@
 
 import json
 import math
-from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Any, Literal
 
 import typer
-from tqdm import tqdm
 
 from lm_eval_kprobe.cli.arguments import (
     ColumnsFlag,
@@ -24,34 +21,17 @@ from lm_eval_kprobe.data.cache import new_folder
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.knowledge import read_knowledge
 from lm_eval_kprobe.data.squad import open_questions, read_questions
-from lm_eval_kprobe.data.tables import Layout
 from lm_eval_kprobe.models.auxiliary import DEFAULT_COHERENCY_MODEL
 from lm_eval_kprobe.wording.sentences import Method, SentenceMaker
 
 RECORD_FILE = "kprobe_tuning.json"
 FORMAT_VERSION = 1
 _LEARNING_RATES = {"margin": 5e-5, "c2t": 1e-3}
-_MARGIN_STEPS = 200
 _MARGIN = 0.5
 
 
-@dataclass(frozen=True)
-class _Job:
-    """What both methods are given."""
-
-    model: str
-    model_args: str
-    folder: Path
-    inputs: Inputs
-    triples: Path | None
-    layout: Layout
-    steps: int | None
-    batch_size: int
-    learning_rate: float
-    seed: int
-
-
 def _flag(*names: str, method: str, text: str) -> Any:
+    """Declare a flag of one training method, which --help lists under that method."""
     return typer.Option(*names, help=text, rich_help_panel=f"For --method {method}")
 
 
@@ -132,18 +112,31 @@ def tune(
         raise KprobeError("--method c2t takes no --margin, --lm-only or --sentences. Remove them.")
     if no_knowledge and triples:
         raise KprobeError("--no-knowledge uses no --triples. Remove one of the two.")
+
+    from lm_eval_kprobe.harness.adapters import open_model
+    from lm_eval_kprobe.training import c2t, loop
+    from lm_eval_kprobe.training.margin import draw_pairs, train, true_triples, tunable
+
+    settings = loop.Settings(steps, batch_size, rate, seed)
     with new_folder(output) as folder:
         inputs, layout = Inputs(), file_options(columns, None, max_bad_records).layout()
-        job = _Job(
-            model, model_args, folder, inputs, triples, layout, steps, batch_size, rate, seed
-        )
         if method == "c2t":
             own: dict[str, object] = {"method": method, "knowledge": not no_knowledge}
-            losses = _train_c2t(job, questions, with_knowledge=not no_knowledge)
+            asked = read_questions(open_questions(questions, "train-v1.1", inputs))
+            known = None if no_knowledge else read_knowledge(triples, layout, inputs)
+            reader = open_model(load_lm(model, model_args))
+            losses = c2t.train(reader, asked, known, settings, folder)
         else:
-            used_margin = None if lm_only else _MARGIN if margin is None else margin
-            own = {"sentences": sentences or "grammar", "margin": used_margin}
-            losses = _tune_by_margin(job, sentences or "grammar", used_margin)
+            sentences = sentences or "grammar"
+            margin = None if lm_only else _MARGIN if margin is None else margin
+            own = {"sentences": sentences, "margin": margin}
+            pairs = draw_pairs(*true_triples(triples, sentences, inputs, layout), settings)
+            lm = load_lm(model, model_args, dtype="float32")
+            weights = tunable(open_model(lm))
+            maker = SentenceMaker(sentences, DEFAULT_COHERENCY_MODEL, inputs)
+            losses = train(weights, pairs, maker, margin, settings)
+            lm.model.save_pretrained(folder)
+            lm.tokenizer.save_pretrained(folder)
         record = {
             "format_version": FORMAT_VERSION,
             "model": model,
@@ -163,49 +156,3 @@ def tune(
         f"of the steps. Wrote {output}.",
         soft_wrap=True,
     )
-
-
-def _tune_by_margin(job: _Job, sentences: Method, margin: float | None) -> list[float]:
-    from lm_eval_kprobe.harness.adapters import open_model
-    from lm_eval_kprobe.training import margin as method
-
-    steps = job.steps or _MARGIN_STEPS
-    true, held_out = method.true_triples(job.triples, sentences, job.inputs, job.layout)
-    pairs = method.with_corruptions(true, held_out, job.seed)
-    drawn = [triple for pair in islice(pairs, steps * job.batch_size) for triple in pair]
-
-    lm = load_lm(job.model, job.model_args, dtype="float32")
-    weights = method.tunable(open_model(lm))
-    maker = SentenceMaker(sentences, DEFAULT_COHERENCY_MODEL, job.inputs)
-    texts = [wording.text for wording in maker.word(drawn)]
-    worded = list(zip(texts[::2], texts[1::2], strict=True))
-    batches = method.into_batches(worded, job.batch_size, job.seed)
-    run = method.tune(
-        weights, batches, margin=margin, learning_rate=job.learning_rate, seed=job.seed
-    )
-    losses = list(tqdm(run, total=steps, unit="step", leave=False))
-    lm.model.save_pretrained(job.folder)
-    lm.tokenizer.save_pretrained(job.folder)
-    return losses
-
-
-def _train_c2t(job: _Job, own_questions: Path | None, *, with_knowledge: bool) -> list[float]:
-    questions = read_questions(open_questions(own_questions, "train-v1.1", job.inputs))
-    triples = read_knowledge(job.triples, job.layout, job.inputs) if with_knowledge else []
-
-    from lm_eval_kprobe.harness.adapters import open_model
-    from lm_eval_kprobe.training import c2t as method
-
-    reader = method.trainable(open_model(load_lm(job.model, job.model_args)))
-    layers = method.new_layers(reader, triples, job.seed)
-    batches = method.into_batches(reader, questions, job.batch_size)
-    if with_knowledge:
-        method.require_matches(layers, batches)
-    steps = job.steps or len(batches)
-    run = method.train(
-        reader, layers, batches, steps=steps, learning_rate=job.learning_rate, seed=job.seed
-    )
-    losses = list(tqdm(run, total=steps, unit="step", leave=False))
-    layers.save(job.folder, reader.module)
-    reader.tokenizer.save_pretrained(job.folder)
-    return losses

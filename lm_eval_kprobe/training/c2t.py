@@ -1,14 +1,17 @@
 """Trains C2T's layers on top of a reader, which stays as it is."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import count, islice
+from pathlib import Path
 
 import numpy as np
 import torch
 from more_itertools import chunked, map_reduce
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.data.cache import cached
@@ -18,26 +21,54 @@ from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.queries import Passage, Span
 from lm_eval_kprobe.models.reading.c2t import KnowledgeLayers
 from lm_eval_kprobe.models.reading.reader import ReaderModel, Window
-
-_MAX_GRADIENT_NORM = 1.0
+from lm_eval_kprobe.training.loop import Settings, minimise
 
 
 @dataclass(frozen=True)
 class Example:
+    """One window of a question's passage, with the tokens at which its answer starts and ends."""
+
     passage: Passage
     window: Window
     target: Span
 
 
-def trainable(model: Model) -> ReaderModel:
-    """Return the model as a reader that can take C2T's layers, or refuse it."""
-    model.require(["reading"], "--method c2t")
-    assert isinstance(model, ReaderModel)
-    if model.knowledge:
+def train(
+    reader: Model,
+    questions: Sequence[Question],
+    triples: Sequence[Triple] | None,
+    settings: Settings,
+    folder: Path,
+) -> list[float]:
+    """Train new layers, save them with the reader in `folder`, and return each step's loss.
+
+    If `triples` is None, the layers are trained without knowledge, as a control.
+    """
+    reader.require(["reading"], "--method c2t")
+    assert isinstance(reader, ReaderModel)
+    if reader.knowledge:
         raise KprobeError(
-            f"{model.name} has C2T's layers already. Start from a reader without them."
+            f"{reader.name} has C2T's layers already. Start from a reader without them."
         )
-    return model
+    layers = new_layers(reader, triples or [], settings.seed)
+    batches = _into_batches(reader, questions, settings.batch_size)
+    matches = (layers.match(example.passage).triples for batch in batches for example in batch)
+    if triples is not None and not any(matches):  # the training would only repeat the control
+        raise KprobeError(
+            "No triple has both its head and its tail in a question or its passage. Give triples "
+            "that suit the questions."
+        )
+    steps, generator = settings.steps or len(batches), random.Random(settings.seed)
+    shuffled = (batch for _ in count() for batch in generator.sample(batches, len(batches)))
+    reader_hash = reader.weights_hash()
+    losses = (
+        _loss(layers, batch, _reader_output(reader, reader_hash, batch))
+        for batch in islice(shuffled, steps)
+    )
+    values = minimise(losses, steps, torch.optim.Adam(layers.parameters(), settings.learning_rate))
+    layers.save(folder, reader.module)
+    reader.tokenizer.save_pretrained(folder)
+    return values
 
 
 def new_layers(reader: ReaderModel, triples: Sequence[Triple], seed: int) -> KnowledgeLayers:
@@ -46,16 +77,7 @@ def new_layers(reader: ReaderModel, triples: Sequence[Triple], seed: int) -> Kno
     return KnowledgeLayers(reader.module, reader.tokenizer, triples)
 
 
-def require_matches(layers: KnowledgeLayers, batches: Sequence[Sequence[Example]]) -> None:
-    """Refuse triples that match no question: the training would only repeat the control."""
-    if not any(layers.match(example.passage).triples for batch in batches for example in batch):
-        raise KprobeError(
-            "No triple has both its head and its tail in a question or its passage. Give triples "
-            "that suit the questions."
-        )
-
-
-def into_batches(
+def _into_batches(
     reader: ReaderModel, questions: Sequence[Question], size: int
 ) -> list[Sequence[Example]]:
     """Batch the questions' windows by length, since padding would disturb the backward LSTM."""
@@ -83,6 +105,7 @@ def into_batches(
 
 
 def _answer_span(question: Question) -> Span | None:
+    """Return the characters of the first answer that occurs in the passage, or None."""
     for answer in question.answers:
         start = answer.answer_start
         if start is None or not question.passage.startswith(answer.text, max(0, start)):
@@ -93,44 +116,23 @@ def _answer_span(question: Question) -> Span | None:
     return None
 
 
-def train(
-    reader: ReaderModel,
-    layers: KnowledgeLayers,
-    batches: Sequence[Sequence[Example]],
-    *,
-    steps: int,
-    learning_rate: float,
-    seed: int,
-) -> Iterator[float]:
-    """Take one step per batch, in a new order each pass, and yield each step's loss."""
-    optimiser = torch.optim.Adam(layers.parameters(), learning_rate)
-    generator, reader_hash = random.Random(seed), reader.weights_hash()
-    order = (batch for _ in range(steps) for batch in generator.sample(batches, len(batches)))
-    for _, batch in zip(range(steps), order, strict=False):
-        read = _read(reader, reader_hash, [example.window for example in batch])
-        states, logits = read[..., :-2].to(layers.sentinel), read[..., -2:].to(layers.sentinel)
-        triples = [layers.match(example.passage).triples for example in batch]
-        logits = logits + layers(states, triples)
-        loss = torch.stack(list(map(_loss, batch, logits))).mean()
-        if not loss.isfinite():
-            raise KprobeError("The loss is not finite any more. Lower --learning-rate.")
-        torch.autograd.backward(loss)
-        torch.nn.utils.clip_grad_norm_(layers.parameters(), _MAX_GRADIENT_NORM)
-        optimiser.step()
-        optimiser.zero_grad()
-        yield loss.item()
+def _loss(layers: KnowledgeLayers, batch: Sequence[Example], output: Tensor) -> Tensor:
+    """Return the mean cross-entropy of the answers' starts and ends, given the reader's output."""
+    states, logits = output[..., :-2].to(layers.sentinel), output[..., -2:].to(layers.sentinel)
+    logits = logits + layers(states, [layers.match(example.passage).triples for example in batch])
+    losses = [
+        cross_entropy(own[example.window.places].T, torch.tensor(example.target, device=own.device))
+        for example, own in zip(batch, logits, strict=True)
+    ]
+    return torch.stack(losses).mean()
 
 
-def _read(reader: ReaderModel, reader_hash: str, windows: Sequence[Window]) -> Tensor:
-    """Return the reader's states and its two logits for some windows, cached on disk."""
+def _reader_output(reader: ReaderModel, reader_hash: str, batch: Sequence[Example]) -> Tensor:
+    """Return the reader's states and its two logits for each token of a batch, cached on disk."""
+    windows = [example.window for example in batch]
 
     def read() -> NDArray[np.float16]:
         joined = [torch.cat([own.states, own.logits], dim=-1) for own in reader.encode(windows)]
         return torch.stack(joined).half().cpu().numpy()
 
     return torch.from_numpy(cached("readings", [reader_hash, [w.inputs for w in windows]], read))
-
-
-def _loss(example: Example, logits: Tensor) -> Tensor:
-    target = torch.tensor(example.target, device=logits.device)
-    return torch.nn.functional.cross_entropy(logits[example.window.places].T, target)

@@ -2,7 +2,8 @@
 
 import random
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -19,12 +20,13 @@ from lm_eval_kprobe.data.triples import (
 )
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.local.weights import Weights
-from lm_eval_kprobe.wording.sentences import Method, known_relations
+from lm_eval_kprobe.training.loop import Settings, finite_value, minimise
+from lm_eval_kprobe.wording.sentences import Method, SentenceMaker, known_relations
 
 _PARTS = ("head", "relation", "tail")
 _ATTEMPTS = 1000
+_DEFAULT_STEPS = 200
 _WARM_UP_SHARE = 0.1
-_MAX_GRADIENT_NORM = 1.0
 
 
 def true_triples(
@@ -83,30 +85,27 @@ def with_corruptions(
             yield triple, corrupted(triple)
 
 
+def draw_pairs(
+    triples: Sequence[Triple], held_out: Collection[Triple], settings: Settings
+) -> list[tuple[Triple, Triple]]:
+    """Draw as many (true, false) pairs as the whole training needs."""
+    pairs = with_corruptions(triples, held_out, settings.seed)
+    return list(islice(pairs, (settings.steps or _DEFAULT_STEPS) * settings.batch_size))
+
+
 def _unlabelled(triple: Triple) -> Triple:
     return replace(triple, is_true=None, split=None)
 
 
-@dataclass(frozen=True)
-class SentenceBatch:
-    true: Sequence[str]
-    false: Sequence[str]
-    """One for each true sentence."""
-
-
-def into_batches(pairs: Sequence[tuple[str, str]], size: int, seed: int) -> list[SentenceBatch]:
-    """Put (true, false) pairs of like length together, to spare padding, in shuffled batches."""
-    by_length = sorted(pairs, key=lambda pair: max(map(len, pair)))
-    batches = [SentenceBatch(*zip(*group, strict=True)) for group in chunked(by_length, size)]
-    return random.Random(seed).sample(batches, len(batches))
-
-
-def margin_loss(weights: Weights, batch: SentenceBatch, margin: float | None) -> torch.Tensor:
+def margin_loss(
+    weights: Weights, batch: Sequence[Sequence[str]], margin: float | None
+) -> torch.Tensor:
     """Return the mean of log ppl(true) + max(0, log ppl(true) - log ppl(false) + margin).
 
-    Without a margin, that is the language-modelling loss alone.
+    `batch` holds (true, false) pairs of sentences. Without a margin, only the first term counts.
     """
-    texts = batch.true if margin is None else [*batch.true, *batch.false]
+    true_texts, false_texts = zip(*batch, strict=True)
+    texts = true_texts if margin is None else true_texts + false_texts
     log_perplexities = weights.losses(weights.sentence_rows(texts))
     if margin is None:
         return log_perplexities.mean()
@@ -131,34 +130,28 @@ def tunable(model: Model) -> Weights:
     return weights
 
 
-def tune(
+def train(
     weights: Weights,
-    batches: Sequence[SentenceBatch],
-    *,
+    pairs: Sequence[tuple[Triple, Triple]],
+    maker: SentenceMaker,
     margin: float | None,
-    learning_rate: float,
-    seed: int,
-) -> Iterator[float]:
-    """Change all of the model's weights, one step per batch, and yield each step's loss."""
+    settings: Settings,
+) -> list[float]:
+    """Train all weights in one pass over the (true, false) pairs, and return each step's loss."""
     from transformers import get_linear_schedule_with_warmup
 
+    texts = [wording.text for wording in maker.word([triple for pair in pairs for triple in pair])]
+    # Pairs of like length share a batch, to spare padding.
+    by_length = sorted(chunked(texts, 2), key=lambda pair: max(map(len, pair)))
+    batches = list(chunked(by_length, settings.batch_size))
+    batches = random.Random(settings.seed).sample(batches, steps := len(batches))
+
     model = weights.module.requires_grad_().train()
-    optimiser = torch.optim.AdamW(model.parameters(), learning_rate, fused=True)
-    warm_up = int(_WARM_UP_SHARE * len(batches))
-    schedule = get_linear_schedule_with_warmup(optimiser, warm_up, len(batches))
-    torch.manual_seed(seed % 2**64)  # for dropout
-
-    def finite_loss(batch: SentenceBatch) -> torch.Tensor:
-        if not (loss := margin_loss(weights, batch, margin)).isfinite():
-            raise KprobeError("The loss is not finite any more. Lower --learning-rate.")
-        return loss
-
-    for batch in batches:
-        torch.autograd.backward(loss := finite_loss(batch))
-        torch.nn.utils.clip_grad_norm_(model.parameters(), _MAX_GRADIENT_NORM)
-        optimiser.step()
-        schedule.step()
-        optimiser.zero_grad()
-        yield loss.item()
-    finite_loss(batches[-1])  # the last step, too, may have ruined the model
+    optimiser = torch.optim.AdamW(model.parameters(), settings.learning_rate, fused=True)
+    schedule = get_linear_schedule_with_warmup(optimiser, int(_WARM_UP_SHARE * steps), steps)
+    torch.manual_seed(settings.seed % 2**64)  # for dropout
+    losses = (margin_loss(weights, batch, margin) for batch in batches)
+    values = minimise(losses, steps, optimiser, schedule)
+    finite_value(margin_loss(weights, batches[-1], margin))  # the last step may have ruined it too
     model.eval()
+    return values
