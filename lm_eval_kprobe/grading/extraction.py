@@ -72,6 +72,7 @@ def has_finished_line(reply: Reply) -> bool:
 
 
 def _without_markup(text: str) -> str:
+    """Remove Markdown, LaTeX and tags. A heading ends in ":", and a list item begins with "•"."""
     return _MARKUP.sub("", _BULLET.sub("• ", _HEADING.sub(r"\1:", text)))
 
 

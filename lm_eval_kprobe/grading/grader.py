@@ -1,7 +1,7 @@
 """The second step of grading: decide whether an extracted answer commits to a true one."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Literal
@@ -42,7 +42,7 @@ def grade(question: str, answers: Sequence[str], reply: Reply) -> Grade:
 
 
 class Statement:
-    """What one reply says to one question. It can be held against any number of answers."""
+    """A reply to a question, parsed once so that it can be checked against many answers."""
 
     def __init__(self, question: str, reply: Reply) -> None:
         self._reply = reply
@@ -51,6 +51,8 @@ class Statement:
         self._refuses, self.claims = split_refusal(self.answer, question)
         """The answer without any refusal."""
         self._stance = Stance(question, _NOT_MEANT.sub("", self.claims))
+        self.stems = self._stance.stems
+        """The stems of the words that the reply claims, to look candidates up by."""
 
     def grade(self, is_right: bool) -> Grade:
         """Give the verdict, once it is known whether the reply gives a true answer."""
@@ -85,13 +87,8 @@ class Statement:
         spans = map(self._stance.find, names_of(answer))
         return min((span[0] for span in spans if span), default=None)
 
-    @property
-    def stems(self) -> Collection[str]:
-        """The stems of the words that the reply claims, to look candidates up by."""
-        return self._stance.stems
-
     def _is_verbatim(self, answers: Sequence[str]) -> bool:
-        """An answer that is copied exactly is right, even if it reads like markup or a refusal."""
+        """Tell whether the reply is exactly one of `answers`, even one that reads like a refusal."""
         texts = {_verbatim(self.answer), _verbatim(self._reply.without_thinking)}
         return bool(self.answer) and not texts.isdisjoint(map(_verbatim, answers))
 

@@ -1,7 +1,7 @@
 """Finds a true answer among the words of a reply, either whole or by enough of its words."""
 
 import re
-from collections.abc import Collection, Iterator, KeysView, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate, pairwise
@@ -39,7 +39,7 @@ class Name:
 
 @lru_cache(maxsize=2**14)
 def names_of(answer: str) -> tuple[Name, ...]:
-    """Return an answer as words. If it has a part in brackets, it is also right without that."""
+    """Split an answer into words: once without any part in brackets, and once with it."""
     names = []
     for text in dict.fromkeys([_IN_BRACKETS.sub("", answer), answer]):
         split = split_words(text)
@@ -53,25 +53,21 @@ def names_of(answer: str) -> tuple[Name, ...]:
 
 
 class NameFinder:
-    """Finds names among the words of one reply to one question."""
+    """Finds names among the words of one reply to one question. A place is a word's index."""
 
-    def __init__(self, words: Sequence[Word], question: Sequence[Word]) -> None:
-        self._words, self._question = words, question
-        self.asked = {word.stem for word in question}
-        self._content = [place for place, word in enumerate(words) if word.is_content]
+    def __init__(self, question: str, reply: str) -> None:
+        self._words, self._question_words = split_words(reply), split_words(question)
+        self.asked = {word.stem for word in self._question_words}
+        self._content = [place for place, word in enumerate(self._words) if word.is_content]
         self._rank = {place: rank for rank, place in enumerate(self._content)}
         self._places: dict[str, list[int]] = {}
         asks_for_year = not self.asked.isdisjoint(("when", "year", "date"))
-        for place, word in enumerate(words):
+        for place, word in enumerate(self._words):
             self._places.setdefault(word.stem, []).append(place)
             # No year has five digits: in "20171", a footnote's number has lost its markup.
             if asks_for_year and (year := _YEAR_AND_FOOTNOTE.fullmatch(word.key)):
                 self._places.setdefault(year[1], []).append(place)
-
-    @property
-    def stems(self) -> KeysView[str]:
-        """The stems of the reply's words."""
-        return self._places.keys()
+        self.stems = self._places.keys()
 
     def at(self, place: int) -> Word:
         """Return the word at a place, or an empty one beyond the ends of the reply."""
@@ -82,23 +78,23 @@ class NameFinder:
         return word.is_content and word.stem not in self.asked
 
     def may_hold(self, name: Name) -> bool:
-        """Rule out most names at little cost: the reply has none of their words."""
+        """Tell quickly whether the reply has any of a name's words, as it must to give the name."""
         stems = [word.stem for word in name.words]
         return not (self.stems.isdisjoint(stems) and self.stems.isdisjoint(name.joined_stems))
 
-    def find(self, name: Name, ignored: Collection[int], *, whole: bool = False) -> Span | None:
+    def find_outside(self, name: Name, ignored: Collection[int], *, whole: bool) -> Span | None:
         """Find where the reply first gives a name, other than at the `ignored` places."""
         wanted = [word for word in name.words if word.stem not in self.asked]
-        spans = [span for span in self._whole(name) if span[0] not in ignored]
+        spans = [span for span in self._whole_matches(name) if span[0] not in ignored]
         for span in spans:
             is_other = self._is_other_place(span) or self._is_other_word(name, span)
             if not is_other and (wanted or not self._is_echo(span)):
                 return span
         if spans or whole or name.is_phrase or not wanted:
             return None
-        return self._part(name, wanted, ignored)
+        return self._partial_match(name, wanted, ignored)
 
-    def _whole(self, name: Name) -> Iterator[Span]:
+    def _whole_matches(self, name: Name) -> Iterator[Span]:
         """Yield the spans that hold all of a name's words, also if they are spaced otherwise."""
         stems = [word.stem for word in name.words]
         for start in self._places.get(stems[0], ()):
@@ -132,7 +128,7 @@ class NameFinder:
         is_subject = self.at(span[1] + 1).key in ("is", "was")
         if is_subject and any(word.is_name and self.is_own(word) for word in following):
             return True  # the sentence goes on to give another name
-        asked = set(pairwise(word.stem for word in self._question if word.is_content))
+        asked = set(pairwise(word.stem for word in self._question_words if word.is_content))
         first, last = self._rank[span[0]], self._rank[span[1]]
         pairs = (self._content[max(first - 1, 0) : first + 1], self._content[last : last + 2])
         return any(tuple(self._words[place].stem for place in pair) in asked for pair in pairs)
@@ -143,7 +139,9 @@ class NameFinder:
         are_capitalised = before.capitalised and first.capitalised
         return before.key in _OTHER_PLACE and are_capitalised and self.is_own(before)
 
-    def _part(self, name: Name, wanted: Sequence[Word], ignored: Collection[int]) -> Span | None:
+    def _partial_match(
+        self, name: Name, wanted: Sequence[Word], ignored: Collection[int]
+    ) -> Span | None:
         """Find enough of a name's words, with no other word in the place of a missing one."""
         found = {}
         for word in wanted:
@@ -166,7 +164,7 @@ class NameFinder:
         loose = [word for word in wanted if word.kind == "word" and len(word.key) > 1]
         if len(last.key) == 1 and not exact and len(name.words[-2:][0].key) > 1:  # "vitamin A"
             exact = [last]
-        if not all(word.stem in found for word in exact) or not self._has_date(exact):
+        if not all(word.stem in found for word in exact) or not self._day_is_beside_month(exact):
             return False
         hits = sum(word.stem in found for word in loose)
         if name.keys >= {",", "and"}:  # a list
@@ -188,8 +186,8 @@ class NameFinder:
         says_month = any(word.kind == "month" or word.key == "/" for word in self._words)
         return years if is_date and not says_month else parts
 
-    def _has_date(self, parts: Sequence[Word]) -> bool:
-        """Tell whether a date's day stands next to its month. True if the parts have no such."""
+    def _day_is_beside_month(self, parts: Sequence[Word]) -> bool:
+        """Tell whether the reply has a date's day near its month. True if `parts` lack either."""
         month = next((word for word in parts if word.kind == "month"), None)
         day = next((word for word in parts if word.kind == "number" and len(word.key) <= 2), None)
         if not (month and day):

@@ -3,13 +3,10 @@
 Each function takes `blank`, an outcome that has only the item's id, group, question and gold.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
-from types import MappingProxyType
-
-from more_itertools import map_reduce
 
 from lm_eval_kprobe.grading.extraction import first_line
 from lm_eval_kprobe.grading.grader import Grade, Statement
@@ -60,19 +57,14 @@ class Candidates:
     """The answers that a task knows of, with their other names."""
 
     def __init__(
-        self, names: Iterable[str], aliases: Mapping[str, Iterable[str]] = MappingProxyType({})
+        self, names: Iterable[str], aliases: Mapping[str, Iterable[str]] | None = None
     ) -> None:
-        self._aliases = aliases
-        self._by_first_word = map_reduce(
-            (
-                (words.words[0].stem, name)
-                for name in names
-                for spelling in self._spellings(name)
-                for words in names_of(spelling)
-            ),
-            keyfunc=lambda pair: pair[0],
-            valuefunc=lambda pair: pair[1],
-        )
+        self._aliases = aliases or {}
+        self._by_first_word = defaultdict(list)
+        for name in names:
+            for spelling in self._spellings(name):
+                for parsed in names_of(spelling):
+                    self._by_first_word[parsed.words[0].stem].append(name)
 
     def given_by(self, statement: Statement, true: Collection[str]) -> list[str]:
         """Return the candidates that a reply commits to. Only `true` ones may be given in part."""
@@ -88,12 +80,13 @@ class Candidates:
         return given or [name for name in sorted(true) if statement.gives([name], also_true)]
 
     def _spellings(self, name: str) -> list[str]:
-        """Leave out the aliases that are everyday words, such as "can" for Canada."""
+        """Return a name and its aliases, but not everyday words such as "can" for Canada."""
         aliases = self._aliases.get(name, ())
         return [name, *(a for a in aliases if all(n.words[0].is_content for n in names_of(a)))]
 
 
 def _stems(answer: str) -> set[str]:
+    """Return the stems of an answer's words."""
     return {word.stem for name in names_of(answer) for word in name.words}
 
 

@@ -1,4 +1,4 @@
-"""Tells which words of a reply it stands by: not those that it denies or offers among others."""
+"""Tells whether a reply commits to a name, or denies it, or hedges between it and others."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -8,7 +8,7 @@ from itertools import dropwhile, takewhile
 from more_itertools import before_and_after, split_at
 
 from lm_eval_kprobe.grading.names import Name, NameFinder, Span, names_of
-from lm_eval_kprobe.grading.words import Word, split_words
+from lm_eval_kprobe.grading.words import Word
 
 _SENTENCE_ENDS = frozenset(".!?\n")
 _YES_OR_NO = {"yes": True, "true": True, "no": False, "false": False}
@@ -40,25 +40,19 @@ _SHORT_ANSWER = 3
 """The most words of an answer that explains nothing."""
 
 
-class Stance:
-    """The words of a reply's claims, with what it denies, explains and hedges."""
+class Stance(NameFinder):
+    """Finds the names that a reply offers, and not those that it denies or only mentions."""
 
     def __init__(self, question: str, claims: str) -> None:
-        self._question, self._asked = question, split_words(question)
-        self._words = split_words(claims)
+        super().__init__(question, claims)
+        self._question = question
         self._keys = {word.key for word in self._words}
-        self._finder = NameFinder(self._words, self._asked)
-
-    @property
-    def stems(self) -> Collection[str]:
-        """The stems of the reply's words."""
-        return self._finder.stems
 
     def find(self, name: Name, *, whole: bool = False) -> Span | None:
         """Find where the reply first offers a name, alone or among others."""
-        if not self._finder.may_hold(name):
+        if not self.may_hold(name):
             return None
-        return self._finder.find(name, self._ignored_for(name), whole=whole)
+        return self.find_outside(name, self._ignored_for(name), whole=whole)
 
     def commits_to(self, name: Name, true: Iterable[str], *, whole: bool = False) -> bool:
         """Tell whether the reply offers a name, and beside it nothing but `true` answers."""
@@ -69,10 +63,10 @@ class Stance:
 
     def names_something(self, *, is_guess: bool) -> bool:
         """Tell whether the reply has a name or number of its own, or guesses in a few words."""
-        own = [place for place, word in enumerate(self._words) if self._finder.is_own(word)]
+        own = [place for place, word in enumerate(self._words) if self.is_own(word)]
         if is_guess and 0 < len(own) <= 2 * _SHORT_ANSWER:
             return True
-        at = self._finder.at
+        at = self.at
         # The first word of a longer sentence is capitalised anyway.
         return any(
             at(place).is_name
@@ -84,29 +78,24 @@ class Stance:
         """Return the places at which a name does not count as the reply's answer."""
         if not name.keys.isdisjoint(_NEGATIONS):
             return self._explanation
-        if "or" in self._finder.asked and not any(map(self._finder.is_own, name.words)):
+        if "or" in self.asked and not any(map(self.is_own, name.words)):
             return self._ignored | self._after_other_option(name)
         return self._ignored | self._side_clause(name)
 
     def _side_clause(self, name: Name) -> set[int]:
         """Return the places after a first clause that gives a rival: "Sydney, near Canberra"."""
         clause = list(takewhile(lambda word: word.key not in ",;(", self._first_sentence))
-        own = list(filter(self._finder.is_own, clause))
-        after = [self._finder.at(len(clause) + step) for step in (1, 2, 3)]
+        own = list(filter(self.is_own, clause))
+        after = [self.at(len(clause) + step) for step in (1, 2, 3)]
         is_answer = any(word.stem == own_word.stem for word in clause for own_word in name.words)
-        if (
-            is_answer
-            or len(clause) == len(self._first_sentence)
-            or not 0 < len(own) <= _SHORT_ANSWER
-        ):
+        if is_answer or not 0 < len(own) <= _SHORT_ANSWER:
             return set()
         last = name.words[-1]
         is_rival = last.is_name and all(word.is_name and word.kind == last.kind for word in own)
         is_statement = any(word.key in _VERBS for word in clause) and not self._denied
         # "Maharashtra, India" and "Paris, also called Lutetia" go on with the same answer.
-        goes_on = (after[0].is_name and after[1].key != "is") or any(
-            w.key in _GOES_ON for w in after
-        )
+        is_region = after[0].is_name and after[1].key != "is"
+        goes_on = is_region or any(word.key in _GOES_ON for word in after)
         if not (is_rival and is_statement) or goes_on or _ASKS_FOR_SEVERAL.search(self._question):
             return set()
         return set(range(len(clause), len(self._first_sentence)))
@@ -123,16 +112,13 @@ class Stance:
     @cached_property
     def _explanation(self) -> range:
         """The places after a first sentence that is a plain answer. They cannot change it."""
-        sentence, is_own = self._first_sentence, self._finder.is_own
-        own = [
-            word
-            for word in dropwhile(lambda word: not is_own(word), sentence)
-            if word.kind != "punctuation"
-        ]
+        sentence = self._first_sentence
+        after_question = dropwhile(lambda word: not self.is_own(word), sentence)
+        own = [word for word in after_question if word.kind != "punctuation"]
         fills_blank = "___" in self._question and all(word.is_content for word in own)
         is_answer = fills_blank or all(word.is_name for word in own)
         is_plain = 0 < len(own) <= _SHORT_ANSWER and is_answer and sentence[0].key != "•"
-        leads_on = self._finder.at(len(sentence)).key in ("?", "!")
+        leads_on = self.at(len(sentence)).key in ("?", "!")
         if not is_plain or leads_on or sentence[-1].key in (":", *_SAYS_YES) or self._denied:
             return range(0)
         return range(len(self._first_sentence), len(self._words))
@@ -143,7 +129,7 @@ class Stance:
         denied: set[int] = set()
         if self._keys.isdisjoint((*_NEGATIONS, "wrong", "incorrect")):
             return denied
-        at, reach, clause = self._finder.at, 0, 0
+        at, reach, clause = self.at, 0, 0
         for place, word in enumerate(self._words):
             if word.kind == "punctuation":
                 reach, clause = 0, place
@@ -162,19 +148,19 @@ class Stance:
 
     def _denies_subject(self, place: int) -> bool:
         """Tell "Paris is not the capital" from "Paris is not large", given the place of "not"."""
-        if not self._finder.asked.isdisjoint(_NEGATIONS):
+        if not self.asked.isdisjoint(_NEGATIONS):
             return False
-        following = map(self._finder.at, range(place + 1, place + _NEGATION_REACH))
+        following = map(self.at, range(place + 1, place + _NEGATION_REACH))
         said = next((word for word in following if word.kind != "filler"), None)
-        return not said or not self._finder.is_own(said) or said.key in _ABOUT_THE_ANSWER
+        return not said or not self.is_own(said) or said.key in _ABOUT_THE_ANSWER
 
     def _after_other_option(self, name: Name) -> set[int]:
         """If the question offers "X or Y", find the places after the reply has named the other."""
-        sides = split_at(self._asked, lambda word: word.key == "or")
+        sides = split_at(self._question_words, lambda word: word.key == "or")
         stems = [[word.stem for word in side if word.is_content] for side in sides]
         options = {*stems[0][-1:], *(stem for side in stems[1:] for stem in side[:1])}
         others = options - {word.stem for word in name.words}
-        at, both = self._finder.at, set()
+        at, both = self.at, set()
         for place, word in enumerate(self._words):
             if word.key in ("and", "or") and {at(place - 1).stem, at(place + 1).stem} <= options:
                 both |= {place - 1, place + 1}
@@ -212,37 +198,28 @@ class Stance:
 
     def _alternative(self, end: int, step: int, name: Name) -> Word | None:
         """Return the word that "or", "/" or "maybe" joins to one end of a name, if any."""
-        own = self._finder.at(end)
-        if self._keys.isdisjoint(_RANGE_OR_HEDGE if own.kind == "number" else _HEDGES):
+        own = self.at(end)
+        is_number = own.kind == "number"
+        if self._keys.isdisjoint(_RANGE_OR_HEDGE if is_number else _HEDGES):
             return None
 
         def continues_name(word: Word) -> bool:
-            is_unit = (
-                (own.kind == "number" or name.is_phrase)
-                and word.is_content
-                and word.key not in _LINKS
-            )
+            is_unit = (is_number or name.is_phrase) and word.is_content and word.key not in _LINKS
             return word.key == "," or (own.is_name and word.is_name) or is_unit
 
-        words = map(self._finder.at, range(end + step, end + step * _HEDGE_REACH, step))
+        words = map(self.at, range(end + step, end + step * _HEDGE_REACH, step))
         link, rest = before_and_after(lambda w: w.key in _LINKS, dropwhile(continues_name, words))
         keys, other = {word.key for word in link} - name.keys, next(rest, None)
-        if (
-            not other
-            or other.kind != own.kind
-            or not (name.is_phrase or self._finder.is_own(other))
-        ):
+        if not other or other.kind != own.kind or not (name.is_phrase or self.is_own(other)):
             return None
         doubts = not keys.isdisjoint(_DOUBTS) and (step > 0 or "also" in keys)
         # "Dionysus (or Bacchus)" gives a second name for one thing.
         offers = not keys.isdisjoint(("or", "/", "vs")) and keys.isdisjoint(("(", "—"))
-        is_range = (
-            own.kind == "number" and len(name.words) == 1 and keys in ({"-"}, {"to"}, {"and"})
-        )
-        is_short = sum(map(self._finder.is_own, self._words)) <= _SHORT_ANSWER
+        is_range = is_number and len(name.words) == 1 and keys in ({"-"}, {"to"}, {"and"})
+        is_short = sum(map(self.is_own, self._words)) <= _SHORT_ANSWER
         if is_range and (is_short or ("between" in self._keys and keys == {"and"})):
             return other
-        if own.kind == "number" and self._differ_in_unit(end, other):
+        if is_number and self._differ_in_unit(end, other):
             return None
         is_answering = end < len(self._first_sentence) or (own.is_name and other.is_name)
         is_renaming = any(word.key in _SYNONYM_FOLLOWS for word in self._first_sentence)
@@ -250,7 +227,7 @@ class Stance:
 
     def _differ_in_unit(self, place: int, other: Word) -> bool:
         """Tell whether two numbers may be one amount, as in "8,849 m, or 29,032 feet"."""
-        units = [self._finder.at(p + 1) for p in (place, self._words.index(other))]
+        units = [self.at(p + 1) for p in (place, self._words.index(other))]
         return all(unit.kind == "word" for unit in units) and units[0].key != units[1].key
 
     @cached_property
@@ -260,11 +237,9 @@ class Stance:
             return []
         items: list[list[Word]] = []
         for part in split_at(self._words, lambda word: word.key in _LIST_MARKS):
-            if item := list(filter(self._finder.is_own, part)):
-                is_prose = items and any(
-                    w.kind == "filler" and w.key not in _ARTICLES for w in part
-                )
-                if is_prose or len(item) > _SHORT_ANSWER:
+            if item := list(filter(self.is_own, part)):
+                is_prose = any(w.kind == "filler" and w.key not in _ARTICLES for w in part)
+                if (items and is_prose) or len(item) > _SHORT_ANSWER:
                     return []
                 items.append(item)
         return items if items[1:] and not _ASKS_FOR_SEVERAL.search(self._question) else []
