@@ -14,7 +14,7 @@ from lm_eval_kprobe.data.ordering import hash_order
 from lm_eval_kprobe.harness.adapters import runner_for
 from lm_eval_kprobe.running.definition import define_task
 from lm_eval_kprobe.running.plan import LoadedTask
-from lm_eval_kprobe.wording.sentences import Method
+from lm_eval_kprobe.wording import Method
 
 LAMBDAS = (1, 1.25, 1.5, 1.75, 2, 2.5, 3, 4)
 

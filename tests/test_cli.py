@@ -15,7 +15,7 @@ from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.triples import Triple
 from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.probes.commonsense.pmi import pmi_terms
-from lm_eval_kprobe.wording.sentences import SentenceMaker
+from lm_eval_kprobe.wording import SentenceMaker
 
 
 def kprobe(*arguments):

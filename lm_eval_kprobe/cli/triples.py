@@ -23,7 +23,7 @@ from lm_eval_kprobe.data.rows import as_csv
 from lm_eval_kprobe.data.triples import read_own_triples
 from lm_eval_kprobe.models.auxiliary import DEFAULT_COHERENCY_MODEL
 from lm_eval_kprobe.probes.commonsense.pmi import DEFAULT_LAMBDA, Pmi, pmi_terms
-from lm_eval_kprobe.wording.sentences import Method, SentenceMaker, known_relations
+from lm_eval_kprobe.wording import Method, SentenceMaker, known_relations
 
 _FORMAT_VERSION = 1
 _HEADERS = ("score", "relation", "head", "tail", "sentence")

@@ -22,7 +22,7 @@ from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.knowledge import read_knowledge
 from lm_eval_kprobe.data.squad import open_questions, read_questions
 from lm_eval_kprobe.models.auxiliary import DEFAULT_COHERENCY_MODEL
-from lm_eval_kprobe.wording.sentences import Method, SentenceMaker
+from lm_eval_kprobe.wording import Method, SentenceMaker
 
 RECORD_FILE = "kprobe_tuning.json"
 FORMAT_VERSION = 1

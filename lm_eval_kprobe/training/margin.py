@@ -21,7 +21,7 @@ from lm_eval_kprobe.data.triples import (
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.local.weights import Weights
 from lm_eval_kprobe.training.loop import Settings, finite_value, minimise
-from lm_eval_kprobe.wording.sentences import Method, SentenceMaker, known_relations
+from lm_eval_kprobe.wording import Method, SentenceMaker, known_relations
 
 _PARTS = ("head", "relation", "tail")
 _ATTEMPTS = 1000

@@ -21,9 +21,7 @@ from lm_eval_kprobe.models.queries import Scores
 from lm_eval_kprobe.probes.commonsense import tails
 from lm_eval_kprobe.probes.commonsense.likelihood import Likelihood, best_threshold
 from lm_eval_kprobe.probes.commonsense.pmi import pmi_terms
-from lm_eval_kprobe.wording import sentences
-from lm_eval_kprobe.wording.patterns import Slot, read_patterns
-from lm_eval_kprobe.wording.sentences import SentenceMaker
+from lm_eval_kprobe.wording import SentenceMaker, Slot, read_patterns
 
 
 def word(method, *triple):
@@ -70,14 +68,14 @@ def test_coherency_picks_the_likeliest_wording_once_per_model(monkeypatch, tmp_p
     judge = ScriptedModel(lambda _, text: -1 if text == favourite else -2)
     monkeypatch.setenv("KPROBE_CACHE", str(tmp_path))
     monkeypatch.setattr(
-        sentences, "load_coherency_model", lambda _: AuxiliaryModel(judge, "weights")
+        "lm_eval_kprobe.wording.load_coherency_model", lambda _: AuxiliaryModel(judge, "weights")
     )
     assert word("coherency", "AtLocation", "owl", "barn").text == favourite
     asked = len(judge.queries)
     assert word("coherency", "AtLocation", "owl", "barn").text == favourite
     assert len(judge.queries) == asked
     monkeypatch.setattr(
-        sentences, "load_coherency_model", lambda _: AuxiliaryModel(judge, "retrained")
+        "lm_eval_kprobe.wording.load_coherency_model", lambda _: AuxiliaryModel(judge, "retrained")
     )
     word("coherency", "AtLocation", "owl", "barn")
     assert len(judge.queries) == 2 * asked
@@ -217,7 +215,7 @@ def test_coherency_divides_by_the_fifth_root_of_the_length(
 
     judge = AuxiliaryModel(SimpleNamespace(score_sentences=score_sentences), "weights")
     monkeypatch.setenv("KPROBE_CACHE", str(tmp_path))
-    monkeypatch.setattr(sentences, "load_coherency_model", lambda _: judge)
+    monkeypatch.setattr("lm_eval_kprobe.wording.load_coherency_model", lambda _: judge)
     assert word("coherency", "IsA", "dog", "pet").text == f"{winner} is a kind of pet."
     next(filter(Path.is_file, tmp_path.rglob("*"))).write_text("")  # a damaged cache is made again
     assert word("coherency", "IsA", "dog", "pet").text == f"{winner} is a kind of pet."

@@ -17,7 +17,7 @@ from lm_eval_kprobe.data.triples import (
 from lm_eval_kprobe.models.auxiliary import DEFAULT_COHERENCY_MODEL
 from lm_eval_kprobe.options import FileOptions
 from lm_eval_kprobe.probes.base import Item, Probe, Setup
-from lm_eval_kprobe.wording.sentences import Method, SentenceMaker, known_relations
+from lm_eval_kprobe.wording import Method, SentenceMaker, known_relations
 
 
 class TripleSetup(Setup):

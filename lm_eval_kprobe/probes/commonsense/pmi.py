@@ -22,7 +22,7 @@ from lm_eval_kprobe.probes.commonsense.base import (
 )
 from lm_eval_kprobe.stats import standard
 from lm_eval_kprobe.stats.metrics import Outcome
-from lm_eval_kprobe.wording.patterns import Form, Role, Wording
+from lm_eval_kprobe.wording import Form, Role, Wording
 
 DEFAULT_LAMBDA = 1.5
 

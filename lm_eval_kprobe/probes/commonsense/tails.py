@@ -30,7 +30,7 @@ from lm_eval_kprobe.probes.candidates import (
 )
 from lm_eval_kprobe.stats import standard
 from lm_eval_kprobe.stats.metrics import Outcome
-from lm_eval_kprobe.wording.patterns import Form, Wording, read_patterns
+from lm_eval_kprobe.wording import Form, Wording, read_patterns
 
 _CANDIDATES = 1000
 _GOLDS_SHOWN = 20

@@ -1,27 +1,22 @@
-"""The four ways to turn a triple into a sentence (Davison, Feldman and Rush 2019)."""
+"""Turns triples into sentences, in the four ways of Davison, Feldman and Rush (2019)."""
 
+import re
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from functools import cache
 from itertools import islice
 from typing import Literal
 
 import numpy as np
+import yaml
 
-from lm_eval_kprobe.common import log
+from lm_eval_kprobe.common import log, shipped_folder
 from lm_eval_kprobe.data.cache import cached_each
 from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.data.templates import Template
 from lm_eval_kprobe.data.triples import Triple
 from lm_eval_kprobe.models.auxiliary import load_coherency_model
-from lm_eval_kprobe.models.queries import Ints, Sentence
-from lm_eval_kprobe.wording.patterns import (
-    Form,
-    Pattern,
-    Role,
-    Slot,
-    Wording,
-    name_pattern,
-    read_patterns,
-)
+from lm_eval_kprobe.models.queries import Gap, Ints, Sentence, Span
 
 _DETERMINERS = frozenset(
     {"a", "all", "an", "any", "each", "every", "her", "his", "it", "its", "many", "much", "my"}
@@ -38,6 +33,87 @@ _NUMBERS = frozenset(
 _LENGTH_EXPONENT = 0.2
 
 Method = Literal["concat", "template", "grammar", "coherency"]
+Role = Literal["head", "tail"]
+
+
+@dataclass(frozen=True)
+class Form:
+    """A head or tail as a sentence has it, such as "playing chess" or "a" and "cat"."""
+
+    words: str
+    article: str = ""
+    """With its trailing space. A masked model sees it as context, not as part of the entity."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The place of the head or the tail in a pattern, and whether its words may be inflected."""
+
+    role: Role
+    inflects: bool = True
+
+
+Pattern = tuple[str | Slot, ...]
+
+# Templates are rendered with one private-use character per slot, and then cut at those. So a
+# triple's own text never passes through Jinja, and its place in the sentence is known.
+_SLOTS = {
+    "head": Slot("head"),
+    "tail": Slot("tail"),
+    "bare_head": Slot("head", inflects=False),
+    "bare_tail": Slot("tail", inflects=False),
+}
+_MARKS = {name: chr(0xE000 + number) for number, name in enumerate(_SLOTS)}
+
+
+@dataclass(frozen=True)
+class Wording:
+    """A triple as a sentence: a pattern, filled with a form of the head and of the tail."""
+
+    pattern: Pattern
+    head: Form
+    tail: Form
+
+    @property
+    def text(self) -> str:
+        """The whole sentence, capitalised."""
+        text = self._join(self.pattern)
+        return text[0].upper()[0] + text[1:]
+
+    def span(self, role: Role) -> Span:
+        """Return the characters of the entity's own words."""
+        place = [isinstance(part, Slot) and part.role for part in self.pattern].index(role)
+        end = len(self._join(self.pattern[: place + 1]))
+        return end - len(getattr(self, role).words), end
+
+    def gap_for_tail(self, answers: tuple[str, ...]) -> Gap:
+        """Return the sentence with a gap for these answers in place of its tail."""
+        start, end = self.span("tail")
+        return Gap(self.text[:start], answers, self.text[end:])
+
+    def _join(self, parts: Pattern) -> str:
+        """Write out parts of the pattern, with the head and the tail in their slots."""
+        forms = {"head": self.head, "tail": self.tail}
+        return "".join(
+            part if isinstance(part, str) else forms[part.role].article + forms[part.role].words
+            for part in parts
+        )
+
+
+def read_patterns(inputs: Inputs) -> dict[str, list[Pattern]]:
+    """Read the shipped sentence patterns, by relation."""
+    file = inputs.open("template", shipped_folder("templates") / "conceptnet.yaml")
+    return {
+        relation: [_split_at_slots(Template(source, file.name)) for source in sources]
+        for relation, sources in yaml.safe_load(file.text).items()
+    }
+
+
+def _split_at_slots(template: Template) -> Pattern:
+    """Turn a template into its fixed pieces of text and the slots between them."""
+    slots = {mark: _SLOTS[name] for name, mark in _MARKS.items()}
+    parts = re.split(f"([{''.join(slots)}])", template.render(**_MARKS))
+    return tuple(slots.get(part, part) for part in parts if part)
 
 
 @cache
@@ -51,8 +127,8 @@ def forms(phrase: str) -> tuple[Form, ...]:
     lower, bare = first.lower(), Form(phrase)
     if rest and (lower.partition("-")[0] in _NUMBERS or (lower.isdigit() and lower != "1")):
         noun = getAllLemmas(rest[-1], "NOUN").get("NOUN", rest[-1:])[0]
-        plural = inflect.engine().plural_noun(noun)
-        return _distinct(Form(" ".join([first, *rest[:-1], plural])), bare)
+        plural = Form(" ".join([first, *rest[:-1], inflect.engine().plural_noun(noun)]))
+        return (bare,) if plural == bare else (plural, bare)
     if lower in _DETERMINERS | _PRONOUNS or not first[0].isalpha():
         return (bare,)
 
@@ -65,13 +141,9 @@ def forms(phrase: str) -> tuple[Form, ...]:
     if parts & {"VERB", "AUX"} and not lower.endswith("ing"):
         as_gerund = [Form(" ".join([getInflection(first, "VBG")[0], *rest]))]
     # "play" alone is taken for a noun, "play chess" for a verb, and "light bulb" for an adjective.
-    if rest and "ADJ" not in parts:
-        return _distinct(*as_gerund, *with_article, bare)
-    return _distinct(*with_article, *as_gerund, bare)
-
-
-def _distinct(*candidates: Form) -> tuple[Form, ...]:
-    return tuple(dict.fromkeys(candidates))
+    is_verb = rest and "ADJ" not in parts
+    inflected = as_gerund + with_article if is_verb else with_article + as_gerund
+    return tuple(dict.fromkeys([*inflected, bare]))
 
 
 def known_relations(method: Method, inputs: Inputs) -> Collection[str] | None:
@@ -105,9 +177,11 @@ class SentenceMaker:
 
     def _candidates(self, triple: Triple) -> list[Wording]:
         """List the wordings, with the first template and the likeliest forms by rule in front."""
-        patterns = (
-            self._patterns[triple.relation] if self._patterns else [name_pattern(triple.relation)]
-        )
+        if self._patterns:
+            patterns = self._patterns[triple.relation]
+        else:  # "concat" words a relation by its own name
+            words = re.sub(r"(?<=[a-z])(?=[A-Z])|_", " ", triple.relation).lower()
+            patterns = [(Slot("head"), f" {words} ", Slot("tail"), ".")]
         return [
             Wording(pattern, head, tail)
             for pattern in patterns

@@ -1,1 +1,0 @@
-"""Turns triples into sentences."""
