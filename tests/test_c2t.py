@@ -10,8 +10,7 @@ from typer.testing import CliRunner
 
 from lm_eval_kprobe import KprobeError, evaluate, load_model
 from lm_eval_kprobe.cli import app
-from lm_eval_kprobe.data.knowledge import TripleIndex, stop_words
-from lm_eval_kprobe.data.triples import Triple
+from lm_eval_kprobe.data.triples import Triple, TripleIndex, stop_words
 from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.models.queries import Passage
 from lm_eval_kprobe.training.c2t import new_layers

@@ -19,8 +19,8 @@ from lm_eval_kprobe.cli.output import console
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.cache import new_folder
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.data.knowledge import read_knowledge
 from lm_eval_kprobe.data.squad import open_questions, read_questions
+from lm_eval_kprobe.data.triples import read_knowledge
 from lm_eval_kprobe.models.auxiliary import DEFAULT_COHERENCY_MODEL
 from lm_eval_kprobe.wording import Method, SentenceMaker
 

@@ -16,8 +16,7 @@ from transformers import PreTrainedModel
 from transformers.utils import cached_file
 
 from lm_eval_kprobe.common import KprobeError, digest, first_line
-from lm_eval_kprobe.data.knowledge import TripleIndex
-from lm_eval_kprobe.data.triples import Triple
+from lm_eval_kprobe.data.triples import Triple, TripleIndex
 from lm_eval_kprobe.models.local.checksum import checksum
 from lm_eval_kprobe.models.queries import Passage
 

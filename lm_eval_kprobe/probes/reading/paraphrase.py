@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.data.knowledge import read_knowledge, stop_words
+from lm_eval_kprobe.data.triples import read_knowledge, stop_words
 from lm_eval_kprobe.grading.reading import wordings_outcome
 from lm_eval_kprobe.models.queries import Extract
 from lm_eval_kprobe.options import FileOptions
