@@ -1,15 +1,14 @@
 """Record types for edits, and readers for the files of IKE's authors."""
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from more_itertools import map_reduce
-from pydantic import AliasPath, BaseModel, Field
 
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.parsing import InputFile
-from lm_eval_kprobe.data.tables import read_records
 
 SUBJECT_SLOT = "{}"
 # What follows the subject in a chain's question.
@@ -102,19 +101,6 @@ def fill(pattern: str, subject: str) -> str:
     return pattern.replace(SUBJECT_SLOT, subject)
 
 
-class _WrongRelationRow(BaseModel):
-    relation: str
-    wrong: list[str]
-
-
-class _YearRow(BaseModel):
-    id: str
-    relation: str
-    query: str
-    date: str
-    answer: str = Field(validation_alias=AliasPath("answer", 0, "name"))
-
-
 def without_lead_ins(records: Sequence[EditRecord]) -> tuple[list[EditRecord], int]:
     """Remove the unrelated text that CounterFact puts before a paraphrase.
 
@@ -139,8 +125,8 @@ def without_lead_ins(records: Sequence[EditRecord]) -> tuple[list[EditRecord], i
 def read_wrong_relations(file: InputFile) -> dict[str, list[str]]:
     """Return, by relation, patterns that resemble its own but mean something else."""
     return {
-        row.relation: [pattern.removesuffix(".") for pattern in row.wrong if "[Y]" not in pattern]
-        for row in read_records(file, _WrongRelationRow)
+        row["relation"]: [text.removesuffix(".") for text in row["wrong"] if "[Y]" not in text]
+        for row in (json.loads(line) for _, line in file.lines())
     }
 
 
@@ -152,17 +138,13 @@ def read_authors_neighbours(inputs: Inputs) -> dict[str, list[str]]:
 
 def read_chains(inputs: Inputs) -> list[Chain]:
     """Read TempLAMA's questions, whose answers change over the years."""
-    chains = []
-    for entry in inputs.published("ike/time_editing.json").json():
-        years = [_YearRow.model_validate(fields) for fields in entry]
-        oldest = years[0]
-        chains.append(
-            Chain(
-                oldest.id,
-                oldest.relation,
-                subject_id=oldest.id.partition("_")[0],
-                question=oldest.query.removesuffix(" _X_."),
-                answers=tuple((year.date, year.answer) for year in years),
-            )
+    return [
+        Chain(
+            years[0]["id"],
+            years[0]["relation"],
+            subject_id=years[0]["id"].partition("_")[0],
+            question=years[0]["query"].removesuffix(" _X_."),
+            answers=tuple((year["date"], year["answer"][0]["name"]) for year in years),
         )
-    return chains
+        for years in inputs.published("ike/time_editing.json").json()
+    ]
