@@ -31,10 +31,11 @@ def list_sources(context: typer.Context) -> None:
         return
     for name, source in sources().items():
         console.print(f"{name}: {source.content} ({source.credit})", style="bold", soft_wrap=True)
+        size = decimal(sum(file.size for file in source.files.values()))
         lines = (
             f"Licence: {source.licence}. {_COMMERCIAL_USE[source.commercial]}",
             f"Used by: {', '.join(source.tasks)}",
-            f"Files: {_size(source)}, {_state(source)}\n",
+            f"Files: {size}, {_download_state(source)}\n",
         )
         console.print(Padding.indent("\n".join(lines), 2))
     console.print(f"Downloads go to {download_folder()}", soft_wrap=True)
@@ -78,11 +79,8 @@ def path() -> None:
     print(shipped_folder("tasks"))
 
 
-def _size(source: Source) -> str:
-    return decimal(sum(file.size for file in source.files.values()))
-
-
-def _state(source: Source) -> str:
+def _download_state(source: Source) -> str:
+    """Say in a few words whether the files of a source are here and intact, such as "ready"."""
     found = [(file, copy) for file in source.files.values() if (copy := locate(file))]
     if damaged := sum(not is_intact(file, copy) for file, copy in found):
         return f"{damaged} damaged"

@@ -1,6 +1,7 @@
 """`kprobe mine`, `kprobe paraphrase` and `kprobe fit`: from one prompt to a weighted set."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal, cast
 
@@ -27,7 +28,7 @@ from lm_eval_kprobe.data.corpus import corpus_files, passages
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.own_facts import ONLY_RELATION, read_facts
 from lm_eval_kprobe.data.prompt_sets import PromptRow, PromptSet, read_prompts, write_prompts
-from lm_eval_kprobe.mining.paraphrasing import DEFAULT_TRANSLATOR, beam_translator, paraphrases
+from lm_eval_kprobe.mining.paraphrasing import DEFAULT_TRANSLATOR, beam_search, paraphrases
 
 Top = Annotated[int, typer.Option(min=1, help="How many prompts to keep per relation.")]
 
@@ -148,7 +149,7 @@ def paraphrase(
     """Make more prompts by translating yours into another language and back."""
     _require_prompt_file(output)
     given = read_prompts(prompts, Inputs(), file_options(columns, None, max_bad_records).layout())
-    translate = beam_translator(translator, beams, device)
+    translate = partial(beam_search, translator, beams, device)
     made = []
     for relation in tqdm(given.relations(), unit="relation", leave=False):
         originals = [entry.prompt for entry in given.entries if entry.relation == relation][:seeds]

@@ -91,9 +91,8 @@ def _shown_text(cell: Any) -> str:
 
 def as_csv(rows: Iterable[Sequence[object]]) -> str:
     """Format rows so that a spreadsheet shows their text, and never runs it as a formula."""
-    csv.writer(out := io.StringIO()).writerows(
-        [_escaped_formula(cell) for cell in row] for row in rows
-    )
+    out = io.StringIO()
+    csv.writer(out).writerows(map(_escaped_formula, row) for row in rows)
     return out.getvalue()
 
 

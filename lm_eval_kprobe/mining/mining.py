@@ -36,6 +36,8 @@ Counts = Counter[tuple[str, str]]
 
 
 class _Mention(NamedTuple):
+    """Two names of a fact in one sentence: the text, and the characters of each name."""
+
     text: str
     first: Span
     second: Span
@@ -98,31 +100,26 @@ def _spaced(text: str) -> str:
     return f" {_PUNCTUATION.sub(' ', text)} "
 
 
-class _Miner:
-    def __init__(self, facts: Iterable[Fact], pipeline: str | None) -> None:
-        """Mine middle words, and also dependency paths if `pipeline` names a spaCy pipeline."""
-        self._finder = _PairFinder(facts)
-        self._pipeline = pipeline
-
-    def count(self, passages: Iterable[str]) -> Counts:
-        mentions: Iterable[_Mention] = chain.from_iterable(map(self._finder.mentions, passages))
-        parses = {}
-        if self._pipeline:
-            mentions = [mention.in_its_sentence() for mention in mentions]
-            texts = sorted({m.text for m in mentions if len(m.text) <= _MAX_PARSED_CHARACTERS})
-            parses = dict(zip(texts, load_pipeline(self._pipeline).pipe(texts), strict=True))
-        counts: Counts = Counter()
-        for mention in mentions:
-            extents = {(mention.first[0], mention.second[1])}
-            if parses and mention.text in parses:
-                extents.add(_path_extent(parses[mention.text], mention))
-            text, first, second, roles = mention
-            for start, end in extents:
-                around = (text[start : first[0]], text[first[1] : second[0]], text[second[1] : end])
-                if prompts := _prompts(*around):
-                    for relation, subject_is_second in roles:
-                        counts[relation, prompts[subject_is_second]] += 1
-        return counts
+def _count_prompts(finder: _PairFinder, pipeline: str | None, passages: Iterable[str]) -> Counts:
+    """Count middle-word prompts, and also dependency paths if `pipeline` names a spaCy pipeline."""
+    mentions: Iterable[_Mention] = chain.from_iterable(map(finder.mentions, passages))
+    parses = {}
+    if pipeline:
+        mentions = [mention.in_its_sentence() for mention in mentions]
+        texts = sorted({m.text for m in mentions if len(m.text) <= _MAX_PARSED_CHARACTERS})
+        parses = dict(zip(texts, load_pipeline(pipeline).pipe(texts), strict=True))
+    counts: Counts = Counter()
+    for mention in mentions:
+        extents = {(mention.first[0], mention.second[1])}
+        if parses and mention.text in parses:
+            extents.add(_path_extent(parses[mention.text], mention))
+        text, first, second, roles = mention
+        for start, end in extents:
+            around = (text[start : first[0]], text[first[1] : second[0]], text[second[1] : end])
+            if prompts := _prompts(*around):
+                for relation, subject_is_second in roles:
+                    counts[relation, prompts[subject_is_second]] += 1
+    return counts
 
 
 @cache
@@ -146,11 +143,9 @@ def _path_extent(parse: Any, mention: _Mention) -> Span:
     """Return the characters from the leftmost to the rightmost word on the shortest path."""
     spans = [parse.char_span(*s, alignment_mode="expand") for s in (mention.first, mention.second)]
     one, other = ([span.root, *span.root.ancestors] for span in spans)
-    junction = next((token for token in one if token in other), None)
-    # Without a junction, the parser saw two sentences.
-    path = (
-        [] if junction is None else one[: one.index(junction) + 1] + other[: other.index(junction)]
-    )
+    shared = [token for token in one if token in other]
+    # Without a shared ancestor, the parser saw two sentences.
+    path = [token for token in one + other if token not in shared[1:]] if shared else []
     starts, ends = [t.idx for t in path], [t.idx + len(t) for t in path]
     return min([mention.first[0], *starts]), max([mention.second[1], *ends])
 
@@ -174,16 +169,16 @@ def mine(
     counts: Counts = Counter()
     chunks = chunked(passages, _PASSAGES_PER_CHUNK)
     if processes == 1:
-        miner = _Miner(facts, pipeline)
+        finder = _PairFinder(facts)
         for chunk in chunks:
-            counts.update(miner.count(chunk))
+            counts.update(_count_prompts(finder, pipeline, chunk))
         return counts
     context = get_context("spawn")
-    with ProcessPoolExecutor(processes, context, _start_worker, (facts, pipeline)) as pool:
+    with ProcessPoolExecutor(processes, context, _start_worker, (facts,)) as pool:
         # Executor.map would read the whole corpus ahead.
         pending: deque[Future[Counts]] = deque()
         for chunk in chunks:
-            pending.append(pool.submit(_count_in_worker, chunk))
+            pending.append(pool.submit(_count_in_worker, pipeline, chunk))
             if len(pending) > 2 * processes:
                 counts.update(pending.popleft().result())
         for future in pending:
@@ -200,13 +195,14 @@ def commonest(counts: Counts, top: int) -> dict[str, list[tuple[str, int]]]:
     return best
 
 
-_worker: _Miner
+_worker_finder: _PairFinder
 
 
-def _start_worker(facts: Sequence[Fact], pipeline: str | None) -> None:
-    global _worker
-    _worker = _Miner(facts, pipeline)
+def _start_worker(facts: Sequence[Fact]) -> None:
+    """Build the finder of a worker process once, for all the chunks that it will count."""
+    global _worker_finder
+    _worker_finder = _PairFinder(facts)
 
 
-def _count_in_worker(passages: list[str]) -> Counts:
-    return _worker.count(passages)
+def _count_in_worker(pipeline: str | None, passages: list[str]) -> Counts:
+    return _count_prompts(_worker_finder, pipeline, passages)

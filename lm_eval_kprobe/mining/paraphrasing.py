@@ -2,8 +2,11 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from functools import cache
+from operator import itemgetter
 from typing import Any
+
+from more_itertools import flatten, unique_everseen
 
 from lm_eval_kprobe.common import KprobeError, first_line, suggestion
 
@@ -26,23 +29,13 @@ def paraphrases(
     prompts: Sequence[str], translate: Translate, pivots: Sequence[str]
 ) -> list[tuple[str, float]]:
     """Return the new prompts that round trips give, by falling log-probability."""
-    trips = sorted(
-        (
-            trip
-            for prompt in prompts
-            for pivot in pivots
-            for trip in _round_trips(prompt, translate, pivot)
-        ),
-        key=lambda trip: (-trip[1], trip[0]),
-    )
-    best: dict[str, float] = {}
-    for text, logprob in trips:
-        if text not in prompts:
-            best.setdefault(text, logprob)
-    return list(best.items())
+    trips = (_round_trips(prompt, translate, pivot) for prompt in prompts for pivot in pivots)
+    ranked = sorted(flatten(trips), key=lambda trip: (-trip[1], trip[0]))
+    return [trip for trip in unique_everseen(ranked, key=itemgetter(0)) if trip[0] not in prompts]
 
 
 def _round_trips(prompt: str, translate: Translate, pivot: str) -> Iterator[tuple[str, float]]:
+    """Translate a prompt into `pivot` and back. Yield the results, with log-probabilities."""
     plain = prompt.replace("[X]", "X").replace("[Y]", "Y")
     if not _has_each_slot_once(plain):
         raise KprobeError(
@@ -59,17 +52,13 @@ def _has_each_slot_once(text: str) -> bool:
     return sorted(_LETTER.findall(text)) == ["X", "Y"]
 
 
-def beam_translator(name: str, beams: int, device: str | None) -> Translate:
-    """Return a function that translates by beam search with the model `name`.
+def beam_search(
+    name: str, beams: int, device: str | None, text: str, source: str, target: str
+) -> list[tuple[str, float]]:
+    """Translate a text with the model `name`. Return each beam's text and log-probability.
 
     The name holds {source} and {target} if there is one model per direction.
     """
-    return partial(_translate, name, beams, device)
-
-
-def _translate(
-    name: str, beams: int, device: str | None, text: str, source: str, target: str
-) -> list[tuple[str, float]]:
     directed = name.replace("{source}", source).replace("{target}", target)
     if directed == name:
         for code in (source, target):

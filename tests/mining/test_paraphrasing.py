@@ -1,10 +1,12 @@
+from functools import partial
+
 import pytest
 import tiny
 import torch
 import transformers
 
 from lm_eval_kprobe import KprobeError
-from lm_eval_kprobe.mining.paraphrasing import beam_translator, paraphrases
+from lm_eval_kprobe.mining.paraphrasing import beam_search, paraphrases
 
 TABLE = {
     "X lives in Y.": [("de1", -1.0), ("de2", -3.0)],
@@ -40,7 +42,7 @@ def test_a_marian_model_per_direction_gives_each_translation_its_log_probability
         for part in (models[direction], words):
             part.save_pretrained(tmp_path / f"opus-mt-{direction}")
 
-    translate = beam_translator(str(tmp_path / "opus-mt-{source}-{target}"), 3, "cpu")
+    translate = partial(beam_search, str(tmp_path / "opus-mt-{source}-{target}"), 3, "cpu")
     for direction, model in models.items():
         translations = translate("X lives in Y.", *direction.split("-"))
         assert len(translations) == 3
