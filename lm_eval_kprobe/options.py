@@ -27,7 +27,7 @@ _LARGEST_SIZE = 1_000_000
 
 
 def expecting(description: str) -> WrapValidator:
-    """Give an option with several allowed forms one error message that names them all."""
+    """Return a validator that replaces any error of an option with "should be DESCRIPTION"."""
 
     def validate(value: object, handler: ValidatorFunctionWrapHandler) -> object:
         try:
@@ -39,7 +39,7 @@ def expecting(description: str) -> WrapValidator:
 
 
 def unset_if(default: object) -> AfterValidator:
-    """Store an option's default as None, so that giving it leaves the signature as it is."""
+    """Return a validator that turns `default` into None, which stays out of the signature."""
     return AfterValidator(lambda value: None if value == default else value)
 
 
@@ -53,9 +53,9 @@ def first(items: Sequence[T], how_many: int | Literal["all"]) -> Sequence[T]:
     return items if how_many == "all" else items[:how_many]
 
 
-def _takes_path(kind: object) -> bool:
+def _type_allows_path(kind: object) -> bool:
     is_choice = get_origin(kind) in (Annotated, Union, UnionType)
-    return any(map(_takes_path, get_args(kind))) if is_choice else kind is Path
+    return any(map(_type_allows_path, get_args(kind))) if is_choice else kind is Path
 
 
 class Options(BaseModel):
@@ -73,7 +73,7 @@ class Options(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _refuse_blank_names(cls, value: object, info: ValidationInfo) -> object:
+    def _refuse_empty_string(cls, value: object, info: ValidationInfo) -> object:
         # An empty path would name the current folder.
         if value == "" and cls.model_fields[info.field_name or ""].default != "":
             raise ValueError("should have a value or be left out")
@@ -88,7 +88,7 @@ class Options(BaseModel):
     def file_names(cls) -> set[str]:
         """Return the options that take a file, which are those whose type is `Path`."""
         kinds = {field.alias or name: field.annotation for name, field in cls.model_fields.items()}
-        return {name for name, kind in kinds.items() if _takes_path(kind)}
+        return {name for name, kind in kinds.items() if _type_allows_path(kind)}
 
 
 class FileOptions(Options):
@@ -102,4 +102,5 @@ class FileOptions(Options):
     max_bad_records: Annotated[int, Field(ge=0, strict=True)] | None = None
 
     def layout(self) -> Layout:
+        """Return these options in the form that the readers of tables take."""
         return Layout(self.columns or {}, self.separator, self.max_bad_records or 0)

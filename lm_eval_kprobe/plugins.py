@@ -34,7 +34,7 @@ class Registry(Generic[T]):
         return self._found[name]
 
     def add(self, plugin: type[T]) -> str:
-        """Make a class known that may not be importable, as in a notebook. Return its name."""
+        """Register a class that may not be importable, as in a notebook, and return its name."""
         name = f"{plugin.__module__}:{plugin.__qualname__}"
         self._found[name] = self._require_valid(plugin, name)
         self._added.add(name)
@@ -56,6 +56,7 @@ class Registry(Generic[T]):
         return map_reduce(entry_points(group=self._group), lambda entry: entry.name)
 
     def _find(self, name: str) -> type[T]:
+        """Import the plugin of this name: a built-in one, `module:Class`, or an installed one."""
         if ours := self._built_in.get(name):
             plugin = EntryPoint(name, ours, self._group).load() if isinstance(ours, str) else ours
             return self._require_valid(plugin, name)
@@ -78,6 +79,7 @@ class Registry(Generic[T]):
         return self._load(entry.load, _label(entry))
 
     def _load(self, load: Callable[[], object], label: str) -> type[T]:
+        """Call `load` to import a plugin, and check it. Errors name it by `label`."""
         try:
             plugin = load()
         except (Exception, SystemExit) as error:  # importing it runs code that can raise anything
@@ -103,7 +105,7 @@ class Registry(Generic[T]):
 
 @contextmanager
 def importable(folder: Path) -> Iterator[None]:
-    """Look for modules in a folder too, after everywhere else, so that it shadows nothing."""
+    """Add a folder to the end of `sys.path` for a `with` block, so that it shadows nothing."""
     sys.path.append(entry := str(folder))
     try:
         yield

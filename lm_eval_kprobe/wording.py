@@ -38,7 +38,7 @@ Role = Literal["head", "tail"]
 
 @dataclass(frozen=True)
 class Form:
-    """A head or tail as a sentence has it, such as "playing chess" or "a" and "cat"."""
+    """The head or tail of a triple as it is inflected in a sentence, such as "playing chess"."""
 
     words: str
     article: str = ""
@@ -81,7 +81,7 @@ class Wording:
         return text[0].upper()[0] + text[1:]
 
     def span(self, role: Role) -> Span:
-        """Return the characters of the entity's own words."""
+        """Return the start and end of the head or the tail in the sentence, without its article."""
         place = [isinstance(part, Slot) and part.role for part in self.pattern].index(role)
         end = len(self._join(self.pattern[: place + 1]))
         return end - len(getattr(self, role).words), end
@@ -118,7 +118,7 @@ def _split_at_slots(template: Template) -> Pattern:
 
 @cache
 def forms(phrase: str) -> tuple[Form, ...]:
-    """Return a phrase bare, with articles, as a gerund or as a plural: the likeliest form first."""
+    """Return a phrase's inflections (bare, with articles, gerund, plural), likeliest first."""
     # Imported here, since they take seconds to load.
     import inflect
     from lemminflect import getAllLemmas, getInflection
@@ -176,7 +176,7 @@ class SentenceMaker:
         return [wordings[int(place)] for wordings, place in zip(candidates, places, strict=True)]
 
     def _candidates(self, triple: Triple) -> list[Wording]:
-        """List the wordings, with the first template and the likeliest forms by rule in front."""
+        """List every wording of a triple. The first has the first pattern and likeliest forms."""
         if self._patterns:
             patterns = self._patterns[triple.relation]
         else:  # "concat" words a relation by its own name

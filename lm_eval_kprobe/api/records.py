@@ -21,11 +21,14 @@ RunOptions = Mapping[str, Any] | None
 
 @contextmanager
 def records_as_files(options: Mapping[str, Any]) -> Iterator[tuple[Any, dict[str, str]]]:
-    """Write records that stand for a file to a temporary one. Yield the options and file labels."""
+    """Replace records that were given for a file option by a temporary JSON Lines file.
+
+    Yield the new options, and the label by which messages name each temporary file.
+    """
     labels: dict[str, str] = {}
 
     def with_files(name: str, value: Any) -> Any:
-        if name and isinstance(value, DataFrame | Mapping | list | tuple) and _takes_a_file(name):
+        if name and isinstance(value, DataFrame | Mapping | list | tuple) and _is_file_option(name):
             file = Path(folder) / f"{len(labels)}" / f"{name}.jsonl"
             labels[str(file)] = f"the given {name}"
             write_atomically(file, "".join(_json_lines(name, value)).encode())
@@ -45,32 +48,33 @@ def records_as_files(options: Mapping[str, Any]) -> Iterator[tuple[Any, dict[str
             raise
 
 
-def _takes_a_file(option: str) -> bool:
+def _is_file_option(option: str) -> bool:
     types = [probe.options_for({}) for probe in PROBES.known()]
     types += [editor.options_type for editor in EDITORS.known()]
     return any(option in options_type.file_names() for options_type in types)
 
 
 def _json_lines(option: str, value: Any) -> Iterator[str]:
+    """Yield a line of JSON for each record of the option's DataFrame, list or single dict."""
     if isinstance(value, DataFrame):
         named = value.reset_index() if any(value.index.names) else value
         if not named.columns.is_unique:
             raise KprobeError(f"Two columns of the given {option} have one name. Rename one.")
-        rows = zip(*(_cells(column) for _, column in named.items()), strict=True)
+        rows = zip(*(_column_values(column) for _, column in named.items()), strict=True)
         value = (dict(zip(named.columns, row, strict=True)) for row in rows)
     for record in [value] if isinstance(value, Mapping) else value:
         row = {"prompt": record} if option == "prompts" and isinstance(record, str) else record
         yield f"{json.dumps(_as_json_data(row))}\n"
 
 
-def _cells(column: Series) -> Iterable[Any]:
+def _column_values(column: Series) -> Iterable[Any]:
     """Return a column's values. Those of a float32 column keep their type, and so their digits."""
     array = column.to_numpy()
     return list(array if array.dtype in (np.float16, np.float32) else column.tolist())
 
 
 def _as_json_data(value: Any) -> Any:
-    """Return JSON data, without the fields that pandas marks as missing."""
+    """Convert NumPy and pandas values to JSON data, and leave out missing fields."""
     if isinstance(value, np.ndarray):
         return _as_json_data(list(value) if value.ndim else value[()])
     if isinstance(value, np.floating):

@@ -91,7 +91,7 @@ def new(
     if all_wordings and kind != "facts":
         raise KprobeError(f"--all-wordings is for facts, and not for {kind}. Remove it.")
     probe = "lama_wordings" if all_wordings else _PROBES[kind]
-    if probe == "lama" and prompts and _has_several_per_relation(prompts, chosen):
+    if probe == "lama" and prompts and _some_relation_has_several_prompts(prompts, chosen):
         probe = "lama_ensemble"
 
     config: dict[str, Any] = {"probe": probe, "options": chosen, "metadata": {"version": 1}}
@@ -107,14 +107,14 @@ def new(
         path, (head + yaml.safe_dump(config, sort_keys=False, allow_unicode=True)).encode()
     )
 
-    _print_what_was_understood(task.probe, _TASK_KINDS[probe])
+    _print_examples_and_metrics(task.probe, _TASK_KINDS[probe])
     console.print(
         f"Wrote {path}. Run it with:\n  kprobe run MODEL --tasks {shlex.quote(str(path))}",
         soft_wrap=True,
     )
 
 
-def _has_several_per_relation(prompts: Path, options: dict[str, Any]) -> bool:
+def _some_relation_has_several_prompts(prompts: Path, options: dict[str, Any]) -> bool:
     from lm_eval_kprobe.running.definition import validated
 
     given = {option: options[option] for option in options.keys() & FileOptions.names()}
@@ -123,7 +123,7 @@ def _has_several_per_relation(prompts: Path, options: dict[str, Any]) -> bool:
     return any(len(found.of(relation)) > 1 for relation in found.relations())
 
 
-def _print_what_was_understood(probe: Probe[Any], task_kind: str) -> None:
+def _print_examples_and_metrics(probe: Probe[Any], task_kind: str) -> None:
     console.print(f"Understood {len(probe.items):,} items to test, such as:\n")
     rows = [(item.group, item.question, item.gold) for item in probe.items[:_EXAMPLES]]
     console.print(table(["Relation", "Question", "Gold"], rows))

@@ -75,7 +75,7 @@ def mine(
     """Find prompts in a text, from sentences that name the subject and object of a fact."""
     from lm_eval_kprobe.mining import mining
 
-    _require_prompt_file(output)
+    _require_new_jsonl(output)
     inputs, files = Inputs(), corpus_files(corpus)
     layout = file_options(columns, separator, max_bad_records).layout()
     given = read_prompts(prompts, inputs, layout.for_prompts()) if prompts else PromptSet()
@@ -147,7 +147,7 @@ def paraphrase(
     max_bad_records: MaxBadRecords = None,
 ) -> None:
     """Make more prompts by translating yours into another language and back."""
-    _require_prompt_file(output)
+    _require_new_jsonl(output)
     given = read_prompts(prompts, Inputs(), file_options(columns, None, max_bad_records).layout())
     translate = partial(beam_search, translator, beams, device)
     made = []
@@ -163,13 +163,14 @@ def paraphrase(
     _write_and_show(output, given, made)
 
 
-def _require_prompt_file(output: Path) -> None:
+def _require_new_jsonl(output: Path) -> None:
     if output.suffix != ".jsonl":
         raise KprobeError(f"Prompts are written as JSON Lines. End the name {output} in .jsonl.")
     require_new(output)
 
 
 def _write_and_show(output: Path, given: PromptSet, made: Sequence[PromptRow]) -> None:
+    """Write the given and the new prompts to `output`, and print the first new ones."""
     new = write_prompts(output, given, made)
     by_relation = map_reduce(made, lambda row: row.relation or "(all)")
     rows = [(name, row.prompt) for name, found in by_relation.items() for row in found[:_SHOWN]]

@@ -29,7 +29,7 @@ class _ListedRow(BaseModel):
     label: int = column("label", "gold")
 
     @model_validator(mode="after")
-    def _label_names_a_sentence(self) -> Self:
+    def _require_label_in_range(self) -> Self:
         if not 0 <= self.label < len(self.sentences):
             raise ValueError(f"'label' is {self.label}; expected 0 to {len(self.sentences) - 1}")
         return self
@@ -57,15 +57,15 @@ class _PairRow(BaseModel):
 
 def read_choices(file: InputFile, layout: Layout | None = None) -> list[Choice]:
     """Read choices from a table, or from a file in CATS's format."""
-    if _is_cats(file):
+    if _has_cats_format(file):
         return [_cats_choice(file, n, line.split(_CATS_SEPARATOR)) for n, line in file.lines()]
     models: tuple[type[_RightWrongRow | _ListedRow], ...] = (_RightWrongRow, _ListedRow)
     return [row.choice() for _, row in RecordReader(file, *models, layout=layout)]
 
 
 def read_pairs(file: InputFile, layout: Layout | None = None) -> list[tuple[Choice, Choice]]:
-    """Return (original, dual) pairs."""
-    if not _is_cats(file):
+    """Read pairs of a choice and its dual, from a table or from a file in CATS's format."""
+    if not _has_cats_format(file):
         return [
             (Choice((row.right, row.wrong), 0), Choice((row.dual_right, row.dual_wrong), 0))
             for _, row in RecordReader(file, _PairRow, layout=layout)
@@ -80,11 +80,12 @@ def read_pairs(file: InputFile, layout: Layout | None = None) -> list[tuple[Choi
     return pairs
 
 
-def _is_cats(file: InputFile) -> bool:
+def _has_cats_format(file: InputFile) -> bool:
     return format_of(file) == "text" and _CATS_SEPARATOR in file.opening
 
 
 def _cats_choice(file: InputFile, line: int, cells: list[str]) -> Choice:
+    """Make a choice from the cells of a line in CATS's format: a label, then the sentences."""
     # HellaSwag marks the end of its context with BERT's separator, which is not text.
     fields = {"label": cells[0], "sentences": [text.replace(" [SEP]", "") for text in cells[1:]]}
     return file.validate(_ListedRow, fields, f"line {line}").choice()

@@ -35,7 +35,7 @@ _SPELLINGS = {
 
 
 def column(*names: str, default: Any = ...) -> Any:
-    """Declare a field by the columns that fill it: the first one found, and all like "wrong#"."""
+    """Declare a field that the first of these columns fills. "wrong#" means wrong1, wrong2, ..."""
     return Field(default, validation_alias=AliasChoices(*names))
 
 
@@ -47,6 +47,7 @@ def plain(name: str) -> str:
 
 @cache
 def _column_names(model: type[BaseModel]) -> dict[str, list[str]]:
+    """Map each field of a record type to the column names that may fill it."""
     aliases = {field: info.validation_alias for field, info in model.model_fields.items()}
     return {field: getattr(alias, "choices", [field]) for field, alias in aliases.items()}
 
@@ -99,7 +100,7 @@ class Columns(Generic[ModelT]):
         self.match = lru_cache(maxsize=256)(self._best_match)
 
     def flat(self, record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-        """Name by their dotted paths the nested values that a field may want."""
+        """Yield a record's names and values, with any wanted nested value under a dotted name."""
         for key, value in record.items():
             step = self._steps.get(plain(name := prefix + key))
             if step and isinstance(value, list) and step.isdigit():
@@ -112,7 +113,7 @@ class Columns(Generic[ModelT]):
                 yield name, value
 
     def match_record(self, record: Mapping[str, Any]) -> ColumnMatch[ModelT]:
-        """Match the keys of a record, and the paths of its nested values."""
+        """Find the record type that fits a record best, and the keys that fill its fields."""
         return self.match(tuple(name for name, _ in self.flat(record)))
 
     def fits_any(self, rows: Iterable[object]) -> bool:
@@ -128,10 +129,12 @@ class Columns(Generic[ModelT]):
         return Columns(self._models, None if self._mapping is None else inner)
 
     def _best_match(self, columns: tuple[str, ...]) -> ColumnMatch[ModelT]:
+        """Match the columns to the record type that lacks the least of its required fields."""
         matches = (self._match(model, {plain(c): c for c in columns}) for model in self._models)
         return min(matches, key=lambda match: len(match.missing) / match.required)
 
     def _match(self, model: type[ModelT], columns: Mapping[str, str]) -> ColumnMatch[ModelT]:
+        """Find the columns for each field of `model`. `columns` maps normalised to real names."""
         unless: Mapping[str, str] = getattr(model, "ignored_beside", {})
         free = [c for c in columns if c not in self.mapped and unless.get(c) not in columns]
         numbered = sorted((int(m[2]), m[1], c) for c in free if (m := _NUMBERED.fullmatch(c)))
@@ -151,7 +154,7 @@ class Columns(Generic[ModelT]):
         return ColumnMatch(model, sources, missing, required)
 
     def advice(self, match: ColumnMatch[ModelT], columns: Collection[str]) -> str:
-        """Say which fields are missing, which columns there are, and how to map them."""
+        """Write the error message for missing fields: the file's columns, and how to map them."""
         problem = (
             f"found no {' and no '.join(map(repr, match.missing))} among the columns "
             f"{listing(filter(None, columns))}."
@@ -159,13 +162,13 @@ class Columns(Generic[ModelT]):
         if self._mapping is None:
             return f"{problem} Add or rename one."
         given = {field: names for field, names in self._mapping.items() if names}
-        guess = given | dict.fromkeys(match.missing, "COLUMN") | self._likely(match, columns)
+        guess = given | dict.fromkeys(match.missing, "COLUMN") | self._guess(match, columns)
         return (
             f"{problem} Map them with the option `columns` (--columns), such as "
             f"{json.dumps(guess, ensure_ascii=False)}. Its keys may be: {', '.join(self._fields)}."
         )
 
-    def _likely(self, match: ColumnMatch[ModelT], columns: Collection[str]) -> dict[str, str]:
+    def _guess(self, match: ColumnMatch[ModelT], columns: Collection[str]) -> dict[str, str]:
         """Guess the missing fields' columns: by a like name, or because no others are left."""
         used = {name for source in match.sources for name in source.columns}
         free = (c for c in columns if c and c not in used and not _NUMBERING.fullmatch(plain(c)))
@@ -188,7 +191,7 @@ def _sorted_words(name: str) -> str:
 
 
 def leaves(record: Mapping[str, Any], depth: int = 3) -> Iterable[str]:
-    """Name a record's values by their dotted paths, for a message."""
+    """List the dotted paths of all values in a nested record, such as "answer.text"."""
     for key, value in record.items():
         inner = value[0] if value and isinstance(value, list) else value
         below = list(leaves(inner, depth - 1)) if depth and isinstance(inner, dict) else []
@@ -196,6 +199,7 @@ def leaves(record: Mapping[str, Any], depth: int = 3) -> Iterable[str]:
 
 
 def _standard_split(value: object) -> object:
+    """Spell a split's name in the standard way: "Validation" becomes "dev", and blank None."""
     if not isinstance(value, str):
         return value
     name = value.strip().casefold()
@@ -207,14 +211,14 @@ SplitField = Annotated[SplitName | None, BeforeValidator(_standard_split)]
 
 
 def split_named(name: str) -> SplitName | None:
-    """Return the split that a file's name stands for, if any."""
+    """Return the split that a name such as "valid" or "test" stands for, or None."""
     return next((split for split in get_args(SplitName) if split == _standard_split(name)), None)
 
 
 def uses_splits(places: Mapping[SplitName | None, str]) -> bool:
-    """Tell whether records name their splits, given the place where each split is first found.
+    """Tell whether records name their splits. Refuse them if only some do, or none is tested.
 
-    Either all must, with some to test, or none.
+    `places` maps each split, or None, to the place of its first record.
     """
     if not any(places):
         return False

@@ -43,7 +43,7 @@ def opening_passages(path: Path, characters: int) -> list[str]:
 
 
 def passages(path: Path) -> Iterator[str]:
-    """Yield each line of a text file, or of each JSON record's text."""
+    """Yield the lines of one corpus file: plain text, or the text field of JSON Lines."""
     label = InputFile(str(path), b"")
     try:
         with path.open("rb") as stream:

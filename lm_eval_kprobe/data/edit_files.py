@@ -24,7 +24,7 @@ class EditFile:
     splits: list[SplitName | None] | None
 
 
-def _with_subject_slot(pattern: str) -> str:
+def _require_subject_slot(pattern: str) -> str:
     if SUBJECT_SLOT not in pattern:
         raise ValueError("should hold {} where the subject goes")
     return pattern
@@ -42,7 +42,7 @@ _OptionalAnswer = Annotated[OptionalText, BeforeValidator(_first_answer)]
 
 # CounterFact is published data even where `edits` names it, so its text stays as it is.
 class _CounterFactRow(BaseModel):
-    prompt: Annotated[VerbatimText, AfterValidator(_with_subject_slot)] = column(
+    prompt: Annotated[VerbatimText, AfterValidator(_require_subject_slot)] = column(
         "requested_rewrite.prompt"
     )
     subject: VerbatimText = column("requested_rewrite.subject")
@@ -56,12 +56,10 @@ class _CounterFactRow(BaseModel):
     neighbours: tuple[VerbatimText, ...] = column("neighborhood_prompts", default=())
     split: SplitField = None
 
-    def asked_neighbours(self) -> list[Neighbour]:
-        return [Neighbour(prompt, self.old) for prompt in self.neighbours]
-
-    def record(self, name: str, neighbours: tuple[Neighbour, ...]) -> EditRecord:
+    def as_edit(self, edit_id: str) -> EditRecord:
         prompt, paraphrases = fill(self.prompt, self.subject), self.paraphrases
-        record = EditRecord(name, self.relation, self.subject, prompt, self.old, self.new)
+        neighbours = tuple(Neighbour(text, self.old) for text in self.neighbours)
+        record = EditRecord(edit_id, self.relation, self.subject, prompt, self.old, self.new)
         return replace(record, paraphrases=paraphrases, neighbours=neighbours, pattern=self.prompt)
 
 
@@ -71,6 +69,7 @@ class _Locality(BaseModel):
 
 
 def _first_text(value: object) -> object:
+    """Return the first text that is not blank in a value, which may be a nested list."""
     if isinstance(value, list):
         return next(filter(None, map(_first_text, value)), "")
     return value.strip() if isinstance(value, str) else value
@@ -82,11 +81,13 @@ class _Portability(BaseModel):
 
 
 def _by_kind(value: object) -> object:
-    """Give QAEdit's one list of questions the form of KnowEdit's lists by kind."""
+    """Turn QAEdit's plain list of questions into KnowEdit's form, a list for each kind."""
     return {"all": value} if isinstance(value, list) else value
 
 
 class _FlatRow(BaseModel):
+    """An edit with one column for each field, as in KnowEdit, zsRE or a user's table."""
+
     prompt: Text = column("prompt", "src", "question")
     new: Annotated[Text, BeforeValidator(_first_answer)] = column(
         "target_new", "new", "alt", "target"
@@ -112,28 +113,25 @@ class _FlatRow(BaseModel):
     split: SplitField = None
 
     @model_validator(mode="after")
-    def _fields_agree(self) -> Self:
+    def _require_consistent_fields(self) -> Self:
         if SUBJECT_SLOT in self.prompt and not self.subject:
             raise ValueError("'subject' is missing, and the prompt has a {} for it")
         if self.neighbours and len(self.neighbour_answers) not in (0, 1, len(self.neighbours)):
             raise ValueError("'locality_ground_truth' should give one answer per neighbour")
         return self
 
-    def asked_neighbours(self) -> list[Neighbour]:
-        neighbours = list(
-            map(Neighbour, self.neighbours, cycle(self.neighbour_answers or [self.old]))
-        )
-        for entries in (self.locality or {}).values():
-            neighbours += [Neighbour(entry.prompt, entry.answer) for entry in entries or ()]
-        return neighbours
-
-    def record(self, name: str, neighbours: tuple[Neighbour, ...]) -> EditRecord:
+    def as_edit(self, edit_id: str) -> EditRecord:
         prompt, *paraphrases = (
             fill(text, self.subject) if self.subject else text
             for text in (self.prompt, *self.paraphrases)
         )
-        record = EditRecord(name, self.relation, self.subject or prompt, prompt, self.old, self.new)
-        return replace(record, paraphrases=tuple(paraphrases), neighbours=neighbours)
+        answers = cycle(self.neighbour_answers or [self.old])
+        neighbours = list(map(Neighbour, self.neighbours, answers))
+        for entries in (self.locality or {}).values():
+            neighbours += [Neighbour(entry.prompt, entry.answer) for entry in entries or ()]
+        subject = self.subject or prompt
+        record = EditRecord(edit_id, self.relation, subject, prompt, self.old, self.new)
+        return replace(record, paraphrases=tuple(paraphrases), neighbours=tuple(neighbours))
 
 
 class _RowWithPortability(_FlatRow):
@@ -141,13 +139,13 @@ class _RowWithPortability(_FlatRow):
         dict[str, list[_Portability] | None] | None, BeforeValidator(_by_kind)
     ] = None
 
-    def record(self, name: str, neighbours: tuple[Neighbour, ...]) -> EditRecord:
+    def as_edit(self, edit_id: str) -> EditRecord:
         consequences = tuple(
             Consequence(kind, entry.prompt, entry.ground_truth)
             for kind, entries in (self.portability or {}).items()
             for entry in entries or ()
         )
-        return replace(super().record(name, neighbours), consequences=consequences)
+        return replace(super().as_edit(edit_id), consequences=consequences)
 
 
 def read_edits(
@@ -168,10 +166,10 @@ def read_edits(
         case_id = len(records) if row.case_id is None else row.case_id
         if (other := places.setdefault(case_id, place)) != place:
             raise file.error(place, f"{other} has the case_id {case_id} too. Give each its own id.")
-        asked = row.asked_neighbours()
-        neighbours = tuple(neighbour for neighbour in asked if neighbour.answer)
-        file.tally["neighbours_without_answer"] += len(asked) - len(neighbours)
-        records.append(row.record(str(case_id), neighbours))
+        edit = row.as_edit(str(case_id))
+        answered = tuple(neighbour for neighbour in edit.neighbours if neighbour.answer)
+        file.tally["neighbours_without_answer"] += len(edit.neighbours) - len(answered)
+        records.append(replace(edit, neighbours=answered))
         case_ids.append(case_id)
         splits.append(row.split)
         first_of_split.setdefault(row.split, f"{file.name}, {place}")

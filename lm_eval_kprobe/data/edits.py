@@ -50,11 +50,12 @@ class EditRecord:
     consequences: tuple[Consequence, ...] = ()
 
     def prompts(self) -> list[str]:
+        """Return the edit's own prompt, its paraphrases and its neighbours' prompts."""
         return [self.prompt, *self.paraphrases, *(other.prompt for other in self.neighbours)]
 
     @property
     def subject_span(self) -> tuple[int, int] | None:
-        """Where the prompt names the subject, if the file says which words those are."""
+        """The start and end of the subject in the prompt, or None if it cannot be found."""
         if self.pattern:
             start = self.pattern.index(SUBJECT_SLOT)
             return start, start + len(self.subject)
@@ -78,11 +79,12 @@ class Chain:
         return f"In {year}, {self.question}"
 
     def subject_span(self, year: str) -> tuple[int, int]:
+        """Return the start and end of the subject in the prompt for a year."""
         end = len(self.prompt(year))
         return end - len(self.question), end - len(_CHAIN_WORDING[self.relation])
 
     def as_record(self) -> EditRecord:
-        """View the last change as an edit, after which the year before must keep its answer."""
+        """Return the last change of answer as an edit, with the earlier year as its neighbour."""
         (earlier_year, old), (year, new) = self.answers[-2:]
         return EditRecord(
             self.id,
@@ -123,7 +125,7 @@ def without_lead_ins(records: Sequence[EditRecord]) -> tuple[list[EditRecord], i
 
 
 def read_wrong_relations(file: InputFile) -> dict[str, list[str]]:
-    """Return, by relation, patterns that resemble its own but mean something else."""
+    """Read, for each relation, prompts that resemble its own but ask something else."""
     return {
         row["relation"]: [text.removesuffix(".") for text in row["wrong"] if "[Y]" not in text]
         for row in (json.loads(line) for _, line in file.lines())

@@ -30,15 +30,17 @@ class Prompt:
 
     @property
     def subject_first(self) -> bool:
+        """Whether the subject stands before the object, as a causal model needs it to."""
         before, _, after = self.text.partition("[Y]")
         return "[X]" in before or (bool(before.strip()) and "[X]" not in after)
 
     def around_object(self, subject: str) -> tuple[str, str]:
-        """Return the text before and after the object. The subject is never searched for slots."""
+        """Return the text before and after the object, with the subject filled in."""
         before, _, after = self.text.partition("[Y]")
         return before.replace("[X]", subject), after.replace("[X]", subject)
 
     def question(self, subject: str) -> str:
+        """Return the sentence with the subject filled in, and "___" in place of the object."""
         return "___".join(self.around_object(subject))
 
 
@@ -72,7 +74,7 @@ class Relation:
 
     @cached_property
     def objects(self) -> tuple[str, ...]:
-        """The typed candidates: the data's own answer list, or else every test object."""
+        """The candidate answers: the data's own answer list, or else every test object."""
         return self.answer_list or tuple(sorted({fact.object for fact in self.test}))
 
     @cached_property

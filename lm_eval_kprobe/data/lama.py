@@ -140,7 +140,7 @@ def _training_facts(
 
 
 def read_entity_names(inputs: Inputs) -> Names:
-    """Map each name to all names of its entity: of several, the one with the lowest id."""
+    """Map each name to all names of its entity. A shared name goes to the lowest Wikidata id."""
     rows = [line.split("\t") for _, line in inputs.published("aliases/trex-en.txt").lines()]
     rows.sort(key=lambda row: -int(row[0].removeprefix("Q")))
     return {name: names for _, *names in rows for name in names}

@@ -21,7 +21,7 @@ GroupedT = TypeVar("GroupedT", bound=_Grouped)
 
 
 def unique_ids(names: Iterable[str]) -> list[str]:
-    """Keep repeated items apart: the second "a" becomes "a#2"."""
+    """Make ids from names by numbering repeats: the second "a" becomes "a#2"."""
     seen: Counter[str] = Counter()
     ids = []
     for name in names:
@@ -49,13 +49,13 @@ def interleave_groups(items: Iterable[GroupedT]) -> list[GroupedT]:
 
 
 def in_proportion(groups: Iterable[Sequence[T]]) -> list[T]:
-    """Mix groups so that any first N have one item of each, and then their share of the whole."""
+    """Merge groups so that each is spread evenly over the list, with every first item in front."""
     placed = [(n / len(group), item) for group in groups for n, item in enumerate(group)]
     return [item for _, item in sorted(placed, key=lambda pair: pair[0])]
 
 
 def listing(names: Iterable[str], most: int = 50) -> str:
-    """Join names for a message, which stays short however many or long they are."""
+    """Join names with commas for a message, and shorten the list if it is long."""
     shown = [name[:60] for name in names]
     more = f" and {len(shown) - most:,} more" if len(shown) > most else ""
     return ", ".join(shown[:most]) + more

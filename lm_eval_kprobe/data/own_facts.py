@@ -64,8 +64,8 @@ class _FactRow(BaseModel):
     split: SplitField = None
 
     @model_validator(mode="after")
-    def _fields_agree(self) -> Self:
-        if len(self.names()) != len(self.object):
+    def _require_consistent_fields(self) -> Self:
+        if len(self.alias_lists()) != len(self.object):
             raise ValueError(
                 "'aliases' could belong to any of the objects. Give each object a row of its "
                 "own, or its own list of aliases"
@@ -76,8 +76,8 @@ class _FactRow(BaseModel):
             raise ValueError("'subject' is missing, and the text has an [X] for it")
         return self
 
-    def names(self) -> list[tuple[str, ...]]:
-        """Return each object's aliases."""
+    def alias_lists(self) -> list[tuple[str, ...]]:
+        """Return a tuple of aliases for each of the row's objects."""
         flat = tuple(name for name in self.aliases if isinstance(name, str))
         if not self.aliases:
             return [()] * len(self.object)
@@ -143,7 +143,7 @@ def read_facts(
             found = relations.get(name) or relations.setdefault(name, _RelationRows(place))
             subject = row.subject or (prompt.question("") if prompt else "")
             wrong = tuple(word for word in dict.fromkeys(row.wrong) if word not in row.object)
-            for gold, aliases in zip(row.object, row.names(), strict=True):
+            for gold, aliases in zip(row.object, row.alias_lists(), strict=True):
                 found.facts[split].append(Fact(name, subject, intern(gold), prompt, wrong))
                 found.aliases.update((gold, alias) for alias in aliases if alias != gold)
             if prompt or wrong or found.aliases:
@@ -203,7 +203,7 @@ def _divide(relation: str, found: _RelationRows, seed: int | None, tally: Counte
 def _unambiguous_aliases(
     pairs: Iterable[tuple[str, str]], candidates: set[str], tally: Counter[str]
 ) -> dict[str, tuple[str, ...]]:
-    """Drop an alias that also names another candidate: it would tie the two for every subject."""
+    """Group (object, alias) pairs by object. Drop and count aliases that name two candidates."""
     pairs = sorted(pair for pair in pairs if pair[0] in candidates)
     uses = Counter(alias for _, alias in pairs)
     kept = defaultdict(list)
@@ -243,7 +243,7 @@ def _rows(
             has_gap.setdefault(bool(prompt), place)
         has_relation.setdefault(bool(row.relation), place)
         table.count(len(row.object) - 1)
-        for cell in (row.object, row.wrong, *row.names()) if not layout.separator else ():
+        for cell in (row.object, row.wrong, *row.alias_lists()) if not layout.separator else ():
             mark = _LIKELY_SEPARATOR.search(cell[0]) if len(cell) == 1 else None
             if mark and mark[0] not in separators:
                 separators.add(mark[0])

@@ -53,6 +53,7 @@ def stream_lines(name: str, stream: IO[bytes]) -> Iterator[tuple[int, str]]:
 
 @contextmanager
 def _decompressing(name: str, stream: IO[bytes]) -> Iterator[Any]:
+    """Yield the stream, unzipped if it is gzipped, and explain a damaged archive."""
     is_zipped = stream.read(2) == b"\x1f\x8b"
     stream.seek(0)
     try:
@@ -62,10 +63,12 @@ def _decompressing(name: str, stream: IO[bytes]) -> Iterator[Any]:
 
 
 def _not_utf8(name: str, line: int) -> KprobeError:
+    """Return the error for a line that cannot be decoded."""
     return KprobeError(f"{name}, line {line}: not UTF-8 text. Save the file as UTF-8.")
 
 
 def too_large(name: str, limit: str = f"{MAX_FILE_BYTES >> 20} MB") -> KprobeError:
+    """Return the error for a file that exceeds a limit."""
     return KprobeError(f"{name} holds more than the limit of {limit}. Split it up.")
 
 
@@ -99,6 +102,7 @@ class InputFile:
         return hashlib.sha256(self.content).hexdigest()
 
     def error(self, place: str, problem: str) -> KprobeError:
+        """Return an error that names this file and a place in it, such as "line 3"."""
         return KprobeError(f"{self.name}, {place}: {problem}")
 
     def sign_as_reread(self) -> None:
@@ -126,12 +130,13 @@ class InputFile:
             raise _not_utf8(self.name, self.unzipped.count(b"\n", 0, error.start) + 1) from error
 
     def all_lines(self) -> Iterator[tuple[int, str]]:
+        """Yield every line with its number, including blank lines and line ends."""
         if self.unzipped.count(b"\n") > MAX_LINES:
             raise too_large(self.name, f"{MAX_LINES:,} lines")
         return stream_lines(self.name, io.BytesIO(self.unzipped))
 
     def lines(self) -> Iterator[tuple[int, str]]:
-        """Yield the lines that are not blank, without their ends."""
+        """Yield each line that is not blank with its number, and without its line end."""
         return ((n, line.removesuffix("\n")) for n, line in self.all_lines() if line.strip())
 
     def json(self) -> Any:
@@ -150,6 +155,7 @@ class InputFile:
 
 
 def parse_json(name: str, text: str, first_line: int = 1) -> Any:
+    """Parse JSON, keeping numbers as text. Errors name the file `name` and the line."""
     try:
         return _JSON.decode(text)
     except json.JSONDecodeError as error:
@@ -173,7 +179,7 @@ def readable_version(newest: int) -> AfterValidator:
 
 
 def explain(error: ValidationError, columns: Mapping[str, str] | None = None) -> str:
-    """Say which field is wrong first, and how. `columns` holds the file's names for the fields."""
+    """Describe a validation's first error in a sentence, with the file's names from `columns`."""
     problem = error.errors()[0]
     path = list(map(str, problem["loc"]))
     if columns and path:

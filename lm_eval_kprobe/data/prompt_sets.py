@@ -45,15 +45,16 @@ class PromptSet:
     entries: tuple[PromptRow, ...] = ()
 
     @cached_property
-    def _places(self) -> dict[str, list[int]]:
+    def _indices(self) -> dict[str, list[int]]:
+        """The indices of each relation's entries."""
         return map_reduce(range(len(self.entries)), lambda place: self.entries[place].relation)
 
     def relations(self) -> list[str]:
-        return list(self._places)
+        return list(self._indices)
 
     def of(self, relation: str) -> tuple[Prompt, ...]:
         """Return the prompts that apply to a relation. The first is its manual prompt."""
-        places = sorted({*self._places.get(relation, ()), *self._places.get("", ())})
+        places = sorted({*self._indices.get(relation, ()), *self._indices.get("", ())})
         return tuple(Prompt(self.entries[place].prompt) for place in places)
 
 
@@ -73,6 +74,7 @@ def read_prompts(path: Path, inputs: Inputs, layout: Layout | None = None) -> Pr
 
 
 def prompt_rows(file: InputFile, layout: Layout | None = None) -> list[PromptRow]:
+    """Read the prompts of one file: a table, or plain text with one prompt to a line."""
     is_plain = format_of(file) == "text" and file.suffix not in (".csv", ".tsv")
     if not (is_plain and re.match(r"[^\r\n]*\[[XYxy]\]", file.opening)):
         return [row for _, row in RecordReader(file, PromptRow, layout=layout)]
@@ -93,7 +95,7 @@ def prompt_rows(file: InputFile, layout: Layout | None = None) -> list[PromptRow
 
 
 def write_prompts(path: Path, given: PromptSet, made: Iterable[PromptRow]) -> int:
-    """Write the given prompts, and then those of `made` that are new. Count the latter."""
+    """Write the given prompts and then the new ones of `made`. Return how many were new."""
     known = {(entry.relation, entry.prompt) for entry in given.entries}
     new = [row for row in made if known.isdisjoint({(row.relation, row.prompt), ("", row.prompt)})]
     lines = (row.model_dump_json(exclude_none=True) for row in (*given.entries, *new))

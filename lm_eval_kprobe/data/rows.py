@@ -31,7 +31,7 @@ _HEADER_SEARCH_ROWS = 20
 
 
 class UnreadableCell(str):
-    """Stands for a cell whose text is not known. It is the reason, for the error message."""
+    """Takes the place of a cell that cannot be read. Its text is the reason, for a message."""
 
 
 def delimited(file: InputFile, delimiter: str) -> CellRows:
@@ -55,10 +55,12 @@ def delimited(file: InputFile, delimiter: str) -> CellRows:
 
 
 def _csv_quoted(cell: re.Match[str]) -> str:
+    """Quote a cell that begins with a quotation, so that the CSV reader keeps its quotes."""
     return cell[0].rstrip() if cell[1].isspace() else '"{}"'.format(cell[0].replace('"', '""'))
 
 
 def _worksheets(file: InputFile) -> Iterator[CellRows]:
+    """Open an xlsx workbook, and return the rows of each sheet."""
     from openpyxl import load_workbook
 
     try:
@@ -81,6 +83,7 @@ def _sheet_rows(sheet: Any) -> CellRows:
 
 
 def _shown_text(cell: Any) -> str:
+    """Return a spreadsheet cell as text, unless it is an error, a date or a formatted number."""
     if cell.data_type == "e":
         return UnreadableCell(f"holds the error {cell.value}")
     is_plain = cell.data_type == "n" and cell.number_format in ("General", "0", "@")
@@ -102,6 +105,7 @@ def _escaped_formula(cell: object) -> object:
 
 
 def format_of(file: InputFile) -> Literal["xlsx", "parquet", "json", "text"]:
+    """Tell a file's format from its first bytes or its suffix."""
     if file.unzipped.startswith(b"PAR1") or file.suffix == ".parquet":
         return "parquet"
     if file.unzipped.startswith(b"PK\x03\x04") or file.suffix in (".xlsx", ".xls"):
@@ -111,7 +115,10 @@ def format_of(file: InputFile) -> Literal["xlsx", "parquet", "json", "text"]:
 
 
 def rows(file: InputFile, columns: Columns[Any], positional: Sequence[str]) -> Rows:
-    """Read a file of any format as dicts. In a table, the header is the row that fits `columns`."""
+    """Read a file of any format as dicts. A table's header is the first row that fits `columns`.
+
+    `positional` names the columns of a table that has no header, if such tables are allowed.
+    """
     if (kind := format_of(file)) in ("json", "parquet"):
         return _json_rows(file) if kind == "json" else _parquet_rows(file)
     grids = _worksheets(file) if kind == "xlsx" else [delimited(file, mark) for mark in "\t,;|"]
@@ -123,7 +130,7 @@ def rows(file: InputFile, columns: Columns[Any], positional: Sequence[str]) -> R
         if (row := next((r for r in top if not columns.match(tuple(r[1])).missing), None))
     ]
     if not headed:
-        top, rest = max(tops, key=lambda found: sum(_is_divided(cells) for _, cells in found[0]))
+        top, rest = max(tops, key=lambda found: sum(_split_score(cells) for _, cells in found[0]))
         if not top:
             return iter(())
         corner = top[0][1][0].strip()  # pandas leaves it blank above its index
@@ -147,20 +154,21 @@ def rows(file: InputFile, columns: Columns[Any], positional: Sequence[str]) -> R
 
 
 def _likely_header(top: Sequence[tuple[str, list[str]]]) -> tuple[str, list[str]]:
-    """Return the first row that reaches as far right as most rows do. A title ends earlier."""
+    """Guess the header for an error message: the first row that is as wide as most rows."""
     widths = [max(n for n, cell in enumerate(cells, start=1) if cell.strip()) for _, cells in top]
     usual = median_high([width for width in widths if width > 1] or widths)
     return next(row for row, width in zip(top, widths, strict=True) if width >= usual)
 
 
-def _is_divided(cells: list[str]) -> float:
-    """Score how well a delimiter splits a row: 1 if it does, and a half if the quotes break."""
+def _split_score(cells: list[str]) -> float:
+    """Score how well a delimiter split a row: 1 into several cells, 0.5 if quotes broke, else 0."""
     return 0.5 if isinstance(cells[0], UnreadableCell) else len(cells) > 1
 
 
 def _rows_by_column(
     file: InputFile, columns: Columns[Any], grid: CellRows, names: Sequence[str]
 ) -> Rows:
+    """Turn rows of cells into dicts with the keys `names`, and check each row's length."""
     is_text, header = format_of(file) == "text", [plain(name) for name in names]
     width = max(place for place, name in enumerate(header, start=1) if name)
     # A row may end early only if the required columns come first: else they may have shifted.
@@ -200,7 +208,7 @@ def _json_rows(file: InputFile) -> Rows:
 
 
 def _is_one_object(file: InputFile) -> bool:
-    """Tell JSON from JSON Lines, where the file cannot be read line by line."""
+    """Tell whether a file is one JSON object, and not JSON Lines."""
     is_long_line = len(file.unzipped) > MAX_LINE_CHARACTERS and file.unzipped.count(b"\n") <= 1
     if is_long_line and file.suffix != ".jsonl":
         return True

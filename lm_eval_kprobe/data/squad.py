@@ -27,23 +27,25 @@ _NESTED = re.compile(r'"paragraphs"\s*:|"data"\s*:\s*\[\s*\]')
 _PRINTED = re.compile(r"""\s*(\{\s*["'](text|answer_start)["']|\[\s*["'].*["']\s*\]\s*$)""")
 
 
-def _not_printed(text: str) -> str:
+def _refuse_python_repr(text: str) -> str:
     if _PRINTED.match(text):
         raise ValueError("should be text or a JSON list (JSON Lines and Parquet keep lists whole)")
     return text
 
 
-def _not_blank(text: str) -> str:
+def _refuse_blank(text: str) -> str:
     if not text.strip():
         raise ValueError("should hold some text")
     return text
 
 
 # Texts stay as they are, since answers are found in them by their place.
-_Text = Annotated[str, AfterValidator(_not_blank)]
+_Text = Annotated[str, AfterValidator(_refuse_blank)]
 
 
 class Answer(BaseModel):
+    """A right answer, and the character at which it starts in the passage, if that is known."""
+
     text: _Text
     answer_start: int | None = None
 
@@ -74,13 +76,13 @@ class _FlatRow(BaseModel):
     id: _Text
     context: _Text
     question: _Text
-    answers: tuple[Annotated[_Text, AfterValidator(_not_printed)], ...] = column(
+    answers: tuple[Annotated[_Text, AfterValidator(_refuse_python_repr)], ...] = column(
         "answers.text", "answers", "answer"
     )
     starts: tuple[int | None, ...] = column("answers.answer_start", "answer_start", default=())
     is_impossible: bool | None = None
 
-    def entry(self) -> _QuestionEntry:
+    def as_entry(self) -> _QuestionEntry:
         placed = zip_longest(self.answers, self.starts[: len(self.answers)])
         answers = tuple(Answer(text=text, answer_start=start) for text, start in placed)
         return _QuestionEntry(
@@ -130,7 +132,7 @@ def _entries(file: InputFile) -> Iterator[tuple[str, _QuestionEntry]]:
     )
     try:
         if not (format_of(file) == "json" and _NESTED.search(file.text)):
-            yield from ((row.context, row.entry()) for row in read_records(file, _FlatRow))
+            yield from ((row.context, row.as_entry()) for row in read_records(file, _FlatRow))
         elif isinstance(content := file.json(), dict) and "data" in content:
             articles = _File.model_validate(content).data
             yield from ((p.context, q) for a in articles for p in a.paragraphs for q in p.qas)

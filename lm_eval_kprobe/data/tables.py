@@ -22,7 +22,7 @@ _LOOK_AHEAD = 100
 
 @dataclass(frozen=True)
 class Layout:
-    """How a user's file is to be read, as the options of these names say."""
+    """The options that say how to read a user's table: its columns, separator and bad records."""
 
     columns: ColumnMap = field(default_factory=dict)
     separator: str | None = None
@@ -32,21 +32,22 @@ class Layout:
     """Whether `columns` may name columns that this file lacks, since another file has them."""
 
     def for_prompts(self) -> "Layout":
-        """Return the part of the layout that applies to prompts, where facts are in a file too."""
+        """Return the layout of the prompts file, when these options describe a facts file too."""
         columns = {key: to for key, to in self.columns.items() if key in ("prompt", "relation")}
         return replace(self, columns=columns, lenient=True)
 
     def for_facts(self) -> "Layout":
-        """Return the layout of facts that come with prompts. Their own questions go unread."""
+        """Return the layout of a facts file that comes with prompts, and ignore its questions."""
         columns = {key: to for key, to in self.columns.items() if key != "prompt"}
         return replace(self, columns={"question": None, **columns})
 
 
 class RecordReader(Generic[ModelT]):
-    """Yields each record with its place, as the first of `models` whose columns it has.
+    """Reads a file's rows as records of whichever of `models` fits their columns best.
 
-    `positional` names the columns of a file without a header, if such files are allowed. A record
-    whose field `each` is a list stands for one record per entry.
+    Iterating yields each record with its place, such as "line 3". `positional` names the columns of
+    a file without a header, if such files are allowed. A record whose field `each` is a list stands
+    for one record per entry.
     """
 
     def __init__(
@@ -102,7 +103,7 @@ class RecordReader(Generic[ModelT]):
             warn_once(f"{name}: ignoring the columns {listing(ignored)}.")
 
     def _unwrap(self, whole: object) -> None:
-        """If the file's one object holds the records in a list, read that list in its place."""
+        """If a JSON file is one object with the records in a list inside it, read that list."""
         if not isinstance(whole, dict):
             return
         lists = [
@@ -129,7 +130,7 @@ class RecordReader(Generic[ModelT]):
 
     @cached_property
     def _others_fit(self) -> bool:
-        """Whether records before or after the first incomplete one have all required fields."""
+        """Whether any earlier record, or one of the next hundred, has all required fields."""
         ahead = (row for _, row in self._rows[:_LOOK_AHEAD])
         return bool(self._filled) or self._columns.fits_any(ahead)
 

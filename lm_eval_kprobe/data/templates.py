@@ -21,7 +21,7 @@ class Template:
             raise KprobeError(f"{origin}, line {error.lineno}: {error.message}") from error
 
     def only_prints(self, variable: str) -> bool:
-        """Tell whether each use of a variable is a bare `{{ variable }}`, outside all blocks."""
+        """Tell whether the template only prints a variable, with no filter, condition or loop."""
         tree = _ENVIRONMENT.parse(self._source)
         outputs = (part.nodes for part in tree.body if isinstance(part, nodes.Output))
         printed = {id(node) for output in outputs for node in output}

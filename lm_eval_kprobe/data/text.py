@@ -26,7 +26,7 @@ _ENDING = re.compile(rf"[{UNSPACED}][\W\d]{{0,20}}\Z")
 
 
 def tidy(text: str) -> str:
-    """Remove the differences that editors make and that people cannot see."""
+    """Normalise text to NFC, with plain spaces for no-break ones and no zero-width spaces."""
     if text.isascii():
         return text
     spaced = text.replace("\N{NO-BREAK SPACE}", " ").replace("\N{ZERO WIDTH SPACE}", "")
@@ -34,6 +34,7 @@ def tidy(text: str) -> str:
 
 
 def _tidy_unless_published(text: str, info: ValidationInfo) -> str:
+    """Refuse control characters and printed lists, and tidy any text but published data."""
     if "\0" in text or "\x1b" in text:
         raise ValueError("should hold no control characters")
     if _PRINTED_LIST.fullmatch(text):
@@ -67,5 +68,5 @@ def has_unspaced_text(text: str) -> bool:
 
 
 def space_after(prompt: str) -> str:
-    """Return what stands between a prompt and its answer. The prompt's last letter decides."""
+    """Return the space between a prompt and its answer: none after a script such as Chinese."""
     return " " if prompt.isascii() or not _ENDING.search(prompt) else ""

@@ -35,7 +35,7 @@ class Triple:
 
 
 def _truth(value: object) -> object:
-    """Read a label, or one of ConceptNet's confidence scores: those are 1 or more, and true."""
+    """Read a label or one of ConceptNet's confidence scores: 0 is false, and 1 or more true."""
     if value is None or not (text := str(value).strip()):
         return None
     try:
@@ -85,7 +85,7 @@ def read_own_triples(
     labelled: bool = False,
     layout: Layout | None = None,
 ) -> list[Triple]:
-    """Read a table of triples. If `relations` is given, no others are allowed."""
+    """Read a table of triples. `relations` lists the allowed ones, and `labelled` needs labels."""
     table = RecordReader(
         file, _TripleRow, layout=layout, positional=("relation", "head", "tail", "label")
     )
@@ -130,7 +130,7 @@ def stop_words() -> Collection[str]:
 
 
 class TripleIndex:
-    """Looks up triples by their head and tail, in any case. Long or empty phrases never match."""
+    """Finds the triples whose head and tail occur in a text, ignoring case."""
 
     def __init__(self, triples: Iterable[Triple]) -> None:
         plain = (Triple(t.relation, _lower_words(t.head), _lower_words(t.tail)) for t in triples)
@@ -156,6 +156,7 @@ class TripleIndex:
 
 
 def _lower_words(text: str) -> str:
+    """Return a text in lower case, with single spaces and no punctuation."""
     return " ".join(_WORD.findall(text.lower()))
 
 

@@ -30,12 +30,12 @@ _REACH = 30
 
 
 def in_both_orders(pair: Sequence[Choice]) -> list[Sequence[str]]:
-    """Return the sentences as each of a pair's four prompts shows them."""
+    """Return the sentences of a pair's four prompts: each choice in its order, and reversed."""
     return [order for half in pair for order in (half.sentences, half.sentences[::-1])]
 
 
 def pair_outcome(blank: Outcome, replies: Sequence[Reply], pair: Sequence[Choice]) -> Outcome:
-    """Grade the four replies to a pair. A half counts only if both orders choose one sentence."""
+    """Grade the four replies to a dual pair. A choice counts only if both its orders agree."""
     golds = [half.sentences[half.gold] for half in pair]
     chosen, grades = [], []
     for place, (reply, order) in enumerate(zip(replies, in_both_orders(pair), strict=True)):

@@ -25,7 +25,7 @@ _CAUSES = {
 
 
 def form_label(outcomes: Sequence[Outcome]) -> str | None:
-    """Return a few words to stand beside a score in a table, such as "31% no reply"."""
+    """Name the main problem with the replies' form for a table, as in "31% no reply", or None."""
     if not (problem := _main_problem(outcomes)):
         return None
     name, count, replies = problem
@@ -33,7 +33,7 @@ def form_label(outcomes: Sequence[Outcome]) -> str | None:
 
 
 def form_warning(outcomes: Sequence[Outcome]) -> str | None:
-    """Return one sentence if at least one reply in twenty lost its point by its form."""
+    """Return a warning if 5% of the replies or more were missing, cut off or badly formed."""
     if not (problem := _main_problem(outcomes)):
         return None
     name, count, replies = problem

@@ -88,7 +88,7 @@ class Statement:
         return min((span[0] for span in spans if span), default=None)
 
     def _is_verbatim(self, answers: Sequence[str]) -> bool:
-        """Tell whether the reply is exactly one of `answers`, even one that reads like a refusal."""
+        """Tell whether the reply is exactly one of `answers`, even one that looks like markup."""
         texts = {_verbatim(self.answer), _verbatim(self._reply.without_thinking)}
         return bool(self.answer) and not texts.isdisjoint(map(_verbatim, answers))
 

@@ -74,7 +74,7 @@ class NameFinder:
         return self._words[place] if 0 <= place < len(self._words) else _NO_WORD
 
     def is_own(self, word: Word) -> bool:
-        """Tell whether a word says something that does not come from the question."""
+        """Tell whether a word is a content word that the question does not have."""
         return word.is_content and word.stem not in self.asked
 
     def may_hold(self, name: Name) -> bool:
@@ -111,7 +111,7 @@ class NameFinder:
                     yield start, end
 
     def _is_other_word(self, name: Name, span: Span) -> bool:
-        """Tell whether a name of one word only begins like the reply's: Mauritius, Mauritania."""
+        """Tell whether a match only shares the stem of a one-word name: Mauritius, Mauritania."""
         if len(name.words) > 1 or span[0] != span[1]:
             return False
         word, said = name.words[0], self.at(span[0])
@@ -142,7 +142,7 @@ class NameFinder:
     def _partial_match(
         self, name: Name, wanted: Sequence[Word], ignored: Collection[int]
     ) -> Span | None:
-        """Find enough of a name's words, with no other word in the place of a missing one."""
+        """Find a name by enough of its words, unless another word replaces a missing one."""
         found = {}
         for word in wanted:
             places = (p for p in self._places.get(word.stem, ()) if p not in ignored)

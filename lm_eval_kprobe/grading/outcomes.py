@@ -36,7 +36,7 @@ def with_verdicts(outcome: Outcome, replies: Sequence[Reply], grades: Sequence[G
 
 
 def miss_shares(grades: Sequence[Grade]) -> dict[str, float]:
-    """Return the values of the metrics `wrong` and `declined`."""
+    """Return the shares of the grades that are wrong and that are declined."""
     return {miss: fmean(g.verdict == miss for g in grades) for miss in ("wrong", "declined")}
 
 
@@ -54,7 +54,7 @@ def question_outcome(blank: Outcome, reply: Reply, grade: Grade) -> Outcome:
 
 
 class Candidates:
-    """The answers that a task knows of, with their other names."""
+    """A task's candidate answers with their aliases, indexed to find those that a reply gives."""
 
     def __init__(
         self, names: Iterable[str], aliases: Mapping[str, Iterable[str]] | None = None

@@ -29,7 +29,7 @@ def normalised(text: str) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class AnswerKey:
-    """What answers to one question are scored against."""
+    """The gold answers to one question, with the rules for scoring an answer against them."""
 
     golds: Sequence[str]
     """Empty if the passage holds no answer."""
@@ -43,7 +43,7 @@ class AnswerKey:
         return plain_words(text) if self.by_characters else normalised(text)
 
     def exact_match(self, answer: str | None) -> bool:
-        """Tell whether an answer has a gold answer's words. None, for no reply, never has."""
+        """Tell whether an answer has the same words as a gold one. None means no reply."""
         return answer is not None and self.words(answer) in self._gold_words()
 
     def f1(self, answer: str | None) -> float:
@@ -88,7 +88,7 @@ def read_replies(
 
 
 def answer_outcome(blank: Outcome, extracts: Sequence[Extract], key: AnswerKey) -> Outcome:
-    """Score the one answer to a question."""
+    """Score the answer to a question by exact match and F1. Only the first extract is used."""
     answer = extracts[0].text
     right = float(key.exact_match(answer))
     values = {"em": right, "f1": key.f1(answer), "chance": float(not key.golds)}
@@ -127,5 +127,5 @@ def wordings_outcome(
 
 
 def _shown(answer: str | None) -> str | None:
-    """Return an answer as a sample's prediction, in which the empty answer has a name."""
+    """Return an answer as a sample shows it: the empty answer becomes "(no answer)"."""
     return NO_ANSWER if answer == "" else answer

@@ -62,7 +62,7 @@ class Stance(NameFinder):
         return span is not None and not self._is_hedged(span, name, true)
 
     def names_something(self, *, is_guess: bool) -> bool:
-        """Tell whether the reply has a name or number of its own, or guesses in a few words."""
+        """Tell whether the reply adds a name or number to the question, or is a short guess."""
         own = [place for place, word in enumerate(self._words) if self.is_own(word)]
         if is_guess and 0 < len(own) <= 2 * _SHORT_ANSWER:
             return True
@@ -83,7 +83,7 @@ class Stance(NameFinder):
         return self._ignored | self._side_clause(name)
 
     def _side_clause(self, name: Name) -> set[int]:
-        """Return the places after a first clause that gives a rival: "Sydney, near Canberra"."""
+        """Return the places of an aside after a rival answer: "It is Sydney, near Canberra"."""
         clause = list(takewhile(lambda word: word.key not in ",;(", self._first_sentence))
         own = list(filter(self.is_own, clause))
         after = [self.at(len(clause) + step) for step in (1, 2, 3)]
@@ -111,7 +111,7 @@ class Stance(NameFinder):
 
     @cached_property
     def _explanation(self) -> range:
-        """The places after a first sentence that is a plain answer. They cannot change it."""
+        """The places after the first sentence, if that is a short answer that the rest explains."""
         sentence = self._first_sentence
         after_question = dropwhile(lambda word: not self.is_own(word), sentence)
         own = [word for word in after_question if word.kind != "punctuation"]
@@ -197,7 +197,7 @@ class Stance(NameFinder):
         return len(wrong) >= _SHORT_ANSWER
 
     def _alternative(self, end: int, step: int, name: Name) -> Word | None:
-        """Return the word that "or", "/" or "maybe" joins to one end of a name, if any."""
+        """Return a rival word joined by "or", "/" or "maybe" to a name's `end`, going by `step`."""
         own = self.at(end)
         is_number = own.kind == "number"
         if self._keys.isdisjoint(_RANGE_OR_HEDGE if is_number else _HEDGES):
@@ -232,7 +232,7 @@ class Stance(NameFinder):
 
     @cached_property
     def _list_items(self) -> list[list[Word]]:
-        """The items of a reply that is only a list, to a question that asks for one thing."""
+        """The reply's items, if it is only a list although the question asks for one thing."""
         if self._keys.isdisjoint(_LIST_MARKS):
             return []
         items: list[list[Word]] = []

@@ -94,7 +94,7 @@ class _PairFinder:
 
 
 def _spaced(text: str) -> str:
-    """Turn every word boundary into a space, so that only whole names can match."""
+    """Replace punctuation with spaces and add one at each end, so only whole names can match."""
     if text.isascii():  # the common case, and several times faster
         return f" {text.encode().translate(_ASCII_SPACED).decode()} "
     return f" {_PUNCTUATION.sub(' ', text)} "
@@ -140,7 +140,7 @@ def load_pipeline(name: str) -> Any:
 
 
 def _path_extent(parse: Any, mention: _Mention) -> Span:
-    """Return the characters from the leftmost to the rightmost word on the shortest path."""
+    """Return the span of text that the dependency path between a mention's two names covers."""
     spans = [parse.char_span(*s, alignment_mode="expand") for s in (mention.first, mention.second)]
     one, other = ([span.root, *span.root.ancestors] for span in spans)
     shared = [token for token in one if token in other]
@@ -152,7 +152,10 @@ def _path_extent(parse: Any, mention: _Mention) -> Span:
 
 @lru_cache(maxsize=2**14)
 def _prompts(before: str, between: str, after: str) -> tuple[str, str] | None:
-    """Return the prompt with the subject first and with it second, if these words make one."""
+    """Make two prompts from the text around two names: subject first, and subject second.
+
+    Return None if the text is too long, or has only stop words.
+    """
     own = f"{before} {between} {after}"
     words = _spaced(own).lower().split()
     if len(words) > _MAX_WORDS or _NO_CONTENT.issuperset(words) or "[X]" in own or "[Y]" in own:
@@ -187,7 +190,7 @@ def mine(
 
 
 def commonest(counts: Counts, top: int) -> dict[str, list[tuple[str, int]]]:
-    """Return each relation's most frequent prompts. Ties go by spelling."""
+    """Return each relation's `top` most frequent prompts with counts. Ties go by spelling."""
     best: dict[str, list[tuple[str, int]]] = {}
     for (relation, prompt), count in sorted(counts.items(), key=lambda e: (e[0][0], -e[1], e[0])):
         if len(best.setdefault(relation, [])) < top:

@@ -28,7 +28,7 @@ _MAX_TOKENS = 48
 def paraphrases(
     prompts: Sequence[str], translate: Translate, pivots: Sequence[str]
 ) -> list[tuple[str, float]]:
-    """Return the new prompts that round trips give, by falling log-probability."""
+    """Paraphrase prompts by translation into each pivot language and back, likeliest first."""
     trips = (_round_trips(prompt, translate, pivot) for prompt in prompts for pivot in pivots)
     ranked = sorted(flatten(trips), key=lambda trip: (-trip[1], trip[0]))
     return [trip for trip in unique_everseen(ranked, key=itemgetter(0)) if trip[0] not in prompts]
@@ -37,18 +37,18 @@ def paraphrases(
 def _round_trips(prompt: str, translate: Translate, pivot: str) -> Iterator[tuple[str, float]]:
     """Translate a prompt into `pivot` and back. Yield the results, with log-probabilities."""
     plain = prompt.replace("[X]", "X").replace("[Y]", "Y")
-    if not _has_each_slot_once(plain):
+    if not _has_one_x_and_one_y(plain):
         raise KprobeError(
             f"Cannot paraphrase {prompt!r}: the translator reads [X] and [Y] as X and Y, so the "
             "prompt may have no other X or Y, and no letter joined to them. Reword it."
         )
     for foreign, there in translate(plain, "en", pivot):
         for text, back in translate(foreign, pivot, "en"):
-            if _has_each_slot_once(text):
+            if _has_one_x_and_one_y(text):
                 yield _LETTER.sub(r"[\1]", text), there + back
 
 
-def _has_each_slot_once(text: str) -> bool:
+def _has_one_x_and_one_y(text: str) -> bool:
     return sorted(_LETTER.findall(text)) == ["X", "Y"]
 
 

@@ -80,7 +80,7 @@ def new_layers(reader: ReaderModel, triples: Sequence[Triple], seed: int) -> Kno
 def _into_batches(
     reader: ReaderModel, questions: Sequence[Question], size: int
 ) -> list[Sequence[Example]]:
-    """Batch the questions' windows by length, since padding would disturb the backward LSTM."""
+    """Cut the passages into windows and batch those of equal length, as the LSTM needs."""
     examples, left_out = [], 0
     for question in questions:
         passage, answer = Passage(question.text, question.passage), _answer_span(question)

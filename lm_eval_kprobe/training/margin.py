@@ -64,7 +64,10 @@ def true_triples(
 def with_corruptions(
     triples: Sequence[Triple], held_out: Collection[Triple], seed: int
 ) -> Iterator[tuple[Triple, Triple]]:
-    """Yield (true, false) pairs without end, in a new order each epoch. None is held out."""
+    """Yield each true triple with a false one made from it, endlessly, reshuffled each epoch.
+
+    A false triple is never one of `triples` or of `held_out`.
+    """
     generator, known = random.Random(seed), {*triples, *held_out}
 
     def corrupted(triple: Triple) -> Triple:
