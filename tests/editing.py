@@ -7,9 +7,8 @@ import torch
 from lm_eval_kprobe import data
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.editors.base import EDITORS as ALL_EDITORS
-from lm_eval_kprobe.editors.base import Edit
+from lm_eval_kprobe.editors.base import Edit, NewFact
 from lm_eval_kprobe.editors.cases import CaseOptions, load_cases
-from lm_eval_kprobe.editors.demonstrations import NewFact
 from lm_eval_kprobe.models.queries import Gap
 
 # A random model barely looks back at a subject, so here it stands last, where ROME can act.

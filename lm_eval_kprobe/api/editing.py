@@ -8,9 +8,8 @@ from typing import Any, cast
 from lm_eval_kprobe.api.records import RunOptions, records_as_files
 from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.editors.base import EDITORS, Edit, Editor
+from lm_eval_kprobe.editors.base import EDITORS, Edit, Editor, NewFact
 from lm_eval_kprobe.editors.cases import BatchOptions, CaseOptions, load_cases
-from lm_eval_kprobe.editors.demonstrations import NewFact
 from lm_eval_kprobe.harness.adapters import model_for
 from lm_eval_kprobe.harness.loading import as_lm
 from lm_eval_kprobe.models.base import Model

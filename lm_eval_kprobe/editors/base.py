@@ -10,12 +10,26 @@ from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.edits import EditRecord
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.editors.cases import Cases
-from lm_eval_kprobe.editors.demonstrations import NewFact
 from lm_eval_kprobe.models.base import Capability, Model
 from lm_eval_kprobe.models.edited import EditedModel
 from lm_eval_kprobe.models.queries import Gap
 from lm_eval_kprobe.options import Options
 from lm_eval_kprobe.plugins import Registry
+
+
+@dataclass(frozen=True)
+class NewFact:
+    """A prompt, and the answer that an edit teaches for it."""
+
+    prompt: str
+    answer: str
+    subject: tuple[int, int] | None = None
+    """The characters of the prompt that name the subject, for an editor that needs them."""
+
+    @staticmethod
+    def of(record: EditRecord) -> "NewFact":
+        """Return the fact that a record's edit teaches."""
+        return NewFact(record.prompt, record.new, record.subject_span)
 
 
 @dataclass(frozen=True)

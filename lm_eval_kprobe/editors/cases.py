@@ -1,11 +1,11 @@
 """Loads edit records, and divides them into tested cases and the pool of demonstrations."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 from operator import not_
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from pydantic import StrictBool
 
@@ -13,13 +13,17 @@ from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.data.edit_files import EditFile, read_edits
 from lm_eval_kprobe.data.edits import EditRecord, without_lead_ins
 from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.data.ordering import hash_order
 from lm_eval_kprobe.data.parsing import InputFile
 from lm_eval_kprobe.data.text import space_after
-from lm_eval_kprobe.editors.demonstrations import Ratio
 from lm_eval_kprobe.options import FileOptions, Options, Positive, unset_if
 
 COUNTERFACT = "counterfact/counterfact.json"
 _PUBLISHED_TEST_CASES = 2000
+
+T = TypeVar("T")
+Ratio = tuple[int, int, int]
+"""The shares of copy, update and retain demonstrations."""
 
 
 class CaseOptions(FileOptions):
@@ -153,3 +157,8 @@ def _divided(
     say = log.info if file.origin == "own" else log.debug
     say("%s has %d records: %s (%s).", Path(file.name).name, len(records), rule, sizes)
     return Cases(records, tested, others, counts, [r.id for r in tested if not r.subject_span])
+
+
+def shuffled(items: Iterable[T], salt: str) -> list[T]:
+    """Shuffle by hashing, which unlike `random` is promised to stay the same in every Python."""
+    return [item for _, item in hash_order(enumerate(items), lambda pair: f"{salt}/{pair[0]}")]

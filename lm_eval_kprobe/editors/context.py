@@ -3,19 +3,19 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import ClassVar, TypeVar, get_args
+from typing import ClassVar, Literal, TypeVar, get_args
+
+import numpy as np
 
 from lm_eval_kprobe.common import KprobeError, shipped_folder
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.templates import Template
 from lm_eval_kprobe.data.text import space_after
-from lm_eval_kprobe.editors.base import Edit, Editor
+from lm_eval_kprobe.editors.base import Edit, Editor, NewFact
 from lm_eval_kprobe.editors.cases import Cases
-from lm_eval_kprobe.editors.demonstrations import Demonstration, Demonstrator, Kind, NewFact
-from lm_eval_kprobe.editors.retrieval import nearest_facts
 from lm_eval_kprobe.models.auxiliary import DEFAULT_ENCODER, load_encoder
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.edited import EditedModel
@@ -25,6 +25,23 @@ from lm_eval_kprobe.options import Options
 # A template puts a space between prompt and answer. This mark, which is no character, removes it.
 _NO_SPACE = "\ufdd0"
 _QUESTION = "\ufdd1"
+
+Kind = Literal["copy", "update", "retain"]
+
+
+@dataclass(frozen=True)
+class Demonstration:
+    """A new fact with a question and its answer, which shows how to use such facts."""
+
+    kind: Kind
+    fact: NewFact
+    prompt: str
+    answer: str
+    record_id: str
+    rank: int
+    """Its place by similarity. When the prompt is too long, the highest ranks go first."""
+
+
 _Stated = TypeVar("_Stated", NewFact, Demonstration)
 
 
@@ -94,36 +111,32 @@ class PromptEditor(Editor):
 
     options_type: ClassVar[type[Options]] = PromptOptions
     only_adds_context = True
-    _demonstrator: Demonstrator | None = None
+    shows_demonstrations = False
 
     def __init__(self, options: PromptOptions, cases: Cases, inputs: Inputs) -> None:
         super().__init__(options, cases, inputs)
-        self._context = EditTemplate(options.template, inputs, bool(self._demonstrator)).context
+        self._context = EditTemplate(options.template, inputs, self.shows_demonstrations).context
         self._encoder: str = getattr(options, "encoder", DEFAULT_ENCODER)
         if cases.are_combined:
             inputs.record("encoder", load_encoder(self._encoder).weights_hash)
 
     @contextmanager
     def apply(self, model: Model, edit: Edit) -> Iterator[EditedModel]:
-        demonstrator = self._demonstrator
-        offered = demonstrator.demonstrations(edit.record) if demonstrator else []
+        yield self._with_context(model, edit, offered=[])[0]
+
+    def _with_context(
+        self, model: Model, edit: Edit, offered: Sequence[Demonstration]
+    ) -> tuple[EditedModel, list[Demonstration]]:
+        """Return the model behind the facts and demonstrations that fit, and the latter."""
         room = [*edit.facts, *edit.later_facts]
         if edit.of_several_cases:
             room = self._facts_that_fit(model, edit, offered)
         kept = self._demonstrations_that_fit(model, edit, room, offered)
-        counts, details = {"facts_dropped": max(0, len(edit.facts) - len(room))}, {}
-        if demonstrator:
-            counts |= {
-                "demonstrations_dropped": len(offered) - len(kept),
-                "prompts_shortened": int(len(kept) < len(offered)),
-                "demonstrations_missing": demonstrator.k - sum(d.rank >= 0 for d in offered),
-            }
-            details = {"demonstrations": [f"{d.kind} {d.record_id}" for d in kept]}
-        if counts["facts_dropped"]:
+        if dropped := max(0, len(edit.facts) - len(room)):
             context = self._nearest_context(edit.facts, len(room), kept)
         else:
             context = self._context(edit.facts, kept)
-        yield EditedModel(model, context=context, counts=counts, details=details)
+        return EditedModel(model, context=context, counts={"facts_dropped": dropped}), kept
 
     def _questions_fit(
         self, model: Model, edit: Edit, facts: Sequence[NewFact], shown: Sequence[Demonstration]
@@ -191,3 +204,13 @@ def _longest_first(facts: tuple[NewFact, ...], encoder: TextEncoder | None) -> l
     texts = [f" {fact.prompt} {fact.answer}" for fact in facts]
     lengths = dict(zip(facts, map(len, encoder.encode(texts) if encoder else texts), strict=True))
     return sorted(facts, key=lambda fact: -lengths[fact])
+
+
+@lru_cache(maxsize=1)
+def nearest_facts(facts: tuple[NewFact, ...], encoder: str) -> Callable[[str], list[int]]:
+    """Return a function that sorts the facts' places by their similarity to a question."""
+    embed = partial(
+        load_encoder(encoder).model.encode, normalize_embeddings=True, show_progress_bar=False
+    )
+    vectors = embed([f"{fact.prompt} {fact.answer}" for fact in facts])
+    return lambda question: np.argsort(-(vectors @ embed(question)), kind="stable").tolist()

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.cache import cached
-from lm_eval_kprobe.editors.demonstrations import NewFact
+from lm_eval_kprobe.editors.base import NewFact
 from lm_eval_kprobe.editors.moment import solve_moment
 from lm_eval_kprobe.editors.projection import Projection, find_projection, read_states
 from lm_eval_kprobe.editors.subject import Contexts, SubjectEditor, SubjectOptions, shifting

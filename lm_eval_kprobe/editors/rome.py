@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from lm_eval_kprobe.editors.demonstrations import NewFact
+from lm_eval_kprobe.editors.base import NewFact
 from lm_eval_kprobe.editors.moment import solve_moment
 from lm_eval_kprobe.editors.projection import Projection, read_states
 from lm_eval_kprobe.editors.subject import SubjectEditor, SubjectOptions

@@ -11,8 +11,8 @@ from transformers import PreTrainedModel
 
 from lm_eval_kprobe.common import KprobeError, warn_once
 from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.editors.base import NewFact
 from lm_eval_kprobe.editors.cases import Cases
-from lm_eval_kprobe.editors.demonstrations import NewFact
 from lm_eval_kprobe.editors.moment import TextOptions, moment_factor, ordinary_text
 from lm_eval_kprobe.editors.projection import Projection, gradients
 from lm_eval_kprobe.editors.sampling import sample_tokens

@@ -11,8 +11,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
-from lm_eval_kprobe.editors.base import Edit, Editor
-from lm_eval_kprobe.editors.demonstrations import NewFact
+from lm_eval_kprobe.editors.base import Edit, Editor, NewFact
 from lm_eval_kprobe.editors.projection import Projection, find_projection, layer_number
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.edited import EditedModel

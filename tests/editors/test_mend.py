@@ -6,8 +6,8 @@ from probing import load_task, run_task
 
 from lm_eval_kprobe import KprobeError
 from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.editors.base import NewFact
 from lm_eval_kprobe.editors.cases import Cases, training_records
-from lm_eval_kprobe.editors.demonstrations import NewFact
 from lm_eval_kprobe.editors.mend import editor as mend
 from lm_eval_kprobe.editors.mend.network import gradient_factors
 from lm_eval_kprobe.editors.mend.training import Training

@@ -11,8 +11,8 @@ from editing import EDITORS, FACT, OPTIONS, OTHER_FACT, edit, logprob, state
 from probing import ScriptedModel, load_task, noise, run_task
 
 import lm_eval_kprobe as kprobe
-from lm_eval_kprobe.editors import context, retrieval
-from lm_eval_kprobe.editors.demonstrations import NewFact
+from lm_eval_kprobe.editors import context, ike
+from lm_eval_kprobe.editors.base import NewFact
 from lm_eval_kprobe.editors.finetuning import FineTuning
 from lm_eval_kprobe.editors.projection import find_projection
 from lm_eval_kprobe.harness.adapters import open_model
@@ -39,11 +39,11 @@ def _word_encoder(monkeypatch):
         return embed(texts) if isinstance(texts, str) else np.array(list(map(embed, texts)))
 
     helper = SimpleNamespace(model=SimpleNamespace(encode=encode), weights_hash="words")
-    for module in (context, retrieval):
+    for module in (context, ike):
         monkeypatch.setattr(module, "load_encoder", lambda _: helper)
-    retrieval.nearest_facts.cache_clear()
+    context.nearest_facts.cache_clear()
     yield
-    retrieval.nearest_facts.cache_clear()
+    context.nearest_facts.cache_clear()
 
 
 def run(model, limit, store=None, **options):

@@ -15,7 +15,7 @@ from lm_eval_kprobe.cli import app
 from lm_eval_kprobe.data.edits import read_chains
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.editors import moment, rome
-from lm_eval_kprobe.editors.demonstrations import NewFact
+from lm_eval_kprobe.editors.base import NewFact
 from lm_eval_kprobe.editors.projection import find_projection, read_states
 from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.harness.catalog import find_task

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from probing import ScriptedModel, load_task, noise, run_task, values
 
 from lm_eval_kprobe import KprobeError
-from lm_eval_kprobe.editors import retrieval
-from lm_eval_kprobe.editors.demonstrations import apportion, drawn
+from lm_eval_kprobe.editors import ike as ike_module
+from lm_eval_kprobe.editors.ike import apportion, drawn
 from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.models.auxiliary import AuxiliaryModel
 from lm_eval_kprobe.results.format import Signature
@@ -52,7 +52,9 @@ def encoded(monkeypatch, tmp_path):
 
     monkeypatch.setenv("KPROBE_CACHE", str(tmp_path))
     monkeypatch.setattr(
-        retrieval, "load_encoder", lambda name: AuxiliaryModel(SimpleNamespace(encode=encode), name)
+        ike_module,
+        "load_encoder",
+        lambda name: AuxiliaryModel(SimpleNamespace(encode=encode), name),
     )
     return calls
 
@@ -308,8 +310,8 @@ def test_the_batch_size_changes_neither_demonstrations_nor_values(edits):
 
 
 def test_only_what_changes_scores_is_signed(edits, encoded, monkeypatch):
-    load = retrieval.load_encoder
-    monkeypatch.setattr(retrieval, "load_encoder", lambda name: load(Path(name).name))
+    load = ike_module.load_encoder
+    monkeypatch.setattr(ike_module, "load_encoder", lambda name: load(Path(name).name))
 
     def signature(**options):
         return load_task("kprobe_counterfact_ike", **options, **edits()).plan().signature()

@@ -18,8 +18,8 @@ from transformers import PreTrainedModel
 from lm_eval_kprobe.common import KprobeError, digest, log
 from lm_eval_kprobe.data.cache import cache_folder, locked, write_atomically
 from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.editors.base import NewFact
 from lm_eval_kprobe.editors.cases import Cases, training_records
-from lm_eval_kprobe.editors.demonstrations import NewFact
 from lm_eval_kprobe.editors.mend.network import Rewriter, gradient_factors
 from lm_eval_kprobe.editors.mend.training import UNRELATED_TOKENS, Training
 from lm_eval_kprobe.editors.moment import TextOptions, ordinary_text

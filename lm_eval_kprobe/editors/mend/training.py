@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 
 from lm_eval_kprobe.data.edits import EditRecord
 from lm_eval_kprobe.data.ordering import hash_order
-from lm_eval_kprobe.editors.demonstrations import shuffled
+from lm_eval_kprobe.editors.cases import shuffled
 from lm_eval_kprobe.editors.mend.network import Factors, Rewriter, gradient_factors
 from lm_eval_kprobe.editors.projection import Projection, gradients
 from lm_eval_kprobe.models.local.forward import Row

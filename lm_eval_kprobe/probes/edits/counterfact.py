@@ -10,9 +10,8 @@ from more_itertools import chunked, map_reduce
 
 from lm_eval_kprobe.data.edits import EditRecord, fill, read_wrong_relations
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.editors.base import Edit, NoEdit
+from lm_eval_kprobe.editors.base import Edit, NewFact, NoEdit
 from lm_eval_kprobe.editors.cases import COUNTERFACT, BatchOptions, CaseOptions, load_cases
-from lm_eval_kprobe.editors.demonstrations import NewFact
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.queries import Floats, Gap
 from lm_eval_kprobe.options import Options

@@ -6,9 +6,8 @@ from dataclasses import replace
 from lm_eval_kprobe.data.edits import EditRecord
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.ordering import hash_order
-from lm_eval_kprobe.editors.base import Edit
+from lm_eval_kprobe.editors.base import Edit, NewFact
 from lm_eval_kprobe.editors.cases import CaseOptions, load_cases
-from lm_eval_kprobe.editors.demonstrations import NewFact
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.queries import Gap
 from lm_eval_kprobe.probes.base import Fit, Item

@@ -8,9 +8,8 @@ from more_itertools import chunked
 from lm_eval_kprobe.data.edits import Chain, read_chains
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.ordering import interleave_groups
-from lm_eval_kprobe.editors.base import Edit
+from lm_eval_kprobe.editors.base import Edit, NewFact
 from lm_eval_kprobe.editors.cases import Cases
-from lm_eval_kprobe.editors.demonstrations import NewFact
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.options import Options
 from lm_eval_kprobe.probes.base import Fit, Item, Setup

@@ -6,9 +6,8 @@ from dataclasses import replace
 from lm_eval_kprobe.common import log
 from lm_eval_kprobe.data.edits import EditRecord
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.editors.base import Edit
+from lm_eval_kprobe.editors.base import Edit, NewFact
 from lm_eval_kprobe.editors.cases import CaseOptions, load_cases
-from lm_eval_kprobe.editors.demonstrations import NewFact
 from lm_eval_kprobe.editors.ike import Ike, IkeOptions
 from lm_eval_kprobe.grading.metrics import EDITS
 from lm_eval_kprobe.grading.outcomes import edit_outcome
