@@ -65,12 +65,9 @@ class Memit(SubjectEditor):
                 missing = targets - torch.stack(
                     [_subject_output(contexts, top).cpu() for contexts in each]
                 )
-                change = least_change(
-                    keys,
-                    missing / (len(projections) - done),
-                    self.moment_factor(projection),
-                    self.options.moment_weight,
-                )
+                gains = missing / (len(projections) - done)
+                factor = self.moment_factors[projection.layer]
+                change = least_change(keys, gains, factor, self.options.moment_weight)
                 matrices.append((projection.weight + change.to(keys.device)).to(projection.weight))
                 held.enter_context(projection.holding(matrices[-1]))
         return matrices

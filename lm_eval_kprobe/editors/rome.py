@@ -29,7 +29,8 @@ class Rome(SubjectEditor):
         contexts = self.contexts(weights, fact)
         key = read_states(contexts.batch, projection).keys[contexts.cells[:-1]].mean(dim=0)
         shift = self.shift(contexts, projection, projection.value_of(key).norm().item())
-        return [rank_one_update(projection.weight, key, shift, self.moment_factor(projection))]
+        factor = self.moment_factors[projection.layer]
+        return [rank_one_update(projection.weight, key, shift, factor)]
 
 
 def rank_one_update(weight: Tensor, key: Tensor, shift: Tensor, moment_factor: Tensor) -> Tensor:

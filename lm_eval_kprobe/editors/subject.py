@@ -1,13 +1,11 @@
 """What ROME and MEMIT share: they edit the value that an MLP gives for a subject's last token."""
 
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from lm_eval_kprobe.common import KprobeError, warn_once
 from lm_eval_kprobe.data.inputs import Inputs
@@ -41,17 +39,6 @@ class Contexts:
     """Where the subject ends in each."""
 
 
-@dataclass(frozen=True)
-class _UneditedState:
-    """What ROME and MEMIT measure once, before any edit."""
-
-    module: weakref.ref[PreTrainedModel]
-    """A weak reference, so that the editor keeps no model in memory."""
-    prefixes: Sequence[str]
-    moment_factors: dict[int, Tensor]
-    """By layer, the Cholesky factor of the keys' second moment."""
-
-
 class SubjectEditor(WeightEditor):
     """An editor that changes what an MLP gives for the subject's last token."""
 
@@ -69,37 +56,28 @@ class SubjectEditor(WeightEditor):
                 "prompt."
             )
         self.text = ordinary_text(options, inputs)
-        self._background: _UneditedState | None = None
 
     def check(self, model: Model) -> None:
-        """Refuse too short a corpus, and forget what was measured on earlier weights."""
+        """Also refuse too short a corpus, and warn of a precision that is slow on this CPU."""
+        super().check(model)
         width = max(p.weight.shape[1] for p in self.projections(model.weights.module))
         self.text.require(model.weights, width, self.name)
         if lacks_instructions(model.weights.module):
             warn_once(
                 f"This CPU emulates half precision. {self.name} is faster with dtype=float32."
             )
-        self._background = None  # a run begins, and the weights may have changed since the last
 
     def prepare(self, weights: Weights, projections: Sequence[Projection]) -> None:
-        """Measure the keys' second moments and sample the prefixes, once for each model."""
-        if self._background is None or self._background.module() is not weights.module:
-            factors = {p.layer: moment_factor(weights, p, self.text) for p in projections}
-            module = weakref.ref(weights.module)
-            self._background = _UneditedState(module, self._prefixes(weights), factors)
-
-    def moment_factor(self, projection: Projection) -> Tensor:
-        """Return the Cholesky factor of the second moment of a projection's keys."""
-        assert self._background
-        return self._background.moment_factors[projection.layer]
+        """Factorise the second moment of each layer's keys, and sample the prefixes."""
+        self.moment_factors = {p.layer: moment_factor(weights, p, self.text) for p in projections}
+        self._prefix_texts = self._prefixes(weights)
 
     def contexts(self, weights: Weights, fact: NewFact) -> Contexts:
         """Lay out a fact behind each prefix, and find where its subject ends."""
-        assert self._background
         assert fact.subject
         start, end = fact.subject
         subject = fact.prompt[start:end]
-        asked = [(text + fact.prompt, len(text) + end) for text in self._background.prefixes]
+        asked = [(text + fact.prompt, len(text) + end) for text in self._prefix_texts]
         asked.append((f"{subject} is a", len(subject)))
         rows = [weights.answer_row(prompt, fact.answer) for prompt, _ in asked]
         rows[-1] = rows[-1].first_read()

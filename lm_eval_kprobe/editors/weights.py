@@ -1,5 +1,6 @@
 """What the editors that change weights share."""
 
+import weakref
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -55,6 +56,8 @@ class WeightEditor(Editor):
     needs = ("weights",)
     learns_one_by_one = False
     """Set if the method has no way to learn several facts at once."""
+    # A weak reference, so that the editor keeps no model in memory.
+    _prepared_for: weakref.ref[PreTrainedModel] | None = None
 
     @abstractmethod
     def edited_weights(
@@ -67,18 +70,21 @@ class WeightEditor(Editor):
         return [find_projection(module, self.options.layer)]
 
     def prepare(self, weights: Weights, projections: Sequence[Projection]) -> None:
-        """Measure what the editor needs of the unedited model."""
+        """Measure what the editor needs of the unedited model. It is called once for each model."""
 
     def check(self, model: Model) -> None:
         """Refuse a model that lacks the matrices to be edited."""
         self.projections(model.weights.module)
+        self._prepared_for = None  # a run begins, and the weights may have changed since the last
 
     @contextmanager
     def apply(self, model: Model, edit: Edit) -> Iterator[EditedModel]:
         weights = model.weights
         projections = self.projections(weights.module)
-        with weights.fixed_output_layer():
-            self.prepare(weights, projections)
+        if not (self._prepared_for and self._prepared_for() is weights.module):
+            with weights.fixed_output_layer():
+                self.prepare(weights, projections)
+            self._prepared_for = weakref.ref(weights.module)
         batches = list(chunked(edit.facts, 1 if self.learns_one_by_one else edit.at_once))
         with ExitStack() as held:
             for facts in tqdm(batches, "Editing", leave=False, disable=len(batches) < 2):

@@ -54,7 +54,7 @@ def test_the_stored_factor_solves_as_the_plain_formula_does_even_after_damage(lo
 def test_memit_leaves_its_factors_on_disk():
     model, editor = tiny.scorer("gpt2"), build("memit", layers=[0], steps=1, corpus_tokens=256)
     with editor.applied(model, edit(FACT)):
-        factor = editor.moment_factor(find_projection(model.weights.module, 0))
+        factor = editor.moment_factors[0]
     (file,) = cache_folder().glob("factors-*/*.npy")
     with file.open("r+b") as stored:
         stored.seek(-8, 2)

@@ -53,7 +53,7 @@ def test_training_sees_each_edit_as_it_is_later_applied():
     for example, record in zip(examples, records, strict=True):
         with own.applied(scorer, edit(NewFact.of(record))):
             expected.append(weights.losses([example.reworded]).item())
-    loss, divergence = training._losses(own._trained[1], examples)
+    loss, divergence = training._losses(own._rewriter, examples)
     assert loss.item() == pytest.approx(sum(expected) / 3, abs=1e-3)
     assert divergence > 0
 

@@ -3,7 +3,6 @@
 import io
 import pickle
 import time
-import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -100,41 +99,33 @@ class Mend(WeightEditor):
         super().__init__(options, cases, inputs)
         self._records = training_records(cases, options.training_edits, inputs)
         self._text = ordinary_text(options, inputs)
-        # The reference is weak, so that the editor keeps no model in memory.
-        self._trained: tuple[weakref.ref[PreTrainedModel], Rewriter] | None = None
-        self._is_first_edit = True
 
     def projections(self, module: PreTrainedModel) -> list[Projection]:
         layers = layer_range(module, self.options.layers)
         return [matrix for layer in layers for matrix in mlp_matrices(module, layer)]
 
     def check(self, model: Model) -> None:
-        """Refuse too short a corpus, or a checkpoint of another training."""
+        """Also refuse too short a corpus, or a checkpoint of another training."""
+        super().check(model)
         self._text.require(model.weights, UNRELATED_TOKENS, "MEND")
         self._find_checkpoint(model.weights, self.projections(model.weights.module)).read()
-        self._trained = None  # a run begins, and the weights may have changed since the last
 
     def prepare(self, weights: Weights, projections: Sequence[Projection]) -> None:
-        """Load or train the network, once for each model."""
-        if self._trained is None or self._trained[0]() is not weights.module:
-            self._is_first_edit = True
-            checkpoint = self._find_checkpoint(weights, projections)
-            with locked(checkpoint.path):  # one process trains, and the others get its result
-                self._trained = (
-                    weakref.ref(weights.module),
-                    self._load_or_train(weights, projections, checkpoint),
-                )
+        """Load or train the network."""
+        checkpoint = self._find_checkpoint(weights, projections)
+        with locked(checkpoint.path):  # one process trains, and the others get its result
+            self._rewriter = self._load_or_train(weights, projections, checkpoint)
+        self._is_first_edit = True
 
     def edited_weights(
         self, weights: Weights, projections: Sequence[Projection], facts: Sequence[NewFact]
     ) -> list[Tensor]:
-        assert self._trained
         matrices = [projection.weight.to(torch.float32, copy=True) for projection in projections]
         rows = [weights.answer_row(fact.prompt, fact.answer) for fact in facts]
         for part in chunked(rows, EDITS_PER_PASS):
             found = gradient_factors(weights.batch(part), projections)
             with torch.no_grad():
-                for matrix, change in zip(matrices, self._trained[1].changes(found), strict=True):
+                for matrix, change in zip(matrices, self._rewriter.changes(found), strict=True):
                     matrix.addmm_(change.values.T, change.keys)
         if self._is_first_edit:
             self._is_first_edit = False
@@ -154,10 +145,9 @@ class Mend(WeightEditor):
             "corpus": digest(self._text.passages),
             "chat or prefix token": list(weights.prefix),
         }
-        own = checksum(weights.module)
         name = digest([weights.identity(), recipe, self.options.training_steps])
         path = self.options.checkpoint or cache_folder() / "mend" / f"{name}.pt"
-        return Checkpoint(path.expanduser(), own, recipe)
+        return Checkpoint(path.expanduser(), checksum(weights.module), recipe)
 
     def _load_or_train(
         self, weights: Weights, projections: Sequence[Projection], checkpoint: Checkpoint
@@ -186,14 +176,10 @@ class Mend(WeightEditor):
             training.measure_statistics(rewriter)
             checkpoint.write(0, rewriter, optimiser)
         saved_at = time.monotonic()
-
-        def save_now_and_then(step: int) -> None:
-            nonlocal saved_at
-            if step == steps.stop or time.monotonic() - saved_at >= _SECONDS_BETWEEN_SAVES:
-                checkpoint.write(step, rewriter, optimiser)
+        for done in training.run(rewriter, optimiser, steps, self.options.kl_weight):
+            if done == steps.stop or time.monotonic() - saved_at >= _SECONDS_BETWEEN_SAVES:
+                checkpoint.write(done, rewriter, optimiser)
                 saved_at = time.monotonic()
-
-        training.run(rewriter, optimiser, steps, self.options.kl_weight, save_now_and_then)
         return rewriter
 
 

@@ -1,6 +1,6 @@
 """Trains MEND's network on records that are not tested. The model itself stays as it is."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -58,32 +58,24 @@ class Training:
         rewriter.standardise_by([self._edit_gradients(self._examples(step)) for step in steps])
 
     def run(
-        self,
-        rewriter: Rewriter,
-        optimiser: torch.optim.Optimizer,
-        steps: range,
-        kl_weight: float,
-        after_step: Callable[[int], None],
-    ) -> None:
-        """Take the training steps, and call `after_step` with the number done."""
+        self, rewriter: Rewriter, optimiser: torch.optim.Optimizer, steps: range, kl_weight: float
+    ) -> Iterator[int]:
+        """Take the training steps, and after each yield how many are done in all."""
         parameters = list(rewriter.parameters())
         with tqdm(steps, "Training MEND", initial=steps.start, total=steps.stop) as progress:
             for step in progress:
                 answer_loss, divergence = self._losses(rewriter, self._examples(step))
-                slopes = gradients(
-                    _ANSWER_WEIGHT * answer_loss + kl_weight * divergence, parameters
-                )
-                for parameter, slope in zip(parameters, slopes, strict=True):
+                loss = _ANSWER_WEIGHT * answer_loss + kl_weight * divergence
+                for parameter, slope in zip(parameters, gradients(loss, parameters), strict=True):
                     parameter.grad = slope
                 torch.nn.utils.clip_grad_norm_(parameters, _LARGEST_GRADIENT)
                 optimiser.step()
                 progress.set_postfix(answer_loss=answer_loss.item(), kl=divergence.item())
-                after_step(step + 1)
+                yield step + 1
 
     def _examples(self, step: int) -> list[_Example]:
-        return list(
-            map(self._numbered_example, range(step * EDITS_PER_STEP, (step + 1) * EDITS_PER_STEP))
-        )
+        """Return the examples of one training step."""
+        return [self._numbered_example(step * EDITS_PER_STEP + n) for n in range(EDITS_PER_STEP)]
 
     def _numbered_example(self, number: int) -> _Example:
         record, ask = self._records[number % len(self._records)], self._weights.answer_row
@@ -120,9 +112,7 @@ class Training:
             # above an unlikely true one. Between those two alone it does.
             pairs = [[row.targets[0], examples[edit].edit.targets[0]] for edit, row in neighbours]
             cells = torch.arange(len(pairs))[:, None], torch.tensor(pairs)
-            divergence = (
-                divergence + _PAIR_WEIGHT * _divergences(before[cells], after[cells]).mean()
-            )
+            divergence += _PAIR_WEIGHT * _divergences(before[cells], after[cells]).mean()
         return reworded.losses(answers).mean(), divergence
 
     def _edited_logits(
