@@ -18,9 +18,8 @@ import numpy as np
 import torch
 from measuring import timed
 
-from lm_eval_kprobe.editors.memit import least_change
 from lm_eval_kprobe.editors.moment import mapped_factor, solve_moment
-from lm_eval_kprobe.editors.rome import rank_one_update
+from lm_eval_kprobe.editors.rome_memit import least_change, rank_one_update
 
 
 def stand_in_factor(width):

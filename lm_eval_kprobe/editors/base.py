@@ -129,8 +129,8 @@ _BUILT_IN = {
     "ike_paper": "ike:AuthorsIke",
     "ft": "finetuning:FineTuning",
     "ft_l": "finetuning:ConstrainedFineTuning",
-    "rome": "rome:Rome",
-    "memit": "memit:Memit",
+    "rome": "rome_memit:Rome",
+    "memit": "rome_memit:Memit",
     "mend": "mend.editor:Mend",
 }
 EDITORS: Registry[Editor] = Registry(

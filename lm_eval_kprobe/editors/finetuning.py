@@ -7,8 +7,13 @@ from more_itertools import chunked
 from torch import Tensor
 
 from lm_eval_kprobe.editors.base import NewFact
-from lm_eval_kprobe.editors.projection import Projection, gradients
-from lm_eval_kprobe.editors.weights import EDITS_PER_PASS, Layer, WeightEditor
+from lm_eval_kprobe.editors.weights import (
+    EDITS_PER_PASS,
+    Layer,
+    Projection,
+    WeightEditor,
+    gradients,
+)
 from lm_eval_kprobe.models.local.weights import Weights
 from lm_eval_kprobe.options import Options, Positive, Size
 

@@ -1,4 +1,4 @@
-"""The second moment of a projection's keys over ordinary text, cached on disk."""
+"""Ordinary text, from a corpus or sampled from the model, and the second moment of keys over it."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,11 +17,12 @@ from lm_eval_kprobe.common import KprobeError, digest, log, warn_once
 from lm_eval_kprobe.data.cache import array_to_bytes, cache_folder, cached, write_atomically
 from lm_eval_kprobe.data.corpus import opening_passages
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.editors.projection import Projection, read_states
-from lm_eval_kprobe.editors.sampling import sample_tokens
-from lm_eval_kprobe.models.local.forward import Row
+from lm_eval_kprobe.editors.weights import Projection, read_states
+from lm_eval_kprobe.models.local.cpu_kernels import faster_kernels
+from lm_eval_kprobe.models.local.forward import KvCache, Row
 from lm_eval_kprobe.models.local.weights import Weights
 from lm_eval_kprobe.models.queries import Ints
+from lm_eval_kprobe.models.tokens import Tokens
 from lm_eval_kprobe.options import Options, Positive
 
 _TOKENS_PER_TEXT = 64
@@ -151,3 +152,37 @@ def second_moment(
     if not total.isfinite().all():
         raise KprobeError(f"The keys of layer {projection.layer} are not finite. Avoid float16.")
     return total / count
+
+
+@torch.no_grad()
+def sample_tokens(
+    weights: Weights,
+    texts: int,
+    length: int,
+    generator: torch.Generator,
+    *,
+    start: Tokens = (),
+    top_k: int | None = None,
+) -> list[list[int]]:
+    """Draw texts from the model's own distribution, or from its `top_k` tokens at each step.
+
+    Not `generate`, which obeys the checkpoint's settings and uses the global random generator.
+    """
+    model, start = weights.module, start or weights.prefix
+    latest = torch.tensor([start] * texts, device=model.device)
+    drawn = []
+    cache: dict[str, object] = {}
+    for place in range(length):
+        seen = latest.new_ones((texts, len(start) + place))
+        with faster_kernels(model):
+            output = model(input_ids=latest, attention_mask=seen, use_cache=True, **cache)
+        logits = output.logits[:, -1].float()
+        if top_k:
+            logits = logits.masked_fill(logits < logits.topk(top_k).values[:, -1:], -torch.inf)
+        cumulative = logits.softmax(dim=-1).cumsum(dim=-1)
+        shares = torch.rand((texts, 1), generator=generator).to(cumulative.device)
+        latest = torch.searchsorted(cumulative, shares * cumulative[:, -1:]).to(model.device)
+        drawn.append(latest)
+        left = KvCache.left_by(output, len(start) + place)
+        cache = {left.name: left.cache}
+    return torch.cat(drawn, dim=1).tolist()

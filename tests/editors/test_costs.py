@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from lm_eval_kprobe import load_model
 from lm_eval_kprobe.data.cache import cache_folder
 from lm_eval_kprobe.editors import moment
-from lm_eval_kprobe.editors.projection import find_projection
+from lm_eval_kprobe.editors.weights import find_projection
 from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.models.local.forward import ANY_ROW
 

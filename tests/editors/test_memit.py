@@ -4,8 +4,8 @@ import torch
 from editing import FACT, OTHER_FACT, build, edit, logprob
 
 from lm_eval_kprobe import KprobeError
-from lm_eval_kprobe.editors import memit
-from lm_eval_kprobe.editors.projection import find_projection
+from lm_eval_kprobe.editors import rome_memit
+from lm_eval_kprobe.editors.weights import find_projection
 from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.harness.catalog import find_task
 
@@ -15,7 +15,7 @@ def test_the_update_is_the_paper_s_formula():
     keys, gains, ordinary = (torch.randn(*shape).double() for shape in [(4, 9), (4, 6), (50, 9)])
     moment = ordinary.T @ ordinary / 50
     expected = gains.T @ keys @ torch.linalg.inv(3 * moment + keys.T @ keys)
-    found = memit.least_change(keys, gains, torch.linalg.cholesky(moment), 3)
+    found = rome_memit.least_change(keys, gains, torch.linalg.cholesky(moment), 3)
     torch.testing.assert_close(found, expected.float())
 
 
@@ -30,10 +30,10 @@ def output_at_subject(lm, layer, fact):
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 @pytest.mark.parametrize(("layers", "facts"), [([0], [FACT]), ([0, 2], [FACT, OTHER_FACT])])
 def test_with_a_small_lambda_it_writes_the_values_asked_for(family, layers, facts, monkeypatch):
-    lm, shifts, find = tiny.lm(family, config={"num_hidden_layers": 4}), [], memit.Memit.shift
+    lm, shifts, find = tiny.lm(family, config={"num_hidden_layers": 4}), [], rome_memit.Memit.shift
     # With an empty prefix, the key that is written to is the bare prompt's.
-    monkeypatch.setattr(memit.Memit, "_prefixes", lambda *_: ["", ""])
-    monkeypatch.setattr(memit.Memit, "shift", lambda *a: shifts.append(find(*a)) or shifts[-1])
+    monkeypatch.setattr(rome_memit.Memit, "_prefixes", lambda *_: ["", ""])
+    monkeypatch.setattr(rome_memit.Memit, "shift", lambda *a: shifts.append(find(*a)) or shifts[-1])
     editor = build("memit", layers=layers, moment_weight=1e-6, corpus_tokens=500)
     before = [output_at_subject(lm, layers[-1], fact) for fact in facts]
     originals = [find_projection(lm.model, n).weight for n in range(4)]
@@ -55,7 +55,7 @@ def test_a_large_lambda_holds_the_edit_back_and_reuses_the_targets(monkeypatch):
         editor = build("memit", layers=[0], moment_weight=weight, corpus_tokens=500)
         with editor.applied(scorer, edit(FACT)) as edited:
             found[weight] = logprob(edited, FACT) - before
-        monkeypatch.setattr(memit.Memit, "shift", None)
+        monkeypatch.setattr(rome_memit.Memit, "shift", None)
     assert abs(found[1e6]) < 0.01 < 0.5 < found[0.1]
 
 

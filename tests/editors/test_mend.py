@@ -9,8 +9,7 @@ from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.editors.base import NewFact
 from lm_eval_kprobe.editors.cases import Cases, training_records
 from lm_eval_kprobe.editors.mend import editor as mend
-from lm_eval_kprobe.editors.mend.network import gradient_factors
-from lm_eval_kprobe.editors.mend.training import Training
+from lm_eval_kprobe.editors.mend.network import Training, gradient_factors
 
 TASK = "kprobex_counterfact_mend"
 

@@ -14,7 +14,7 @@ import lm_eval_kprobe as kprobe
 from lm_eval_kprobe.editors import context, ike
 from lm_eval_kprobe.editors.base import NewFact
 from lm_eval_kprobe.editors.finetuning import FineTuning
-from lm_eval_kprobe.editors.projection import find_projection
+from lm_eval_kprobe.editors.weights import find_projection
 from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.harness.catalog import find_task
 from lm_eval_kprobe.results.notes import cautions

@@ -14,9 +14,9 @@ from lm_eval_kprobe import KprobeError
 from lm_eval_kprobe.cli import app
 from lm_eval_kprobe.data.edits import read_chains
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.editors import moment, rome
+from lm_eval_kprobe.editors import moment, rome_memit
 from lm_eval_kprobe.editors.base import NewFact
-from lm_eval_kprobe.editors.projection import find_projection, read_states
+from lm_eval_kprobe.editors.weights import find_projection, read_states
 from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.harness.catalog import find_task
 from lm_eval_kprobe.probes.facts.ensemble import LamaEnsemble
@@ -100,7 +100,7 @@ def test_the_rank_one_update_is_the_least_change_that_maps_the_key_to_the_value(
     weight, key, value = (torch.randn(*shape).double() for shape in [(6, 9), (9,), (6,)])
     ordinary = torch.randn(50, 9).double() * torch.arange(1, 10)
     factor = torch.linalg.cholesky(ordinary.T @ ordinary / 50)
-    updated = rome.rank_one_update(weight, key, value - weight @ key, factor)
+    updated = rome_memit.rank_one_update(weight, key, value - weight @ key, factor)
     torch.testing.assert_close(updated @ key, value)
     assert torch.linalg.matrix_rank(updated - weight) == 1
     # Any other change with the same effect on the key moves ordinary keys further.
@@ -115,9 +115,9 @@ def test_the_rank_one_update_is_the_least_change_that_maps_the_key_to_the_value(
 def test_rome_maps_the_subject_s_mean_key_to_the_optimised_value(family, monkeypatch):
     lm, editor, updates = tiny.lm(family), EDITORS["rome"](), []
     fact = NewFact("The city of Lyon lies in", "South Africa", subject=(12, 16))
-    update = rome.rank_one_update
-    monkeypatch.setattr(rome, "rank_one_update", lambda *a: updates.append(a) or update(*a))
-    monkeypatch.setattr(rome.Rome, "_prefixes", lambda *_: ["", "It rains. ", "No. "])
+    update = rome_memit.rank_one_update
+    monkeypatch.setattr(rome_memit, "rank_one_update", lambda *a: updates.append(a) or update(*a))
+    monkeypatch.setattr(rome_memit.Rome, "_prefixes", lambda *_: ["", "It rains. ", "No. "])
     module, keys = find_projection(lm.model, 0).module, []
     with torch.no_grad():
         with module.register_forward_pre_hook(lambda _, args: keys.append(args[0][0, -1])):

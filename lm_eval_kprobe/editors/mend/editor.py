@@ -19,11 +19,21 @@ from lm_eval_kprobe.data.cache import cache_folder, locked, write_atomically
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.editors.base import NewFact
 from lm_eval_kprobe.editors.cases import Cases, training_records
-from lm_eval_kprobe.editors.mend.network import Rewriter, gradient_factors
-from lm_eval_kprobe.editors.mend.training import UNRELATED_TOKENS, Training
+from lm_eval_kprobe.editors.mend.network import (
+    UNRELATED_TOKENS,
+    Rewriter,
+    Training,
+    gradient_factors,
+)
 from lm_eval_kprobe.editors.moment import TextOptions, ordinary_text
-from lm_eval_kprobe.editors.projection import Projection, mlp_matrices
-from lm_eval_kprobe.editors.weights import EDITS_PER_PASS, Layers, WeightEditor, layer_range
+from lm_eval_kprobe.editors.weights import (
+    EDITS_PER_PASS,
+    Layers,
+    Projection,
+    WeightEditor,
+    layer_range,
+    mlp_matrices,
+)
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.local.checksum import checksum
 from lm_eval_kprobe.models.local.weights import Weights

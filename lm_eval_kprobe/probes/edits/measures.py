@@ -213,7 +213,7 @@ def _sampled_fluency(record: EditRecord, model: EditedModel) -> Findings:
     """Sample a continuation of the record's prompt, and measure its fluency."""
     import torch
 
-    from lm_eval_kprobe.editors.sampling import sample_tokens
+    from lm_eval_kprobe.editors.moment import sample_tokens
     from lm_eval_kprobe.models.local.network import evaluating
 
     weights, gap = model.weights, model.in_context(question(record.prompt))

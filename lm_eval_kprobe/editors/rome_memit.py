@@ -1,0 +1,280 @@
+"""ROME (Meng et al. 2022) and MEMIT (Meng et al. 2023).
+
+Both change the value that an MLP gives for a subject's last token. ROME writes one fact into one
+layer, and MEMIT spreads many facts over consecutive layers.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from tqdm.auto import tqdm
+from transformers import PreTrainedModel
+
+from lm_eval_kprobe.common import KprobeError, warn_once
+from lm_eval_kprobe.data.cache import cached
+from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.editors.base import NewFact
+from lm_eval_kprobe.editors.cases import Cases
+from lm_eval_kprobe.editors.moment import (
+    TextOptions,
+    moment_factor,
+    ordinary_text,
+    sample_tokens,
+    solve_moment,
+)
+from lm_eval_kprobe.editors.weights import (
+    Layer,
+    Layers,
+    Projection,
+    WeightEditor,
+    find_projection,
+    gradients,
+    layer_range,
+    read_states,
+)
+from lm_eval_kprobe.models.base import Model
+from lm_eval_kprobe.models.local.cpu_kernels import lacks_instructions
+from lm_eval_kprobe.models.local.forward import ANY_ROW
+from lm_eval_kprobe.models.local.network import evaluating
+from lm_eval_kprobe.models.local.weights import Batch, Weights
+from lm_eval_kprobe.options import Positive, Size
+
+_PREFIX_LENGTHS = (5, 5, 10, 10)
+_KL_WEIGHT = 0.0625
+_DECAY = 0.5
+
+# Far above the rounding of half precision, and far below what a norm or a scale does.
+_ALLOWED_MISMATCH = 0.1
+
+
+class SubjectOptions(TextOptions):
+    steps: Positive = 20
+    learning_rate: Size = 0.5
+
+
+@dataclass(frozen=True)
+class Contexts:
+    """A batch with the fact behind each prefix (the first is empty), and "<subject> is a"."""
+
+    batch: Batch
+    cells: Tensor
+    """Where the subject ends in each."""
+
+
+class SubjectEditor(WeightEditor):
+    """An editor that changes what an MLP gives for the subject's last token."""
+
+    name: ClassVar[str]
+    largest_shift: ClassVar[float]
+    """In norms of what is shifted."""
+    good_enough_loss: ClassVar[float] = 0.0
+
+    def __init__(self, options: SubjectOptions, cases: Cases, inputs: Inputs) -> None:
+        super().__init__(options, cases, inputs)
+        if nameless := cases.without_subject:
+            raise KprobeError(
+                f"{self.name} edits at the subject, and {len(nameless)} cases have none in their "
+                f"prompt, such as case {nameless[0]}. Give each a 'subject', spelled as in the "
+                "prompt."
+            )
+        self.text = ordinary_text(options, inputs)
+
+    def check(self, model: Model) -> None:
+        """Also refuse too short a corpus, and warn of a precision that is slow on this CPU."""
+        super().check(model)
+        width = max(p.weight.shape[1] for p in self.projections(model.weights.module))
+        self.text.require(model.weights, width, self.name)
+        if lacks_instructions(model.weights.module):
+            warn_once(
+                f"This CPU emulates half precision. {self.name} is faster with dtype=float32."
+            )
+
+    def prepare(self, weights: Weights, projections: Sequence[Projection]) -> None:
+        """Factorise the second moment of each layer's keys, and sample the prefixes."""
+        self.moment_factors = {p.layer: moment_factor(weights, p, self.text) for p in projections}
+        self._prefix_texts = self._prefixes(weights)
+
+    def contexts(self, weights: Weights, fact: NewFact) -> Contexts:
+        """Lay out a fact behind each prefix, and find where its subject ends."""
+        assert fact.subject
+        start, end = fact.subject
+        subject = fact.prompt[start:end]
+        asked = [(text + fact.prompt, len(text) + end) for text in self._prefix_texts]
+        asked.append((f"{subject} is a", len(subject)))
+        rows = [weights.answer_row(prompt, fact.answer) for prompt, _ in asked]
+        rows[-1] = rows[-1].first_read()
+        batch = weights.batch(rows)
+        columns = [weights.column_of(prompt, subject_end - 1) for prompt, subject_end in asked]
+        return Contexts(batch, batch.starts + torch.tensor(columns))
+
+    def shift(self, contexts: Contexts, projection: Projection, norm: float) -> Tensor:
+        """Optimise what is added to the subject's value, on the scale `norm`, for the answer."""
+        shift = projection.weight.new_zeros(len(projection.weight), dtype=torch.float32)
+        optimiser = torch.optim.Adam([shift.requires_grad_()], self.options.learning_rate)
+        with projection.intercepted(shifting(contexts.cells, shift)):
+            for step in range(self.options.steps):
+                logits = contexts.batch.logits()
+                essence = logits[-1].log_softmax(dim=-1)
+                if step == 0:
+                    essence_before = essence.detach()
+                loss = contexts.batch.losses(logits)[:-1].mean()
+                loss = loss + _KL_WEIGHT * (essence.exp() * (essence - essence_before)).sum()
+                loss = loss + _DECAY * shift.norm().to(loss.device) / norm**2
+                if loss < self.good_enough_loss:
+                    break
+                (shift.grad,) = gradients(loss, [shift])
+                optimiser.step()
+                shift.detach()[None].renorm_(2, 0, self.largest_shift * norm)
+        return shift.detach()
+
+    def _prefixes(self, weights: Weights) -> list[str]:
+        """Sample the short texts that are put before a fact, so that the edit generalises."""
+        generator = self.text.generator()
+        drawn = sample_tokens(weights, len(_PREFIX_LENGTHS), max(_PREFIX_LENGTHS), generator)
+        texts = (
+            weights.decode(tokens[:length])
+            for tokens, length in zip(drawn, _PREFIX_LENGTHS, strict=True)
+        )
+        return ["", *(f"{text.strip()}. " for text in texts)]
+
+
+def shifting(cells: Tensor, shift: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+    """Return the change to a projection that adds `shift` to the values of some cells."""
+    return lambda _, values: values.float().index_put(
+        (cells.to(values.device),), shift, accumulate=True
+    )
+
+
+class RomeOptions(SubjectOptions):
+    layer: Layer = "17%"
+
+
+class Rome(SubjectEditor):
+    """Writes one fact at a time into one MLP projection, by a rank-one update."""
+
+    options_type = RomeOptions
+    name, largest_shift, learns_one_by_one = "ROME", 4, True
+
+    def edited_weights(
+        self, weights: Weights, projections: Sequence[Projection], facts: Sequence[NewFact]
+    ) -> list[Tensor]:
+        (projection,), (fact,) = projections, facts
+        contexts = self.contexts(weights, fact)
+        key = read_states(contexts.batch, projection).keys[contexts.cells[:-1]].mean(dim=0)
+        shift = self.shift(contexts, projection, projection.value_of(key).norm().item())
+        factor = self.moment_factors[projection.layer]
+        return [rank_one_update(projection.weight, key, shift, factor)]
+
+
+def rank_one_update(weight: Tensor, key: Tensor, shift: Tensor, moment_factor: Tensor) -> Tensor:
+    """Return W + (v - W k)(C⁻¹k)ᵀ / (kᵀC⁻¹k), where `shift` is v - W k.
+
+    Of all matrices that map k to v, it changes the values of ordinary keys least.
+    """
+    column = key.cpu().double()[:, None]  # Apple's GPUs have no float64
+    direction = solve_moment(moment_factor, column)
+    return weight + shift[:, None] * (direction / (column.T @ direction)).T.float().to(shift)
+
+
+class MemitOptions(SubjectOptions):
+    layers: Layers = ("17%", "33%")
+    moment_weight: Size = 2000
+
+
+class Memit(SubjectEditor):
+    """Writes many facts at once into the MLP projections of consecutive layers."""
+
+    options_type = MemitOptions
+    name, largest_shift, good_enough_loss = "MEMIT", 0.75, 0.05
+
+    def projections(self, module: PreTrainedModel) -> list[Projection]:
+        return [find_projection(module, n) for n in layer_range(module, self.options.layers)]
+
+    def check(self, model: Model) -> None:
+        """Also refuse a model that normalises or scales its MLPs' output."""
+        super().check(model)
+        weights = model.weights
+        with evaluating(weights.module):
+            if not _adds_values_as_they_are(weights, self.projections(weights.module)[-1]):
+                raise KprobeError(
+                    f"This {weights.module.config.model_type} model normalises or scales an MLP's "
+                    "output, and MEMIT needs it added to the layer's as it is. Use the editor rome."
+                )
+
+    def edited_weights(
+        self, weights: Weights, projections: Sequence[Projection], facts: Sequence[NewFact]
+    ) -> list[Tensor]:
+        each = [self.contexts(weights, fact) for fact in facts]
+        top, matrices = projections[-1], []
+        targets = self._targets(weights, each, top)
+        with ExitStack() as held:
+            for done, projection in enumerate(projections):
+                keys = torch.stack([_subject_key(contexts, projection) for contexts in each])
+                missing = targets - torch.stack(
+                    [_subject_output(contexts, top).cpu() for contexts in each]
+                )
+                gains = missing / (len(projections) - done)
+                factor = self.moment_factors[projection.layer]
+                change = least_change(keys, gains, factor, self.options.moment_weight)
+                matrices.append((projection.weight + change.to(keys.device)).to(projection.weight))
+                held.enter_context(projection.holding(matrices[-1]))
+        return matrices
+
+    def _targets(self, weights: Weights, each: Sequence[Contexts], top: Projection) -> Tensor:
+        """Optimise the top layer's output for each subject. This is slow, so it is cached."""
+
+        def target(contexts: Contexts) -> NDArray[np.float32]:
+            output = _subject_output(contexts, top)
+            return (output + self.shift(contexts, top, output.norm().item())).cpu().numpy()
+
+        options = self.options
+        shared = [weights.identity(), top.layer, options.steps, options.learning_rate]
+        targets = []
+        for contexts in tqdm(each, "Finding targets", leave=False, disable=len(each) < 2):
+            rows = [(row.tokens, row.targets.tolist()) for row in contexts.batch.rows]
+            key = [shared, rows, contexts.cells.tolist()]
+            targets.append(cached("targets", key, partial(target, contexts)))
+        return torch.from_numpy(np.stack(targets))
+
+
+def least_change(keys: Tensor, gains: Tensor, moment_factor: Tensor, weight: float) -> Tensor:
+    """Return R Kᵀ (λC + K Kᵀ)⁻¹, where the columns of K and R are the lines of the arguments.
+
+    That equals R (λI + Kᵀ C⁻¹ K)⁻¹ Kᵀ C⁻¹, which needs no new factor of C.
+    """
+    columns = keys.cpu().double().T  # Apple's GPUs have no float64
+    directions = solve_moment(moment_factor, columns)
+    overlaps = columns.T @ directions
+    overlaps.diagonal().add_(weight)
+    amounts: Tensor = torch.linalg.solve(overlaps, gains.cpu().double())
+    # The two factors are far smaller than their product, so they are what goes to the device.
+    device = "cpu" if keys.is_mps else keys.device
+    return (amounts.T.to(device) @ directions.T.to(device)).float()
+
+
+def _subject_key(contexts: Contexts, projection: Projection) -> Tensor:
+    """Return the subject's key: the mean of the bare prompt's and the prefixed prompts'."""
+    bare, *prefixed, _ = read_states(contexts.batch, projection).keys[contexts.cells]
+    key: Tensor = (bare + torch.stack(prefixed).mean(dim=0)) / 2
+    return key
+
+
+def _subject_output(contexts: Contexts, projection: Projection) -> Tensor:
+    """Return the layer's output at the subject's last token, in the bare prompt."""
+    return read_states(contexts.batch, projection).outputs[contexts.cells[0]]
+
+
+def _adds_values_as_they_are(weights: Weights, projection: Projection) -> bool:
+    """Tell whether the MLP's output is added to the layer's without a norm or a scale."""
+    contexts = Contexts(weights.batch([ANY_ROW]), torch.tensor(ANY_ROW.columns))
+    before = _subject_output(contexts, projection)
+    with projection.intercepted(shifting(contexts.cells, before)):
+        gained = _subject_output(contexts, projection) - before
+    return bool((gained - before).norm() <= _ALLOWED_MISMATCH * before.norm())
