@@ -21,7 +21,7 @@ from lm_eval_kprobe.common import shipped_folder
 from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.harness.catalog import find_task
 from lm_eval_kprobe.models.base import Origin
-from lm_eval_kprobe.models.engines.base import MOST_CHOSEN_TOKENS, Engine, in_slices
+from lm_eval_kprobe.models.engines.base import Engine
 from lm_eval_kprobe.models.engines.model import EngineModel
 from lm_eval_kprobe.models.local.forward import Readout
 from lm_eval_kprobe.running.plan import LoadedTask
@@ -38,9 +38,8 @@ class CountingEngine(Engine):
     tokens_sent = 0
 
     def next_logprobs(self, questions):
-        requests = in_slices(questions, MOST_CHOSEN_TOKENS)
-        self.requests_sent += len(requests)
-        self.tokens_sent += sum(len(prefix) for prefix, _ in requests)
+        self.requests_sent += len(questions)
+        self.tokens_sent += sum(len(prefix) for prefix, _ in questions)
         return [np.full(len(tokens), -1.0) for _, tokens in questions]
 
     def answer_logprobs(self, questions):

@@ -1,11 +1,9 @@
 """What an engine, a program that runs a causal model, can be asked."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import chain
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 
 import numpy as np
-from more_itertools import sliced
 
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.models.queries import Floats
@@ -29,6 +27,8 @@ class Engine:
     """For the run's record: at least `engine`, its name and version."""
     gives_totals_only = False
     """If so, an answer's whole score stands at its last token, and 0 at the others."""
+    most_tokens = MOST_CHOSEN_TOKENS
+    """The most tokens that one query to `next_logprobs` may ask for."""
     requests_sent = 0
 
     def next_logprobs(self, questions: Sequence[TokenQuery]) -> list[Floats]:
@@ -53,21 +53,6 @@ def token_by_token(question: TokenQuery) -> list[TokenQuery]:
     """Split a query for a whole answer into one query for each of its tokens."""
     prefix, answer = question
     return [(prefix + answer[:place], (token,)) for place, token in enumerate(answer)]
-
-
-def in_slices(questions: Sequence[TokenQuery], most_tokens: int) -> list[TokenQuery]:
-    """Split questions for an engine that takes only so many tokens in one."""
-    return [
-        (prefix, tuple(part))
-        for prefix, tokens in questions
-        for part in sliced(tokens, most_tokens)
-    ]
-
-
-def regrouped(found: Iterable[Sequence[float]], questions: Sequence[TokenQuery]) -> list[Floats]:
-    """Join the scores of the slices that `in_slices` made, into one array for each query."""
-    scores = np.fromiter(chain.from_iterable(found), dtype=np.float64)
-    return np.split(scores, np.cumsum([len(tokens) for _, tokens in questions])[:-1])
 
 
 class TotalsEngine(Engine):

@@ -7,14 +7,7 @@ from typing import Any
 import numpy as np
 from more_itertools import chunked
 
-from lm_eval_kprobe.models.engines.base import (
-    MOST_CHOSEN_TOKENS,
-    BadReplyError,
-    Engine,
-    TokenQuery,
-    in_slices,
-    regrouped,
-)
+from lm_eval_kprobe.models.engines.base import BadReplyError, Engine, TokenQuery
 from lm_eval_kprobe.models.engines.client import Client
 from lm_eval_kprobe.models.queries import Floats
 from lm_eval_kprobe.models.tokens import Tokens
@@ -33,12 +26,11 @@ class CompletionsServer(Engine):
         self.settings = {"engine": engine}
 
     def next_logprobs(self, questions: Sequence[TokenQuery]) -> list[Floats]:
-        slices = in_slices(questions, MOST_CHOSEN_TOKENS)
-        calls = list(self._batches(slices))
-        self.requests_sent += len(slices)
+        calls = list(self._batches(questions))
+        self.requests_sent += len(questions)
         replies = self._client.each(self._score_chosen_tokens, calls)
         found = dict(zip(chain(*calls), chain(*replies), strict=True))
-        return regrouped((found[question] for question in slices), questions)
+        return [found[question] for question in questions]
 
     def answer_logprobs(self, questions: Sequence[TokenQuery]) -> list[Floats]:
         self.requests_sent += len(questions)
@@ -59,14 +51,15 @@ class CompletionsServer(Engine):
             tokens = joined
         yield call
 
-    def _score_chosen_tokens(self, call: Sequence[TokenQuery]) -> list[list[float]]:
+    def _score_chosen_tokens(self, call: Sequence[TokenQuery]) -> list[Floats]:
         tokens = sorted({token for _, own in call for token in own})
         prompts = [prefix for prefix, _ in call]
         try:
             replies = self._post(prompts, logprob_token_ids=tokens, return_tokens_as_token_ids=True)
+            listed = [reply["top_logprobs"][0] for reply in replies]
             return [
-                [float(reply["top_logprobs"][0].get(f"token_id:{token}", np.nan)) for token in own]
-                for reply, (_, own) in zip(replies, call, strict=True)
+                np.array([float(scores.get(f"token_id:{token}", np.nan)) for token in own])
+                for scores, (_, own) in zip(listed, call, strict=True)
             ]
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise BadReplyError("it ignores logprob_token_ids, or gives no numbers") from error

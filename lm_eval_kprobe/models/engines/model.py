@@ -108,7 +108,11 @@ class EngineModel(CausalModel):
             for node, token in own:
                 node[token] = math.nan
         # In order, so that an engine's prefix cache still holds what neighbours share.
-        questions = [(prefix, tuple(sorted(wanted[prefix]))) for prefix in sorted(wanted)]
+        questions = [
+            (prefix, tuple(tokens))
+            for prefix in sorted(wanted)
+            for tokens in chunked(sorted(wanted[prefix]), self._engine.most_tokens)
+        ]
         left_out: list[TokenQuery] = []
         for (prefix, tokens), found in _ask_in_chunks(self._engine.next_logprobs, questions):
             wanted[prefix].update(zip(tokens, found.tolist(), strict=True))

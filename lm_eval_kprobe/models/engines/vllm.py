@@ -7,14 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lm_eval_kprobe.models.engines.base import (
-    MOST_CHOSEN_TOKENS,
-    BadReplyError,
-    Engine,
-    TokenQuery,
-    in_slices,
-    regrouped,
-)
+from lm_eval_kprobe.models.engines.base import BadReplyError, Engine, TokenQuery
 from lm_eval_kprobe.models.queries import Floats
 from lm_eval_kprobe.models.tokens import Tokens
 
@@ -28,16 +21,12 @@ class Vllm(Engine):
         self.settings = {"engine": f"vllm {version('vllm')}", "dtype": dtype}
 
     def next_logprobs(self, questions: Sequence[TokenQuery]) -> list[Floats]:
-        slices = in_slices(questions, MOST_CHOSEN_TOKENS)
+        requests = [(prefix, {"logprob_token_ids": list(ids)}) for prefix, ids in questions]
         try:
-            outputs = self._generate([(p, {"logprob_token_ids": list(ids)}) for p, ids in slices])
-            found = [
-                _chosen_scores(output, tokens)
-                for output, (_, tokens) in zip(outputs, slices, strict=True)
-            ]
+            outputs = zip(self._generate(requests), questions, strict=True)
+            return [_chosen_scores(output, tokens) for output, (_, tokens) in outputs]
         except TypeError as error:
             raise BadReplyError(f"it has no working logprob_token_ids ({error!r:.80})") from error
-        return regrouped(found, questions)
 
     def answer_logprobs(self, questions: Sequence[TokenQuery]) -> list[Floats]:
         outputs = self._generate([(p + answer, {"prompt_logprobs": 0}) for p, answer in questions])
@@ -60,7 +49,7 @@ class Vllm(Engine):
         return outputs
 
 
-def _chosen_scores(output: Any, tokens: Tokens) -> list[float]:
+def _chosen_scores(output: Any, tokens: Tokens) -> Floats:
     """Read the scores of some tokens from vLLM's output, with NaN for those that it lacks."""
     (given,) = output.outputs[0].logprobs or [{}]
-    return [given[token].logprob if token in given else np.nan for token in tokens]
+    return np.array([given[token].logprob if token in given else np.nan for token in tokens])
