@@ -74,11 +74,8 @@ class ApiSender:
     def __call__(self, texts: Sequence[str], decoding: Decoding) -> Iterator[Reply]:
         """Yield every reply that was paid for, and only then raise an error that ends the run."""
         self._fatal = None
-        pool = ThreadPoolExecutor(max(1, self._lm._concurrent, self._lm._batch_size))
-        try:
+        with ThreadPoolExecutor(max(1, self._lm._concurrent, self._lm._batch_size)) as pool:
             yield from pool.map(lambda text: self._reply_or_fault(text, decoding), texts)
-        finally:
-            pool.shutdown(cancel_futures=True)
         if self._fatal:
             raise self._fatal
 
@@ -207,9 +204,8 @@ class ApiSender:
         try:
             response = lm.model_call(["unused"], generate=True)
         except requests.HTTPError as error:
-            raise _http_error(
-                error.response.status_code, error.response.text, error.response
-            ) from error
+            answer = error.response
+            raise _http_error(answer.status_code, answer.text, answer) from error
         except requests.Timeout as error:
             raise _RequestError(f"it timed out after {lm.timeout} s") from error
         except requests.JSONDecodeError as error:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 from lm_eval.api.model import LM, TemplateLM
 from lm_eval.models.api_models import TemplateAPI
 from lm_eval.models.gguf import GGUFLM
@@ -17,15 +18,15 @@ from lm_eval.utils import RemoteTokenizer
 from transformers import PreTrainedTokenizerBase
 
 from lm_eval_kprobe.common import KprobeError, log
-from lm_eval_kprobe.harness.requests import has_module, loglikelihood, without_dropout
+from lm_eval_kprobe.harness.requests import has_module, send, without_dropout
 from lm_eval_kprobe.models.base import Model, Origin
-from lm_eval_kprobe.models.engines.base import BadReplyError, Engine, TokenQuery, TotalsEngine
+from lm_eval_kprobe.models.engines.base import BadReplyError, Engine, TokenQuery
 from lm_eval_kprobe.models.engines.client import Client
-from lm_eval_kprobe.models.engines.completions import CompletionsServer
 from lm_eval_kprobe.models.engines.llama_cpp import LlamaServer, llama_generator, routed
 from lm_eval_kprobe.models.engines.model import EngineModel
-from lm_eval_kprobe.models.engines.text import TextRequestModel
-from lm_eval_kprobe.models.engines.vllm import Vllm
+from lm_eval_kprobe.models.engines.text import ContextAndAnswer, TextRequestModel
+from lm_eval_kprobe.models.engines.vllm import CompletionsServer, Vllm
+from lm_eval_kprobe.models.queries import Floats
 from lm_eval_kprobe.models.tokens import (
     ANCHOR,
     TELLING_TEXTS,
@@ -61,25 +62,37 @@ def llama_properties(lm: LM) -> dict[str, Any]:
 def served_model(lm: LM, origin: Origin, *, force_harness: bool) -> Model:
     """Open a model that another program runs, on the fastest path that its backend allows."""
     origin = served_origin(lm, origin)
-    is_ours_to_ask = isinstance(lm, GGUFLM) or (_speaks_completions(lm) and not force_harness)
-    if is_ours_to_ask and (model := _open_on_server(lm, origin, force_harness)):
-        return model
+    is_gguf = isinstance(lm, GGUFLM)
+    client = _client(lm) if is_gguf or (_speaks_completions(lm) and not force_harness) else None
+    card = _model_card(client, getattr(lm, "model", None)) if client else {}
+    if client and card.get("owned_by") == "llamacpp":
+        if force_harness:
+            raise KprobeError('llama-server ignores `echo`. Remove the option scorer: "harness".')
+        return _llama_model(lm, client, card["id"], origin)
+    if client and is_gguf:
+        log.warning(
+            "%s is no llama-server, so it gets one request per answer. For vLLM, use --model "
+            "local-completions.",
+            client.root,
+        )
     encoder = _encoder(lm)
-    if encoder is None or not _takes_tokens(lm):
+    if encoder and client and not is_gguf and lm.tokenized_requests:
+        engine = _completions_server(lm, client, str(card.get("owned_by", "unknown")), encoder)
+        length = min(_max_length(lm), card.get("max_model_len") or sys.maxsize)
+    elif encoder is None or not _takes_tokens(lm):
         return _text_model(lm, encoder, origin)
-    engine: Engine = TotalsEngine(lambda asked: [score for score, _ in _score_tokens(lm, asked)])
-    if _is_vllm(lm) and not force_harness:
-        engine = Vllm(lm.model, lm.lora_request)
-    # A local model generates no token, and does not read the answer's last.
-    length = lm.max_length + (2 if isinstance(lm, HFLM) else 0)
-    module = lm.model if has_module(lm) else None
+    elif _is_vllm(lm) and not force_harness:
+        engine, length = Vllm(lm.model, lm.lora_request), lm.max_length
+    else:
+        # A local model generates no token, and does not read the answer's last.
+        engine, length = _HarnessEngine(lm), lm.max_length + (2 if isinstance(lm, HFLM) else 0)
     return EngineModel(
         engine,
         encoder,
         origin,
         prefix=_prefix_tokens(lm),
         length=length,
-        module=module,
+        module=lm.model if has_module(lm) else None,
         is_greedy=partial(_is_greedy, lm),
     )
 
@@ -100,45 +113,25 @@ def _takes_tokens(lm: LM) -> bool:
     return owner.startswith("lm_eval") and lm.backend == "causal"
 
 
-def _open_on_server(lm: LM, origin: Origin, force_harness: bool) -> Model | None:
-    """Open a model that we ask with our own client. Return None if the server takes only text."""
-    client = _client(lm)
-    card = _model_card(client, getattr(lm, "model", None))
-    if card.get("owned_by") == "llamacpp":
-        if force_harness:
-            raise KprobeError('llama-server ignores `echo`. Remove the option scorer: "harness".')
-        client = routed(client, _wanted_model(lm))
-        card = _model_card(client, client.model or card["id"])
-        try:
-            llama = LlamaServer(client, card["meta"]["n_vocab"])
-        except (LookupError, TypeError) as error:
-            problem = f"This llama-server does not tell what a run needs ({error!r}). Update it."
-            raise KprobeError(problem) from error
-        named = replace(origin, name=card["id"])
-        length = min(llama.length, _max_length(lm))
-        return EngineModel(llama, llama.encoder, named, prefix=llama.prefix, length=length)
-    if isinstance(lm, GGUFLM):
-        log.warning(
-            "%s is no llama-server, so it gets one request per answer. For vLLM, use --model "
-            "local-completions.",
-            client.root,
-        )
-    if isinstance(lm, GGUFLM) or not lm.tokenized_requests or not (encoder := _encoder(lm)):
-        return None
-    engine = str(card.get("owned_by", "unknown"))
-    if engine == "vllm":
-        engine += f" {client.optional('/version').get('version', 'unknown')}"
+def _llama_model(lm: LM, client: Client, listed_name: str, origin: Origin) -> EngineModel:
+    """Open a model that llama-server runs. `listed_name` counts where the server has only one."""
+    client = routed(client, _wanted_model(lm))
+    card = _model_card(client, client.model or listed_name)
+    try:
+        llama = LlamaServer(client, card["meta"]["n_vocab"])
+    except (LookupError, TypeError) as error:
+        problem = f"This llama-server does not tell what a run needs ({error!r}). Update it."
+        raise KprobeError(problem) from error
+    named, length = replace(origin, name=card["id"]), min(llama.length, _max_length(lm))
+    return EngineModel(llama, llama.encoder, named, prefix=llama.prefix, length=length)
+
+
+def _completions_server(lm: LM, client: Client, owner: str, encoder: TextEncoder) -> Engine:
+    """Return the engine for a completions API, whose model is listed as owned by `owner`."""
+    if owner == "vllm":
+        owner += f" {client.optional('/version').get('version', 'unknown')}"
         _require_same_tokenizer(client, lm.model, encoder)
-    server = CompletionsServer(client, lm.base_url, lm.model, engine=engine, batch=lm._batch_size)
-    length = min(_max_length(lm), card.get("max_model_len") or sys.maxsize)
-    return EngineModel(
-        server,
-        encoder,
-        origin,
-        prefix=_prefix_tokens(lm),
-        length=length,
-        is_greedy=partial(_is_greedy, lm),
-    )
+    return CompletionsServer(client, lm.base_url, lm.model, engine=owner, batch=lm._batch_size)
 
 
 def _client(lm: LM) -> Client:
@@ -210,7 +203,7 @@ def _encoder(lm: LM) -> TextEncoder | None:
     encoder = FunctionEncoder(encode, _special_tokens(tokenizer))
     if isinstance(tokenizer, RemoteTokenizer):
         body = {"prompt": ANCHOR, "add_special_tokens": True}
-        encoder.find_special_tokens(_client(lm).post("/tokenize", body)["tokens"])
+        encoder.find_special_tokens(_client(lm).request("/tokenize", body)["tokens"])
     return encoder
 
 
@@ -230,9 +223,27 @@ def _text_model(lm: LM, encoder: TextEncoder | None, origin: Origin) -> TextRequ
     if window and not isinstance(lm, HFLM):
         window -= 2  # servers also count the answer's last token, and one that they generate
     special_tokens = _special_tokens(getattr(lm, "tokenizer", None))
+
+    def score_pairs(pairs: Sequence[ContextAndAnswer]) -> list[float]:
+        return [logprob for logprob, _ in send(lm, "loglikelihood", pairs)]
+
     return TextRequestModel(
-        partial(loglikelihood, lm), encoder, origin, special_tokens=special_tokens, window=window
+        score_pairs, encoder, origin, special_tokens=special_tokens, window=window
     )
+
+
+class _HarnessEngine(Engine):
+    """Scores through the harness's own requests, which give only each answer's total."""
+
+    gives_totals_only = True
+
+    def __init__(self, lm: TemplateLM) -> None:
+        self._lm = lm
+
+    def answer_logprobs(self, questions: Sequence[TokenQuery]) -> list[Floats]:
+        self.requests_sent += len(questions)
+        scored = zip(questions, _score_tokens(self._lm, questions), strict=True)
+        return [np.append(np.zeros(len(answer) - 1), total) for (_, answer), (total, _) in scored]
 
 
 def _is_greedy(lm: TemplateLM, questions: Sequence[TokenQuery]) -> list[bool]:

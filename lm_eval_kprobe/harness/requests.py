@@ -10,12 +10,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM, CacheHook
 from lm_eval.models.huggingface import HFLM
 
-from lm_eval_kprobe.models.engines.text import ContextAndAnswer
 from lm_eval_kprobe.models.local.network import evaluating
-
-
-def loglikelihood(lm: LM, pairs: Sequence[ContextAndAnswer]) -> list[float]:
-    return [logprob for logprob, _ in send(lm, "loglikelihood", pairs)]
 
 
 def has_module(lm: LM) -> bool:

@@ -223,4 +223,4 @@ def test_chosen_tokens_that_a_server_drops_in_mid_run_get_the_plain_call(lm, che
 def test_a_reply_that_is_cut_off_is_asked_for_again():
     replies = iter([b"{", {"whole": True}])
     with serving(lambda *_: next(replies)) as address:
-        assert Client(address).get("/") == {"whole": True}
+        assert Client(address).request("/") == {"whole": True}

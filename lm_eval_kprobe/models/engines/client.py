@@ -48,36 +48,10 @@ class Client:
         for scheme in ("http://", "https://"):
             self._session.mount(scheme, HTTPAdapter(max_retries=retry, pool_maxsize=self.in_flight))
 
-    def get(self, path: str) -> Any:
-        return self._request_json("GET", self.root + path, None)
-
-    def post(self, path: str, body: Mapping[str, Any]) -> Any:
-        return self._request_json("POST", path if "://" in path else self.root + path, body)
-
-    def each(self, work: Callable[[T], U], jobs: Sequence[T]) -> list[U]:
-        """Do jobs in parallel, `in_flight` at a time, and return their results in order."""
-        pool = ThreadPoolExecutor(self.in_flight)
-        try:
-            return list(pool.map(work, jobs))
-        finally:
-            pool.shutdown(cancel_futures=True)  # after an error, the other jobs would wait in vain
-
-    def optional(self, path: str, body: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """Ask for what only some servers provide. Return an empty dict if it is refused."""
-        reply = self._request("POST" if body else "GET", self.root + path, body)
-        with suppress(ValueError):
-            if reply.ok and isinstance(found := reply.json(), dict):
-                return found
-        return {}
-
-    def require_access(self, path: str) -> None:
-        """Raise an error if the server wants a key, and ours is missing or wrong."""
-        if self._request("GET", self.root + path, None).status_code == 401:
-            raise self._key_error()
-
-    def _request_json(self, method: str, url: str, body: Mapping[str, Any] | None) -> Any:
-        """Send a request and return its JSON, or raise an error that explains its status."""
-        reply = self._request(method, url, body)
+    def request(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
+        """POST `body` to a path or a whole URL, or GET it, and return the response's JSON."""
+        url = path if "://" in path else self.root + path
+        reply = self._send(url, body)
         problem = f"HTTP {reply.status_code}: {reply.text[:200].strip()}" if not reply.ok else ""
         if reply.status_code == 401:
             raise self._key_error()
@@ -95,7 +69,25 @@ class Client:
         except ValueError as error:
             raise BadReplyError(f"{url} does not answer in JSON") from error
 
-    def _request(self, method: str, url: str, body: Mapping[str, Any] | None) -> requests.Response:
+    def each(self, work: Callable[[T], U], jobs: Sequence[T]) -> list[U]:
+        """Do jobs in parallel, `in_flight` at a time, and return their results in order."""
+        with ThreadPoolExecutor(self.in_flight) as pool:
+            return list(pool.map(work, jobs))  # after an error, it cancels the jobs that wait
+
+    def optional(self, path: str, body: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """Ask for what only some servers provide. Return an empty dict if it is refused."""
+        reply = self._send(self.root + path, body)
+        with suppress(ValueError):
+            if reply.ok and isinstance(found := reply.json(), dict):
+                return found
+        return {}
+
+    def require_access(self, path: str) -> None:
+        """Raise an error if the server wants a key, and ours is missing or wrong."""
+        if self._send(self.root + path, None).status_code == 401:
+            raise self._key_error()
+
+    def _send(self, url: str, body: Mapping[str, Any] | None) -> requests.Response:
         """Send a request with retries, and return the response whatever its status."""
         # The session's own retries end with the headers, and a dying server cuts the body.
         retrying = Retrying(
@@ -105,6 +97,7 @@ class Client:
         )
         send = partial(self._session.request, headers=self.headers, verify=self.verify)
         named = {"model": self.model} if self.model else {}
+        method = "GET" if body is None else "POST"
         content = {"params": named} if body is None else {"json": {**body, **named}}
         try:
             return retrying(send, method, url, **content, timeout=self.timeout)

@@ -35,7 +35,7 @@ def routed(client: Client, name: str | None) -> Client:
     client.require_access("/props")
     if client.optional("/props").get("role") != "router":
         return client
-    cards = client.get("/v1/models")["data"]
+    cards = client.request("/v1/models")["data"]
     fitting = [c["id"] for c in cards if name in (None, c["id"], *c.get("aliases", ()))]
     if len(fitting) != 1:
         raise KprobeError(
@@ -44,7 +44,7 @@ def routed(client: Client, name: str | None) -> Client:
             "that name, so there use local-completions, or `kprobe run`."
         )
     chosen = replace(client, model=fitting[0])
-    chosen.get("/props")  # loads the model, whose size the server lists only then
+    chosen.request("/props")  # loads the model, whose size the server lists only then
     return chosen
 
 
@@ -64,10 +64,10 @@ class LlamaEncoder(TextEncoder):
         return tuple(self._tokenise(text, parse_special=True))
 
     def render_chat(self, turns: list[dict[str, str]], template_args: Mapping[str, Any]) -> str:
-        return str(self._client.post("/apply-template", {"messages": turns})["prompt"])
+        return str(self._client.request("/apply-template", {"messages": turns})["prompt"])
 
     def _tokenise(self, content: object, **flags: bool) -> list[int]:
-        return list(self._client.post("/tokenize", {"content": content, **flags})["tokens"])
+        return list(self._client.request("/tokenize", {"content": content, **flags})["tokens"])
 
 
 class LlamaServer(Engine):
@@ -76,7 +76,7 @@ class LlamaServer(Engine):
     most_tokens = sys.maxsize
 
     def __init__(self, client: Client, vocabulary_size: int) -> None:
-        properties = client.get("/props")
+        properties = client.request("/props")
         self._client = replace(client, in_flight=properties["total_slots"])
         self._vocabulary_size = vocabulary_size
         self._is_text: dict[int, bool] = {}
@@ -127,7 +127,7 @@ class LlamaServer(Engine):
             "cache_prompt": True,
             "response_fields": ["completion_probabilities"],
         }
-        entries = self._client.post("/completion", body).get("completion_probabilities") or [{}]
+        entries = self._client.request("/completion", body).get("completion_probabilities") or [{}]
         if entries[0].get("id") != forced or entries[0].get("logprob") is None:
             raise BadReplyError(f"llama-server gave no score for the token {forced}")
         return dict(entries[0])
@@ -138,7 +138,7 @@ class LlamaServer(Engine):
     def _record_valid_tokens(self, tokens: set[int]) -> None:
         """Record which tokens are valid UTF-8. Only those can be scored through `logit_bias`."""
         if new := sorted(tokens - self._is_text.keys()):
-            pieces = self._client.post("/tokenize", {"content": new, "with_pieces": True})
+            pieces = self._client.request("/tokenize", {"content": new, "with_pieces": True})
             for entry in pieces["tokens"]:
                 self._is_text[entry["id"]] = isinstance(entry["piece"], str)
 
@@ -177,7 +177,7 @@ def _generate(
 
     def ask(text: str) -> Reply:
         try:
-            (choice,) = client.post("/v1/completions", {"prompt": text, **settings})["choices"]
+            (choice,) = client.request("/v1/completions", {"prompt": text, **settings})["choices"]
         except BadReplyError as error:
             return Reply("", fault="failed", error=str(error))
         return Reply(choice["text"], cut_off=choice["finish_reason"] == "length")

@@ -14,8 +14,14 @@ from lm_eval_kprobe.common import KprobeError, warn_once
 from lm_eval_kprobe.models.answers import ScoreRequest
 from lm_eval_kprobe.models.base import Capability, Origin
 from lm_eval_kprobe.models.causal import CausalModel
-from lm_eval_kprobe.models.engines.base import BadReplyError, Engine, TokenQuery, token_by_token
-from lm_eval_kprobe.models.engines.self_check import has_fast_call, require_no_positive
+from lm_eval_kprobe.models.engines.base import (
+    BadReplyError,
+    Engine,
+    TokenQuery,
+    has_fast_call,
+    require_no_positive,
+    token_by_token,
+)
 from lm_eval_kprobe.models.local.checksum import checksum
 from lm_eval_kprobe.models.queries import Bools, Floats, Gap
 from lm_eval_kprobe.models.tokens import TextEncoder, Tokens

@@ -6,8 +6,11 @@ import numpy as np
 from more_itertools import chunked
 
 from lm_eval_kprobe.models.base import Model, Origin
-from lm_eval_kprobe.models.engines.base import BadReplyError
-from lm_eval_kprobe.models.engines.self_check import require_log_probabilities, without_scores
+from lm_eval_kprobe.models.engines.base import (
+    BadReplyError,
+    require_log_probabilities,
+    without_scores,
+)
 from lm_eval_kprobe.models.queries import (
     Floats,
     Gap,
