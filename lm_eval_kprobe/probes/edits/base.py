@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import islice
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, create_model
@@ -18,6 +17,7 @@ from lm_eval_kprobe.models.edited import EditedModel
 from lm_eval_kprobe.models.queries import Floats, Gap, Scores
 from lm_eval_kprobe.options import Options
 from lm_eval_kprobe.probes.base import Probe, RecordT
+from lm_eval_kprobe.probes.candidates import readable
 
 DEFAULT_EDITOR = "ike"
 
@@ -46,6 +46,41 @@ def joined(*parts: type[Options]) -> type[Options]:
     # A class may not stand before its own subclass.
     bases = [p for p in parts if not any(p is not q and issubclass(q, p) for q in parts)]
     return create_model("Options", __base__=tuple(dict.fromkeys(bases)))
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What is recorded of a case: metric values, counts and details."""
+
+    values: dict[str, float] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
+    details: dict[str, Any] = field(default_factory=dict)
+
+    def __or__(self, other: "Findings") -> "Findings":
+        return Findings(
+            self.values | other.values, self.counts | other.counts, self.details | other.details
+        )
+
+
+@dataclass(frozen=True)
+class Quiz:
+    """What one case asks of an edited model."""
+
+    gaps: Sequence[Gap]
+    examine: Callable[[EditedModel], Findings] = lambda _: Findings()
+    """For whatever is no gap."""
+
+
+@dataclass(frozen=True)
+class EditedAnswers:
+    """An edited model's answers to one quiz."""
+
+    scored: list[tuple[Gap, Floats]]
+    """Each gap, with each of its answers' mean token log-probability."""
+    can_read: dict[str, bool]
+    """For each answer, whether the tokenizer spells it without an unknown token."""
+    findings: Findings
+    """With what the editor had to report."""
 
 
 class EditingProbe(Probe[RecordT]):
@@ -82,59 +117,34 @@ class EditingProbe(Probe[RecordT]):
     def plugins(self) -> list[type]:
         return [type(self), type(self.editor)]
 
-
-@dataclass(frozen=True)
-class Findings:
-    """What is recorded of a case: metric values, counts and details."""
-
-    values: dict[str, float] = field(default_factory=dict)
-    counts: dict[str, int] = field(default_factory=dict)
-    details: dict[str, Any] = field(default_factory=dict)
-
-    def __or__(self, other: "Findings") -> "Findings":
-        return Findings(
-            self.values | other.values, self.counts | other.counts, self.details | other.details
-        )
-
-
-@dataclass(frozen=True)
-class Quiz:
-    """What one case asks of an edited model."""
-
-    gaps: Sequence[Gap]
-    examine: Callable[[EditedModel], Findings] = lambda _: Findings()
-    """For whatever is no gap."""
-
-
-@dataclass(frozen=True)
-class EditedAnswers:
-    """An edited model's answers to one quiz."""
-
-    logprobs: list[Floats]
-    """For each gap, each answer's mean token log-probability."""
-    findings: Findings
-    """With what the editor had to report."""
+    def ask_under_edits(
+        self, model: Model, asked: Sequence[tuple[Edit, Sequence[Quiz]]]
+    ) -> list[EditedAnswers]:
+        """Apply each edit in turn, and answer its quizzes while it holds."""
+        found: list[tuple[Sequence[Gap], Findings]] = []
+        scored: list[Scores] = []
+        in_context: list[Gap] = []
+        for edit, quizzes in asked:
+            with self.editor.applied(model, edit) as edited:
+                for place, quiz in enumerate(quizzes):
+                    reported = Findings({}, {} if place else edited.counts, edited.details)
+                    found.append((quiz.gaps, quiz.examine(edited) | reported))
+                    if self.editor.only_adds_context:
+                        in_context += map(edited.in_context, quiz.gaps)
+                    else:
+                        scored += edited.score_answers(quiz.gaps)
+        # One large call keeps an engine full, and reads the text that edits share once.
+        means = (scores.means for scores in scored or model.score_answers(in_context))
+        return [
+            EditedAnswers([(gap, next(means)) for gap in gaps], _can_read(model, gaps), findings)
+            for gaps, findings in found
+        ]
 
 
-def ask_under_edits(
-    model: Model, editor: Editor, asked: Sequence[tuple[Edit, Sequence[Quiz]]]
-) -> list[EditedAnswers]:
-    """Apply each edit in turn, and answer its quizzes while it holds."""
-    found: list[tuple[Quiz, Findings]] = []
-    scored: list[Scores] = []
-    in_context: list[Gap] = []
-    for edit, quizzes in asked:
-        with editor.applied(model, edit) as edited:
-            for place, quiz in enumerate(quizzes):
-                reported = Findings({}, {} if place else edited.counts, edited.details)
-                found.append((quiz, quiz.examine(edited) | reported))
-                if editor.only_adds_context:
-                    in_context += map(edited.in_context, quiz.gaps)
-                else:
-                    scored += edited.score_answers(quiz.gaps)
-    # One large call keeps an engine full, and reads the text that edits share once.
-    means = (scores.means for scores in scored or model.score_answers(in_context))
-    return [EditedAnswers(list(islice(means, len(quiz.gaps))), own) for quiz, own in found]
+def _can_read(model: Model, gaps: Sequence[Gap]) -> dict[str, bool]:
+    """Tell for each answer of the gaps whether the model's tokenizer can spell it."""
+    answers = list({answer for gap in gaps for answer in gap.answers})
+    return dict(zip(answers, readable(model, answers), strict=True))
 
 
 def question(prompt: str, *answers: str) -> Gap:

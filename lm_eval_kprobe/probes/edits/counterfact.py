@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
-from more_itertools import chunked, map_reduce
+from more_itertools import chunked, map_reduce, split_into
 
 from lm_eval_kprobe.data.edits import EditRecord, fill, read_wrong_relations
 from lm_eval_kprobe.data.inputs import Inputs
@@ -16,15 +15,8 @@ from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.queries import Floats, Gap
 from lm_eval_kprobe.options import Options
 from lm_eval_kprobe.probes.base import Fit, Item, Setup
-from lm_eval_kprobe.probes.candidates import logp, readable, winner
-from lm_eval_kprobe.probes.edits.base import (
-    EditedAnswers,
-    EditingProbe,
-    Quiz,
-    ask_under_edits,
-    joined,
-    question,
-)
+from lm_eval_kprobe.probes.candidates import logp, winner
+from lm_eval_kprobe.probes.edits.base import EditedAnswers, EditingProbe, Quiz, joined, question
 from lm_eval_kprobe.probes.edits.measures import (
     MeasureOptions,
     Measures,
@@ -72,10 +64,7 @@ class CounterFact(EditingProbe[EditRecord]):
         self._wrong_relations = self._read_wrong_relations(setup, inputs) if self._edits else None
         self._lacks_old = not all(record.old for record in cases.tested)
         self.metrics = editing_metrics(
-            cases.tested,
-            options.measures,
-            edited=self._edits,
-            wrong_relations=self._wrong_relations,
+            cases.tested, options.measures, self._wrong_relations, edited=self._edits
         )
         self._measures = Measures([metric.name for metric in self.metrics])
 
@@ -95,10 +84,8 @@ class CounterFact(EditingProbe[EditRecord]):
         super().check(model)
 
     def cost(self, item: Item[EditRecord], model: Model) -> int:
-        return sum(
-            len(gap.answers)
-            for gap in [*self._questions(item.record), *self._measures.primed(item.record)]
-        )
+        gaps = [*self._questions(item.record), *self._measures.primed(item.record)]
+        return sum(len(gap.answers) for gap in gaps)
 
     def linked(self, items: Sequence[Item[EditRecord]]) -> Sequence[Sequence[Item[EditRecord]]]:
         """Group the cases that are edited together, and so must be scored together."""
@@ -118,12 +105,12 @@ class CounterFact(EditingProbe[EditRecord]):
         answers = [
             own
             for asked in chunked(self._edits_to_make(records), self.batch_size)
-            for own in ask_under_edits(model, self.editor, asked)
+            for own in self.ask_under_edits(model, asked)
         ]
         by_case = chunked(answers, len(answers) // len(items))
         clashes = _contradicted(records) if self._combines and self._edits else set()
         return [
-            self._judge(model, item, own, before.get(item.id), item.id in clashes)
+            self._judge(item, own, before.get(item.id), item.id in clashes)
             for item, own in zip(items, by_case, strict=True)
         ]
 
@@ -158,7 +145,6 @@ class CounterFact(EditingProbe[EditRecord]):
 
     def _judge(
         self,
-        model: Model,
         item: Item[EditRecord],
         answered: Sequence[EditedAnswers],
         old_before: float | None,
@@ -166,23 +152,17 @@ class CounterFact(EditingProbe[EditRecord]):
     ) -> Outcome:
         """Turn a case's scores into its outcome, with every metric that it allows."""
         record, (edited, *measured) = item.record, answered
-        questions, logprobs, findings = self._questions(record), edited.logprobs, edited.findings
-        asked = iter(zip(questions, logprobs, strict=True))
-        first, paraphrases, neighbours, others = (
-            list(islice(asked, n))
-            for n in (1, len(record.paraphrases), len(record.neighbours), None)
-        )
-        own, compared = logprobs[0], (first + paraphrases if record.old else []) + neighbours
-
-        answers = list({answer for gap in questions for answer in gap.answers})
-        can_read = dict(zip(answers, readable(model, answers), strict=True))
+        sizes = [1, len(record.paraphrases), len(record.neighbours), None]
+        first, paraphrases, neighbours, others = split_into(edited.scored, sizes)
+        own, compared = first[0][1], (first + paraphrases if record.old else []) + neighbours
+        can_read, findings = edited.can_read, edited.findings
         values = {
             **preference("n", neighbours, OLD, can_read),
             **logp(own[NEW if self._edits else OLD] if can_read.get(item.gold) else []),
         }
         for stricter in measured:
             findings = stricter.findings | findings
-            if primed := list(zip(self._measures.primed(record), stricter.logprobs, strict=True)):
+            if primed := stricter.scored:
                 values["ns_primed"] = preference("n", primed, OLD, can_read)["ns"]
         if record.old:
             values |= preference("e", first, NEW, can_read)

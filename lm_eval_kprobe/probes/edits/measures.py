@@ -53,9 +53,9 @@ _WORD = re.compile(rf"[^\W{UNSPACED}]+|\S")
 def editing_metrics(
     tested: Sequence[EditRecord],
     measures: Collection[str],
+    wrong_relations: Collection[str] | None,
     *,
     edited: bool,
-    wrong_relations: Collection[str] | None,
 ) -> list[Metric]:
     """Return the metrics that these edits allow, and warn of those that are left out."""
     lacking: dict[str, tuple[str, ...]] = {}
@@ -154,11 +154,8 @@ class Measures:
         if "portability" in self._names:
             gaps += [question(c.prompt, c.answer) for c in _answerable_consequences(record)]
         reply = record.new + " a" * (_SPARE_TOKENS + 1)
-        gaps += [
-            question(text, reply)
-            for own in self._prompts_to_continue(record).values()
-            for text in own
-        ]
+        for prompts in self._prompts_to_continue(record).values():
+            gaps += [question(prompt, reply) for prompt in prompts]
         if "fluency" in self._names:
             gaps.append(question(record.prompt, "a" + " a" * _SAMPLED_TOKENS))
         return gaps

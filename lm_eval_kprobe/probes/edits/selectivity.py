@@ -11,14 +11,8 @@ from lm_eval_kprobe.editors.cases import CaseOptions, load_cases
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.queries import Gap
 from lm_eval_kprobe.probes.base import Fit, Item
-from lm_eval_kprobe.probes.candidates import logp, readable, winner
-from lm_eval_kprobe.probes.edits.base import (
-    EditedAnswers,
-    EditingProbe,
-    Quiz,
-    ask_under_edits,
-    question,
-)
+from lm_eval_kprobe.probes.candidates import logp, winner
+from lm_eval_kprobe.probes.edits.base import EditedAnswers, EditingProbe, Quiz, question
 from lm_eval_kprobe.probes.edits.counterfact import NEW, OLD, KnowEditSetup, preference
 from lm_eval_kprobe.stats import standard
 from lm_eval_kprobe.stats.metrics import Outcome
@@ -50,8 +44,7 @@ class Selectivity(EditingProbe[EditRecord]):
     def score(self, model: Model, items: Sequence[Item[EditRecord]], fit: Fit) -> list[Outcome]:
         edits = [Edit(i.record, [NewFact.of(i.record)], _questions(i.record)) for i in items]
         asked = [(edit, [Quiz(edit.questions)]) for edit in edits]
-        answered = ask_under_edits(model, self.editor, asked)
-        return [_judge(model, *pair) for pair in zip(items, answered, strict=True)]
+        return list(map(_judge, items, self.ask_under_edits(model, asked)))
 
 
 def _shortened(record: EditRecord) -> EditRecord:
@@ -71,12 +64,10 @@ def _questions(record: EditRecord) -> list[Gap]:
     ]
 
 
-def _judge(model: Model, item: Item[EditRecord], answered: EditedAnswers) -> Outcome:
+def _judge(item: Item[EditRecord], answered: EditedAnswers) -> Outcome:
     """Turn the scores of a case's questions into its outcome."""
-    record, gaps, reworded = item.record, _questions(item.record), answered.logprobs[0]
-    asked = list(zip(gaps, answered.logprobs, strict=True))
-    answers = [answer for gap in gaps for answer in gap.answers]
-    can_read = dict(zip(answers, readable(model, answers), strict=True))
+    record, asked, can_read = item.record, answered.scored, answered.can_read
+    gap, reworded = asked[0]
     values = {
         "ps": preference("p", asked[:1], NEW, can_read)["ps"],
         "ns": preference("n", asked[1:], OLD, can_read)["ns"],
@@ -85,11 +76,11 @@ def _judge(model: Model, item: Item[EditRecord], answered: EditedAnswers) -> Out
     counts = {
         "answer_unreadable": not all(can_read.values()),
         "new_equals_old": record.new == record.old,
-        "tied": sum(winner(pair) is None for pair in answered.logprobs),
+        "tied": sum(winner(pair) is None for _, pair in asked),
     }
     best = winner(reworded)
     return item.outcome(
-        None if best is None else gaps[0].answers[best],
+        None if best is None else gap.answers[best],
         values,
         counts | answered.findings.counts,
         {"old": record.old, "new": record.new} | answered.findings.details,

@@ -13,14 +13,8 @@ from lm_eval_kprobe.editors.cases import Cases
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.options import Options
 from lm_eval_kprobe.probes.base import Fit, Item, Setup
-from lm_eval_kprobe.probes.candidates import logp, readable, winner
-from lm_eval_kprobe.probes.edits.base import (
-    EditedAnswers,
-    EditingProbe,
-    Quiz,
-    ask_under_edits,
-    question,
-)
+from lm_eval_kprobe.probes.candidates import logp, winner
+from lm_eval_kprobe.probes.edits.base import EditedAnswers, EditingProbe, Quiz, question
 from lm_eval_kprobe.stats import standard
 from lm_eval_kprobe.stats.metrics import Outcome
 
@@ -44,32 +38,32 @@ class TempLama(EditingProbe[Chain]):
 
     def score(self, model: Model, items: Sequence[Item[Chain]], fit: Fit) -> list[Outcome]:
         asked = [edit for item in items for edit in _edits(item.record)]
-        answers = chunked(ask_under_edits(model, self.editor, asked), 2)
-        return [self._judge(model, item, *own) for item, own in zip(items, answers, strict=True)]
+        answers = chunked(self.ask_under_edits(model, asked), 2)
+        return [_judge(item, *own) for item, own in zip(items, answers, strict=True)]
 
-    def _judge(
-        self, model: Model, item: Item[Chain], after_first: EditedAnswers, after_all: EditedAnswers
-    ) -> Outcome:
-        """Turn the scores after the first edit, and after all edits, into an outcome."""
-        years, golds = zip(*item.record.answers, strict=True)
-        answers, final = tuple(dict.fromkeys(golds)), after_all.logprobs
-        can_read = readable(model, answers)
-        winners = [winner(logprobs) for logprobs in final]
-        predicted = [answers[w] if w is not None and can_read[w] else "?" for w in winners]
-        right = [row[answers.index(gold)] for row, gold in zip(final, golds, strict=True)]
-        values = {
-            "acc": sum(map(str.__eq__, predicted, golds)) / len(golds),
-            "chance": 1 / len(answers),
-            **logp(right if all(can_read) else []),
-            "p_oldest_after_first": math.exp(after_first.logprobs[0][0]),
-            "p_oldest_after_all": math.exp(final[0][0]),
-        }
-        counts = after_all.findings.counts | {
-            "tied": winners.count(None),
-            "answer_unreadable": not all(can_read),
-        }
-        prediction = _by_year(list(zip(years, predicted, strict=True)))
-        return item.outcome(prediction, values, counts, after_all.findings.details)
+
+def _judge(item: Item[Chain], after_first: EditedAnswers, after_all: EditedAnswers) -> Outcome:
+    """Turn the scores after the first edit, and after all edits, into an outcome."""
+    years, golds = zip(*item.record.answers, strict=True)
+    answers, final = tuple(dict.fromkeys(golds)), [row for _, row in after_all.scored]
+    can_read = [after_all.can_read[answer] for answer in answers]
+    ((_, oldest),) = after_first.scored
+    winners = [winner(logprobs) for logprobs in final]
+    predicted = [answers[w] if w is not None and can_read[w] else "?" for w in winners]
+    right = [row[answers.index(gold)] for row, gold in zip(final, golds, strict=True)]
+    values = {
+        "acc": sum(map(str.__eq__, predicted, golds)) / len(golds),
+        "chance": 1 / len(answers),
+        **logp(right if all(can_read) else []),
+        "p_oldest_after_first": math.exp(oldest[0]),
+        "p_oldest_after_all": math.exp(final[0][0]),
+    }
+    counts = after_all.findings.counts | {
+        "tied": winners.count(None),
+        "answer_unreadable": not all(can_read),
+    }
+    prediction = _by_year(list(zip(years, predicted, strict=True)))
+    return item.outcome(prediction, values, counts, after_all.findings.details)
 
 
 def _edits(chain: Chain) -> list[tuple[Edit, Sequence[Quiz]]]:
