@@ -14,7 +14,7 @@ from lm_eval_kprobe.cli import app
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.triples import Triple
 from lm_eval_kprobe.harness.adapters import open_model
-from lm_eval_kprobe.probes.commonsense.pmi import pmi_terms
+from lm_eval_kprobe.probes.commonsense.triples import pmi_terms
 from lm_eval_kprobe.wording import SentenceMaker
 
 
@@ -86,7 +86,7 @@ def test_triples_are_ranked_with_their_sentences(tiny_checkpoints, tmp_path, kin
     scores = [entry["score"] for entry in ranked]
     assert scores == sorted(scores, reverse=True)
     wordings = SentenceMaker("template", "", Inputs()).word([Triple("IsA", "cat", "pet")])
-    conditional, marginal = pmi_terms(open_model(load_model(tiny_checkpoints[kind])), wordings)
+    conditional, marginal, _ = pmi_terms(open_model(load_model(tiny_checkpoints[kind])), wordings)
     (cat,) = [entry for entry in ranked if entry["sentence"] == "Cat is a kind of pet."]
     assert cat["score"] == pytest.approx(2 * conditional[0] - marginal[0], abs=2e-3)
     rows = list(csv.DictReader(kprobe(*command, "--format", "csv").splitlines()))

@@ -15,7 +15,7 @@ from lm_eval_kprobe.cli.run import _for_terminal
 from lm_eval_kprobe.data.sources import sources, warn_of_restricted_licences
 from lm_eval_kprobe.harness.adapters import runner_for
 from lm_eval_kprobe.harness.catalog import find_tasks, shipped_tasks
-from lm_eval_kprobe.probes.sentences.dual import Dual
+from lm_eval_kprobe.probes.sentences import Dual
 from lm_eval_kprobe.results import reference
 from lm_eval_kprobe.results.matching import matching
 from lm_eval_kprobe.results.store import read_run

@@ -27,8 +27,7 @@ def explain(
     model_args: ModelArgs = "",
 ) -> None:
     """Show which words made a model prefer one sentence: green for RIGHT, red for WRONG."""
-    from lm_eval_kprobe.probes.sentences.choice import choose
-    from lm_eval_kprobe.probes.sentences.dual import by_word, contributions, shared_total
+    from lm_eval_kprobe.probes.sentences import by_word, choose, contributions, shared_total
 
     if not (right.strip() and wrong.strip()):
         raise KprobeError("A sentence is empty. Give the right sentence and then the wrong one.")

@@ -22,7 +22,7 @@ from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.rows import as_csv
 from lm_eval_kprobe.data.triples import read_own_triples
 from lm_eval_kprobe.models.auxiliary import DEFAULT_COHERENCY_MODEL
-from lm_eval_kprobe.probes.commonsense.pmi import DEFAULT_LAMBDA, Pmi, pmi_terms
+from lm_eval_kprobe.probes.commonsense.triples import DEFAULT_LAMBDA, Pmi, pmi_terms
 from lm_eval_kprobe.wording import Method, SentenceMaker, known_relations
 
 _FORMAT_VERSION = 1
@@ -65,7 +65,7 @@ def triples(
     with tqdm(total=len(found), unit="triple", leave=False) as progress:
         for batch in chunked(found, Pmi.batch_size):
             wordings = maker.word(batch)
-            conditional, marginal = pmi_terms(asked, wordings)
+            conditional, marginal, _ = pmi_terms(asked, wordings)
             scores = (weight * conditional - marginal).round(3).tolist()
             rows += [
                 (score, triple.relation, triple.head, triple.tail, wording.text)

@@ -4,23 +4,22 @@ from typing import Any
 
 from lm_eval_kprobe.plugins import Registry
 from lm_eval_kprobe.probes.base import Probe
-from lm_eval_kprobe.probes.commonsense.likelihood import Likelihood
-from lm_eval_kprobe.probes.commonsense.pmi import Pmi
 from lm_eval_kprobe.probes.commonsense.tails import Hits, Opposites
+from lm_eval_kprobe.probes.commonsense.triples import Likelihood, Pmi
 from lm_eval_kprobe.probes.edits.counterfact import CounterFact, KnowEdit
 from lm_eval_kprobe.probes.edits.selectivity import Selectivity
 from lm_eval_kprobe.probes.edits.templama import TempLama
 from lm_eval_kprobe.probes.facts.ensemble import LamaEnsemble
 from lm_eval_kprobe.probes.facts.single import Bear, Lama
 from lm_eval_kprobe.probes.facts.wordings import BearWordings, LamaWordings
-from lm_eval_kprobe.probes.generation.dual import GeneratedDual
-from lm_eval_kprobe.probes.generation.facts import GeneratedFacts
-from lm_eval_kprobe.probes.generation.ike import GeneratedIke
+from lm_eval_kprobe.probes.generation.counterparts import (
+    GeneratedDual,
+    GeneratedFacts,
+    GeneratedIke,
+)
 from lm_eval_kprobe.probes.generation.questions import OwnQuestions, SimpleQa
-from lm_eval_kprobe.probes.reading.paraphrase import ParaphrasedSquad
-from lm_eval_kprobe.probes.reading.squad import Squad
-from lm_eval_kprobe.probes.sentences.choice import SentenceChoice
-from lm_eval_kprobe.probes.sentences.dual import Dual
+from lm_eval_kprobe.probes.reading import ParaphrasedSquad, Squad
+from lm_eval_kprobe.probes.sentences import Dual, SentenceChoice
 
 # Each of these has a probe's name of its own, which tasks and stored runs know it by.
 _COUNTERFACT_EDITORS = ("prompt", "ike", "ike_paper", "ft", "ft_l", "rome", "memit", "mend")

@@ -4,7 +4,7 @@ from harness_run import harness
 
 from lm_eval_kprobe import KprobeError
 from lm_eval_kprobe.harness.catalog import find_task, find_tasks
-from lm_eval_kprobe.probes.sentences.dual import Dual, DualOptions
+from lm_eval_kprobe.probes.sentences import Dual, DualOptions
 from lm_eval_kprobe.running.definition import check_wrapping
 
 

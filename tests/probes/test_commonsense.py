@@ -19,8 +19,7 @@ from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.models.auxiliary import AuxiliaryModel
 from lm_eval_kprobe.models.queries import Scores
 from lm_eval_kprobe.probes.commonsense import tails
-from lm_eval_kprobe.probes.commonsense.likelihood import Likelihood, best_threshold
-from lm_eval_kprobe.probes.commonsense.pmi import pmi_terms
+from lm_eval_kprobe.probes.commonsense.triples import Likelihood, best_threshold, pmi_terms
 from lm_eval_kprobe.wording import SentenceMaker, Slot, read_patterns
 
 
@@ -91,7 +90,7 @@ def test_causal_pmi_follows_its_formula():
     tail, neither = likelihood("Something", "baking"), likelihood("Something", "something")
     terms = pmi_terms(open_model(lm), [word("grammar", "UsedFor", "oven", "baking")])
     expected = [((both - head) + (both - tail)) / 2, ((tail - neither) + (head - neither)) / 2]
-    assert np.ravel(terms) == pytest.approx(expected, abs=1e-3)
+    assert np.ravel(terms[:2]) == pytest.approx(expected, abs=1e-3)
 
 
 def test_masked_pmi_follows_its_formula():
@@ -101,7 +100,7 @@ def test_masked_pmi_follows_its_formula():
         np.mean([naive.greedy_unmasking(lm, wording.text, *spans) for spans in directions])
         for directions in ([(tail,), (head,)], [(tail, head), (head, tail)])
     ]
-    assert np.ravel(pmi_terms(open_model(lm), [wording])) == pytest.approx(expected, abs=1e-3)
+    assert np.ravel(pmi_terms(open_model(lm), [wording])[:2]) == pytest.approx(expected, abs=1e-3)
 
 
 def test_lambda_weighs_the_conditional_term():

@@ -11,7 +11,7 @@ from support import ROOT
 from lm_eval_kprobe.common import digest
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.text import space_after
-from lm_eval_kprobe.probes.sentences.choice import shared_ending
+from lm_eval_kprobe.probes.sentences import shared_ending
 
 CASES = ROOT / "tests" / "data" / "cases"
 NO_ENCODER = {"selection": "random", "order": "random"}

@@ -6,7 +6,7 @@ from probing import ScriptedModel, load_task, run_task, values
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.parsing import InputFile
 from lm_eval_kprobe.harness.adapters import open_model
-from lm_eval_kprobe.probes.sentences.choice import shared_ending
+from lm_eval_kprobe.probes.sentences import shared_ending
 
 
 @pytest.fixture

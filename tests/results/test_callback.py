@@ -11,7 +11,7 @@ from support import in_processes
 from transformers import Trainer, TrainerCallback, TrainingArguments, default_data_collator
 
 from lm_eval_kprobe import KprobeCallback, KprobeError, evaluate, load_model
-from lm_eval_kprobe.probes.sentences.dual import Dual
+from lm_eval_kprobe.probes.sentences import Dual
 from lm_eval_kprobe.results.store import read_run
 
 TASKS = ["kprobex_mini_lama", "kprobex_mini_dual"]

@@ -1,6 +1,10 @@
-"""SQuAD, by how many words a question shares with its passage."""
+"""SQuAD, by how many words a question shares with its passage.
 
-from collections import Counter
+Its hard questions can also be asked again, with a word of the passage in place of a related one.
+"""
+
+import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,11 +17,19 @@ from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.ordering import hash_order, in_proportion
 from lm_eval_kprobe.data.squad import Question, open_questions, read_questions
 from lm_eval_kprobe.data.text import UNSPACED, has_unspaced_text
+from lm_eval_kprobe.data.triples import read_knowledge, stop_words
 from lm_eval_kprobe.grading.outcomes import with_verdicts
-from lm_eval_kprobe.grading.reading import NO_ANSWER, AnswerKey, answer_outcome, read_replies
+from lm_eval_kprobe.grading.reading import (
+    NO_ANSWER,
+    AnswerKey,
+    answer_outcome,
+    read_replies,
+    wordings_outcome,
+)
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.generation import Decoding, Reply
 from lm_eval_kprobe.models.queries import Extract, Floats, Passage
+from lm_eval_kprobe.options import FileOptions
 from lm_eval_kprobe.probes.base import Fit, Item, Setup
 from lm_eval_kprobe.probes.generation.base import Prompts, ReplyOptions, ReplyProbe, load_template
 from lm_eval_kprobe.stats import standard
@@ -27,6 +39,10 @@ HARD_BELOW = 0.2
 _LAST_BIN = 6
 # Chinese and the like have no spaces, so each pair of neighbouring characters stands for a word.
 _UNSPACED_WORD = rf"(?=([{UNSPACED}]{{2}}|\b[^\W{UNSPACED}]{{2,}}))"
+
+# As for the difficulty, a word has two characters or more.
+_WORD = re.compile(r"\w\w+")
+_RELATIONS = ("Synonym", "SimilarTo", "IsA")
 
 
 def similarities(questions: Sequence[Question], *, by_characters: bool = False) -> Floats:
@@ -205,3 +221,52 @@ def _item(rated: RatedQuestion) -> Item[RatedQuestion]:
 def _passage_holds_answer(question: Question) -> bool:
     passage = "".join(question.passage.lower().split())
     return any("".join(answer.text.lower().split()) in passage for answer in question.answers)
+
+
+class ParaphraseOptions(SquadOptions, FileOptions):
+    triples: Path | None = None
+
+
+class ParaphrasedSquad(Squad):
+    """Asks each hard question in several wordings, and scores the answer that is surest."""
+
+    options_type = ParaphraseOptions
+
+    def __init__(self, setup: SquadSetup, options: ParaphraseOptions, inputs: Inputs) -> None:
+        super().__init__(setup, options, inputs)
+        self.metrics = standard.PARAPHRASE
+        self._related: defaultdict[str, set[str]] = defaultdict(set)
+        for triple in read_knowledge(options.triples, options.layout(), inputs):
+            if triple.relation in _RELATIONS:
+                head, tail = triple.head.lower(), triple.tail.lower()
+                self._related[head].add(tail)
+                self._related[tail].add(head)
+        if not self._related:
+            raise KprobeError(
+                f"{options.triples} has no triple of the relations {', '.join(_RELATIONS)}. "
+                "Add some, or scope the option triples to other tasks."
+            )
+        if not self.items:
+            raise KprobeError(
+                f"{options.questions} has no hard question: none with an answer has a cosine under "
+                f"{HARD_BELOW}. Add some that share fewer words with their passage."
+            )
+        self.counts = {**self.counts, **inputs.counts()}
+
+    def _is_tested(self, rated: RatedQuestion) -> bool:
+        return rated.is_hard
+
+    def _wordings(self, item: Item[RatedQuestion]) -> list[str]:
+        """Return the question, and then each variant with one word replaced."""
+        text, told = item.question, set(_WORD.findall(item.record.question.passage.lower()))
+        variants = [
+            text[: found.start()] + other + text[found.end() :]
+            for found in _WORD.finditer(text)
+            if (word := found[0].lower()) not in told and word not in stop_words()
+            for other in sorted(self._related.get(word, set()) & told)
+            if other not in stop_words()
+        ]
+        return [text, *variants]
+
+    def _compare(self, item: Item[RatedQuestion], extracts: Sequence[Extract]) -> Outcome:
+        return wordings_outcome(self._blank(item), extracts, self._key(item), self._wordings(item))

@@ -1,1 +1,0 @@
-"""Reading comprehension on SQuAD, and what commonsense adds to it (Kwon et al. 2019)."""

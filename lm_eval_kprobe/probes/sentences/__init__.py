@@ -1,1 +1,0 @@
-"""Choice between sentences: CATS and its dual tests."""
