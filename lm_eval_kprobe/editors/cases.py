@@ -139,10 +139,8 @@ def _divided(
     line = options.test_cases or _PUBLISHED_TEST_CASES
     is_tested = [case_id < line for case_id in read.case_ids]
     if read.splits and not options.test_cases:
-        is_tested, rule = (
-            [split == "test" for split in read.splits],
-            "the column 'split' says which are tested",
-        )
+        is_tested = [split == "test" for split in read.splits]
+        rule = "the column 'split' says which are tested"
     elif options.test_cases or (
         published_split and read.is_counterfact and len(set(is_tested)) > 1
     ):

@@ -71,9 +71,8 @@ class OrdinaryText:
         length = min(_TOKENS_PER_TEXT, weights.window - len(weights.prefix))
         if self.passages is None:
             key = [weights.identity(), weights.prefix, self.tokens, self.seed, length]
-            stream = cached(
-                "samples", key, partial(self._sample_from_model, weights, length)
-            ).tolist()
+            sample = partial(self._sample_from_model, weights, length)
+            stream = cached("samples", key, sample).tolist()
         else:
             stream = [token for text in weights.encoder.encode(self.passages) for token in text]
         return list(sliced(stream[: self.tokens], length))

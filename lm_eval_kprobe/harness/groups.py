@@ -6,7 +6,6 @@ hook for anything else. So its `Group.add` is wrapped. Other groups pass through
 
 import math
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from lm_eval.api.group import Group
@@ -46,12 +45,12 @@ def recognise_suites() -> None:
 
 
 def _show_mean_skill(row: Group, suite: Group, weights: TaskWeights) -> None:
-    row.aggregate_metric_list = [AggMetricConfig(SKILL)]
-    row.aggregate = partial(_mean_skill_cells, row, suite, weights)
+    """Make a row of the harness's table show the weighted mean skill of a suite's tasks."""
 
+    def cells(_: object) -> dict[str, Any]:
+        skills = Results(task.result for task in suite.get_all_tasks()).skills(weights)
+        mean = mean_skill(weights, skills) if weights.keys() <= skills.keys() else _UNDEFINED
+        names = {"name": row.name, "alias": row.alias or row.name, "sample_len": mean.items}
+        return names | table_row({SKILL: mean})
 
-def _mean_skill_cells(row: Group, suite: Group, weights: TaskWeights, _: object) -> dict[str, Any]:
-    skills = Results(task.result for task in suite.get_all_tasks()).skills(weights)
-    mean = mean_skill(weights, skills) if weights.keys() <= skills.keys() else _UNDEFINED
-    names = {"name": row.name, "alias": row.alias or row.name, "sample_len": mean.items}
-    return names | table_row({SKILL: mean})
+    row.aggregate_metric_list, row.aggregate = [AggMetricConfig(SKILL)], cells

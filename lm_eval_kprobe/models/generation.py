@@ -199,11 +199,5 @@ def _with_thinking_mark(text: str, reply: Reply) -> Reply:
 
 def thinking_tokens(tokens: Iterable[str]) -> set[str]:
     """Return those of a model's special tokens that must be kept to tell thinking from answer."""
-    marks = (
-        token
-        for token in tokens
-        if token == "<|message|>"
-        or THINKING_STARTS.fullmatch(token)
-        or THINKING_ENDS.fullmatch(token)
-    )
-    return set(marks)
+    marks = (THINKING_STARTS, THINKING_ENDS)
+    return {t for t in tokens if t == "<|message|>" or any(mark.fullmatch(t) for mark in marks)}

@@ -7,11 +7,12 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
-from itertools import islice, takewhile
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+from more_itertools import longest_common_prefix
 
 from lm_eval_kprobe.data.choices import Choice, read_choices, read_pairs
 from lm_eval_kprobe.data.inputs import Inputs
@@ -140,8 +141,7 @@ def choose(scored: Sequence[Scores]) -> tuple[int | None, list[float]]:
 def shared_ending(texts: Sequence[str]) -> str:
     """Return the whole words and punctuation that follow the last place where the texts differ."""
     backwards = (reversed(_WORD_OR_MARK.findall(text)) for text in texts)
-    shared = takewhile(lambda words: len(set(words)) == 1, zip(*backwards, strict=False))
-    return "".join(reversed([words[0] for words in shared]))
+    return "".join(reversed(list(longest_common_prefix(backwards))))
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ def train(
         )
     layers = new_layers(reader, triples or [], settings.seed)
     batches = _into_batches(reader, questions, settings.batch_size)
-    matches = (layers.match(example.passage).triples for batch in batches for example in batch)
+    matches = (layers.match(example.passage) for batch in batches for example in batch)
     if triples is not None and not any(matches):  # the training would only repeat the control
         raise KprobeError(
             "No triple has both its head and its tail in a question or its passage. Give triples "
@@ -119,7 +119,7 @@ def _answer_span(question: Question) -> Span | None:
 def _loss(layers: KnowledgeLayers, batch: Sequence[Example], output: Tensor) -> Tensor:
     """Return the mean cross-entropy of the answers' starts and ends, given the reader's output."""
     states, logits = output[..., :-2].to(layers.sentinel), output[..., -2:].to(layers.sentinel)
-    logits = logits + layers(states, [layers.match(example.passage).triples for example in batch])
+    logits = logits + layers(states, [layers.match(example.passage) for example in batch])
     losses = [
         cross_entropy(own[example.window.places].T, torch.tensor(example.target, device=own.device))
         for example, own in zip(batch, logits, strict=True)
@@ -132,7 +132,7 @@ def _reader_output(reader: ReaderModel, reader_hash: str, batch: Sequence[Exampl
     windows = [example.window for example in batch]
 
     def read() -> NDArray[np.float16]:
-        joined = [torch.cat([own.states, own.logits], dim=-1) for own in reader.encode(windows)]
+        joined = [torch.cat(own, dim=-1) for own in reader.encode(windows)]
         return torch.stack(joined).half().cpu().numpy()
 
     return torch.from_numpy(cached("readings", [reader_hash, [w.inputs for w in windows]], read))

@@ -3,7 +3,6 @@
 import json
 import pickle
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
@@ -24,16 +23,11 @@ _FILE = "c2t.pt"
 _FORMAT_VERSION = 1
 # The key in the reader's config that says that the file is there, and in which format.
 _MARK = "kprobe_c2t_format"
+MOST_TRIPLES = 32
+"""Of the triples that match a passage, the layers read only the first so many."""
 _WIDTH = 128
 _HEADS = 4
-_MOST_TRIPLES = 32
 _PHRASES_REMEMBERED = 2**15
-
-
-@dataclass(frozen=True)
-class Matched:
-    triples: list[Triple]
-    dropped: int
 
 
 class KnowledgeLayers(nn.Module):
@@ -42,9 +36,8 @@ class KnowledgeLayers(nn.Module):
     def __init__(self, reader: PreTrainedModel, tokenizer: Any, triples: Sequence[Triple]) -> None:
         super().__init__()
         self.index = TripleIndex(triples)
-        self._relations = {
-            r: n for n, r in enumerate(sorted({t.relation for t in self.index.triples}))
-        }
+        relations = sorted({triple.relation for triple in self.index.triples})
+        self._relations = {relation: number for number, relation in enumerate(relations)}
         table = reader.get_input_embeddings().weight.detach()
         size, word_size = reader.config.hidden_size, table.shape[1]
 
@@ -69,15 +62,15 @@ class KnowledgeLayers(nn.Module):
         self.relation = nn.Embedding(max(1, len(self._relations)), _WIDTH)
         self.to(table.device)
 
-    def match(self, passage: Passage) -> Matched:
+    def match(self, passage: Passage) -> list[Triple]:
         """Find the triples whose words occur in a question and its passage."""
-        found = self.index.within(passage.question, passage.text)
-        return Matched(found[:_MOST_TRIPLES], len(found[_MOST_TRIPLES:]))
+        return self.index.within(passage.question, passage.text)
 
     def forward(self, states: Tensor, triples: Sequence[Sequence[Triple]]) -> Tensor:
         """Compute what is added to the logits of some equally long windows."""
-        memory = pad_sequence([self._memory(own) for own in triples], batch_first=True)
-        sizes = torch.tensor([1 + len(own) for own in triples])
+        vectors = [self._memory(own[:MOST_TRIPLES]) for own in triples]
+        memory = pad_sequence(vectors, batch_first=True)
+        sizes = torch.tensor(list(map(len, vectors)))
         is_there = (torch.arange(memory.shape[1]) < sizes[:, None, None]).to(memory.device)
         informed = states + scaled_dot_product_attention(
             self.query(states), self.key(memory), self.value(memory), is_there

@@ -18,7 +18,7 @@ from lm_eval_kprobe.models.local.checksum import checksum
 from lm_eval_kprobe.models.local.forward import input_device
 from lm_eval_kprobe.models.local.network import evaluating
 from lm_eval_kprobe.models.queries import Extract, Gap, Passage, Span, checked
-from lm_eval_kprobe.models.reading.c2t import KnowledgeLayers
+from lm_eval_kprobe.models.reading.c2t import MOST_TRIPLES, KnowledgeLayers
 from lm_eval_kprobe.models.text_only import ModelWithoutScores
 
 READER_HEAD = "ForQuestionAnswering"
@@ -28,7 +28,7 @@ _OVERLAP = 128
 _LONGEST_ANSWER = 30
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Window:
     """The question and a part of the passage, as the model reads them."""
 
@@ -96,14 +96,6 @@ def _why_unreadable(module: PreTrainedModel, tokenizer: Any) -> str | None:
     return None if tokenizer.is_fast else "its tokenizer gives no offsets"
 
 
-@dataclass(frozen=True)
-class Encoded:
-    """A reader's last hidden states and its start and end logits, for each token of a window."""
-
-    states: Tensor
-    logits: Tensor
-
-
 class ReaderModel(ModelWithoutScores):
     """A question-answering checkpoint, which marks its answer in a passage."""
 
@@ -157,29 +149,28 @@ class ReaderModel(ModelWithoutScores):
     @torch.no_grad()
     def extract(self, passages: Sequence[Passage]) -> list[Extract]:
         each = list(map(self.windows, passages))
-        matched = [self.knowledge and self.knowledge.match(passage) for passage in passages]
-        flat = [(n, window) for n, windows in enumerate(each) for window in windows]
-        order = sorted(range(len(flat)), key=lambda place: len(flat[place][1]))
+        matched = [self.knowledge.match(p) if self.knowledge else [] for p in passages]
+        numbered = [(number, window) for number, own in enumerate(each) for window in own]
+        numbered.sort(key=lambda pair: len(pair[1]))
         found = {}
-        for place, encoded in zip(order, self.encode([flat[p][1] for p in order]), strict=True):
-            (number, window), logits = flat[place], encoded.logits
-            if self.knowledge and (own := matched[number]):
-                logits = logits + self.knowledge(encoded.states[None], [own.triples])[0]
-            found[place] = logits[window.places].cpu().numpy()
-            checked(passages[number].question, found[place], None)
-        in_order, extracts = (found[place] for place in range(len(flat))), []
-        for passage, windows, own in zip(passages, each, matched, strict=True):
-            logits_by_window = [next(in_order) for _ in windows]
-            extract = best_extract(passage, windows, logits_by_window) if windows else Extract(None)
-            counts = {
-                "windowed": int(len(windows) > 1),
-                "triples_dropped": own.dropped if own else 0,
-            }
+        encoded = self.encode([window for _, window in numbered])
+        for (number, window), (states, logits) in zip(numbered, encoded, strict=True):
+            if self.knowledge:
+                logits = logits + self.knowledge(states[None], [matched[number]])[0]
+            found[window] = logits[window.places].cpu().numpy()
+            checked(passages[number].question, found[window], None)
+        extracts = []
+        for passage, own, triples in zip(passages, each, matched, strict=True):
+            extract = best_extract(passage, own, [found[w] for w in own]) if own else Extract(None)
+            counts = {"windowed": int(len(own) > 1), "triples_dropped": len(triples[MOST_TRIPLES:])}
             extracts.append(replace(extract, counts=counts))
         return extracts
 
-    def encode(self, windows: Sequence[Window]) -> Iterator[Encoded]:
-        """Run the checkpoint on windows, which should be sorted by length."""
+    def encode(self, windows: Sequence[Window]) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield each window's last hidden states and its start and end logits.
+
+        Windows that are sorted by length need the least padding.
+        """
         longest = max(map(len, windows), default=1)
         for batch in chunked(windows, max(1, self._tokens_per_pass // longest)):
             inputs = self.tokenizer.pad(
@@ -195,7 +186,7 @@ class ReaderModel(ModelWithoutScores):
                 )
             logits = torch.stack([output.start_logits, output.end_logits], dim=-1).float()
             for window, states, own in zip(batch, output.hidden_states[-1], logits, strict=True):
-                yield Encoded(states[: len(window)].float(), own[: len(window)])
+                yield states[: len(window)].float(), own[: len(window)]
 
     def lacks(self, capability: Capability) -> str | None:
         if capability == "reading":

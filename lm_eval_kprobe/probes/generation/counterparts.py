@@ -29,7 +29,7 @@ from lm_eval_kprobe.probes.base import Item, Setup
 from lm_eval_kprobe.probes.facts.base import RelationOptions, as_items, load_relations
 from lm_eval_kprobe.probes.generation.base import Prompts, ReplyOptions, ReplyProbe, load_template
 from lm_eval_kprobe.probes.sentences import Dual, DualOptions, DualPair, DualSetup, DualTest
-from lm_eval_kprobe.stats.metrics import Outcome
+from lm_eval_kprobe.stats.metrics import Outcome, with_headline
 from lm_eval_kprobe.stats.standard import is_cued
 
 _EXAMPLES = 5
@@ -123,9 +123,7 @@ class GeneratedIke(ReplyProbe[EditRecord]):
                 log.warning("The edits have no %s, so %s and score are left out.", prompts, name)
                 left_out |= {name, "score"}
         headline = "es" if left_out else "score"
-        self.metrics = [
-            replace(m, headline=m.name == headline) for m in EDITS if m.name not in left_out
-        ]
+        self.metrics = with_headline([m for m in EDITS if m.name not in left_out], headline)
 
     def prompts(self, model: Model, item: Item[EditRecord]) -> Prompts:
         gaps = [Gap(text, ()) for text in item.record.prompts()]
