@@ -79,7 +79,7 @@ class Editor(ABC):
     @final
     @contextmanager
     def applied(self, model: Model, edit: Edit) -> Iterator[EditedModel]:
-        """Call `apply` with gradients on, and check that it restores the weights."""
+        """Hold an edit for a `with` block: call `apply`, and check that it restores the weights."""
         if model.is_dry_run and "weights" in self.needs:
             yield EditedModel(model)  # it only lists the questions, which such an edit leaves alone
             return
@@ -102,7 +102,7 @@ class Editor(ABC):
 
 @contextmanager
 def _with_gradients(model: Model) -> Iterator[None]:
-    """Turn gradients on and dropout off, whatever the caller did."""
+    """Turn gradients on and dropout off for a `with` block, whatever the caller had set."""
     import torch
 
     from lm_eval_kprobe.models.local.network import evaluating

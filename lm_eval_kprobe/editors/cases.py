@@ -106,7 +106,10 @@ def load_cases(
 
 
 def training_records(cases: Cases, own: Path | None, inputs: Inputs) -> list[EditRecord]:
-    """Return untested records to train on: the pool of `own`, of the cases or of CounterFact."""
+    """Return untested records to train an editor on.
+
+    They are the pool of the file `own`, or else that of `cases`, or else CounterFact's.
+    """
     pool = cases.pool
     if own or pool is cases.tested or not pool:
         if not own:
@@ -158,5 +161,5 @@ def _divided(
 
 
 def shuffled(items: Iterable[T], salt: str) -> list[T]:
-    """Shuffle by hashing, which unlike `random` is promised to stay the same in every Python."""
+    """Shuffle items by hashing `salt`, which unlike `random` gives one order in every Python."""
     return [item for _, item in hash_order(enumerate(items), lambda pair: f"{salt}/{pair[0]}")]

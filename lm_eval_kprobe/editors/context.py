@@ -46,7 +46,7 @@ _Stated = TypeVar("_Stated", NewFact, Demonstration)
 
 
 def _mark_missing_space(stated: _Stated) -> _Stated:
-    """Mark a prompt that takes no space before its answer, as a Chinese one does."""
+    """Append `_NO_SPACE` to a prompt that takes no space before its answer, as in Chinese."""
     if space_after(stated.prompt):
         return stated
     return replace(stated, prompt=stated.prompt + _NO_SPACE)
@@ -84,12 +84,13 @@ class EditTemplate:
     def _render_anew(
         self, shown: tuple[Demonstration, ...], facts: tuple[NewFact, ...], question: str
     ) -> str:
+        """Render the template, without the cache of the last result."""
         return self._template.render(
             demonstrations=list(shown), new_facts=list(facts), question=question
         )
 
     def _require_variables(self, has_demonstrations: bool) -> None:
-        """Fail before any scoring, and refuse a template that would ignore part of the task."""
+        """Refuse a template that does not print the question, the facts or any demonstrations."""
         # The marks are digits, which survive filters such as upper and escape.
         marks = {"question": "90001", "new_facts": "90002"}
         if has_demonstrations:
@@ -127,7 +128,10 @@ class PromptEditor(Editor):
     def _with_context(
         self, model: Model, edit: Edit, offered: Sequence[Demonstration]
     ) -> tuple[EditedModel, list[Demonstration]]:
-        """Return the model behind the facts and demonstrations that fit, and the latter."""
+        """Put the facts and demonstrations that fit before the model's questions.
+
+        Return that edited model, and those of the `offered` demonstrations that it shows.
+        """
         room = [*edit.facts, *edit.later_facts]
         if edit.of_several_cases:
             room = self._facts_that_fit(model, edit, offered)
@@ -141,6 +145,7 @@ class PromptEditor(Editor):
     def _questions_fit(
         self, model: Model, edit: Edit, facts: Sequence[NewFact], shown: Sequence[Demonstration]
     ) -> bool:
+        """Tell whether all of an edit's questions fit the window behind facts and `shown`."""
         edited = EditedModel(model, context=self._context(facts, shown))
         return all(map(edited.fits, edit.questions))
 
@@ -161,9 +166,10 @@ class PromptEditor(Editor):
     def _facts_that_fit(
         self, model: Model, edit: Edit, offered: Sequence[Demonstration]
     ) -> list[NewFact]:
-        """Return the longest facts that fit. As many of any others then fit too.
+        """Return as many of an edit's facts as fit the window, taking the longest first.
 
-        They may displace half of the demonstrations, and no more, or IKE would turn into PROMPT.
+        As many of any others then fit too. They may displace half of the demonstrations, and no
+        more, or IKE would turn into PROMPT.
         """
         facts = _longest_first(tuple(edit.facts), model.encoder)
         beside_one = self._demonstrations_that_fit(model, edit, facts[:1], offered)
@@ -182,7 +188,7 @@ class PromptEditor(Editor):
     def _nearest_context(
         self, facts: Sequence[NewFact], count: int, shown: Sequence[Demonstration]
     ) -> Callable[[str], str]:
-        """State only the facts that are nearest to each question, in their own order."""
+        """Return a function that puts the `count` facts nearest to a question before it."""
         nearest_first = nearest_facts(tuple(facts), self._encoder)
 
         def context(question: str) -> str:
@@ -208,7 +214,7 @@ def _longest_first(facts: tuple[NewFact, ...], encoder: TextEncoder | None) -> l
 
 @lru_cache(maxsize=1)
 def nearest_facts(facts: tuple[NewFact, ...], encoder: str) -> Callable[[str], list[int]]:
-    """Return a function that sorts the facts' places by their similarity to a question."""
+    """Return a function that gives the facts' indices, the most similar to a question first."""
     embed = partial(
         load_encoder(encoder).model.encode, normalize_embeddings=True, show_progress_bar=False
     )

@@ -58,7 +58,7 @@ class FineTuning(WeightEditor):
         return [projection.weight + change.detach()]
 
     def _constrain(self, change: Tensor) -> None:
-        """Limit the change in place, after each step. Plain fine-tuning does not."""
+        """Limit the weight change in place, after each step. Plain fine-tuning has no limit."""
 
 
 class ConstrainedFineTuning(FineTuning):

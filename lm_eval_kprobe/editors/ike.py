@@ -28,6 +28,7 @@ _Part = Annotated[int, Field(ge=0)]
 
 
 def _not_all_zero(ratio: Ratio) -> Ratio:
+    """Refuse a ratio whose parts are all 0."""
     if not any(ratio):
         raise ValueError
     return ratio
@@ -137,7 +138,10 @@ class AuthorsIke(DemonstratingEditor):
 
 
 class Embeddings:
-    """All records are embedded together, so a vector does not depend on which ones are tested."""
+    """The sentence embeddings of edit records, by which IKE finds similar cases.
+
+    All records are embedded together, so a vector does not depend on which ones are tested.
+    """
 
     def __init__(self, records: Sequence[EditRecord], encoder: str, inputs: Inputs) -> None:
         helper = load_encoder(encoder)
@@ -164,7 +168,10 @@ class Embeddings:
 
 
 def apportion(count: int, ratio: Ratio) -> list[Kind]:
-    """Share `count` among the kinds by largest remainder. A tie goes to the earlier kind."""
+    """List the kinds of `count` demonstrations, in the ratio of copy, update and retain.
+
+    They are rounded by largest remainder, and a tie goes to the earlier kind.
+    """
     quotas = [Fraction(count * part, sum(ratio)) for part in ratio]
     by_remainder = sorted(range(len(ratio)), key=lambda place: -(quotas[place] % 1))
     rounded_up = by_remainder[: count - sum(map(int, quotas))]
@@ -185,7 +192,7 @@ def eligible(record: EditRecord, pool: Iterable[EditRecord]) -> list[EditRecord]
 
 
 def drawn(record: EditRecord, pool: Sequence[EditRecord], k: int, salt: str) -> list[EditRecord]:
-    """Draw k eligible records at random, at a cost that is bounded however large the pool."""
+    """Draw k random pool records that do not give away `record`'s answer, at a bounded cost."""
     if len(pool) > _LARGEST_SHUFFLED_POOL:
         places = (int(digest([salt, draw]), 16) % len(pool) for draw in range(2 * k))
         chosen = eligible(record, (pool[place] for place in dict.fromkeys(places)))
@@ -195,7 +202,7 @@ def drawn(record: EditRecord, pool: Sequence[EditRecord], k: int, salt: str) -> 
 
 
 def _make_demonstration(source: EditRecord, kind: Kind, rank: int, salt: str) -> Demonstration:
-    """Pick one of a record's questions that suits the kind of demonstration."""
+    """Build a demonstration from a record's new fact and one question of the given kind."""
     choices = {
         "copy": [(source.prompt, source.new)],
         "update": [(paraphrase, source.new) for paraphrase in source.paraphrases],

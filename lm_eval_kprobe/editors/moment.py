@@ -45,7 +45,10 @@ class TextOptions(Options):
 
 @dataclass(frozen=True)
 class OrdinaryText:
-    """The first `tokens` tokens of the passages, or as many that the model samples itself."""
+    """The text on which an editor measures a model's usual behaviour.
+
+    It is the first `tokens` tokens of the passages, or as many that the model samples itself.
+    """
 
     tokens: int
     seed: int
@@ -56,7 +59,7 @@ class OrdinaryText:
         return torch.Generator().manual_seed(self.seed % 2**64)
 
     def require(self, weights: Weights, fewest: int, editor: str) -> None:
-        """Refuse a text of fewer than `fewest` tokens, in the name of `editor`."""
+        """Raise an error, which names `editor`, if the text has fewer than `fewest` tokens."""
         count = self.tokens if self.passages is None else sum(map(len, self.texts(weights)))
         if count < fewest:
             raise KprobeError(
@@ -78,6 +81,7 @@ class OrdinaryText:
         return list(sliced(stream[: self.tokens], length))
 
     def _sample_from_model(self, weights: Weights, length: int) -> Ints:
+        """Let the model write the text, in pieces of `length` tokens, and join them."""
         generator, texts = self.generator(), []
         count = math.ceil(self.tokens / length)
         for done in tqdm(range(0, count, _TEXTS_SAMPLED_AT_ONCE), "Sampling text", leave=False):
@@ -113,7 +117,7 @@ def moment_factor(weights: Weights, projection: Projection, text: OrdinaryText) 
 
 
 def mapped_factor(key: object, factorise: Callable[[], NDArray[np.float64]]) -> Tensor:
-    """Map a cached factor's file, whose pages processes share and the system may drop."""
+    """Return a Cholesky factor as a memory-mapped cache file, which `factorise` fills once."""
     path = cache_folder() / _FACTORS_FOLDER / f"{digest(key)}.npy"
     load = partial(np.load, path, mmap_mode="c")  # torch takes no read-only array
     if path.exists():
@@ -137,7 +141,7 @@ def solve_moment(factor: Tensor, keys: Tensor) -> Tensor:
 def second_moment(
     weights: Weights, projection: Projection, texts: Sequence[Sequence[int]]
 ) -> Tensor:
-    """Return the mean of k kᵀ over the keys k of the texts' tokens."""
+    """Return the mean of k kᵀ over a projection's inputs k, one for each token of the texts."""
     width, count = projection.weight.shape[1], sum(map(len, texts))
     total = projection.weight.new_zeros((width, width), dtype=torch.float32)
     # Equal lengths need no padding, whose keys would count too.

@@ -102,7 +102,7 @@ class SubjectEditor(WeightEditor):
         self._prefix_texts = self._prefixes(weights)
 
     def contexts(self, weights: Weights, fact: NewFact) -> Contexts:
-        """Lay out a fact behind each prefix, and find where its subject ends."""
+        """Build a batch that states a fact behind each prefix, and find where its subject ends."""
         assert fact.subject
         start, end = fact.subject
         subject = fact.prompt[start:end]
@@ -115,7 +115,10 @@ class SubjectEditor(WeightEditor):
         return Contexts(batch, batch.starts + torch.tensor(columns))
 
     def shift(self, contexts: Contexts, projection: Projection, norm: float) -> Tensor:
-        """Optimise what is added to the subject's value, on the scale `norm`, for the answer."""
+        """Optimise a vector that, added to the MLP's output at the subject, gives the new answer.
+
+        `norm` is the norm of what is shifted. It scales the weight decay and the largest shift.
+        """
         shift = projection.weight.new_zeros(len(projection.weight), dtype=torch.float32)
         optimiser = torch.optim.Adam([shift.requires_grad_()], self.options.learning_rate)
         with projection.intercepted(shifting(contexts.cells, shift)):
@@ -146,7 +149,7 @@ class SubjectEditor(WeightEditor):
 
 
 def shifting(cells: Tensor, shift: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
-    """Return the change to a projection that adds `shift` to the values of some cells."""
+    """Return a hook for `Projection.intercepted` that adds `shift` at the token indices `cells`."""
     return lambda _, values: values.float().index_put(
         (cells.to(values.device),), shift, accumulate=True
     )
@@ -174,9 +177,9 @@ class Rome(SubjectEditor):
 
 
 def rank_one_update(weight: Tensor, key: Tensor, shift: Tensor, moment_factor: Tensor) -> Tensor:
-    """Return W + (v - W k)(C⁻¹k)ᵀ / (kᵀC⁻¹k), where `shift` is v - W k.
+    """Return ROME's edited matrix, in which the value of `key` has moved by `shift`.
 
-    Of all matrices that map k to v, it changes the values of ordinary keys least.
+    It is W + shift (C⁻¹k)ᵀ / (kᵀC⁻¹k), which changes the values of ordinary keys least.
     """
     column = key.cpu().double()[:, None]  # Apple's GPUs have no float64
     direction = solve_moment(moment_factor, column)
@@ -228,7 +231,7 @@ class Memit(SubjectEditor):
         return matrices
 
     def _targets(self, weights: Weights, each: Sequence[Contexts], top: Projection) -> Tensor:
-        """Optimise the top layer's output for each subject. This is slow, so it is cached."""
+        """Optimise what the top layer should output at each fact's subject, and cache it."""
 
         def target(contexts: Contexts) -> NDArray[np.float32]:
             output = _subject_output(contexts, top)
@@ -245,9 +248,10 @@ class Memit(SubjectEditor):
 
 
 def least_change(keys: Tensor, gains: Tensor, moment_factor: Tensor, weight: float) -> Tensor:
-    """Return R Kᵀ (λC + K Kᵀ)⁻¹, where the columns of K and R are the lines of the arguments.
+    """Return MEMIT's update: the least change of weights that adds `gains` to the keys' values.
 
-    That equals R (λI + Kᵀ C⁻¹ K)⁻¹ Kᵀ C⁻¹, which needs no new factor of C.
+    It is R Kᵀ (λC + K Kᵀ)⁻¹, where the columns of K and R are the lines of the arguments. That
+    equals R (λI + Kᵀ C⁻¹ K)⁻¹ Kᵀ C⁻¹, which needs no new factor of C.
     """
     columns = keys.cpu().double().T  # Apple's GPUs have no float64
     directions = solve_moment(moment_factor, columns)
@@ -260,7 +264,7 @@ def least_change(keys: Tensor, gains: Tensor, moment_factor: Tensor, weight: flo
 
 
 def _subject_key(contexts: Contexts, projection: Projection) -> Tensor:
-    """Return the subject's key: the mean of the bare prompt's and the prefixed prompts'."""
+    """Return a projection's input at the subject, averaged over bare and prefixed prompts."""
     bare, *prefixed, _ = read_states(contexts.batch, projection).keys[contexts.cells]
     key: Tensor = (bare + torch.stack(prefixed).mean(dim=0)) / 2
     return key

@@ -66,7 +66,10 @@ class Projection:
 
     @contextmanager
     def intercepted(self, change: Callable[[Tensor, Tensor], Tensor]) -> Iterator[None]:
-        """Replace the values by `change(keys, values)`. Both have one line per token."""
+        """Replace the layer's outputs by `change(inputs, outputs)` in a `with` block.
+
+        Both have one line per token.
+        """
 
         def hook(_: nn.Module, inputs: tuple[Tensor, ...], values: Tensor) -> Tensor:
             changed = change(inputs[0].flatten(end_dim=-2), values.flatten(end_dim=-2))
@@ -76,6 +79,7 @@ class Projection:
             yield
 
     def _transposed_if_conv1d(self, matrix: Tensor) -> Tensor:
+        """Convert a matrix to or from the module's layout. GPT-2's Conv1D stores [key, value]."""
         return matrix.T if isinstance(self.module, Conv1D) else matrix
 
 
@@ -85,7 +89,7 @@ def find_projection(model: PreTrainedModel, place: int | str) -> Projection:
 
 
 def layer_number(model: PreTrainedModel, place: int | str) -> int:
-    """Find a layer that is given by its number, or as a share of the depth: "25%"."""
+    """Return the number of a layer that is given by number, or as a share of the depth: "25%"."""
     depth: int = model.config.get_text_config().num_hidden_layers
     if isinstance(place, str):
         return min(round(int(place.removesuffix("%")) * depth / 100), depth - 1)
@@ -166,7 +170,7 @@ class _LayerDoneError(Exception):
 
 @torch.no_grad()
 def read_states(batch: Batch, projection: Projection) -> States:
-    """Run a batch up to a projection's layer, and return that layer's states."""
+    """Run a batch up to a projection's layer. Return its input and the whole layer's output."""
     seen: list[Tensor] = []
 
     def finish(_: object, __: object, output: Tensor | tuple[Tensor, ...]) -> NoReturn:

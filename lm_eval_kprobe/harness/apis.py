@@ -114,7 +114,7 @@ class ApiSender:
         return text
 
     def _is_down(self, decoding: Decoding) -> bool:
-        """After several failures, tell whether the API fails on any prompt, or just on those."""
+        """After several failures in a row, tell whether the API also fails on a harmless prompt."""
         if self._failures_in_a_row < _FAILURES_BEFORE_CHECKING or self._fatal:
             return False
         self._failures_in_a_row = 0
@@ -151,11 +151,15 @@ class ApiSender:
         return reply
 
     def _gives_up(self, state: RetryCallState) -> bool:
+        """Tell whether to stop retrying. A server that says when to retry gets more attempts."""
         least = _ATTEMPTS_WHEN_TOLD_TO_WAIT if _told_to_wait(state) else 1
         return state.attempt_number >= max(self._lm.max_retries, least)
 
     def _blamed_fields(self, error: _RequestError, body: Body, decoding: Decoding) -> set[str]:
-        """Return the fields of ours that an error names. The user's own are never left out."""
+        """Return the request's fields that an error rejects, and that may be left out.
+
+        Those are only fields that we added, never the user's own.
+        """
         if error.status not in _BAD_REQUEST or _FILTERED.search(str(error)):
             return set()
         named, ours = set(re.findall(r"\w+", str(error))), body.keys() - decoding.gen_kwargs.keys()

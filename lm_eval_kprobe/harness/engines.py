@@ -40,7 +40,10 @@ _FEWEST_IN_FLIGHT = 4
 
 
 def served_origin(lm: LM, origin: Origin) -> Origin:
-    """Complete what is known of a served model: a GGUF server tells its name and template."""
+    """Add to a model's origin the name and the generator that a GGUF server provides.
+
+    Also refuse vLLM with data_parallel_size.
+    """
     if _is_vllm(lm) and lm.data_parallel_size > 1:
         raise KprobeError(
             "With data_parallel_size, the harness would load the model again for each of thousands "
@@ -175,6 +178,7 @@ def _require_same_tokenizer(client: Client, name: str, encoder: TextEncoder) -> 
 
 
 def _max_length(lm: LM) -> int:
+    """Return the backend's context length, as the user gave it."""
     # The harness's API client has taken one off what the user gave.
     return int(lm.max_length) + isinstance(lm, TemplateAPI)
 
@@ -208,6 +212,7 @@ def _encoder(lm: LM) -> TextEncoder | None:
 
 
 def _special_tokens(tokenizer: Any) -> set[str]:
+    """Return the texts of the special tokens, for any backend's kind of tokenizer."""
     if isinstance(tokenizer, RemoteTokenizer):
         return set(filter(None, (tokenizer.bos_token, tokenizer.eos_token)))
     if not isinstance(tokenizer, PreTrainedTokenizerBase):

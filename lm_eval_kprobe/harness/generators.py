@@ -133,7 +133,7 @@ def _generate_locally(lm: LM, texts: Sequence[str], decoding: Decoding) -> list[
 
 
 def _thinking_ids(tokenizer: Any) -> set[int]:
-    """Return the special tokens between which a model thinks, as gpt-oss does."""
+    """Return the ids of the special tokens that mark a model's thinking, as gpt-oss has."""
     added = getattr(tokenizer, "added_tokens_decoder", None)
     if not isinstance(added, dict):
         return set()
@@ -143,7 +143,10 @@ def _thinking_ids(tokenizer: Any) -> set[int]:
 
 @contextmanager
 def _keeping_thinking_tokens(lm: LM) -> Iterator[None]:
-    """Stop the harness from dropping those tokens, which would join the thinking to the answer."""
+    """Keep the special tokens that mark thinking in the text that the harness decodes.
+
+    Without them, the thinking would be joined to the answer.
+    """
     if not (isinstance(lm, HFLM) and (kept := _thinking_ids(lm.tokenizer))):
         yield
         return

@@ -20,7 +20,7 @@ _UNDEFINED = Estimate(math.nan, math.nan, 0)
 
 
 def recognise_suites() -> None:
-    """From now on, a group that is a suite tells its tasks so, and gets a row for each family."""
+    """Patch the harness, so that a suite's tasks know it, and its table shows the families."""
     add = Group.add
 
     def add_member(group: Group, member: Any) -> None:

@@ -59,7 +59,7 @@ def explaining_errors(what: str, advice: str = CHECK_THE_NAME) -> Iterator[None]
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """A model that is named by `pretrained` and perhaps `peft`, taken apart."""
+    """The files of a model that `pretrained` and perhaps `peft` name: its base, and any adapter."""
 
     arguments: dict[str, Any]
     """The arguments of the `hf` backend for the base model and the tokenizer."""
@@ -69,7 +69,7 @@ class ModelFiles:
 
     @classmethod
     def find(cls, given: Mapping[str, Any]) -> Self:
-        """Tell an adapter from its base model, and refuse weight files that are cut short."""
+        """Find the base model and any adapter that arguments name, and refuse damaged weights."""
         arguments, name = dict(given), str(given["pretrained"])
         hub = _hub_arguments(given)
         adapter, folder = arguments.pop("peft", None), None
@@ -191,7 +191,7 @@ def _base_of(folder: Path) -> dict[str, Any]:
 
 
 def _require_whole_weights(folder: Path) -> None:
-    """Name the file whose length is not what its header says, as after a broken copy."""
+    """Refuse a folder with a safetensors file that is cut short, as after a broken copy."""
     for file in sorted(folder.glob("*model*.safetensors")):
         advice = "The file is cut short or damaged. Copy or save it again."
         with explaining_errors(str(file), advice), safe_open(file, "pt"):

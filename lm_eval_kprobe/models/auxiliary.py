@@ -63,6 +63,7 @@ def load_coherency_model(name: str) -> AuxiliaryModel[Model]:
 
 
 def _load_or_explain(load: Callable[[], T], name: str, option: str) -> T:
+    """Call `load`, and turn a failure into a message about the helper model and its option."""
     try:
         return load()
     except (OSError, ValueError) as error:

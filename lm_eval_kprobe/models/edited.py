@@ -47,7 +47,7 @@ class EditedModel(Model):
         self._context = context
 
     def close(self) -> None:
-        """Refuse further questions, which would silently get the unedited model's answers."""
+        """Mark the edit as undone, so that further questions raise an error."""
         self._model = None
 
     def score_answers(self, gaps: Sequence[Gap]) -> list[Scores]:
@@ -121,6 +121,7 @@ class EditedModel(Model):
         return replace(gap, before=self._with_context(gap.before))
 
     def _sentence_in_context(self, sentence: Sentence) -> Sentence:
+        """Return the sentence with the edit's context before it, in the part that is not scored."""
         if self._context is None or sentence.given:
             return replace(sentence, given=self._with_context(sentence.given))
         first, *rest = sentence.pieces

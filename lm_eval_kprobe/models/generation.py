@@ -46,7 +46,7 @@ class Decoding:
         return [*system, {"role": "user", "content": prompt}]
 
     def overriding(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
-        """Lay `gen_kwargs` over a backend's settings for greedy decoding."""
+        """Return a backend's default settings, with the user's `gen_kwargs` laid over them."""
         merged = {**defaults, **self.gen_kwargs}
         return {name: value for name, value in merged.items() if value is not None}
 
@@ -136,7 +136,7 @@ class Generator:
         )
 
     def for_answers(self, max_tokens: int, chat: bool | None) -> Decoding:
-        """Choose the settings for short answers. By default, they use any chat template."""
+        """Choose the decoding for short answers. By default, it uses any chat template."""
         if chat and not self.as_turn:
             raise KprobeError("chat is true, but this model has no chat template. Remove it.")
         if chat is False and self.only_chats:
@@ -180,6 +180,7 @@ class Generator:
                 )
 
     def _cache_key(self, prompt: str, decoding: Decoding) -> object:
+        """Return what decides a model's reply: the prompt with any edits, and the settings."""
         return [self.context(prompt), asdict(decoding)]
 
     def _room_needed(self, text: str, decoding: Decoding) -> int:

@@ -79,6 +79,8 @@ class SquadOptions(ReplyOptions):
 
 @dataclass(frozen=True)
 class RatedQuestion:
+    """A question, with the TF-IDF cosine between it and its passage."""
+
     question: Question
     cosine: float
 
@@ -196,6 +198,7 @@ class Squad(ReplyProbe[RatedQuestion]):
         return item.outcome(details={"cosine": round(item.record.cosine, 4)})
 
     def _key(self, item: Item[RatedQuestion]) -> AnswerKey:
+        """Return a question's true answers, with the rules by which they are matched."""
         golds = [answer.text for answer in item.record.question.answers]
         return AnswerKey(golds, self._may_lack_answer, item.record.is_hard, self._by_characters)
 
@@ -213,6 +216,7 @@ class Squad(ReplyProbe[RatedQuestion]):
 
 
 def _item(rated: RatedQuestion) -> Item[RatedQuestion]:
+    """Turn a question into an item, which is grouped by its similarity to the passage."""
     question = rated.question
     gold = question.answers[0].text if question.answers else NO_ANSWER
     return Item(question.id, bin_of(rated.cosine), question.text, gold, rated)

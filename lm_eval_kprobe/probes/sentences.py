@@ -117,9 +117,10 @@ def published_tests(
 
 
 def in_turns(items: Iterable[Item[RecordT]]) -> list[Item[RecordT]]:
-    """Order items whose ids are line numbers by hash, with their files taking turns.
+    """Shuffle items by hash, and let their files take turns.
 
-    An item's group, which names its file if there are several, is put before its id.
+    An id is a line number. The item's group, which names its file if there are several, is put
+    before it.
     """
     return [
         replace(item, id=f"{item.group}/{item.id}") if item.group else item
@@ -184,7 +185,7 @@ def _joined_words(pieces: Sequence[str]) -> str:
 
 
 def shared_total(parts: Sequence[Contribution]) -> float:
-    """Return Q, the sum over the words that both sentences have."""
+    """Sum the score differences over the words that both sentences have. This is called Q."""
     return sum(part.q for part in parts if part.right == part.wrong)
 
 

@@ -143,7 +143,7 @@ class Mend(WeightEditor):
         return matrices
 
     def _find_checkpoint(self, weights: Weights, projections: Sequence[Projection]) -> Checkpoint:
-        """Describe this training, and choose its file: the user's, or one in the cache."""
+        """Return the checkpoint for this model and options: the user's file, or a cached one."""
         options = self.options.model_dump(
             include={"rank", "learning_rate", "kl_weight", "corpus_tokens", "seed"}
         )

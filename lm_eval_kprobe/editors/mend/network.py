@@ -51,7 +51,7 @@ class Factors:
 
 
 def gradient_factors(batch: Batch, projections: Sequence[Projection]) -> list[Factors]:
-    """Differentiate each row's own loss, and keep the tokens that add to a matrix's gradient."""
+    """Return the gradient of a batch's loss for each matrix, as per-token keys and values."""
     keys: dict[int, Tensor] = {}
     taps: dict[int, Tensor] = {}
 
@@ -130,7 +130,7 @@ class Rewriter(nn.Module):
             part.spread.copy_(z.std(dim=0, correction=0) + _LEAST_SPREAD)
 
     def changes(self, found: Sequence[Factors]) -> list[Factors]:
-        """Turn each matrix's gradient into its change."""
+        """Turn the factors of each matrix's gradient into the factors of its edit."""
         changes = []
         for factors, stack, part in zip(found, self._stacks, self._parts, strict=True):
             z = (factors.joined().to(part.mean.device) - part.mean) / part.spread
@@ -143,7 +143,7 @@ class Rewriter(nn.Module):
 
 
 def _positive_part(x: Tensor) -> Tensor:
-    # Training starts at exactly 0, where ReLU has no gradient.
+    """Apply ReLU, but with a gradient at exactly 0, where training starts."""
     return torch.where(x >= 0, x, 0)
 
 
@@ -199,6 +199,7 @@ class Training:
         return [self._numbered_example(step * EDITS_PER_STEP + n) for n in range(EDITS_PER_STEP)]
 
     def _numbered_example(self, number: int) -> _Example:
+        """Build the training example of this number, which the seed and the number decide."""
         record, ask = self._records[number % len(self._records)], self._weights.answer_row
         salt = f"{self._seed}/{number}"
         neighbours = shuffled(record.neighbours, salt)[:_NEIGHBOURS]
@@ -212,6 +213,7 @@ class Training:
         )
 
     def _edit_gradients(self, examples: Sequence[_Example]) -> list[Factors]:
+        """Return the gradients of the examples' edits, as the factors that the network takes."""
         batch = self._weights.batch([example.edit for example in examples])
         return gradient_factors(batch, self._projections)
 
@@ -239,7 +241,7 @@ class Training:
     def _edited_logits(
         self, batch: Batch, edit_of_row: Sequence[int], changes: Sequence[Factors]
     ) -> Tensor:
-        """Run each row under its own edit alone, without building any edited matrix."""
+        """Return a batch's logits with each row under its own edit, without building any matrix."""
         edit_of_cell = torch.tensor(edit_of_row)[batch.owners]
 
         def changed(change: Factors, keys: Tensor, values: Tensor) -> Tensor:

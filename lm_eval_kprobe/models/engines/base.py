@@ -66,7 +66,10 @@ def token_by_token(question: TokenQuery) -> list[TokenQuery]:
 
 
 def has_fast_call(engine: Engine, encoder: TextEncoder, name: str) -> bool:
-    """Tell whether `next_logprobs` can be trusted. Refuse an engine that has no right call."""
+    """Test an engine, and tell whether its `next_logprobs` gives right scores.
+
+    Raise an error if none of its calls does.
+    """
     context = encoder.opening + encoder.encode([_CONTEXT])[0]
     questions = [(context, answer) for answer in encoder.behind(ANCHOR, _ANSWERS)]
     try:
@@ -107,6 +110,7 @@ def require_log_probabilities(totals: Sequence[float]) -> None:
 
 
 def require_no_positive(scores: Floats) -> None:
+    """Raise an error if a score is above 0, and so is no log-probability."""
     if (scores > _ROUNDING).any():
         raise BadReplyError("its scores are no log-probabilities: some are above 0")
 

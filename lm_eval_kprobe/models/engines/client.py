@@ -75,7 +75,7 @@ class Client:
             return list(pool.map(work, jobs))  # after an error, it cancels the jobs that wait
 
     def optional(self, path: str, body: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """Ask for what only some servers provide. Return an empty dict if it is refused."""
+        """Request a path that only some servers have. Return its JSON, or {} if it is refused."""
         reply = self._send(self.root + path, body)
         with suppress(ValueError):
             if reply.ok and isinstance(found := reply.json(), dict):
@@ -105,6 +105,7 @@ class Client:
             raise self._unreachable_error(url, type(error).__name__) from error
 
     def _key_error(self) -> KprobeError:
+        """Build the error for a missing or wrong API key."""
         return KprobeError(
             f"{self.root} answers HTTP 401, so it needs its key. Put that into the environment "
             "variable LLAMA_API_KEY for the backend gguf, or OPENAI_API_KEY for local-completions."

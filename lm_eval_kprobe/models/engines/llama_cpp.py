@@ -108,6 +108,7 @@ class LlamaServer(Engine):
         return np.array([self._force_token(prefix, token, 1)["logprob"] for token in tokens])
 
     def _score_by_listing(self, prefix: Tokens, tokens: Tokens) -> Floats:
+        """Score some next tokens from a reply that lists the whole vocabulary."""
         entries = self._force_token(prefix, self._any_word, self._vocabulary_size)["top_logprobs"]
         scores = {entry["id"]: entry["logprob"] for entry in entries}
         if not scores.keys() >= set(tokens) or None in scores.values():
@@ -133,6 +134,7 @@ class LlamaServer(Engine):
         return dict(entries[0])
 
     def _can_force(self, tokens: Tokens) -> bool:
+        """Tell whether tokens are few enough, and valid text, to be scored by forcing each."""
         return len(tokens) <= _MOST_FORCED_TOKENS and all(self._is_text[t] for t in tokens)
 
     def _record_valid_tokens(self, tokens: set[int]) -> None:

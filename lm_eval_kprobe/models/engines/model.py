@@ -93,6 +93,7 @@ class EngineModel(CausalModel):
         return [next(nodes if is_by_node else answers) for is_by_node in by_node]
 
     def _is_cheaper_by_node(self, request: ScoreRequest) -> bool:
+        """Tell whether to score a request token by token, or else each answer whole."""
         if not (self.can_prune and self._engine.scores_answers):
             return self.can_prune
         if request.input_length + 2 > self._length:

@@ -108,6 +108,7 @@ class TextRequestModel(Model):
         return np.diff(bounds)
 
     def _require_window(self, text: str, length: int) -> None:
+        """Refuse a text whose `length` in tokens exceeds the window."""
         if self._window is not None and length > self._window:
             raise too_long(text, length, self._window)
 
@@ -129,4 +130,5 @@ class TextRequestModel(Model):
 
 
 def _pairs_cut_at(gap: Gap, cut: int) -> list[ContextAndAnswer]:
+    """Split the text of each answer into context and continuation, at the character `cut`."""
     return [(gap.before[:cut], gap.before[cut:] + answer) for answer in gap.answers]

@@ -46,6 +46,7 @@ class Vllm(Engine):
         ]
 
     def _generate(self, requests: Sequence[tuple[Tokens, dict[str, Any]]]) -> list[Any]:
+        """Let vLLM write one token after each prompt, with that prompt's sampling parameters."""
         from vllm import SamplingParams
 
         self.requests_sent += len(requests)
@@ -100,6 +101,7 @@ class CompletionsServer(Engine):
         yield call
 
     def _score_chosen_tokens(self, call: Sequence[TokenQuery]) -> list[Floats]:
+        """Score the next tokens of some queries in one request, with NaN for those left out."""
         tokens = sorted({token for _, own in call for token in own})
         prompts = [prefix for prefix, _ in call]
         try:

@@ -81,7 +81,7 @@ class KnowledgeLayers(nn.Module):
         return gains
 
     def _memory(self, triples: Sequence[Triple]) -> Tensor:
-        """Return the sentinel, which stands for "nothing applies", and a vector per triple."""
+        """Embed a window's triples, behind a sentinel vector that stands for "none applies"."""
         if not triples:
             return self.sentinel
         relations = [self._relations[triple.relation] for triple in triples]
@@ -95,6 +95,7 @@ class KnowledgeLayers(nn.Module):
         return torch.cat([self.sentinel, (self.pooling(parts).softmax(dim=0) * parts).sum(dim=0)])
 
     def content_hash(self) -> str:
+        """Hash the layers' weights and their triples."""
         return digest([checksum(self), self._triples_as_text()])
 
     def save(self, folder: Path, reader: PreTrainedModel) -> None:

@@ -47,7 +47,7 @@ class Window:
         return [0, *range(self.start, self.start + len(self.characters))]
 
     def target(self, answer: Span | None) -> Span:
-        """Return which of `places` an answer starts and ends at: 0, if it is not all here."""
+        """Return an answer's start and end as indices into `places`, or (0, 0) if it is outside."""
         own = self.characters
         if answer is None or answer[0] < own[0][0] or answer[1] > own[-1][1]:
             return 0, 0

@@ -167,14 +167,14 @@ class TailProbe(Probe[Queries]):
 
 
 def _ranking(query: TailQuery, candidates: Candidates) -> Ranking:
-    """Ask for the exact scores of a query's golds and of its best tails only."""
+    """Build a query's ranking, in which only the right and the best tails need exact scores."""
     gap = replace(query.gap, answers=candidates.words)
     golds = [candidates.index[gold] for gold in query.golds if gold in candidates.index]
     return Ranking([gap], golds, partial(contenders, best=max(standard.TOP_TAILS)))
 
 
 def _gold_logp(queries: Queries, among: Candidates, rows: Sequence[Scores]) -> dict[str, float]:
-    """Return an item's `logp`, over those of its right words that are candidates."""
+    """Return an item's `logp`: the mean log-probability of its right tails that are candidates."""
     places = ([among.index[g] for g in query.golds if g in among.index] for query in queries)
     return logp(np.concatenate([per_token(r)[own] for r, own in zip(rows, places, strict=True)]))
 

@@ -64,11 +64,11 @@ class Findings:
 
 @dataclass(frozen=True)
 class Quiz:
-    """What one case asks of an edited model."""
+    """What one case asks of an edited model: gaps to score, and any other measurements."""
 
     gaps: Sequence[Gap]
     examine: Callable[[EditedModel], Findings] = lambda _: Findings()
-    """For whatever is no gap."""
+    """Measures whatever is no gap, such as what the model writes."""
 
 
 @dataclass(frozen=True)

@@ -115,7 +115,10 @@ class CounterFact(EditingProbe[EditRecord]):
         ]
 
     def _edits_to_make(self, records: Sequence[EditRecord]) -> list[tuple[Edit, list[Quiz]]]:
-        """Give each case its plain quiz and then, if there are any, one for the measures."""
+        """List the edits to apply for some cases, each with the quizzes to ask while it holds.
+
+        Each case has its plain quiz and then, if there are stricter measures, one for those.
+        """
         facts, at_once = list(map(NewFact.of, records)), self._options.edits_at_once or 1
         asked: list[tuple[Edit, list[Quiz]]] = []
         for record, fact in zip(records, facts, strict=True):
@@ -229,7 +232,10 @@ def _contradicted(records: Sequence[EditRecord]) -> set[str]:
 def preference(
     prefix: str, asked: Sequence[tuple[Gap, Floats]], wanted: int, can_read: dict[str, bool]
 ) -> dict[str, float]:
-    """Return how often, and by how much probability, the wanted one of two answers is ahead."""
+    """Return how often, and by how much probability, the wanted one of two answers is ahead.
+
+    The two values are named `prefix` + "s" (score) and `prefix` + "m" (magnitude), as in "es".
+    """
     if not asked:
         return {}
     other = OLD if wanted == NEW else NEW

@@ -98,7 +98,7 @@ def forgetting(old_before: float, old_after: float) -> dict[str, float]:
 
 
 def over_editing(new: float, under_wrong: Sequence[Floats], threshold: float) -> dict[str, float]:
-    """Compare the new answer's score with those that it has under wrong relations, if any."""
+    """Measure over-editing (CKA): the new answer's score against those under wrong relations."""
     if not under_wrong:
         return {}
     log_mean = np.logaddexp.reduce(np.concatenate(under_wrong)) - math.log(len(under_wrong))
@@ -141,7 +141,10 @@ class Measures:
         return Quiz(self.primed(record), partial(self._examine, record)) if self._names else None
 
     def primed(self, record: EditRecord) -> list[Gap]:
-        """Return the neighbours' gaps behind the new fact (Hoelscher-Obermaier et al. 2023)."""
+        """Return the neighbours' gaps with the new fact stated before them, for `ns_primed`.
+
+        The measure is that of Hoelscher-Obermaier et al. (2023).
+        """
         if "ns_primed" not in self._names:
             return []
         gap = question(record.prompt)
@@ -149,7 +152,7 @@ class Measures:
         return [question(stated + n.prompt, n.answer, record.new) for n in record.neighbours]
 
     def room(self, record: EditRecord) -> list[Gap]:
-        """Return stand-ins for all that the quiz asks, for an editor to leave room for."""
+        """Return gaps as long as all that the measures ask, for an editor to leave room for."""
         gaps = self.primed(record)
         if "portability" in self._names:
             gaps += [question(c.prompt, c.answer) for c in _answerable_consequences(record)]
@@ -178,7 +181,7 @@ class Measures:
 
 
 def _judge_generated(name: str, prompts: Sequence[str], new: str, model: Model) -> Findings:
-    """Judge what the model writes (after Yang et al. 2025)."""
+    """Measure how often what the model writes begins with `new` (after Yang et al. 2025)."""
     length = len(model.encoder.encode([f" {new}"])[0]) if model.encoder else len(new)
     texts = model.generate(prompts, max_tokens=length + _SPARE_TOKENS)
     wanted = plain_words(new)
@@ -189,11 +192,15 @@ def _judge_generated(name: str, prompts: Sequence[str], new: str, model: Model) 
 
 
 def _answerable_consequences(record: EditRecord) -> list[Consequence]:
+    """Return a record's portability questions that have both a prompt and an answer."""
     return [c for c in record.consequences if c.prompt and c.answer]
 
 
 def _portability(record: EditRecord, model: Model) -> Findings:
-    """Give the share of right tokens: by question, then by kind, then over kinds."""
+    """Measure whether the model knows an edit's consequences, as the share of right tokens.
+
+    It is averaged by question, then by kind of question, and then over the kinds.
+    """
     asked = _answerable_consequences(record)
     counts = {
         "no_portability": not asked,
@@ -225,7 +232,10 @@ def _sampled_fluency(record: EditRecord, model: EditedModel) -> Findings:
 
 
 def fluency(text: str) -> float:
-    """Return H2 / 3 + 2 H3 / 3, where Hn is the entropy of the word n-grams (Meng et al. 2022)."""
+    """Measure a text's fluency by the entropies Hn of its word n-grams (Meng et al. 2022).
+
+    It is H2 / 3 + 2 H3 / 3, which is low for a text that repeats itself.
+    """
     found = _WORD.findall(text)
 
     def entropy(n: int) -> float:

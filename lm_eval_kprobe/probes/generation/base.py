@@ -47,6 +47,7 @@ class ReplyOptions(Options):
     @field_validator("gen_kwargs")
     @classmethod
     def _check_limit(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        """Refuse a token limit in `gen_kwargs` that is no positive whole number."""
         for name in settings.keys() & _LIMIT_NAMES:
             if not (type(limit := settings[name]) is int and limit > 0):
                 raise ValueError(f"should give {name} as a positive whole number")
@@ -166,7 +167,10 @@ class ReplyProbe(Probe[RecordT]):
 
 
 def load_template(inputs: Inputs, own: Path | None, shipped: str, **marks: object) -> Template:
-    """Load the user's template or the shipped one, and check that it prints the text `marks`."""
+    """Load the user's template or the shipped one, and refuse it if it omits a variable.
+
+    `marks` are trial values of the variables. Those that are text must appear in the output.
+    """
     file = inputs.open("template", own or shipped_folder("templates") / "generation" / shipped)
     text = (template := Template(file.text, file.name)).render(**marks)
     for variable, mark in marks.items():

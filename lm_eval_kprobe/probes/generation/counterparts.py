@@ -93,6 +93,7 @@ class GeneratedFacts(ReplyProbe[Fact]):
         return fact_outcome(item.outcome(), replies[0], candidates, true, is_cued=cued)
 
     def _index_candidates(self, name: str) -> Candidates:
+        """Index a relation's objects and their aliases, so that they can be found in replies."""
         return Candidates(self._relations[name].objects, self._relations[name].aliases)
 
     def _example_pool(self, name: str) -> list[Item[Fact]]:
@@ -146,7 +147,7 @@ class GeneratedIke(ReplyProbe[EditRecord]):
 
 
 class _WithRoomToReply(EditedModel):
-    """Makes the editor leave room for the chat template and the reply."""
+    """A model whose `fits` also counts the chat template and the reply, for an editor to ask."""
 
     def __init__(self, model: Model, decoding: Decoding) -> None:
         super().__init__(model)

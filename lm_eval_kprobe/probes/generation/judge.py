@@ -45,7 +45,7 @@ class Judge:
     def rule(
         self, cases: Sequence[tuple[PlainQuestion, Reply]]
     ) -> list[tuple[Verdict | None, Reply]]:
-        """Return the verdict on each reply, or None if it is unreadable, and the judge's reply."""
+        """Ask the judge about each reply. Return its verdict, or None, and what it wrote."""
         if not cases:
             return []
         if not (generator := self._generator):
@@ -64,6 +64,7 @@ class Judge:
         return rulings
 
     def _prompt(self, question: PlainQuestion, reply: Reply) -> str:
+        """Write the prompt that asks the judge for its verdict on one reply."""
         return self._template.render(
             question=_quoted(question.text),
             answers=_quoted(question.answers),

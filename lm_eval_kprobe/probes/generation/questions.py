@@ -121,6 +121,7 @@ class SimpleQa(ReplyProbe[PlainQuestion]):
         return super().finish(outcomes)
 
     def _outcome(self, item: Item[PlainQuestion], reply: Reply, verdict: Grade) -> Outcome:
+        """Build a question's outcome from the reply and the verdict on it."""
         blank = item.outcome(details={"true_answers": list(item.record.answers)})
         return question_outcome(blank, reply, verdict)
 
@@ -142,4 +143,5 @@ class OwnQuestions(SimpleQa):
 
 
 def _by_rule(item: Item[PlainQuestion], reply: Reply) -> Grade:
+    """Grade a reply against the question's true answers, without a judge."""
     return grade(item.question, item.record.answers, reply)
