@@ -21,7 +21,7 @@ from lm_eval_kprobe.common import shipped_folder
 from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.harness.catalog import find_task
 from lm_eval_kprobe.models.base import Origin
-from lm_eval_kprobe.models.engines.base import Engine
+from lm_eval_kprobe.models.engines.base import MOST_CHOSEN_TOKENS, Engine
 from lm_eval_kprobe.models.engines.model import EngineModel
 from lm_eval_kprobe.models.local.forward import Readout
 from lm_eval_kprobe.running.plan import LoadedTask
@@ -35,6 +35,7 @@ CORE_COLUMNS = (*COLUMNS[:3], "Tokens sent to vLLM")
 
 
 class CountingEngine(Engine):
+    most_tokens = MOST_CHOSEN_TOKENS
     tokens_sent = 0
 
     def next_logprobs(self, questions):

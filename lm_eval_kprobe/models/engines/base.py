@@ -1,5 +1,6 @@
 """What an engine, a program that runs a causal model, can be asked, and its self-check."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 
@@ -37,7 +38,7 @@ class Engine:
     """For the run's record: at least `engine`, its name and version."""
     gives_totals_only = False
     """If so, an answer's whole score stands at its last token, and 0 at the others."""
-    most_tokens = MOST_CHOSEN_TOKENS
+    most_tokens = sys.maxsize
     """The most tokens that one query to `next_logprobs` may ask for."""
     requests_sent = 0
 

@@ -2,7 +2,6 @@
 
 import math
 import re
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -72,8 +71,6 @@ class LlamaEncoder(TextEncoder):
 
 class LlamaServer(Engine):
     """Scores tokens on llama-server, by forcing them or by listing the whole vocabulary."""
-
-    most_tokens = sys.maxsize
 
     def __init__(self, client: Client, vocabulary_size: int) -> None:
         properties = client.request("/props")

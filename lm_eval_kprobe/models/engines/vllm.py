@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from more_itertools import chunked
 
-from lm_eval_kprobe.models.engines.base import BadReplyError, Engine, TokenQuery
+from lm_eval_kprobe.models.engines.base import MOST_CHOSEN_TOKENS, BadReplyError, Engine, TokenQuery
 from lm_eval_kprobe.models.engines.client import Client
 from lm_eval_kprobe.models.queries import Floats
 from lm_eval_kprobe.models.tokens import Tokens
@@ -24,6 +24,8 @@ _JOINED_TOKENS = 16
 
 class Vllm(Engine):
     """Hands vLLM all questions at once, and lets its scheduler make the batches."""
+
+    most_tokens = MOST_CHOSEN_TOKENS
 
     def __init__(self, llm: Any, lora_request: Any = None) -> None:
         self._llm, self._lora_request = llm, lora_request
@@ -68,6 +70,8 @@ def _chosen_scores(output: Any, tokens: Tokens) -> Floats:
 
 class CompletionsServer(Engine):
     """Scores tokens through /v1/completions. `batch` is the most prompts in one request."""
+
+    most_tokens = MOST_CHOSEN_TOKENS
 
     def __init__(self, client: Client, url: str, model: str, *, engine: str, batch: int) -> None:
         self._client, self._url, self._model = client, url, model
