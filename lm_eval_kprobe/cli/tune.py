@@ -2,9 +2,10 @@
 
 import json
 import math
+from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
@@ -28,11 +29,8 @@ RECORD_FILE = "kprobe_tuning.json"
 FORMAT_VERSION = 1
 _LEARNING_RATES = {"margin": 5e-5, "c2t": 1e-3}
 _MARGIN = 0.5
-
-
-def _flag(*names: str, method: str, text: str) -> Any:
-    """Declare a flag of one training method, which --help lists under that method."""
-    return typer.Option(*names, help=text, rich_help_panel=f"For --method {method}")
+_margin_flag = partial(typer.Option, rich_help_panel="For --method margin")
+_c2t_flag = partial(typer.Option, rich_help_panel="For --method c2t")
 
 
 def tune(
@@ -71,31 +69,24 @@ def tune(
     ] = None,
     margin: Annotated[
         float | None,
-        _flag(
-            method="margin",
-            text="How much likelier a true triple should be, in nats per token. Default: 0.5.",
+        _margin_flag(
+            help="How much likelier a true triple should be, in nats per token. Default: 0.5."
         ),
     ] = None,
     lm_only: Annotated[
-        bool,
-        _flag("--lm-only", method="margin", text="Train on the true triples alone, as a control."),
+        bool, _margin_flag("--lm-only", help="Train on the true triples alone, as a control.")
     ] = False,
     sentences: Annotated[
-        Method | None,
-        _flag(method="margin", text="How to turn a triple into a sentence. Default: grammar."),
+        Method | None, _margin_flag(help="How to turn a triple into a sentence. Default: grammar.")
     ] = None,
     questions: Annotated[
         Path | None,
-        _flag(
-            method="c2t",
-            text="Questions to train on, in SQuAD's format. Default: SQuAD 1.1's training set.",
+        _c2t_flag(
+            help="Questions to train on, in SQuAD's format. Default: SQuAD 1.1's training set."
         ),
     ] = None,
     no_knowledge: Annotated[
-        bool,
-        _flag(
-            "--no-knowledge", method="c2t", text="Train the layers without triples, as a control."
-        ),
+        bool, _c2t_flag("--no-knowledge", help="Train the layers without triples, as a control.")
     ] = False,
     seed: Annotated[int, typer.Option(help="Decides every random choice in training.")] = 0,
     model_args: ModelArgs = "",
