@@ -31,6 +31,9 @@ _NUMBERS = frozenset(
     | {"twenty", "thirty", "forty", "fifty", "sixty", "hundred", "thousand", "million"}
 )
 _LENGTH_EXPONENT = 0.2
+# A pattern is a template rendered with these Unicode noncharacters in its slots. So a triple's own
+# text never passes through Jinja, and its place in the sentence is known.
+SLOTS = {"head": "\ufdd0", "tail": "\ufdd1", "bare_head": "\ufdd2", "bare_tail": "\ufdd3"}
 
 Method = Literal["concat", "template", "grammar", "coherency"]
 Role = Literal["head", "tail"]
@@ -46,44 +49,23 @@ class Form:
 
 
 @dataclass(frozen=True)
-class Slot:
-    """The place of the head or the tail in a pattern, and whether its words may be inflected."""
-
-    role: Role
-    inflects: bool = True
-
-
-Pattern = tuple[str | Slot, ...]
-
-# Templates are rendered with one private-use character per slot, and then cut at those. So a
-# triple's own text never passes through Jinja, and its place in the sentence is known.
-_SLOTS = {
-    "head": Slot("head"),
-    "tail": Slot("tail"),
-    "bare_head": Slot("head", inflects=False),
-    "bare_tail": Slot("tail", inflects=False),
-}
-_MARKS = {name: chr(0xE000 + number) for number, name in enumerate(_SLOTS)}
-
-
-@dataclass(frozen=True)
 class Wording:
     """A triple as a sentence: a pattern, filled with a form of the head and of the tail."""
 
-    pattern: Pattern
+    pattern: str
     head: Form
     tail: Form
 
     @property
     def text(self) -> str:
         """The whole sentence, capitalised."""
-        text = self._join(self.pattern)
+        text = self._fill(self.pattern)
         return text[0].upper()[0] + text[1:]
 
     def span(self, role: Role) -> Span:
         """Return the start and end of the head or the tail in the sentence, without its article."""
-        place = [isinstance(part, Slot) and part.role for part in self.pattern].index(role)
-        end = len(self._join(self.pattern[: place + 1]))
+        slot = SLOTS[role] if SLOTS[role] in self.pattern else SLOTS[f"bare_{role}"]
+        end = len(self._fill(self.pattern[: self.pattern.index(slot) + 1]))
         return end - len(getattr(self, role).words), end
 
     def gap_for_tail(self, answers: tuple[str, ...]) -> Gap:
@@ -91,29 +73,20 @@ class Wording:
         start, end = self.span("tail")
         return Gap(self.text[:start], answers, self.text[end:])
 
-    def _join(self, parts: Pattern) -> str:
-        """Write out parts of the pattern, with the head and the tail in their slots."""
-        forms = {"head": self.head, "tail": self.tail}
-        return "".join(
-            part if isinstance(part, str) else forms[part.role].article + forms[part.role].words
-            for part in parts
-        )
+    def _fill(self, pattern: str) -> str:
+        """Put the head and the tail into the slots of a pattern, or of its beginning."""
+        head, tail = self.head.article + self.head.words, self.tail.article + self.tail.words
+        texts = {"head": head, "tail": tail, "bare_head": head, "bare_tail": tail}
+        return pattern.translate({ord(SLOTS[name]): text for name, text in texts.items()})
 
 
-def read_patterns(inputs: Inputs) -> dict[str, list[Pattern]]:
+def read_patterns(inputs: Inputs) -> dict[str, list[str]]:
     """Read the shipped sentence patterns, by relation."""
     file = inputs.open("template", shipped_folder("templates") / "conceptnet.yaml")
     return {
-        relation: [_split_at_slots(Template(source, file.name)) for source in sources]
+        relation: [Template(source, file.name).render(**SLOTS) for source in sources]
         for relation, sources in yaml.safe_load(file.text).items()
     }
-
-
-def _split_at_slots(template: Template) -> Pattern:
-    """Turn a template into its fixed pieces of text and the slots between them."""
-    slots = {mark: _SLOTS[name] for name, mark in _MARKS.items()}
-    parts = re.split(f"([{''.join(slots)}])", template.render(**_MARKS))
-    return tuple(slots.get(part, part) for part in parts if part)
 
 
 @cache
@@ -181,7 +154,7 @@ class SentenceMaker:
             patterns = self._patterns[triple.relation]
         else:  # "concat" words a relation by its own name
             words = re.sub(r"(?<=[a-z])(?=[A-Z])|_", " ", triple.relation).lower()
-            patterns = [(Slot("head"), f" {words} ", Slot("tail"), ".")]
+            patterns = [f"{SLOTS['head']} {words} {SLOTS['tail']}."]
         return [
             Wording(pattern, head, tail)
             for pattern in patterns
@@ -189,9 +162,9 @@ class SentenceMaker:
             for tail in self._forms(triple.tail, "tail", pattern)
         ]
 
-    def _forms(self, phrase: str, role: Role, pattern: Pattern) -> Sequence[Form]:
+    def _forms(self, phrase: str, role: Role, pattern: str) -> Sequence[Form]:
         """Return the inflected forms to try for a phrase, or just the phrase if none are wanted."""
-        inflects = self._method in ("grammar", "coherency") and Slot(role) in pattern
+        inflects = self._method in ("grammar", "coherency") and SLOTS[role] in pattern
         return forms(phrase) if inflects else [Form(phrase)]
 
     def _likeliest(self, groups: Sequence[Sequence[str]]) -> list[Ints]:

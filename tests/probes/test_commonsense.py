@@ -20,7 +20,7 @@ from lm_eval_kprobe.models.auxiliary import AuxiliaryModel
 from lm_eval_kprobe.models.queries import Scores
 from lm_eval_kprobe.probes.commonsense import tails
 from lm_eval_kprobe.probes.commonsense.triples import Likelihood, best_threshold, pmi_terms
-from lm_eval_kprobe.wording import SentenceMaker, Slot, read_patterns
+from lm_eval_kprobe.wording import SLOTS, SentenceMaker, read_patterns
 
 
 def word(method, *triple):
@@ -32,9 +32,10 @@ def test_every_relation_has_several_templates_and_the_first_ends_in_the_tail():
     assert len(patterns) == 36
     for options in patterns.values():
         assert len(options) > 1
-        assert (options[0][-2].role, options[0][-1]) == ("tail", ".")
+        assert options[0][-2:] in (SLOTS["tail"] + ".", SLOTS["bare_tail"] + ".")
         for pattern in options:
-            assert sorted(p.role for p in pattern if isinstance(p, Slot)) == ["head", "tail"]
+            for role in ("head", "tail"):
+                assert pattern.count(SLOTS[role]) + pattern.count(SLOTS[f"bare_{role}"]) == 1
 
 
 def test_the_published_relations_are_those_with_templates(published):
