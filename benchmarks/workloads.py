@@ -13,13 +13,15 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 from measuring import Arithmetic
-from more_itertools import chunked
+from more_itertools import chunked, flatten, map_reduce, repeat_each, split_into
 
 from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.harness.catalog import find_task
 from lm_eval_kprobe.models.dry_run import DryRun
 from lm_eval_kprobe.running.plan import LoadedTask
 from lm_eval_kprobe.running.runner import Runner
+
+TEMPLATES = 3
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,24 @@ def bear(lm, scale, _):
         lambda: _totals(scorer.score_sentences(sentences)),
         batch_sizes=(16, 64, 256),
         others=[Peer("lm-pub-quiz", by_quiz, (8, answers_per_fact))],
+    )
+
+
+def core_facts(lm, scale, _):
+    """Every sixteenth fact of the core suite, under all three templates."""
+    task = LoadedTask(find_task("kprobex_core_facts", {}))
+    plan = task.plan(samples=range(0, len(task.probe.items), max(1, 16 // scale)))
+    texts, scorer = [sentence.text for sentence in _questions(lm, plan)], open_model(lm)
+    # A relation's facts are asked one after the other, each under one template after the other.
+    in_order = flatten(map_reduce(plan.items, task.probe.part).values())
+    sizes = (task.probe.cost(item, scorer) // TEMPLATES for item in in_order)
+    groups = list(split_into(texts, repeat_each(sizes, TEMPLATES)))
+    return _against_hf(
+        lm,
+        f"{len(plan.items)} facts",
+        [("", text) for text in texts],
+        lambda: _totals(scorer.score_statements(groups, "original")),
+        batch_sizes=(16, 64, 256),
     )
 
 

@@ -12,6 +12,7 @@ from support import missing
 from lm_eval_kprobe.common import log, warn_once
 from lm_eval_kprobe.data import sources
 from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.probes.facts import base as facts_base
 from lm_eval_kprobe.probes.facts import ensemble, single
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -105,7 +106,7 @@ def fact_probe(monkeypatch):
     def build(probe, *relations, vocabulary=None, **options):
         for module in (single, ensemble):
             monkeypatch.setattr(module, "read_trex", lambda *_: relations)
-            monkeypatch.setattr(module, "read_common_vocabulary", lambda _: vocabulary)
+        monkeypatch.setattr(facts_base, "read_common_vocabulary", lambda _: vocabulary)
         options["answers"] = "vocab" if vocabulary else "typed"
         return probe(probe.setup_type(), probe.options_type(**options), Inputs())
 

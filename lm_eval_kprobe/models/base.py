@@ -56,6 +56,8 @@ class Model(ABC):
     is_dry_run = False
     """Whether it only records the questions, as `kprobe show` needs."""
     requests_sent = 0
+    tokens_per_call = 0
+    """How many tokens a call should bring, to fill the passes of a model in this process."""
 
     def __init__(self, encoder: TextEncoder | None, origin: Origin) -> None:
         self.encoder = encoder

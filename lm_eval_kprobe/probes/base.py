@@ -5,6 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from types import MappingProxyType
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
@@ -100,7 +101,9 @@ class Probe(ABC, Generic[RecordT]):
     """What `fit` returns and `score` is given."""
 
     batch_size = 256
-    """The most items in one call of `measure` or `score`."""
+    """The most items in one call of `measure` or `score`, unless `tokens_per_item` is set."""
+    tokens_per_item: int | None = None
+    """About how many tokens an item costs. A local model then gets enough to fill its passes."""
     caches_replies = False
     """Whether the cache keeps the model's replies, which are then graded anew in every run."""
     needs: tuple[Capability, ...] = ("scores",)
@@ -153,6 +156,17 @@ class Probe(ABC, Generic[RecordT]):
     @abstractmethod
     def score(self, model: Model, items: Sequence[Item[RecordT]], fit: Any) -> list[Outcome]:
         """Give each of one part's items its outcome, which must not depend on the other items."""
+
+    def score_across_parts(
+        self, model: Model, items: Sequence[Item[RecordT]], fits: Mapping[str, Any]
+    ) -> list[Outcome]:
+        """Score items of several parts, given each part's fit. By default, part after part."""
+        parts = ((list(own), fits[part]) for part, own in groupby(items, self.part))
+        return [
+            outcome
+            for own, fit in parts
+            for outcome in checked_outcomes(self, own, self.score(model, own, fit))
+        ]
 
     def check(self, model: Model) -> None:
         """Raise an error if a model has what the probe `needs` and still cannot be run."""

@@ -9,7 +9,7 @@ from importlib.metadata import version
 from math import isnan
 from typing import Any, TypeVar
 
-from more_itertools import chunked, map_reduce
+from more_itertools import chunked, flatten, map_reduce
 from tqdm.auto import tqdm
 
 from lm_eval_kprobe.common import KprobeError, log
@@ -38,7 +38,7 @@ StoredFits = Mapping[str, Mapping[str, Any]]
 Progress = Callable[[float], object]
 """Is told each further share of the work as it gets done. The shares sum to 1."""
 
-# A kill loses the batch in hand, so with a cache a task has at least this many.
+# A kill loses the batch in hand, so a cached task has this many, if they still fill passes.
 _FEWEST_CACHED_BATCHES = 25
 
 
@@ -170,18 +170,13 @@ class TaskRun:
         sets = [own for own in self.plan.linked if any(item.id in wanted for item in own)]
         lone = () if self.plan.linked else self._probe.in_scoring_order(items)
         total = sum(map(len, [*map(share, [lone, *training.values()]), *share(sets)]))
-        self._batch_size = self._probe.batch_size
-        if self._is_cached:
-            largest = max(total, len(share(self.plan.items))) // _FEWEST_CACHED_BATCHES
-            self._batch_size = max(1, min(self._batch_size, largest))
+        self._batch_size = self._items_per_batch(max(total, len(share(self.plan.items))))
         self._done, self._total = 0, total
         hidden = self._ranks.rank > 0 or not total or self.progress is not None
         with tqdm(total=total, desc=self.plan.name, unit="item", disable=hidden) as self._bar:
             self._fits |= {part: self._fit_part(part, own) for part, own in training.items()}
             mine = [outcome for own in share(sets) for outcome in self._score_linked(own)]
-            for part, own in map_reduce(share(lone), self._probe.part).items():
-                score = partial(self._score_batch, self._fits[part])
-                mine += self._cached_or_computed(score, own, self._cache.outcomes(self._fits[part]))
+            mine += self._score_lone(share(lone))
         self._outcomes |= {outcome.id: outcome for outcome in self._ranks.gather(mine)}
         self._notes |= dict(self._ranks.gather(list(self._model.take_notes().items())))
         self._seconds += time.perf_counter() - started
@@ -193,8 +188,28 @@ class TaskRun:
         if self.progress and items:
             self.progress(items / self._total)
 
-    def _score_batch(self, fit: Fit, items: Items) -> list[Outcome]:
-        return checked_outcomes(self._probe, items, self._probe.score(self._model, items, fit))
+    def _items_per_batch(self, total: int) -> int:
+        """Choose how many of a task's `total` items are asked, and then cached, at a time."""
+        size = self._probe.batch_size
+        if self._is_cached:
+            size = min(size, total // _FEWEST_CACHED_BATCHES)
+        if tokens := self._probe.tokens_per_item:
+            size = max(size, self._model.tokens_per_call // tokens)
+        return max(1, size)
+
+    def _score_batch(self, items: Items) -> list[Outcome]:
+        outcomes = self._probe.score_across_parts(self._model, items, self._fits)
+        return checked_outcomes(self._probe, items, outcomes)
+
+    def _score_lone(self, items: Items) -> list[Outcome]:
+        """Score items that depend on no others, in batches that may span several parts."""
+        by_part = map_reduce(items, self._probe.part)
+        sections = {part: self._cache.outcomes(self._fits[part]) for part in by_part}
+        return self._cached_or_computed(
+            self._score_batch,
+            list(flatten(by_part.values())),
+            lambda item: sections[self._probe.part(item)],
+        )
 
     def _score_linked(self, items: Items) -> list[Outcome]:
         """Score a set whole, unless the cache has all of this very set."""
@@ -202,7 +217,7 @@ class TaskRun:
         section = self._cache.outcomes(fit, [item.id for item in items])
         outcomes = [outcome for item in items if (outcome := section.get(item.id))]
         if len(outcomes) < len(items):
-            for outcome in (outcomes := self._score_batch(fit, items)):
+            for outcome in (outcomes := self._score_batch(items)):
                 section.put(outcome.id, outcome)
         self._advance(len(items))
         return outcomes
@@ -228,15 +243,20 @@ class TaskRun:
         measure = partial(self._probe.measure, self._model)
         for step in chunked(training, self._batch_size * self._ranks.count):
             items = self._ranks.share(step)
-            found = self._cached_or_computed(measure, items, section)
+            found = self._cached_or_computed(measure, items, lambda _: section)
             mine = [(item.id, measurement) for item, measurement in zip(items, found, strict=True)]
             by_id = dict(self._ranks.gather(mine))
             yield from ((item, by_id[item.id]) for item in step)
 
     def _cached_or_computed(
-        self, work: Callable[[Items], Sequence[T]], items: Items, section: CacheSection[T]
+        self,
+        work: Callable[[Items], Sequence[T]],
+        items: Items,
+        section_of: Callable[[Item[Any]], CacheSection[T]],
     ) -> list[T]:
-        found = {item.id: value for item in items if (value := section.get(item.id)) is not None}
+        """Return each item's value from its section of the cache, or else compute and store it."""
+        cached = ((item.id, section_of(item).get(item.id)) for item in items)
+        found = {name: value for name, value in cached if value is not None}
         self._advance(len(found))
         for batch in chunked([item for item in items if item.id not in found], self._batch_size):
             try:
@@ -246,7 +266,7 @@ class TaskRun:
                 raise
             for item, value in zip(batch, values, strict=True):
                 found[item.id] = value
-                section.put(item.id, value)
+                section_of(item).put(item.id, value)
             self._advance(len(batch))
         return [found[item.id] for item in items]
 

@@ -123,7 +123,7 @@ def test_the_cache_spares_the_work_but_never_serves_another_model(tmp_path, monk
     cache = {"use_cache": str(tmp_path / "cache")}
     first = cached_run(0, **cache)
     assert cached_run(1, **cache) == cached_run(1) != first
-    for step in ("measure", "fit", "score"):
+    for step in ("measure", "fit", "score_across_parts"):
         monkeypatch.setattr(LamaEnsemble, step, lambda *_, **__: pytest.fail("work was repeated"))
     assert json.dumps(cached_run(0, **cache)) == json.dumps(first)
 

@@ -76,14 +76,14 @@ def loads(monkeypatch):
 @pytest.fixture
 def scored(monkeypatch):
     """The facts that reached a model."""
-    score, seen = SinglePromptProbe.score, []
+    score, seen = SinglePromptProbe.score_across_parts, []
 
     def counting(self, model, items, fit):
         outcomes = score(self, model, items, fit)
         seen.extend(item.id for item in items)
         return outcomes
 
-    monkeypatch.setattr(SinglePromptProbe, "score", counting)
+    monkeypatch.setattr(SinglePromptProbe, "score_across_parts", counting)
     return seen
 
 
@@ -123,7 +123,7 @@ def test_editors_and_ensembles_let_go_of_their_model(check, loads):
 
 
 def test_a_killed_check_resumes_and_the_next_one_reuses_its_baseline(check, scored, monkeypatch):
-    score = SinglePromptProbe.score
+    score = SinglePromptProbe.score_across_parts
 
     def dying(*arguments):
         if len(scored) > 200:
@@ -131,7 +131,7 @@ def test_a_killed_check_resumes_and_the_next_one_reuses_its_baseline(check, scor
         return score(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(SinglePromptProbe, "score", dying)
+        patch.setattr(SinglePromptProbe, "score_across_parts", dying)
         assert check("old", "copy").code not in (PASS, FAIL, INCONCLUSIVE)
     assert check("old", "copy").code == PASS
     assert len(scored) == 2 * 134

@@ -32,6 +32,8 @@ from lm_eval_kprobe.models.tokens import Tokens, TransformersEncoder
 ReadOut = Callable[[Sequence[ScoreRequest]], list[Readout]]
 
 _LONG_ROW_TOKENS = 2048
+# A call's last pass is half empty on average.
+_PASSES_PER_CALL = 4
 
 
 class LongRope:
@@ -105,6 +107,7 @@ class LocalCausalModel(CausalModel):
     ) -> None:
         super().__init__(encoder, origin, prefix=prefix, window=window)
         self.network = network
+        self.tokens_per_call = _PASSES_PER_CALL * network.tokens_per_pass
         self._plain_encoder = encoder
         self._long_rope = LongRope(network.module)
         self._notes: dict[str, str] = {}

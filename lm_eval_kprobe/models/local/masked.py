@@ -76,6 +76,7 @@ class MaskedModel(Model):
                 "Name one with tokenizer=NAME in --model_args."
             )
         self.network = network
+        self.tokens_per_call = network.tokens_per_pass  # it reads most texts many times over
         self._mask: int = tokenizer.mask_token_id
         self._window: int = min(window, tokenizer.model_max_length)
         self._shared_answers = answer_tokeniser(encoder)

@@ -95,7 +95,7 @@ class Network:
         self.dtype: torch.dtype = autocast or module.dtype
         self.has_sound_cache = False
         """Set once a self-check has shown that the model scores rightly with its cache."""
-        self._tokens_per_pass = tokens_per_pass
+        self.tokens_per_pass = tokens_per_pass
         self._autocast = autocast
         self._final_layers: list[torch.nn.Module] | None = None
         self._shared_forward: Forward | None = None
@@ -182,7 +182,7 @@ class Network:
             while waiting:
                 width = len(rows[waiting[0]].tokens)
                 load = width + (_state_load(kv_cache) if has_state else 0)
-                fitting = waiting[: max(1, self._tokens_per_pass // load)]
+                fitting = waiting[: max(1, self.tokens_per_pass // load)]
                 batch = [i for i in fitting if len(rows[i].tokens) >= least_share * width]
                 lines = [line_of[index] for index in batch]
                 done = self._try_pass(
@@ -221,10 +221,10 @@ class Network:
     def _halve_batch(self, rows: int, width: int, load: int) -> None:
         """Halve the tokens per pass after memory ran out, or raise if it was one row."""
         clear_device_cache(garbage_collection=True)
-        self._tokens_per_pass = min(self._tokens_per_pass, rows * load // 2)
+        self.tokens_per_pass = min(self.tokens_per_pass, rows * load // 2)
         if rows == 1:
             raise RowTooLongError(width)
-        log.warning("Out of memory. Going on with %d tokens per pass.", self._tokens_per_pass)
+        log.warning("Out of memory. Going on with %d tokens per pass.", self.tokens_per_pass)
 
     def _checked_final_layers(self, causal: bool) -> list[torch.nn.Module]:
         """Return the last layers that may skip unread positions, if a self-check agrees."""

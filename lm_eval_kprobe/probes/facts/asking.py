@@ -36,6 +36,12 @@ class FactQuery:
         sides = (prompt.around_object(self.subject) for prompt in self.prompts)
         return [Gap(before, self.answers, after) for before, after in sides]
 
+    def ranking(self, gaps: Sequence[Gap]) -> Ranking:
+        """Say which answers in this query's gaps need exact scores: with no rule, all of them."""
+        if self.pruning:
+            return Ranking(gaps, self.golds, self.pruning)
+        return Ranking(gaps, range(len(self.answers)), lambda _, exact: ~exact)
+
 
 @dataclass(frozen=True)
 class UsablePrompts:
@@ -60,7 +66,7 @@ class Asker:
     @property
     def scores_per_call(self) -> int:
         """How many scores to ask for at once, which bounds the memory in use."""
-        return 2**21 if self.scoring == "cloze" else 2**12
+        return 2**21 if self.scoring == "cloze" else 2**14
 
     def usable(self, prompts: Iterable[Prompt], kind: ModelKind) -> UsablePrompts:
         """Return the prompts that show this kind of model the subject, without duplicates."""
@@ -91,10 +97,8 @@ class Asker:
         """Return each query's (prompt x answer) scores, and its log-probabilities per token."""
         gaps = [query.gaps() for query in queries]
         if self.scoring == "cloze":
-            asked = zip(gaps, queries, strict=True)
-            rankings = [Ranking(own, q.golds, q.pruning) for own, q in asked if q.pruning]
-            if self.prunes and len(rankings) == len(queries):
-                scored = model.rank(rankings)
+            if self.prunes and any(query.pruning for query in queries):
+                scored = model.rank(list(map(FactQuery.ranking, queries, gaps)))
             else:
                 scored = model.score_answers([gap for own in gaps for gap in own])
             rows = [answer_scores(scores, model.kind) for scores in scored]

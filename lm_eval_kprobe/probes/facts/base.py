@@ -1,11 +1,11 @@
 """What the probes of relational facts share: options, items and candidates."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from more_itertools import chunked
 from pydantic import AfterValidator, Field
@@ -13,6 +13,7 @@ from pydantic import AfterValidator, Field
 from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.data.facts import Fact, Prompt, Relation, UnknownRelationError, select_relations
 from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.data.lama import read_common_vocabulary
 from lm_eval_kprobe.data.ordering import hash_order, listing, round_robin, unique_ids
 from lm_eval_kprobe.data.own_facts import read_facts
 from lm_eval_kprobe.data.prompt_sets import PromptSet, read_prompts
@@ -52,6 +53,14 @@ class LamaOptions(RelationOptions):
     answers: CandidateSource = "typed"
     scoring: Scoring = "cloze"
 
+    def asker(self) -> Asker:
+        """Return what scores the candidates in the way that these options say."""
+        return Asker(self.scoring, self.pll, prunes=self.prunes)
+
+    def vocabulary(self, inputs: Inputs) -> tuple[str, ...] | None:
+        """Read LAMA's common vocabulary, if its words are to be the candidates."""
+        return read_common_vocabulary(inputs) if self.answers == "vocab" else None
+
 
 class Coverage(Fit):
     """How many of a relation's answers the model can read."""
@@ -75,15 +84,26 @@ class Asked(NamedTuple):
         return FactQuery(item.record.subject, prompts, candidates.names, golds, pruning)
 
 
+class RelationProtocol(NamedTuple):
+    """How the tested facts of one relation are asked and judged."""
+
+    prompts: Callable[[Item[Fact]], Sequence[Prompt]]
+    """Gives a fact's prompts: the rows of its (prompt x candidate) table of scores."""
+    pruning_rule: Callable[[int | None], PruningRule]
+    """Given the gold's index, gives the rule that marks the scores which `judge` needs exact."""
+    judge: Callable[[Item[Fact], Candidates, Floats], Outcome]
+
+
 class FactProbe(Probe[Fact]):
-    """Ranks the candidate objects of each fact. Each relation is fitted and scored separately."""
+    """Ranks the candidate objects of each fact. Each relation is fitted separately."""
 
     batch_size = 512
 
     def __init__(
         self,
         relations: Sequence[Relation],
-        test_facts: HowMany,
+        options: RelationOptions,
+        inputs: Inputs,
         asker: Asker,
         vocabulary: tuple[str, ...] | None = None,
     ) -> None:
@@ -91,15 +111,13 @@ class FactProbe(Probe[Fact]):
         self._alias_counts = {r.name: sum(map(len, r.aliases.values())) for r in relations}
         self._asker = asker
         self._vocabulary = vocabulary
+        self.counts = inputs.counts()
         if vocabulary:
             self.needs = ("scores", "tokenizer")
         # Relations are scored one after the other, and with `vocab` all have the same words.
         self._candidates_among = Candidates.remembering_last()
-        by_relation = (
-            first(hash_order(as_items(relation, relation.test), lambda i: i.id), test_facts)
-            for relation in relations
-        )
-        self.items = round_robin(by_relation)
+        by_relation = (hash_order(as_items(r, r.test), lambda item: item.id) for r in relations)
+        self.items = round_robin(first(items, options.test_facts) for items in by_relation)
 
     def _guess_among_own_answers(self) -> bool:
         """If facts bring their own wrong answers, measure chance among those. Tell whether so.
@@ -118,8 +136,11 @@ class FactProbe(Probe[Fact]):
     def part(self, item: Item[Fact]) -> str:
         return item.group
 
+    def cost(self, item: Item[Fact], model: Model) -> int:
+        return len(self._usable_for(model, item)) * self._name_count(item.record)
+
     def check(self, model: Model) -> None:
-        if not any(self._usable(model, self._prompts(item)) for item in self.items):
+        if not any(self._usable_for(model, item) for item in self.items):
             raise KprobeError(
                 "Every prompt has [Y] before [X], and a causal model reads only what stands before "
                 'the answer. Put the subject first, or set the option scoring: "statement".'
@@ -132,6 +153,10 @@ class FactProbe(Probe[Fact]):
     def _usable(self, model: Model, prompts: Sequence[Prompt]) -> Sequence[Prompt]:
         """Leave out the prompts that this model cannot be asked, or would see as repeats."""
         return self._asker.usable(prompts, model.kind).prompts
+
+    def _usable_for(self, model: Model, item: Item[Fact]) -> Sequence[Prompt]:
+        """Return those of an item's prompts that this model can be asked."""
+        return self._usable(model, self._prompts(item))
 
     def _words(self, relation: str) -> tuple[str, ...]:
         """Return a relation's candidates: the common vocabulary if it is used, else its objects."""
@@ -159,45 +184,48 @@ class FactProbe(Probe[Fact]):
         candidates = self._candidates(model, name, own)
         return {"candidates": len(candidates.words), "candidates_dropped": candidates.dropped}
 
+    def score(self, model: Model, items: Sequence[Item[Fact]], fit: Fit) -> list[Outcome]:
+        return self.score_across_parts(model, items, {items[0].group: fit})
+
+    def score_across_parts(
+        self, model: Model, items: Sequence[Item[Fact]], fits: Mapping[str, Any]
+    ) -> list[Outcome]:
+        """Ask all relations' facts together. One that cannot be asked gets a count of why not."""
+        relations = {item.group for item in items}
+        protocols = {name: self._protocol(model, name, fits[name]) for name in relations}
+        candidates_of = cache(partial(self._candidates, model))
+        outcomes, asked = {}, []
+        for item in items:
+            protocol = protocols[item.group]
+            if not (prompts := protocol.prompts(item)):
+                outcomes[item.id] = item.outcome(counts={"no_usable_prompt": 1})
+                continue
+            candidates = candidates_of(item.group, _own_candidates(item.record))
+            if candidates.excuses(item.gold):
+                outcomes[item.id] = item.outcome(counts=candidates.counts([item.gold]))
+                continue
+            # Pruning would take each alias for a candidate of its own.
+            gold = candidates.index.get(item.gold)
+            pruning = None if candidates.has_aliases else protocol.pruning_rule(gold)
+            asked.append(Asked(item, prompts, candidates, pruning))
+        for (item, _, candidates, _), table, means in self._tables(model, asked):
+            outcome = protocols[item.group].judge(item, candidates, table)
+            outcomes[item.id] = _finished(outcome, item.record, candidates, means)
+        return [outcomes[item.id] for item in items]
+
+    @abstractmethod
+    def _protocol(self, model: Model, relation: str, fit: Any) -> RelationProtocol:
+        """Say how a relation's tested facts are asked and judged."""
+
     def _tables(
         self, model: Model, asked: Sequence[Asked]
     ) -> Iterator[tuple[Asked, Floats, Floats]]:
         """Yield each item with its (prompt x candidate) scores and token means."""
-        queries = [one.query() for one in asked]
-        largest = max((query.size for query in queries), default=1)
-        step = min(max(1, self._asker.scores_per_call // largest), self.batch_size)
-        for batch, some in zip(chunked(asked, step), chunked(queries, step), strict=True):
-            for one, tables in zip(batch, self._asker.tables(model, some), strict=True):
-                yield one, *one.candidates.by_word(*tables)
-
-    def _outcomes(
-        self,
-        model: Model,
-        items: Sequence[Item[Fact]],
-        prompts: Callable[[Item[Fact]], Sequence[Prompt]],
-        judge: Callable[[Item[Fact], Candidates, Floats], Outcome],
-        pruning_for: Callable[[int | None], PruningRule],
-    ) -> list[Outcome]:
-        """Score and judge one relation's items. One that cannot be asked gets a count of why not.
-
-        `pruning_for` turns the gold's index into the rule for the scores that `judge` needs exact.
-        """
-        candidates_of = cache(partial(self._candidates, model, items[0].group))
-        outcomes, asked = {}, []
-        for item in items:
-            if not (own_prompts := prompts(item)):
-                outcomes[item.id] = item.outcome(counts={"no_usable_prompt": 1})
-            elif (candidates := candidates_of(_own_candidates(item.record))).excuses(item.gold):
-                outcomes[item.id] = item.outcome(counts=candidates.counts([item.gold]))
-            else:
-                # Pruning would take each alias for a candidate of its own.
-                gold = candidates.index.get(item.gold)
-                pruning = None if candidates.has_aliases else pruning_for(gold)
-                asked.append(Asked(item, own_prompts, candidates, pruning))
-        for (item, _, candidates, _), table, means in self._tables(model, asked):
-            outcome = judge(item, candidates, table)
-            outcomes[item.id] = _finished(outcome, item.record, candidates, means)
-        return [outcomes[item.id] for item in items]
+        largest = max((one.query().size for one in asked), default=1)
+        for batch in chunked(asked, max(1, self._asker.scores_per_call // largest)):
+            tables = self._asker.tables(model, [one.query() for one in batch])
+            for one, (scores, means) in zip(batch, tables, strict=True):
+                yield one, *one.candidates.by_word(scores, means)
 
 
 def _own_candidates(fact: Fact) -> tuple[str, ...]:

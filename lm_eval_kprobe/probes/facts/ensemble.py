@@ -13,13 +13,7 @@ import numpy as np
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.facts import Fact, Prompt, Relation
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.data.lama import (
-    PublishedPrompts,
-    TrainingSet,
-    read_common_vocabulary,
-    read_mini_facts,
-    read_trex,
-)
+from lm_eval_kprobe.data.lama import PublishedPrompts, TrainingSet, read_mini_facts, read_trex
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.queries import Bools, Floats
 from lm_eval_kprobe.options import HowMany, first
@@ -31,12 +25,12 @@ from lm_eval_kprobe.probes.candidates import (
     contenders_of_sum,
     leaders,
 )
-from lm_eval_kprobe.probes.facts.asking import Asker
 from lm_eval_kprobe.probes.facts.base import (
     Asked,
     Coverage,
     FactProbe,
     LamaOptions,
+    RelationProtocol,
     accuracy_by_wording,
     as_items,
     load_relations,
@@ -89,6 +83,7 @@ class LamaEnsemble(FactProbe):
     shares_fit = True
     metrics = standard.ENSEMBLE
     batch_size = 32
+    tokens_per_item = 400
 
     def __init__(self, setup: EnsembleSetup, options: EnsembleOptions, inputs: Inputs) -> None:
         def published(names: Collection[str] | None) -> list[Relation]:
@@ -96,19 +91,11 @@ class LamaEnsemble(FactProbe):
                 return read_mini_facts(inputs, names)
             return read_trex(inputs, names, setup.prompt_sets, setup.training_set)
 
-        super().__init__(
-            load_relations(published, inputs, options, options.seed),
-            options.test_facts,
-            Asker(options.scoring, options.pll, prunes=options.prunes),
-            vocabulary=read_common_vocabulary(inputs) if options.answers == "vocab" else None,
-        )
-        self.counts = inputs.counts()
+        relations = load_relations(published, inputs, options, options.seed)
+        super().__init__(relations, options, inputs, options.asker(), options.vocabulary(inputs))
         self._train_facts = options.train_facts
         tested = [item.record for item in self.items]
         self.saved_fit = read_fit(options.fit, inputs, tested) if options.fit else None
-
-    def cost(self, item: Item[Fact], model: Model) -> int:
-        return len(self._usable(model, self._prompts(item))) * self._name_count(item.record)
 
     def check(self, model: Model) -> None:
         if not self.saved_fit:
@@ -128,7 +115,7 @@ class LamaEnsemble(FactProbe):
     def measure(self, model: Model, training: Sequence[Item[Fact]]) -> list[Measurement]:
         """Return each fact's (prompt x candidate) table, which is empty if it cannot be asked."""
         tables = {}
-        if prompts := self._usable(model, self._prompts(training[0])):
+        if prompts := self._usable_for(model, training[0]):
             candidates = self._candidates(model, training[0].group)
             asked = [Asked(i, prompts, candidates) for i in training if i.gold in candidates.index]
             for one, table, _ in self._tables(model, asked):
@@ -183,23 +170,21 @@ class LamaEnsemble(FactProbe):
             prompts=list(entries), fitted_with=saved.model, **self._coverage(model, part)
         )
 
-    def score(self, model: Model, items: Sequence[Item[Fact]], fit: Ensemble) -> list[Outcome]:
-        relation = self._relations[items[0].group]
+    def _protocol(self, model: Model, relation: str, fit: Ensemble) -> RelationProtocol:
+        manual = self._relations[relation].manual
         ranked = [Prompt(entry.prompt) for entry in fit.prompts]
         weights = np.array([entry.weight for entry in fit.prompts])
         # The manual prompt is asked too, as the last row unless the ensemble has it already.
         prompts, manual_row = list(ranked), None
-        if self._asker.usable([relation.manual], model.kind).prompts:
-            seen = [self._asker.as_seen(p, model.kind) for p in (*ranked, relation.manual)]
+        if self._usable(model, [manual]):
+            seen = [self._asker.as_seen(p, model.kind) for p in (*ranked, manual)]
             manual_row = seen.index(seen[-1])
             if manual_row == len(ranked):
-                prompts.append(relation.manual)
-        return self._outcomes(
-            model,
-            items,
-            lambda _: prompts if ranked else (),
-            lambda item, candidates, table: _judge(item, candidates, table, weights, manual_row),
-            lambda _: partial(_needed_exact, weights=weights),
+                prompts.append(manual)
+        return RelationProtocol(
+            prompts=lambda _: prompts if ranked else (),
+            pruning_rule=lambda _: partial(_needed_exact, weights=weights),
+            judge=partial(_judge, weights=weights, manual_row=manual_row),
         )
 
 

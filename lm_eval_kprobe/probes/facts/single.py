@@ -6,7 +6,7 @@ from functools import partial
 
 from lm_eval_kprobe.data.facts import Fact, Prompt, Relation
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.data.lama import read_bear, read_common_vocabulary, read_mini_facts, read_trex
+from lm_eval_kprobe.data.lama import read_bear, read_mini_facts, read_trex
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.queries import Floats, PruningRule
 from lm_eval_kprobe.probes.base import Fit, Item, Measured, Setup
@@ -24,6 +24,7 @@ from lm_eval_kprobe.probes.facts.base import (
     FactProbe,
     LamaOptions,
     RelationOptions,
+    RelationProtocol,
     load_relations,
 )
 from lm_eval_kprobe.stats import standard
@@ -49,12 +50,8 @@ class SinglePromptProbe(FactProbe):
         asker: Asker,
         vocabulary: tuple[str, ...] | None = None,
     ) -> None:
-        super().__init__(relations, options.test_facts, asker, vocabulary)
-        self.counts = inputs.counts()
+        super().__init__(relations, options, inputs, asker, vocabulary)
         self._chance_by_item = self._guess_among_own_answers()
-
-    def cost(self, item: Item[Fact], model: Model) -> int:
-        return self._name_count(item.record)
 
     def _prompts(self, item: Item[Fact]) -> Sequence[Prompt]:
         return [self._relations[item.group].prompt_of(item.record)]
@@ -64,11 +61,8 @@ class SinglePromptProbe(FactProbe):
         counts = {"prompts_unused": max(0, len(relation.prompts) - 1)}
         return OnePrompt(prompt=relation.manual.text, counts=counts, **self._coverage(model, part))
 
-    def score(self, model: Model, items: Sequence[Item[Fact]], fit: Fit) -> list[Outcome]:
-        def prompts(item: Item[Fact]) -> Sequence[Prompt]:
-            return self._usable(model, self._prompts(item))
-
-        return self._outcomes(model, items, prompts, self._judge, _pruning_rule)
+    def _protocol(self, model: Model, relation: str, fit: Fit) -> RelationProtocol:
+        return RelationProtocol(partial(self._usable_for, model), _pruning_rule, self._judge)
 
     def _judge(self, item: Item[Fact], candidates: Candidates, table: Floats) -> Outcome:
         """Turn the scores of a fact's candidates into its outcome, by the gold's rank."""
@@ -125,19 +119,14 @@ class Lama(SinglePromptProbe):
 
     options_type = LamaOptions
     metrics = standard.LAMA
+    tokens_per_item = 16
 
     def __init__(self, setup: Setup, options: LamaOptions, inputs: Inputs) -> None:
         read = read_mini_facts if setup.data == "mini" else read_trex
         relations = load_relations(partial(read, inputs), inputs, options)
         if any(map(_has_objects_of_other_splits, relations)):
             inputs.logs["facts"].features.add("objects_in_other_splits")
-        super().__init__(
-            relations,
-            options,
-            inputs,
-            Asker(options.scoring, options.pll, prunes=options.prunes),
-            vocabulary=read_common_vocabulary(inputs) if options.answers == "vocab" else None,
-        )
+        super().__init__(relations, options, inputs, options.asker(), options.vocabulary(inputs))
 
 
 class Bear(SinglePromptProbe):
@@ -146,6 +135,7 @@ class Bear(SinglePromptProbe):
     options_type = RelationOptions
     metrics = standard.BEAR
     batch_size = 16
+    tokens_per_item = 110
 
     def __init__(self, setup: Setup, options: RelationOptions, inputs: Inputs) -> None:
         # BEAR's own scorer capitalises each statement.

@@ -9,7 +9,7 @@ from more_itertools import map_reduce
 
 from lm_eval_kprobe.data.facts import Fact, Prompt, Relation
 from lm_eval_kprobe.data.inputs import Inputs
-from lm_eval_kprobe.data.lama import read_bear, read_common_vocabulary, read_mini_facts, read_trex
+from lm_eval_kprobe.data.lama import read_bear, read_mini_facts, read_trex
 from lm_eval_kprobe.data.ordering import in_proportion
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.queries import Floats
@@ -21,6 +21,7 @@ from lm_eval_kprobe.probes.facts.base import (
     FactProbe,
     LamaOptions,
     RelationOptions,
+    RelationProtocol,
     accuracy_by_wording,
     load_relations,
 )
@@ -47,14 +48,10 @@ class WordingsProbe(FactProbe):
         asker: Asker,
         vocabulary: tuple[str, ...] | None = None,
     ) -> None:
-        super().__init__(relations, options.test_facts, asker, vocabulary)
+        super().__init__(relations, options, inputs, asker, vocabulary)
         # Every fact weighs alike in the metrics, so any first N must be a proportional sample.
         self.items = in_proportion(map_reduce(self.items, self.part).values())
-        self.counts = inputs.counts()
         self._chance_by_item = self._guess_among_own_answers()
-
-    def cost(self, item: Item[Fact], model: Model) -> int:
-        return len(self._usable(model, self._prompts(item))) * self._name_count(item.record)
 
     def _prompts(self, item: Item[Fact]) -> Sequence[Prompt]:
         """Return the fact's own sentence if it has one, else all prompts of its relation."""
@@ -67,14 +64,9 @@ class WordingsProbe(FactProbe):
         counts = {"prompts_unused": len(offered) - len(prompts)}
         return AllPrompts(prompts=prompts, counts=counts, **self._coverage(model, part))
 
-    def score(self, model: Model, items: Sequence[Item[Fact]], fit: Fit) -> list[Outcome]:
-        return self._outcomes(
-            model,
-            items,
-            lambda item: self._usable(model, self._prompts(item)),
-            self._judge,
-            lambda _: partial(contenders, best=1),
-        )
+    def _protocol(self, model: Model, relation: str, fit: Fit) -> RelationProtocol:
+        best_only = partial(contenders, best=1)
+        return RelationProtocol(partial(self._usable_for, model), lambda _: best_only, self._judge)
 
     def _judge(self, item: Item[Fact], candidates: Candidates, table: Floats) -> Outcome:
         """Turn a fact's (prompt x candidate) scores into an outcome, with its commonest answer."""
@@ -97,6 +89,7 @@ class LamaWordings(WordingsProbe):
     options_type = LamaOptions
     metrics = standard.WORDINGS
     batch_size = 128
+    tokens_per_item = 100
 
     def __init__(self, setup: Setup, options: LamaOptions, inputs: Inputs) -> None:
         def published(names: Collection[str] | None) -> list[Relation]:
@@ -104,13 +97,8 @@ class LamaWordings(WordingsProbe):
                 return read_mini_facts(inputs, names)
             return read_trex(inputs, names, prompt_sets=("manual", "pararel"))
 
-        super().__init__(
-            load_relations(published, inputs, options),
-            options,
-            inputs,
-            Asker(options.scoring, options.pll, prunes=options.prunes),
-            vocabulary=read_common_vocabulary(inputs) if options.answers == "vocab" else None,
-        )
+        relations = load_relations(published, inputs, options)
+        super().__init__(relations, options, inputs, options.asker(), options.vocabulary(inputs))
 
 
 class BearWordings(WordingsProbe):
@@ -118,6 +106,7 @@ class BearWordings(WordingsProbe):
 
     options_type = RelationOptions
     batch_size = 16
+    tokens_per_item = 330
 
     def __init__(self, setup: Setup, options: RelationOptions, inputs: Inputs) -> None:
         relations = load_relations(partial(read_bear, inputs, all_templates=True), inputs, options)
