@@ -55,7 +55,7 @@ def measure(model, plan, clock):
         module.register_forward_hook(lambda *_: counts.update(passes=1)),
         clocked(model.network, "read", "network"),
         clocked(module, "forward", "model"),
-        clocked(network, "_target_scores", "model"),
+        clocked(network, "target_scores", "model"),
         clocked(torch.Tensor, "cpu", "model"),
     ):
         started = clock()

@@ -89,6 +89,8 @@ class CausalModel(Model):
     """Whether to ask for some of an answer's tokens costs less than to ask for all."""
     keeps_context = False
     """Whether a context that is asked again costs little."""
+    small_round = 0
+    """Below so many tokens, a round of pruning saves less than its pass costs."""
 
     def __init__(
         self, encoder: TextEncoder, origin: Origin, *, prefix: Tokens, window: int
@@ -123,7 +125,9 @@ class CausalModel(Model):
         if not self.can_prune:
             return super().rank(rankings)
         walked = [(r, [self._tree(self.tokenise(gap)) for gap in r.gaps]) for r in rankings]
-        score_what_matters(walked, self.read, keeps_context=self.keeps_context)
+        score_what_matters(
+            walked, self.read, keeps_context=self.keeps_context, small_round=self.small_round
+        )
         return [
             scores
             for ranking, trees in walked

@@ -75,18 +75,27 @@ def score_all(trees: Sequence[AnswerTree], read: Read) -> None:
 
 
 def score_what_matters(
-    rankings: Sequence[tuple[Ranking, Sequence[AnswerTree]]], read: Read, *, keeps_context: bool
+    rankings: Sequence[tuple[Ranking, Sequence[AnswerTree]]],
+    read: Read,
+    *,
+    keeps_context: bool,
+    small_round: int = 0,
 ) -> None:
     """Fill in only the scores that the rankings need, in rounds of one large call each.
 
     A model that does not keep the context computes it again in each round, and so gets fewer.
+    If a round's contexts have under `small_round` tokens, it scores its answers to their ends.
     """
     steps = [step for pair in rankings for step in _first_steps(*pair, keeps_context)]
     while rankings:
         _read_into_trees(steps, read)
-        following = [_next_steps(*pair, keeps_context) for pair in rankings]
-        rankings = list(compress(rankings, following))
-        steps = list(chain.from_iterable(following))
+        needs = [_still_needed(*pair) for pair in rankings]
+        rankings, needed = list(compress(rankings, needs)), list(chain.from_iterable(needs))
+        is_small = sum(len(tree.request.context) for tree, _ in needed) < small_round
+        steps = []
+        for tree, wanted in needed:
+            is_costly = not keeps_context and len(tree.request.context) > _LONG_CONTEXT
+            steps.append((tree, tree.next_tokens(wanted, to_the_end=is_small or is_costly)))
 
 
 _Step = tuple[AnswerTree, ScoreRequest | None]
@@ -100,24 +109,18 @@ def _first_steps(ranking: Ranking, trees: Sequence[AnswerTree], keeps_context: b
     for tree in trees:
         context, answers, _ = tree.request
         if not keeps_context and len(answers.stems[0]) <= len(context):
-            steps.append(
-                (tree, tree.unknown_tokens())
-            )  # a second round would cost more than all of it
+            # A second round would cost more than all of it.
+            steps.append((tree, tree.unknown_tokens()))
         else:
             steps.append((tree, tree.next_tokens(always, to_the_end=True, root=True)))
     return steps
 
 
-def _next_steps(ranking: Ranking, trees: Sequence[AnswerTree], keeps_context: bool) -> list[_Step]:
-    """Request more tokens of the answers that the pruning rule still needs."""
+def _still_needed(ranking: Ranking, trees: Sequence[AnswerTree]) -> list[tuple[AnswerTree, Bools]]:
+    """Return the trees in which the pruning rule needs more tokens, each with those answers."""
     exact = np.array([tree.exact() for tree in trees])
     wanted = ranking.unsettled(np.array([tree.bounds() for tree in trees]), exact) & ~exact
-    hurries = not keeps_context and len(trees[0].request.context) > _LONG_CONTEXT
-    return [
-        (tree, tree.next_tokens(own, to_the_end=hurries))
-        for tree, own in zip(trees, wanted, strict=True)
-        if own.any()
-    ]
+    return [(tree, own) for tree, own in zip(trees, wanted, strict=True) if own.any()]
 
 
 def _read_into_trees(steps: Sequence[_Step], read: Read) -> None:

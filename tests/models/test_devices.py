@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lm_eval_kprobe import edit, load_model
 from lm_eval_kprobe.harness.adapters import open_model
-from lm_eval_kprobe.models.local import cpu_kernels, forward
+from lm_eval_kprobe.models.local import cpu_kernels, logits
 from lm_eval_kprobe.models.queries import Gap
 
 aten = torch.ops.aten
@@ -61,8 +61,8 @@ def test_a_device_that_keeps_float32_sums_needs_no_converted_copy(monkeypatch):
     model, _ = checked_model("llama", torch.bfloat16)
     expected, multiply = model.score_answers(GAPS[:2]), torch.mm
     monkeypatch.setattr(torch, "mm", lambda a, b, out_dtype: multiply(a.float(), b.float()))
-    monkeypatch.setattr(forward, "_gives_float32", lambda *_: True)
-    monkeypatch.delattr(forward.OutputLayer, "_float32_weight")
+    monkeypatch.setattr(logits, "_gives_float32", lambda *_: True)
+    monkeypatch.delattr(logits.OutputLayer, "_float32_weight")
     for scores, other in zip(model.score_answers(GAPS[:2]), expected, strict=True):
         np.testing.assert_allclose(scores.totals, other.totals, atol=1e-5)
 
@@ -71,7 +71,7 @@ def test_a_device_that_keeps_float32_sums_needs_no_converted_copy(monkeypatch):
 def test_rome_warns_of_emulated_float16_and_avoids_its_products(family, widen, monkeypatch, logged):
     monkeypatch.setattr(cpu_kernels, "_is_emulated", lambda _: True)
     # It finds that out with one trial product, in whichever test comes first.
-    monkeypatch.setattr(forward, "_gives_float32", lambda *_: False)
+    monkeypatch.setattr(logits, "_gives_float32", lambda *_: False)
     monkeypatch.setenv("KPROBE_CPU_KERNELS", widen)
     network, words = tiny.model(family)
     lm, seen = load_model(network.half().cpu(), tokenizer=words), set()

@@ -108,6 +108,7 @@ class LocalCausalModel(CausalModel):
         super().__init__(encoder, origin, prefix=prefix, window=window)
         self.network = network
         self.tokens_per_call = _PASSES_PER_CALL * network.tokens_per_pass
+        self.small_round = network.tokens_per_pass // 4
         self._plain_encoder = encoder
         self._long_rope = LongRope(network.module)
         self._notes: dict[str, str] = {}

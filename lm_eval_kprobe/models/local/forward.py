@@ -1,21 +1,26 @@
 """One forward pass: its rows of tokens, its KV cache, and the scores that are read from it."""
 
 import inspect
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
 from itertools import accumulate, pairwise
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from lm_eval_kprobe.models.local.cpu_kernels import faster_kernels
+from lm_eval_kprobe.models.local.logits import (
+    OutputLayer,
+    Selection,
+    is_plain,
+    narrowed_layers,
+    upload,
+)
 from lm_eval_kprobe.models.queries import Bools, Floats, Ints
 from lm_eval_kprobe.models.tokens import Tokens
 
@@ -25,8 +30,6 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 # What decoders and BERT's family call a block's MLP, and its attention's query and output.
 _OWN_POSITION_ONLY = {"mlp", "intermediate", "output", "query", "q_proj", "o_proj", "c_proj"}
 
-_HALF = (torch.float16, torch.bfloat16)
-
 
 def input_device(model: PreTrainedModel) -> torch.device:
     """Return the device for a model's input, even if its first layers are offloaded."""
@@ -35,14 +38,6 @@ def input_device(model: PreTrainedModel) -> torch.device:
     if model.device.type == "meta":
         return torch.device(next((device for device in runs_on if device is not None), "meta"))
     return torch.device(model.device)
-
-
-def upload(numbers: Ints, device: torch.device) -> torch.Tensor:
-    """Copy integers to a device without waiting for its earlier work."""
-    tensor = torch.from_numpy(numbers)
-    if device.type == "cuda":  # a copy from ordinary memory would wait for every earlier pass
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
 
 
 @dataclass(frozen=True)
@@ -130,36 +125,6 @@ class KvCache:
         return replace(self, cache=cache)
 
 
-class Selection:
-    """The positions of a batch whose results are read."""
-
-    def __init__(self, rows: Ints, columns: Ints) -> None:
-        """Columns count from the right, since prompt tuning adds positions on the left."""
-        self._cells = np.stack([rows, columns])
-        self._uploaded: dict[torch.device, tuple[Tensor, ...]] = {}
-
-    def on(self, device: torch.device) -> tuple[Tensor, ...]:
-        """Return the row and column indices, on a device."""
-        if device not in self._uploaded:  # a model's layers may lie on several
-            self._uploaded[device] = tuple(upload(self._cells, device))
-        return self._uploaded[device]
-
-    def of(self, states: Tensor) -> Tensor:
-        """Pick the selected positions out of a batch's states."""
-        return states[self.on(states.device)]
-
-
-def is_plain(layer: nn.Module | None) -> bool:
-    """Tell a linear layer from a quantised or adapted one, which may not even have a `weight`."""
-    weight = getattr(layer, "weight", None)
-    return (
-        type(layer) in (nn.Linear, Conv1D)
-        and type(weight) is nn.Parameter
-        and weight.is_floating_point()
-        and not hasattr(layer, "quantization_scheme")
-    )
-
-
 def blocks(model: PreTrainedModel) -> nn.ModuleList:
     """Return the model's stack of layers, or an empty one if it has no such thing."""
     depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
@@ -180,104 +145,28 @@ def final_layers(model: PreTrainedModel) -> list[nn.Module]:
     ]
 
 
-@contextmanager
-def narrowed_layers(layers: Sequence[nn.Module], selection: Selection) -> Iterator[None]:
-    """Make linear layers compute only the selected positions, and give zero at the others."""
-    shapes: dict[nn.Module, torch.Size] = {}
-
-    def before(layer: nn.Module, args: tuple[Tensor, ...]) -> Tensor | None:
-        if args[0].dim() != 3:
-            return None
-        shapes[layer] = args[0].shape[:2]
-        return selection.of(args[0])
-
-    def after(layer: nn.Module, _: object, output: Tensor) -> Tensor:
-        if layer not in shapes:
-            return output
-        whole = output.new_zeros((*shapes.pop(layer), output.shape[-1]))
-        whole[selection.on(whole.device)] = output
-        return whole
-
-    with ExitStack() as hooks:
-        for layer in layers:
-            hooks.enter_context(layer.register_forward_pre_hook(before))
-            hooks.enter_context(layer.register_forward_hook(after))
-        yield
-
-
-class OutputLayer:
-    """Computes logits only where they are read, in float32. Valid while the weights stay."""
-
-    def __init__(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
-        self._layer: Any = model.get_output_embeddings()
-        # Half-precision logits often tie. A quantised, adapted, sharded or offloaded layer keeps
-        # its own code all the same.
-        self._widens = (
-            dtype in _HALF
-            and is_plain(self._layer)
-            and not self._layer.weight.is_meta
-            and len(self._layer.weight) == model.config.get_text_config().vocab_size
-        )
-
-    @contextmanager
-    def narrowed(self, selection: Selection) -> Iterator[list[Tensor]]:
-        """Compute only the selected positions.
-
-        Hooks keep whatever the model does to its logits afterwards, such as soft-capping. The
-        yielded list stays empty if the model does not call the layer on a batch of rows.
-        """
-        selected: list[Tensor] = []
-
-        def before(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor | None:
-            if args[0].dim() != 3:
-                return None
-            selected.append(selection.of(args[0]))
-            return selected[0][None, :0] if self._widens else selected[0][None]
-
-        def after(*_: object) -> Tensor | None:
-            return self._float32_logits(selected[0])[None] if self._widens and selected else None
-
-        with ExitStack() as hooks:
-            if self._layer is not None:
-                hooks.enter_context(self._layer.register_forward_pre_hook(before))
-                hooks.enter_context(self._layer.register_forward_hook(after))
-            yield selected
-
-    def _float32_logits(self, states: Tensor) -> Tensor:
-        weight, bias = self._layer.weight, self._layer.bias
-        with torch.autocast(weight.device.type, enabled=False):
-            if not torch.is_grad_enabled() and _gives_float32(weight.device, weight.dtype):
-                logits = torch.mm(states.to(weight), weight.T, out_dtype=torch.float32)
-            else:
-                logits = states.to(self._float32_weight) @ self._float32_weight.T
-        return logits if bias is None else logits.add_(bias)
-
-    @cached_property
-    def _float32_weight(self) -> Tensor:
-        weight: Tensor = self._layer.weight
-        return weight.float()
-
-
-@cache
-def _gives_float32(device: torch.device, dtype: torch.dtype) -> bool:
-    """Tell whether a half-precision product can keep its float32 sums, as CUDA's can."""
-    ones = torch.ones((8, 8), device=device, dtype=dtype)
-    try:
-        torch.mm(ones, ones, out_dtype=torch.float32)
-    except (RuntimeError, TypeError):  # another device, or a torch before 2.8
-        return False
-    return dtype in _HALF
-
-
 @dataclass(frozen=True)
 class Pass:
     """What one forward pass gives."""
 
-    logits: torch.Tensor
-    """In float32, for the distinct columns that are read."""
+    logit_blocks: Iterable[Tensor]
+    """Float32 logits of the distinct columns that are read, in parts of the vocabulary."""
     places: Ints
     """Each read's line of the logits."""
     kv_cache: KvCache | None
+
+    def logits(self) -> Tensor:
+        """Return the logits of the whole vocabulary. They can be taken only once."""
+        return torch.cat(list(self.logit_blocks), dim=-1)
+
+
+class Shortcuts(NamedTuple):
+    """The savings that self-checks have shown to be exact for a model."""
+
+    final_layers: Sequence[nn.Module] = ()
+    """Layers that may skip unread columns, since no other column depends on their results."""
+    output_layer_is_last: bool = False
+    """Whether the logits are the output layer's result, with no capping or scaling after it."""
 
 
 class Forward:
@@ -289,16 +178,15 @@ class Forward:
         *,
         causal: bool,
         autocast: torch.dtype | None,
-        final_layers: Sequence[torch.nn.Module] = (),
+        shortcuts: Shortcuts,
         always_caches: bool = False,
     ) -> None:
-        """No other column depends on what `final_layers` give for one, so they skip unread ones.
-
-        With `always_caches`, plain rows are run with a cache, even if no row goes on from it.
-        """
+        """With `always_caches`, plain rows are run with a cache, even if no row goes on from it."""
         self.causal, self.always_caches = causal, always_caches
-        self._model, self._autocast, self._final_layers = model, autocast, final_layers
-        self._output_layer = OutputLayer(model, autocast or model.dtype)
+        self._model, self._autocast, self._shortcuts = model, autocast, shortcuts
+        self._output_layer = OutputLayer(
+            model, autocast or model.dtype, is_last_step=shortcuts.output_layer_is_last
+        )
 
     def __call__(
         self, rows: Sequence[Row], kv_cache: KvCache | None = None, keep: bool = False
@@ -326,14 +214,16 @@ class Forward:
             if self._autocast
             else nullcontext(),
             faster_kernels(model, len(rows) * width),
-            narrowed_layers(self._final_layers if mostly_unread else (), selection),
+            narrowed_layers(self._shortcuts.final_layers if mostly_unread else (), selection),
             self._output_layer.narrowed(selection) as selected,
         ):
             output = model(input_ids=tokens, **inputs)
-        logits = output.logits[0] if selected else selection.of(output.logits)
-        return Pass(
-            logits.float(), places, KvCache.left_by(output, start + width) if keep else None
+        blocks: Iterable[Tensor] = (
+            self._output_layer.logit_blocks(selected[0], output.logits)
+            if selected
+            else [selection.of(output.logits).float()]
         )
+        return Pass(blocks, places, KvCache.left_by(output, start + width) if keep else None)
 
 
 def unwrapped(model: Any) -> Any:

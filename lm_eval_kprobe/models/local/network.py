@@ -17,17 +17,16 @@ from lm_eval_kprobe.models.local.forward import (
     ANY_ROW,
     Forward,
     KvCache,
-    Pass,
     Readout,
     Row,
+    Shortcuts,
     final_layers,
     input_device,
     runs_ahead,
     unwrapped,
-    upload,
     waits_for_mask,
 )
-from lm_eval_kprobe.models.queries import Ints
+from lm_eval_kprobe.models.local.logits import is_plain, target_scores
 
 DEFAULT_TOKENS_PER_PASS = 1024
 _TOKENS_PER_RUNNING_STATE = 16
@@ -97,7 +96,7 @@ class Network:
         """Set once a self-check has shown that the model scores rightly with its cache."""
         self.tokens_per_pass = tokens_per_pass
         self._autocast = autocast
-        self._final_layers: list[torch.nn.Module] | None = None
+        self._shortcuts: Shortcuts | None = None
         self._shared_forward: Forward | None = None
 
     def settings(self) -> dict[str, str]:
@@ -125,9 +124,10 @@ class Network:
         if not rows:
             return []
         with evaluating(self.module):
-            if self._final_layers is None:
-                self._final_layers = self._checked_final_layers(causal)
-            forward = self.forward(causal, self._final_layers)
+            if self._shortcuts is None:
+                layers = self._checked_final_layers(causal)
+                self._shortcuts = Shortcuts(layers, self._returns_output_layer_unchanged())
+            forward = self.forward(causal, self._shortcuts)
             following = map_reduce(range(len(rows)), lambda index: rows[index].parent)
             batches, scores = zip(
                 *self._run_passes(forward, rows, following, [None], None), strict=True
@@ -140,7 +140,7 @@ class Network:
 
     def logits(self, rows: Sequence[Row]) -> torch.Tensor:
         """Return a line for each read, with gradients. Each row's columns must rise."""
-        return (self._shared_forward or self.forward(causal=True))(rows).logits
+        return (self._shared_forward or self.forward(causal=True))(rows).logits()
 
     @contextmanager
     def fixed_output_layer(self) -> Iterator[None]:
@@ -151,7 +151,7 @@ class Network:
         finally:
             self._shared_forward = None
 
-    def forward(self, causal: bool, final_layers: Sequence[torch.nn.Module] = ()) -> Forward:
+    def forward(self, causal: bool, shortcuts: Shortcuts | None = None) -> Forward:
         """Return what runs forward passes on the weights as they are now."""
         # Only a causal pass with a cache and no mask makes transformers read nothing back.
         would_wait = runs_ahead(self.module) and waits_for_mask(self.module)
@@ -159,7 +159,7 @@ class Network:
             self.module,
             causal=causal,
             autocast=self._autocast,
-            final_layers=final_layers,
+            shortcuts=shortcuts or Shortcuts(),
             always_caches=would_wait and self.has_sound_cache and not torch.is_grad_enabled(),
         )
 
@@ -210,9 +210,8 @@ class Network:
             done = forward(
                 rows, kv_cache and kv_cache.branch(lines, input_device(self.module)), keep
             )
-            return _target_scores(
-                done, np.concatenate([row.targets for row in rows])
-            ), done.kv_cache
+            targets = np.concatenate([row.targets for row in rows])
+            return target_scores(done.logit_blocks, done.places, targets), done.kv_cache
         except RuntimeError as error:
             if is_out_of_memory(error):
                 return None
@@ -228,14 +227,24 @@ class Network:
 
     def _checked_final_layers(self, causal: bool) -> list[torch.nn.Module]:
         """Return the last layers that may skip unread positions, if a self-check agrees."""
-        whole = self.forward(causal)([ANY_ROW]).logits
+        whole = self.forward(causal)([ANY_ROW]).logits()
         layers = final_layers(self.module)
-        narrow = self.forward(causal, layers)([ANY_ROW]).logits
+        narrow = self.forward(causal, Shortcuts(layers))([ANY_ROW]).logits()
         rounding = _ROUNDING.get(self.dtype, _FULL_PRECISION_ROUNDING) * whole.abs().max()
         if (whole - narrow).abs().max() <= rounding:
             return layers
         log.debug("This model's last layer runs at every position: a self-check says that it must.")
         return []
+
+    def _returns_output_layer_unchanged(self) -> bool:
+        """Replace the output layer's result by large numbers, and see if they are the logits."""
+        if not is_plain(layer := self.module.get_output_embeddings()):
+            return False
+        marks = torch.linspace(-100, 100, len(layer.weight)).round()
+        with layer.register_forward_hook(lambda *call: call[-1].copy_(marks)):
+            tokens = torch.tensor([ANY_ROW.tokens], device=input_device(self.module))
+            logits = self.module(input_ids=tokens).logits
+        return torch.equal(logits[0, -1].float().cpu(), marks)
 
 
 def _state_load(kv_cache: KvCache | None) -> int:
@@ -243,14 +252,3 @@ def _state_load(kv_cache: KvCache | None) -> int:
     return (
         _TOKENS_PER_RUNNING_STATE + (kv_cache.length if kv_cache else 0) // _CACHED_TOKENS_PER_TOKEN
     )
-
-
-def _target_scores(done: Pass, targets: Ints) -> torch.Tensor:
-    """Return the targets' log-probabilities, and how far each lies below the best token."""
-    logits = done.logits
-    places, tokens = upload(np.stack([done.places, targets]), logits.device)
-    chosen, best = logits[places, tokens], logits.amax(dim=-1)
-    # In place, since the logits are the largest tensor of the pass.
-    log_norm = logits.sub_(best[:, None]).exp_().sum(dim=-1).log()
-    below_best = chosen - best[places]
-    return torch.stack([below_best - log_norm[places], below_best])

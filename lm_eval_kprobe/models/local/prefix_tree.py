@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import count, pairwise
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
@@ -22,8 +23,9 @@ _ROOT = -1
 # Attention costs the square of a row's length, so short rows are best unless they repeat much.
 _PREFERRED_ROW_TOKENS = 256
 _ROW_TOKENS_PER_REPEATED_TOKEN = 8
-# A shorter last row would need a pass of its own, and that reads all the weights again.
-_SHORTEST_LAST_ROW = 64
+_USUAL_REPEATS = 0.03
+# A shorter row would need a pass of its own, and that reads all the weights again.
+_SHORTEST_ROW = 64
 # Fewer saved tokens do not pay for the copies of the state, nor for the passes that it adds.
 _LEAST_SAVING = 16
 
@@ -154,25 +156,34 @@ class PrefixTree:
         path: list[int] = []
         pending = list(reversed(self._children[_ROOT].values()))
         remaining = len(self._tokens)
+        even_length = _even_row_length(remaining)
         while pending:
             run = [pending.pop()]  # of nodes with no branch between them
             while len(children := self._children[run[-1]].values()) == 1:
                 run += children
             pending += reversed(children)
             depth = self._depths[run[0]]
+            is_new_branch = depth < len(path)
+            is_full = len(row) + len(run) > _PREFERRED_ROW_TOKENS
             is_worth_cutting = (
-                depth < len(path)  # a new branch
-                and len(row) >= max(_PREFERRED_ROW_TOKENS, _ROW_TOKENS_PER_REPEATED_TOKEN * depth)
-                and remaining >= _SHORTEST_LAST_ROW
+                (is_full or (is_new_branch and len(row) >= even_length))
+                and len(row) >= max(_SHORTEST_ROW, _ROW_TOKENS_PER_REPEATED_TOKEN * depth)
+                and remaining >= _SHORTEST_ROW
             )
             del path[depth:]
             if is_worth_cutting or len(row) + len(run) > row_limit:
                 yield Cut(row, is_packed=True)
-                row = path.copy()
+                row, even_length = path.copy(), _even_row_length(depth + remaining)
             row += run
             path += run
             remaining -= len(run)
         yield Cut(row, is_packed=True)
+
+
+def _even_row_length(tokens: int) -> float:
+    """Return the length at which so many tokens make equal rows, which need no padding."""
+    with_repeats = tokens * (1 + _USUAL_REPEATS)
+    return with_repeats / ceil(with_repeats / _PREFERRED_ROW_TOKENS)
 
 
 @dataclass(frozen=True)
@@ -215,7 +226,7 @@ def _forgotten_state(network: Network) -> str | None:
     kv_cache = forward(rows, keep=True).kv_cache
     assert kv_cache
     spoilt = [tensor.fill_(torch.nan) for kind, tensor in kv_cache.tensors() if "recurrent" in kind]
-    if spoilt and not forward(rows, kv_cache).logits.isnan().any():
+    if spoilt and not forward(rows, kv_cache).logits().isnan().any():
         return "it forgets its cached state when it is given several tokens"
     return None
 

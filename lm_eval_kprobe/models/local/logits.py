@@ -1,0 +1,179 @@
+"""Computes logits only at the positions that are read, and turns them into log-probabilities."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from lm_eval_kprobe.models.queries import Ints
+
+_HALF = (torch.float16, torch.bfloat16)
+# A block of this size reuses the memory of the one before, and stays in a processor's cache.
+_LOGITS_PER_BLOCK = 2**22
+_FEWEST_WORDS_PER_BLOCK = 4096
+
+
+def upload(numbers: Ints, device: torch.device) -> torch.Tensor:
+    """Copy integers to a device without waiting for its earlier work."""
+    tensor = torch.from_numpy(numbers)
+    if device.type == "cuda":  # a copy from ordinary memory would wait for every earlier pass
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+class Selection:
+    """The positions of a batch whose results are read."""
+
+    def __init__(self, rows: Ints, columns: Ints) -> None:
+        """Columns count from the right, since prompt tuning adds positions on the left."""
+        self._cells = np.stack([rows, columns])
+        self._uploaded: dict[torch.device, tuple[Tensor, ...]] = {}
+
+    def on(self, device: torch.device) -> tuple[Tensor, ...]:
+        """Return the row and column indices, on a device."""
+        if device not in self._uploaded:  # a model's layers may lie on several
+            self._uploaded[device] = tuple(upload(self._cells, device))
+        return self._uploaded[device]
+
+    def of(self, states: Tensor) -> Tensor:
+        """Pick the selected positions out of a batch's states."""
+        return states[self.on(states.device)]
+
+
+def is_plain(layer: nn.Module | None) -> bool:
+    """Tell a linear layer from a quantised or adapted one, which may not even have a `weight`."""
+    weight = getattr(layer, "weight", None)
+    return (
+        type(layer) in (nn.Linear, Conv1D)
+        and type(weight) is nn.Parameter
+        and weight.is_floating_point()
+        and not hasattr(layer, "quantization_scheme")
+    )
+
+
+@contextmanager
+def narrowed_layers(layers: Sequence[nn.Module], selection: Selection) -> Iterator[None]:
+    """Make linear layers compute only the selected positions, and give zero at the others."""
+    shapes: dict[nn.Module, torch.Size] = {}
+
+    def before(layer: nn.Module, args: tuple[Tensor, ...]) -> Tensor | None:
+        if args[0].dim() != 3:
+            return None
+        shapes[layer] = args[0].shape[:2]
+        return selection.of(args[0])
+
+    def after(layer: nn.Module, _: object, output: Tensor) -> Tensor:
+        if layer not in shapes:
+            return output
+        whole = output.new_zeros((*shapes.pop(layer), output.shape[-1]))
+        whole[selection.on(whole.device)] = output
+        return whole
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(before))
+            hooks.enter_context(layer.register_forward_hook(after))
+        yield
+
+
+class OutputLayer:
+    """Computes logits only where they are read, in float32. Valid while the weights stay."""
+
+    def __init__(self, model: PreTrainedModel, dtype: torch.dtype, *, is_last_step: bool) -> None:
+        """With `is_last_step`, the model is known to return this layer's result unchanged."""
+        self._layer: Any = model.get_output_embeddings()
+        # A quantised, adapted, sharded or offloaded layer keeps its own code.
+        is_ours = (
+            is_plain(self._layer)
+            and not self._layer.weight.is_meta
+            and len(self._layer.weight) == model.config.get_text_config().vocab_size
+        )
+        self._in_blocks = is_ours and is_last_step and not self._layer._forward_hooks
+        self._widens = is_ours and dtype in _HALF  # half-precision logits often tie
+
+    @contextmanager
+    def narrowed(self, selection: Selection) -> Iterator[list[Tensor]]:
+        """Compute only the selected positions, and put their states into the yielded list.
+
+        Hooks keep whatever the model does to its logits afterwards, such as soft-capping. The
+        list stays empty if the model does not call the layer on a batch of rows.
+        """
+        selected: list[Tensor] = []
+
+        def before(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor | None:
+            if args[0].dim() != 3:
+                return None
+            selected.append(selection.of(args[0]))
+            return selected[0][None, :0] if self._widens or self._in_blocks else selected[0][None]
+
+        def after(*_: object) -> Tensor | None:
+            is_due = selected and self._widens and not self._in_blocks
+            return self._float32_logits(selected[0])[None] if is_due else None
+
+        with ExitStack() as hooks:
+            if self._layer is not None:
+                hooks.enter_context(self._layer.register_forward_pre_hook(before))
+                hooks.enter_context(self._layer.register_forward_hook(after))
+            yield selected
+
+    def logit_blocks(self, states: Tensor, model_logits: Tensor) -> Iterator[Tensor]:
+        """Yield the logits of a narrowed pass, if possible for some words at a time."""
+        if not self._in_blocks:
+            yield model_logits[0].float()
+            return
+        size = max(_FEWEST_WORDS_PER_BLOCK, _LOGITS_PER_BLOCK // len(states))
+        for start in range(0, len(self._layer.weight), size):
+            yield self._float32_logits(states, slice(start, start + size))
+
+    def _float32_logits(self, states: Tensor, words: slice = slice(None)) -> Tensor:
+        weight, bias = self._layer.weight, self._layer.bias
+        with torch.autocast(weight.device.type, enabled=False):
+            if not torch.is_grad_enabled() and _gives_float32(weight.device, weight.dtype):
+                logits = torch.mm(states.to(weight), weight[words].T, out_dtype=torch.float32)
+            else:
+                logits = states.to(self._float32_weight) @ self._float32_weight[words].T
+        return logits if bias is None else logits.add_(bias[words])
+
+    @cached_property
+    def _float32_weight(self) -> Tensor:
+        weight: Tensor = self._layer.weight
+        return weight.float()
+
+
+@cache
+def _gives_float32(device: torch.device, dtype: torch.dtype) -> bool:
+    """Tell whether a half-precision product can keep its float32 sums, as CUDA's can."""
+    ones = torch.ones((8, 8), device=device, dtype=dtype)
+    try:
+        torch.mm(ones, ones, out_dtype=torch.float32)
+    except (RuntimeError, TypeError):  # another device, or a torch before 2.8
+        return False
+    return dtype in _HALF
+
+
+def target_scores(logit_blocks: Iterable[Tensor], places: Ints, targets: Ints) -> Tensor:
+    """Return the targets' log-probabilities, and how far each lies below the best token.
+
+    The blocks are consecutive parts of the vocabulary, and `places` has each target's line in them.
+    """
+    start, maxima, sums = 0, [], []
+    for block in logit_blocks:
+        if not start:
+            lines, tokens = upload(np.stack([places, targets]), block.device)
+            chosen = block.new_empty(len(targets))
+        # A target takes a value from each block up to its own, and keeps the last.
+        found = block[lines, (tokens - start).clamp(0, block.shape[1] - 1)]
+        chosen = torch.where(tokens >= start, found, chosen)
+        maxima.append(block.amax(dim=-1))
+        sums.append(block.sub_(maxima[-1][:, None]).exp_().sum(dim=-1))
+        start += block.shape[1]
+    best = torch.stack(maxima).amax(dim=0)
+    log_norm = (torch.stack(sums) * (torch.stack(maxima) - best).exp()).sum(dim=0).log()
+    below_best = chosen - best[lines]
+    return torch.stack([below_best - log_norm[lines], below_best])
