@@ -44,7 +44,6 @@ class Runner:
         self._open = cache(partial(_already_open, model) if isinstance(model, Model) else model)
         self._store, self._ranks = store, ranks or Ranks()
         self._records: dict[tuple[Model, Decoding | None], ModelRecord] = {}
-        self._announced: set[tuple[str, int]] = set()
 
     def check(self, plan: Plan) -> Model:
         """Open the model as a task needs it, and raise an error if it cannot run that task."""
@@ -65,8 +64,6 @@ class Runner:
     def start(self, plan: Plan, fits: StoredFits = MappingProxyType({})) -> TaskRun:
         """Begin a task. With the `fits` of another run's record, it fits nothing itself."""
         model = self.check(plan)
-        if plan.task.probe.only_generates:  # its requests may be paid for
-            self._log_cost(plan, model)
         record = self._record(model, plan.task.probe)
         if self._store is None or not plan.task.probe.caches_replies or record.kind == "reader":
             return TaskRun(plan, model, record, self._store, self._ranks, fits)
@@ -82,9 +79,9 @@ class Runner:
         models = [self.check(plan) for plan in plans]
         warn_of_restricted_licences({name for plan in plans for name in plan.task.input_hashes})
         costs = [plan.cost(model) for plan, model in zip(plans, models, strict=True) if progress]
-        if not progress:
-            for plan, model in zip(plans, models, strict=True):
-                self._log_cost(plan, model)
+        for plan, model in zip(plans, models, strict=True):
+            if not progress or plan.task.probe.only_generates:  # its requests may be paid for
+                self._log(plan.describe_cost(model))
         caches, results = {model: ScoreCache() for model in models}, []
         for place, (plan, model) in enumerate(zip(plans, models, strict=True)):
             caches[model].takes_more &= model in models[place + 1 :]
@@ -145,12 +142,6 @@ class Runner:
             decode=lambda text: Reply(**json.loads(text)),
         )
         return replace(generator, cache=section)
-
-    def _log_cost(self, plan: Plan, model: Model) -> None:
-        """Log how much work a plan is, once."""
-        if (key := (plan.name, len(plan.items))) not in self._announced:
-            self._announced.add(key)
-            self._log(plan.describe_cost(model))
 
     def _log(self, message: str) -> None:
         """Log a message in the first process only."""

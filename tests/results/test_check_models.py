@@ -242,6 +242,12 @@ def test_a_candidate_that_is_cut_off_while_thinking_is_told_so(api, check_apis):
     assert "cut off while thinking" in found.out.partition("== Statistics")[0]
 
 
+def test_each_model_s_cost_is_logged_once_however_often_it_is_loaded(check_apis):
+    logged = check_apis().err
+    assert logged.count("Loading the") > 2
+    assert logged.count(f"kprobex_qa: {QUESTIONS} of {QUESTIONS} items") == 2
+
+
 def test_a_policy_can_gate_wrong_answers(api, check_apis, tmp_path):
     (policy := tmp_path / "policy.toml").write_text(
         "format_version = 1\n[tasks.kprobex_qa.wrong]\ntolerance = 0.15"

@@ -63,6 +63,8 @@ class ModelSide:
     def require_runnable(self, plans: Sequence[StagedPlan]) -> None:
         """Refuse a model that does not load, does not reply or does not suit a task."""
         for plan in plans:
+            if plan.task.probe.only_generates:  # its requests may be paid for
+                log.info("%s", plan.describe_cost(self.runner().check(plan)))
             self.runner().start(plan)
 
     def score(
