@@ -50,7 +50,8 @@ def measure(model, plan, clock):
         with patch.object(owner, name, run):
             yield
 
-    module = model.network.module
+    # With a cache, as under `kprobe run` and `check`, batches are at their smallest.
+    module, run = model.network.module, Runner(model, store={}).start(plan)
     with (
         module.register_forward_hook(lambda *_: counts.update(passes=1)),
         clocked(model.network, "read", "network"),
@@ -59,15 +60,17 @@ def measure(model, plan, clock):
         clocked(torch.Tensor, "cpu", "model"),
     ):
         started = clock()
-        Runner(model).start(plan).score(plan.items)
+        run.score(plan.items)
         counts["seconds"] = clock() - started
     return counts
 
 
-def report(name, counts):
+def report(name, counts, tokens_per_pass):
     """An accelerator idles while our code is outside the network, and works while it is inside."""
     ours = (counts["seconds"] - counts["network"], counts["network"] - counts["model"])
-    cells = [name, f"{counts['tokens']:,}", f"{counts['passes']:,}", f"{counts['seconds']:.1f}"]
+    filled = counts["tokens"] / (counts["passes"] * tokens_per_pass) if counts["passes"] else 0
+    cells = [name, f"{counts['tokens']:,}", f"{counts['passes']:,}", f"{filled:.0%}"]
+    cells += [f"{counts['seconds']:.1f}"]
     cells += [f"{1e6 * seconds / counts['tokens']:.1f}" for seconds in ours]
     print("|", " | ".join(cells), "|", flush=True)
 
@@ -106,12 +109,12 @@ def main():
     clock = time.process_time if arguments.free else time.perf_counter
     if arguments.free:
         model.network.read = free_read
-    print("| Task | Tokens | Passes | Seconds | Our µs per token: outside | inside |")
+    print("| Task | Tokens | Passes | Filled | Seconds | Our µs per token: outside | inside |")
     for task in tasks:
         plan = LoadedTask(task).plan(limit=arguments.limit)
-        report(plan.name, counts := measure(model, plan, clock))
+        report(plan.name, counts := measure(model, plan, clock), model.network.tokens_per_pass)
         total.update(counts)
-    report("All", total)
+    report("All", total, model.network.tokens_per_pass)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The `kprobe` command. It parses, calls and prints; a command imports heavy things as it runs."""
 
+import gc
 import io
 import logging
 import sys
@@ -26,6 +27,8 @@ from lm_eval_kprobe.cli import (
 from lm_eval_kprobe.common import KprobeError, log
 
 BAD_INPUT = 2
+# At Python's 700, searching the objects of torch and transformers takes a tenth of the start.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 app = typer.Typer(
     help="Measure what a language model knows. Start with: kprobe run MODEL",
@@ -68,6 +71,7 @@ def set_log_level(
 
 def main() -> None:
     """Run the command, and turn any error into a message and exit code 2."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for terminals that lack a character
     log.addHandler(logging.StreamHandler())

@@ -258,7 +258,10 @@ class TaskRun:
         cached = ((item.id, section_of(item).get(item.id)) for item in items)
         found = {name: value for name, value in cached if value is not None}
         self._advance(len(found))
-        for batch in chunked([item for item in items if item.id not in found], self._batch_size):
+        missing = [item for item in items if item.id not in found]
+        # One item goes first, so that whoever watches sees at once how long the run will take.
+        lead = missing[:1] if self.progress and not self._done else []
+        for batch in filter(None, [lead, *chunked(missing[len(lead) :], self._batch_size)]):
             try:
                 values = work(batch)
             except UnscorableTextError:
