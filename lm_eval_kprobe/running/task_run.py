@@ -258,10 +258,7 @@ class TaskRun:
         cached = ((item.id, section_of(item).get(item.id)) for item in items)
         found = {name: value for name, value in cached if value is not None}
         self._advance(len(found))
-        missing = [item for item in items if item.id not in found]
-        # One item goes first, so that whoever watches sees at once how long the run will take.
-        lead = missing[:1] if self.progress and not self._done else []
-        for batch in filter(None, [lead, *chunked(missing[len(lead) :], self._batch_size)]):
+        for batch in self._batches([item for item in items if item.id not in found]):
             try:
                 values = work(batch)
             except UnscorableTextError:
@@ -272,6 +269,14 @@ class TaskRun:
                 section_of(item).put(item.id, value)
             self._advance(len(batch))
         return [found[item.id] for item in items]
+
+    def _batches(self, items: Items) -> Iterator[Items]:
+        """Cut items into batches. If someone watches, one of typical cost goes first by itself."""
+        if items and self.progress and not self._done:  # the bar can then tell how long it takes
+            by_cost = sorted(items, key=lambda item: self._probe.cost(item, self._model))
+            yield [typical := by_cost[len(items) // 2]]
+            items = [item for item in items if item is not typical]
+        yield from chunked(items, self._batch_size)
 
 
 def _blame_one_item(work: Callable[[Items], object], items: Items) -> None:

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.models.local.checksum import checksum
+from lm_eval_kprobe.models.local.cpu_kernels import faster_kernels
 from lm_eval_kprobe.models.local.forward import (
     ANY_ROW,
     Forward,
@@ -241,7 +242,8 @@ class Network:
         if not is_plain(layer := self.module.get_output_embeddings()):
             return False
         marks = torch.linspace(-100, 100, len(layer.weight)).round()
-        with layer.register_forward_hook(lambda *call: call[-1].copy_(marks)):
+        marking = layer.register_forward_hook(lambda *call: call[-1].copy_(marks))
+        with marking, faster_kernels(self.module):
             tokens = torch.tensor([ANY_ROW.tokens], device=input_device(self.module))
             logits = self.module(input_ids=tokens).logits
         return torch.equal(logits[0, -1].float().cpu(), marks)
