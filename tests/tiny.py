@@ -2,6 +2,7 @@
 
 import os
 import string
+from copy import deepcopy
 from functools import cache
 from pathlib import Path
 
@@ -102,10 +103,15 @@ def tokenizer(style):
         core.pre_tokenizer = pre_tokenizers.ByteLevel(False, use_regex=style != "superwords")
         core.decoder = decoders.ByteLevel()
         training = {"initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}
+    # The trainer would number these in a random order, and so learn other words in each process.
+    inner = [f"##{c}" for c in string.ascii_lowercase + string.digits] if style == "words" else []
     trainer = trainers.BpeTrainer(
-        vocab_size=1500, special_tokens=list(special.values()), show_progress=False, **training
+        vocab_size=1500, special_tokens=[*special.values(), *inner], show_progress=False, **training
     )
-    core.train_from_iterator([line for text in _TEXT for line in text.split('"')], trainer)
+    trained = deepcopy(core)
+    trained.train_from_iterator([line for text in _TEXT for line in text.split('"')], trainer)
+    core.model = trained.model
+    core.add_special_tokens(list(special.values()))
     if wrapping := {"cls_token": "[CLS] $A [SEP]", "bos_token": "<s> $A"}.get(
         next((name for name in ("cls_token", "bos_token") if name in special), None)
     ):
