@@ -5,12 +5,12 @@ import torch
 
 
 @torch.no_grad()
-def _logprobs(lm, tokens):
+def logprobs(lm, tokens):
     return lm.model(torch.tensor([tokens], device=lm.device)).logits[0].float().log_softmax(dim=-1)
 
 
 def causal_tokens(lm, context, answer):
-    table = _logprobs(lm, context + answer[:-1])[len(context) - 1 :]
+    table = logprobs(lm, context + answer[:-1])[len(context) - 1 :]
     return np.array([table[i, token].item() for i, token in enumerate(answer)])
 
 
@@ -29,7 +29,7 @@ def causal_sentence(lm, text):
 def masked_scores(lm, tokens, scored, hidden=()):
     covered = {*scored, *hidden}
     inputs = [lm.tokenizer.mask_token_id if i in covered else t for i, t in enumerate(tokens)]
-    table = _logprobs(lm, inputs)
+    table = logprobs(lm, inputs)
     return np.array([table[i, tokens[i]].item() for i in scored])
 
 

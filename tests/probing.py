@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 import tiny
-from more_itertools import map_reduce
+from more_itertools import flatten, map_reduce
 from support import missing
 
 from lm_eval_kprobe import KprobeError, load_model
@@ -41,10 +41,9 @@ def fit_part(probe, scorer, part, training):
 
 def run_probe(probe, scorer):
     """Fit and score a probe directly. Return its outcomes by id, and its fits by part."""
-    outcomes, fits = [], {}
-    for part, items in map_reduce(probe.items, probe.part).items():
-        fits[part] = fit_part(probe, scorer, part, probe.training_items(part))
-        outcomes += probe.score(scorer, items, fits[part])
+    parts = map_reduce(probe.items, probe.part)
+    fits = {part: fit_part(probe, scorer, part, probe.training_items(part)) for part in parts}
+    outcomes = probe.score_across_parts(scorer, list(flatten(parts.values())), fits)
     return {outcome.id: outcome for outcome in outcomes}, fits
 
 

@@ -49,9 +49,9 @@ class CoarseEngine(Engine):
         return -1.0 if is_self_check else math.ceil(noise(prefix, token) * self._levels) / 4
 
 
-def coarse_model(levels, keeps_context=True):
+def coarse_model(levels, keeps_context=True, small_round=0):
     model = EngineModel(CoarseEngine(levels), Words(), Origin(), prefix=(0,), length=100)
-    model.keeps_context = keeps_context
+    model.keeps_context, model.small_round = keeps_context, small_round
     return model
 
 
@@ -62,10 +62,11 @@ def coarse_model(levels, keeps_context=True):
     levels=st.sampled_from([0.5, 1, 40]),
     prompts=st.integers(1, len(PROMPTS)),
     keeps_context=st.booleans(),
+    small_round=st.sampled_from([0, 30]),
     has_aliases=st.booleans(),
 )
 def test_pruning_changes_no_outcome_of_a_fact(
-    fact_probe, probe, objects, levels, prompts, keeps_context, has_aliases
+    fact_probe, probe, objects, levels, prompts, keeps_context, small_round, has_aliases
 ):
     # Each answer's beginning is an answer too, and some subjects have two objects.
     objects = sorted({*objects, *(text[:1] for text in objects)})
@@ -75,7 +76,10 @@ def test_pruning_changes_no_outcome_of_a_fact(
     if has_aliases:
         facts = replace(facts, aliases={text: (f"x {text}", f"y {text}") for text in objects[::2]})
     pruned, whole = (
-        run_probe(fact_probe(probe, facts, scorer=scorer), coarse_model(levels, keeps_context))
+        run_probe(
+            fact_probe(probe, facts, scorer=scorer),
+            coarse_model(levels, keeps_context, small_round),
+        )
         for scorer in ("auto", "unpruned")
     )
     assert pruned == whole

@@ -13,7 +13,8 @@ from transformers import AutoModelForCausalLM
 from lm_eval_kprobe import KprobeError, edit, load_model
 from lm_eval_kprobe.data.templates import Template
 from lm_eval_kprobe.harness.adapters import open_model
-from lm_eval_kprobe.models.local import cpu_kernels
+from lm_eval_kprobe.models.answers import AnswerTokens, ScoreRequest
+from lm_eval_kprobe.models.local import cpu_kernels, logits
 from lm_eval_kprobe.models.queries import Gap, Sentence
 from lm_eval_kprobe.models.tokens import TransformersEncoder, context_tokeniser
 
@@ -71,6 +72,31 @@ def test_the_last_mlp_runs_only_where_a_score_is_read(family, layer):
     lm.model.get_submodule(layer).register_forward_hook(lambda _, x, y: shapes.append(x[0].shape))
     open_model(lm).score_answers([Gap(f"{TRUNK}Peru is in ", ("a",))])
     assert shapes[-1] == (1, 32)
+
+
+@pytest.mark.parametrize(("family", "in_blocks"), [("gpt2", True), ("gemma2", False)])
+def test_logits_come_in_blocks_unless_the_model_caps_them(family, in_blocks, monkeypatch):
+    monkeypatch.setattr(logits, "_LOGITS_PER_BLOCK", 0)
+    monkeypatch.setattr(logits, "_FEWEST_WORDS_PER_BLOCK", 7)
+    model, compute = open_model(lm := tiny.lm(family)), logits.OutputLayer._float32_logits
+    with patch.object(logits.OutputLayer, "_float32_logits", autospec=True) as block:
+        block.side_effect = compute
+        assert_equals_naive(lm, MANY[:5], model.score_answers(MANY[:5]))
+    assert (block.call_count > 10) == in_blocks
+
+    context = tuple(lm.tok_encode("Peru is in"))
+    every_word = AnswerTokens([(word,) for word in range(lm.config.vocab_size)])
+    (readout,) = model.read_out([ScoreRequest(context, every_word)])
+    expected = naive.logprobs(lm, context)[-1]
+    assert readout.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+    assert readout.is_greedy.nonzero()[0].tolist() == [expected.argmax()]
+
+
+def test_a_hook_on_the_output_layer_keeps_its_effect():
+    model = open_model(lm := tiny.lm("gpt2"))
+    model.score_answers(LONG)  # the self-checks see no hook
+    with lm.model.lm_head.register_forward_hook(lambda *call: 3 * call[-1]):
+        assert_equals_naive(lm, MANY[:2], model.score_answers(MANY[:2]))
 
 
 def test_a_model_that_loops_over_its_layers_keeps_its_last_mlp_whole(logged):

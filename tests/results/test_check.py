@@ -11,7 +11,7 @@ from support import ROOT
 
 from lm_eval_kprobe import evaluate
 from lm_eval_kprobe.harness.loading import NamedModel
-from lm_eval_kprobe.probes.facts.single import SinglePromptProbe
+from lm_eval_kprobe.probes.facts.single import Lama, SinglePromptProbe
 from lm_eval_kprobe.results.store import read_run
 
 PASS, FAIL, CANNOT_COMPARE, INCONCLUSIVE = range(4)
@@ -124,6 +124,7 @@ def test_editors_and_ensembles_let_go_of_their_model(check, loads):
 
 def test_a_killed_check_resumes_and_the_next_one_reuses_its_baseline(check, scored, monkeypatch):
     score = SinglePromptProbe.score_across_parts
+    monkeypatch.setattr(Lama, "tokens_per_item", 400)  # or the stage would be one batch
 
     def dying(*arguments):
         if len(scored) > 200:
