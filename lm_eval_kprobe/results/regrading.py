@@ -15,7 +15,7 @@ from more_itertools import map_reduce
 from lm_eval_kprobe.data.choices import Choice
 from lm_eval_kprobe.grading import metrics
 from lm_eval_kprobe.grading.choices import pair_outcome
-from lm_eval_kprobe.grading.extraction import extract_answer, first_line
+from lm_eval_kprobe.grading.extraction import extract_answer, first_line, has_finished_line
 from lm_eval_kprobe.grading.outcomes import Candidates, edit_outcome, fact_outcome, with_verdicts
 from lm_eval_kprobe.grading.reading import (
     NO_ANSWER,
@@ -78,10 +78,14 @@ def _blank(stored: Outcome) -> Outcome:
 
 
 def _replies(stored: Outcome) -> list[Reply]:
-    """Rebuild a sample's replies. It says only how many were cut off, so we take the longest."""
+    """Rebuild a sample's replies, with whether each was cut off.
+
+    A sample only counts those that were cut off in their first line, so we take the longest such.
+    """
     texts = stored.details["replies"]
-    places = sorted(range(len(texts)), key=lambda place: -len(texts[place]))
-    cut_off = places[: stored.counts.get("cut_off", 0)]
+    unfinished = [place for place, text in enumerate(texts) if not has_finished_line(Reply(text))]
+    unfinished.sort(key=lambda place: -len(texts[place]))
+    cut_off = unfinished[: stored.counts.get("cut_off", 0)]
     return [Reply(text, place in cut_off) for place, text in enumerate(texts)]
 
 

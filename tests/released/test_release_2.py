@@ -139,11 +139,12 @@ def test_stored_replies_are_read_with_the_verdicts_of_a_new_run(tasks, limit):
         golds = {(outcome.group, outcome.gold) for outcome in stored.values()}
         for new in result.outcomes:
             was = stored[new.id]
-            if "es" in new.values and new.counts.get("cut_off") != was.counts.get("cut_off"):
-                # Samples do not say that a later line was cut off, on which `ns` depends.
-                assert all(new.values[name] == was.values[name] for name in ("es", "ps"))
-            elif new.answers.get("acc") and (new.group, new.prediction) not in golds:
-                # Nor do they list the candidates, so one that is no item's answer stays unnamed.
+            # Old samples count only the replies that were cut off in their first line.
+            for counts in (new.counts, was.counts):
+                counts.pop("cut_off", None)
+                counts.pop("paraphrases_guessed", None)
+            if new.answers.get("acc") and (new.group, new.prediction) not in golds:
+                # They do not list the candidates, so one that is no item's answer stays unnamed.
                 assert (new.values, new.counts) == (was.values, was.counts)
             else:
                 assert_same_outcomes([new], [was])

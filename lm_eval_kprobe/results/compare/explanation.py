@@ -27,6 +27,7 @@ from lm_eval_kprobe.stats.metrics import Metric, Outcome, applies_to, estimate
 from lm_eval_kprobe.stats.significance import ALPHA, sign_flip_p
 
 _LARGE_RISE = 0.2
+_OLD_RELEASE = "0.1.0"
 _DROPPED = "demonstrations_dropped"
 _SETTING_NAMES = {"bos": "BOS", _DROPPED: "demonstrations dropped"}
 
@@ -217,6 +218,13 @@ def task_caveats(
         if key != "tokenizer" and (other := settings[1].get(key, value)) != value:
             name = _SETTING_NAMES.get(key, key)
             yield f"The runs differ in {name}: {value} for the baseline, {other} for the candidate"
+    for old, new in ((before, after), (after, before)):
+        if old.record.kprobe_version == _OLD_RELEASE and _has_unmatched_cut_offs(new, old):
+            yield (
+                "The run of an earlier release did not record every reply that was cut off. Items "
+                "that lack a reply only in the new run are left out of all metrics. Repeat the old "
+                "run to compare them"
+            )
     whole_task = [e for e in evidence if e.relation is None]
     if unpaired := [f"{e.metric.name} {n:,}" for e in whole_task if (n := e.difference.unpaired)]:
         yield f"Items that only one run scored are left out ({', '.join(unpaired)})"
@@ -229,6 +237,14 @@ def task_caveats(
             yield f"The models have different tokenizers, so {LOGP} is not compared"
         elif before.has_metric(LOGP) != after.has_metric(LOGP):
             yield f"Only one of the runs has {LOGP}, so it is not gated"
+
+
+def _has_unmatched_cut_offs(side: TaskOutcomes, other: TaskOutcomes) -> bool:
+    """Tell whether, on some item, one side was cut off and lacks more replies than the other."""
+    return any(
+        "cut_off" in own.counts and own.counts.get(NO_REPLY, 0) > theirs.counts.get(NO_REPLY, 0)
+        for own, theirs in zip(side.outcomes, other.outcomes, strict=True)
+    )
 
 
 def merge_caveats(caveats: Mapping[str, Sequence[str]]) -> list[str]:
