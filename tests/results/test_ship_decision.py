@@ -241,3 +241,20 @@ def test_equal_models_pass_the_core_suite_on_half_of_its_tokens(monkeypatch):
         assert len(simulated.order) == (definition.setup.sample or len(simulated.order))
     verdicts, costs, _ = equal_models(tasks, 40, np.random.default_rng(0))
     assert np.mean((verdicts == "pass") & (costs <= 0.5)) >= 0.85
+
+
+def test_the_place_of_a_loss_is_no_relation_of_a_few_items(compare):
+    def in_relations(outcomes, alone):
+        return [
+            replace(o, group=o.id if place < alone else "Big") for place, o in enumerate(outcomes)
+        ]
+
+    def located(alone):
+        before, after = facts(60, 60), facts(60, 60, wrong=range(30))
+        lines = opening(compare(in_relations(before, alone), in_relations(after, alone)))
+        return [line for line in lines.splitlines() if "Most was lost" in line]
+
+    assert located(alone=20) == [
+        '- Most was lost in "T", on "Big" (40 items, from 100.0% to 75.0%).'
+    ]
+    assert located(alone=30) == []

@@ -17,6 +17,7 @@ _Found = tuple[TaskComparison, Finding]
 _MOST_REASONS = 11
 _MOST_OF_A_KIND = 3
 _MOST_KEPT_LINES = 6
+_FEWEST_IN_RELATION = 4
 _LONGEST_TEXT = 120
 _NO_CHANGE = 1e-4
 
@@ -114,7 +115,9 @@ def _locate_loss(task: TaskComparison) -> Iterator[str]:
     """Yield the relations in which a task lost most, and one lost item."""
     metric = next(finding for finding in task.metrics if finding.metric == task.changes.metric)
     sign = 1 if metric.higher_is_better else -1
-    worse = [change for change in task.changes.relations if sign * change.difference < 0]
+    # In a relation of very few items, a loss is mostly luck.
+    large = [change for change in task.changes.relations if change.paired >= _FEWEST_IN_RELATION]
+    worse = [change for change in large if sign * change.difference < 0]
     # By the number of items lost, since the largest differences are those of the least relations.
     worse.sort(key=lambda change: sign * change.difference * change.paired)
     if worse:
@@ -221,12 +224,10 @@ def _describe_change(task: TaskComparison, finding: Finding) -> str:
 
 def _list_relations(metric: Finding, changes: Sequence[RelationChange]) -> str:
     """List the first few relations by name, each with its scores and its number of items."""
-    named = []
-    for change in changes[:_MOST_OF_A_KIND]:
-        items = "1 item" if change.paired == 1 else f"{change.paired:,} items"
-        name = relation_name(change.relation)
-        named.append(f'"{name}" ({items}, {_format_move(metric, change)})')
-    return ", ".join(named)
+    return ", ".join(
+        f'"{relation_name(c.relation)}" ({c.paired:,} items, {_format_move(metric, c)})'
+        for c in changes[:_MOST_OF_A_KIND]
+    )
 
 
 def _format_move(metric: Finding, change: Finding | RelationChange) -> str:
