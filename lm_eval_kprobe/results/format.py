@@ -13,8 +13,6 @@ from lm_eval_kprobe.stats.metrics import Metric, Outcome
 from lm_eval_kprobe.stats.suite import Suite
 
 BATCH_OPTIONS = ("edits_at_once", "sequential")
-
-
 FORMAT_VERSION = 3
 
 
@@ -90,6 +88,10 @@ class TaskRecord(BaseModel):
     fits: dict[str, dict[str, Any]]
     """What was chosen for this model, by relation or else under "all"."""
     seconds: float
+
+    def metric(self, name: str) -> Metric | None:
+        """Return the task's metric of this name, if it has one."""
+        return next((metric for metric in self.metrics if metric.name == name), None)
 
     @field_serializer("run_options")
     def _without_keys(self, options: dict[str, Any] | None) -> dict[str, Any] | None:

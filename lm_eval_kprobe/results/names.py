@@ -79,7 +79,7 @@ def graded_by(record: TaskRecord) -> str:
     """Say whether a rule or a model graded a task's replies. Empty if it has no verdicts."""
     if judge := record.signature.options.get("judge"):
         return f"A model judged the replies: {judge}."
-    has_verdicts = any(metric.name == "declined" for metric in record.metrics)
+    has_verdicts = record.metric("declined") is not None
     return "A rule graded the replies, with no model as judge." if has_verdicts else ""
 
 

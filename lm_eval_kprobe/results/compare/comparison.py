@@ -149,7 +149,7 @@ def compare_tasks(
             f"{first} ({len(before.outcomes):,} items) and {second} ({len(after.outcomes):,}) did "
             "not ask the same questions. Run both on the same data, with the same --limit."
         )
-    shared = [metric for metric in before.record.metrics if after.has_metric(metric.name)]
+    shared = [metric for metric in before.record.metrics if after.record.metric(metric.name)]
     rules = policy.rules({second: Gateable(shared, before.record.groups)})[second]
     notes = data_notes(candidate, [second])
     if [o.gold for o in before.outcomes] != [o.gold for o in after.outcomes]:

@@ -44,9 +44,6 @@ class TaskOutcomes:
         """Sum one of the outcomes' counts, such as "no_reply"."""
         return sum(outcome.counts.get(reason, 0) for outcome in self.outcomes)
 
-    def has_metric(self, metric: str) -> bool:
-        return any(declared.name == metric for declared in self.record.metrics)
-
     @cached_property
     def is_at_chance(self) -> bool:
         """Whether the task has a chance level, and the run is not surely above it."""
@@ -153,7 +150,7 @@ def share_a_tokenizer(before: TaskRecord, after: TaskRecord) -> bool | None:
 def with_logp_gate(rules: TaskRules, before: TaskOutcomes, after: TaskOutcomes) -> TaskRules:
     """Give `logp` its default tolerance, where it may be compared and the policy sets none."""
     shared = share_a_tokenizer(before.record, after.record)
-    if shared is False or not (before.has_metric(LOGP) and after.has_metric(LOGP)):
+    if shared is False or not (before.record.metric(LOGP) and after.record.metric(LOGP)):
         return rules
     if shared is None and rules[LOGP, None] == Rule():
         return rules | {(LOGP, None): UnsureRule(tolerance=LOGP_TOLERANCE)}
@@ -252,7 +249,7 @@ def _reconciled(difference: Difference, metric: Metric, alpha: float) -> Differe
 def _why_incomparable(metric: str, before: TaskOutcomes, after: TaskOutcomes) -> str | None:
     """Return why the two runs cannot be compared in a metric, or None if they can."""
     for role, side in (("baseline", before), ("candidate", after)):
-        if not side.has_metric(metric):
+        if not side.record.metric(metric):
             return f"the {role}'s run has no {metric}; repeat that run"
     if metric == LOGP and share_a_tokenizer(before.record, after.record) is False:
         return "the models have different tokenizers"

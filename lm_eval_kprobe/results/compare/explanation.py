@@ -235,7 +235,7 @@ def task_caveats(
     if not any(e.metric.name == LOGP and e.is_tested for e in whole_task):
         if share_a_tokenizer(first, second) is False:
             yield f"The models have different tokenizers, so {LOGP} is not compared"
-        elif before.has_metric(LOGP) != after.has_metric(LOGP):
+        elif bool(first.metric(LOGP)) != bool(second.metric(LOGP)):
             yield f"Only one of the runs has {LOGP}, so it is not gated"
 
 

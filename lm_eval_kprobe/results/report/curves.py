@@ -1,13 +1,15 @@
 """Draws checkpoints of one training as curves, and finds the steps where a score fell."""
 
 import math
+from bisect import insort
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import product
 
 from lm_eval_kprobe.results.compare.evidence import LOGP, LOGP_TOLERANCE
-from lm_eval_kprobe.results.report.entries import BoardKey, Entry, Score
-from lm_eval_kprobe.stats.metrics import Metric, Outcome, tabulate
+from lm_eval_kprobe.results.report.entries import BoardKey, ReportData, Score
+from lm_eval_kprobe.stats.metrics import Metric
 from lm_eval_kprobe.stats.paired import paired_difference
 from lm_eval_kprobe.stats.reducers import Table
 from lm_eval_kprobe.stats.significance import ALPHA
@@ -24,22 +26,15 @@ class Point:
     table: Table
 
 
-@dataclass(frozen=True)
-class Loss:
-    """The first of a row of checkpoints that are significantly worse than an earlier one."""
-
-    point: Point
-    best_before: Point
-
-
-@dataclass(frozen=True)
+@dataclass
 class Curve:
     """One metric of one task, over the steps of a training."""
 
     task: str
     metric: Metric
-    points: list[Point]
-    losses: list[Loss]
+    points: list[Point] = field(default_factory=list)
+    losses: list[tuple[Point, Point]] = field(default_factory=list)
+    """Each checkpoint at which a significant loss began, with the best one before it."""
 
     @property
     def step_ticks(self) -> list[float]:
@@ -52,48 +47,28 @@ class Curve:
         return round_ticks(min(known), max(known), smallest=0.01)
 
 
-class Trainings:
-    """Collects each checkpoint's scores while the runs are read."""
-
-    def __init__(self) -> None:
-        self._points: dict[tuple[str, BoardKey], dict[tuple[str, str], list[Point]]]
-        self._points = defaultdict(lambda: defaultdict(list))
-        self._metrics: dict[tuple[str, str], Metric] = {}
-
-    def add(self, entry: Entry, task: str, lead: Metric, outcomes: Sequence[Outcome]) -> None:
-        """Add the points of the headline metric and of `logp`, if the entry is a checkpoint."""
-        record = entry.records[task]
-        if (place := entry.training) is None:
-            return
-        for metric in (lead, *(m for m in record.metrics if m.name == LOGP != lead.name)):
-            if not math.isnan((score := entry.scores[task][metric.name]).value):
-                point = Point(place.step, score, tabulate(metric, outcomes))
-                self._points[place.run, entry.board_key][task, metric.name].append(point)
-                self._metrics[task, metric.name] = metric
-
-    def curves(self) -> list[tuple[str, list[Curve]]]:
-        """Return each training that has several steps, with its curves."""
-        trainings = []
-        for (name, board_key), by_metric in self._points.items():
-            drawn = {
-                key: sorted(points, key=lambda point: point.step)
-                for key, points in by_metric.items()
-                if len({point.step for point in points}) > 1
-            }
-            # The best checkpoint is picked by its score, so every pair counts as a test.
-            tests = sum(math.comb(len(points), 2) for points in drawn.values())
-            curves = [
-                Curve(key[0], metric, points, list(_losses(metric, points, ALPHA / tests)))
-                for key, points in drawn.items()
-                for metric in [self._metrics[key]]
-            ]
-            if curves:
-                trainings.append((f"{name} (as chat)" if board_key.chat else name, curves))
-        return trainings
+def training_curves(data: ReportData) -> Iterator[tuple[str, list[Curve]]]:
+    """Yield the name and the curves of each training that has checkpoints at several steps."""
+    trainings: dict[tuple[str, BoardKey], dict[tuple[str, str], Curve]] = defaultdict(dict)
+    for task, entry in product(data.headlines, data.entries):
+        for name, table in entry.tables.get(task, {}).items():
+            score, metric = entry.scores[task][name], entry.records[task].metric(name)
+            if (training := entry.training) and metric and not math.isnan(score.value):
+                own = trainings[training.run, entry.board_key]
+                curve = own.setdefault((task, name), Curve(task, metric))
+                insort(curve.points, Point(training.step, score, table), key=lambda p: p.step)
+    for (run, board_key), own in trainings.items():
+        curves = [curve for curve in own.values() if curve.points[0].step < curve.points[-1].step]
+        # The best checkpoint is picked by its score, so every pair counts as a test.
+        tests = sum(math.comb(len(curve.points), 2) for curve in curves)
+        for curve in curves:
+            curve.losses += _losses(curve.metric, curve.points, ALPHA / tests)
+        if curves:
+            yield f"{run} (as chat)" if board_key.chat else run, curves
 
 
-def _losses(metric: Metric, points: Sequence[Point], alpha: float) -> Iterator[Loss]:
-    """Yield each step at which the metric falls significantly below its best value so far."""
+def _losses(metric: Metric, points: Sequence[Point], alpha: float) -> Iterator[tuple[Point, Point]]:
+    """Yield each checkpoint at which a significant drop begins, with the best one before it."""
     sign = 1 if metric.higher_is_better else -1
     # Any step of training moves `logp` significantly, so it must also fall as far as a gate asks.
     least = LOGP_TOLERANCE if metric.name == LOGP else 0
@@ -102,7 +77,7 @@ def _losses(metric: Metric, points: Sequence[Point], alpha: float) -> Iterator[L
         change = paired_difference(metric.reducer, best.table, point.table, alpha)
         is_worse = -sign * change.value > least and (change.high < 0 or change.low > 0)
         if is_worse and not was_worse:
-            yield Loss(point, best)
+            yield point, best
         was_worse = is_worse
         best = max(best, point, key=lambda p: sign * p.score.value)
 

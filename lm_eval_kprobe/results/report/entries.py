@@ -64,9 +64,10 @@ class Entry:
     records: dict[str, TaskRecord]
     scores: dict[str, dict[str, Score]] = field(default_factory=dict)
     """By task, then by metric."""
-    tables: dict[str, Table] = field(default_factory=dict)
-    """The items' values in the headline metric, for paired tests."""
-    logp_tables: dict[str, Table] = field(default_factory=dict)
+    headlines: dict[str, Score] = field(default_factory=dict)
+    """The score in the headline metric, of the tasks that have one."""
+    tables: dict[str, dict[str, Table]] = field(default_factory=dict)
+    """For paired tests, the items' values in the headline metric and then in any `logp`."""
     groups: dict[str, dict[str, Score]] = field(default_factory=dict)
     """The headline metric by task, then by relation."""
     skills: dict[str, Skill] = field(default_factory=dict)
@@ -91,11 +92,6 @@ class Entry:
         if recorded is None and (folder := _TRAINER_FOLDER.fullmatch(self.model.name)):
             return TrainingStep(run=folder["run"] or "Checkpoints", step=int(folder["step"]))
         return recorded
-
-    @property
-    def is_partial(self) -> bool:
-        """Whether any task was tested on only some of its items."""
-        return any(record.partial for record in self.records.values())
 
 
 @dataclass(frozen=True)
@@ -202,10 +198,10 @@ def _add_scores(entry: Entry, task: str, outcomes: Sequence[Outcome], suite: Sui
         entry.warnings[task] = warnings
     if warning := form_warning(outcomes):
         entry.form[task] = warning
-    if LOGP in metrics:
-        entry.logp_tables[task] = tabulate(metrics[LOGP], outcomes)
     if lead := headline(record.metrics):
-        entry.tables[task] = tabulate(lead, outcomes)
+        entry.headlines[task] = entry.scores[task][lead.name]
+        tested = [name for name in (lead.name, LOGP) if name in metrics]
+        entry.tables[task] = {name: tabulate(metrics[name], outcomes) for name in tested}
         groups = map_reduce(outcomes, _group)
         entry.groups[task] = {name: score_of(lead, own) for name, own in groups.items() if name}
 

@@ -62,7 +62,7 @@ def _board(board_key: BoardKey, entries: Sequence[Entry], data: ReportData) -> B
             ranks[entry],
             entry.name,
             ranking.mean_ranks[entry],
-            scores={task: entry.scores[task][data.headlines[task].name] for task in entry.tables},
+            scores=entry.headlines,
             overall=_mean_score(entry, weights),
             above_chance=shows_skill(weights, entry.skills) if weights else None,
             index=_mean_score(entry, index),
@@ -72,7 +72,7 @@ def _board(board_key: BoardKey, entries: Sequence[Entry], data: ReportData) -> B
             parameters=entry.parameters,
             step=steps.get(entry),
             form=entry.form,
-            verdicts=_verdicts(entry, data.headlines),
+            verdicts=_verdicts(entry),
         )
 
     best = {
@@ -99,12 +99,12 @@ def _board(board_key: BoardKey, entries: Sequence[Entry], data: ReportData) -> B
     )
 
 
-def _verdicts(entry: Entry, headlines: Mapping[str, Metric]) -> dict[str, dict[str, Score]]:
+def _verdicts(entry: Entry) -> dict[str, dict[str, Score]]:
     """Return the shares of the three verdicts, for the tasks whose headline is one of them."""
     return {
         task: {verdict: entry.scores[task][metric] for metric, verdict in _VERDICTS.items()}
-        for task in entry.tables
-        if headlines[task].name in _VERDICTS and _VERDICTS.keys() <= entry.scores[task].keys()
+        for task, score in entry.headlines.items()
+        if score.metric in _VERDICTS and _VERDICTS.keys() <= entry.scores[task].keys()
     }
 
 
@@ -146,11 +146,8 @@ def _shared_tasks(
     """Return the headline metric of each task in which all the entries have a value."""
     shared = headlines
     for entry in entries:
-        shared = {
-            task: metric
-            for task, metric in shared.items()
-            if task in entry.tables and not math.isnan(entry.scores[task][metric.name].value)
-        }
+        valued = [task for task, score in entry.headlines.items() if not math.isnan(score.value)]
+        shared = {task: metric for task, metric in shared.items() if task in valued}
         if not shared:
             raise KprobeError(
                 f"{about_board(*board_key).title} cannot be ranked: once {entry.name} is among "
@@ -205,9 +202,8 @@ def _notes(data: ReportData, boards: Sequence[Board]) -> Iterator[str]:
                     f"{entry.name} was run with another definition of the suite {suite.name}. "
                     "Its index and families here follow the definition of the other runs."
                 )
-        for task in entry.tables:
-            scored = entry.scores[task][data.headlines[task].name].items
-            if scored < (tested := data.items[task]):
+        for task, score in entry.headlines.items():
+            if (scored := score.items) < (tested := data.items[task]):
                 yield f"{entry.name} was scored on {scored:,} of {tested:,} items of {task}."
             if task in entry.skills and (counted := entry.skills[task].estimate.items) < scored:
                 yield (

@@ -11,7 +11,7 @@ from lm_eval_kprobe.common import shipped_folder
 from lm_eval_kprobe.results import names
 from lm_eval_kprobe.results.reference import PUBLISHED_CAVEAT
 from lm_eval_kprobe.results.report import findings, panels
-from lm_eval_kprobe.results.report.curves import Trainings
+from lm_eval_kprobe.results.report.curves import training_curves
 from lm_eval_kprobe.results.report.entries import read_report_data
 from lm_eval_kprobe.results.report.leaderboard import rank_models
 from lm_eval_kprobe.results.report.mistakes import COMPACT_JSON, Mistakes
@@ -29,8 +29,8 @@ def report_page(
     labels: Mapping[str, str] | None = None,
 ) -> str:
     """Return the HTML page for the runs' tasks that match the patterns."""
-    mistakes, trainings, difficulty = Mistakes(), Trainings(), panels.Difficulty()
-    data = read_report_data(runs, patterns, [mistakes.add, trainings.add, difficulty.add], labels)
+    mistakes, difficulty = Mistakes(), panels.Difficulty()
+    data = read_report_data(runs, patterns, [mistakes.add, difficulty.add], labels)
     leaderboard = rank_models(data)
     # Every part of the page lists the models in the leaderboard's order.
     order = [(b.kind, b.chat, row.model) for b in leaderboard.boards for row in b.listed]
@@ -54,7 +54,7 @@ def report_page(
         leaderboard=leaderboard,
         models=models,
         cards=cards,
-        trainings=trainings.curves(),
+        trainings=list(training_curves(data)),
         families=panels.by_family(cards, data.suite),
         heat_maps=by_task(partial(panels.heat_map, data)),
         ensembles=by_task(panels.ensemble_steps),

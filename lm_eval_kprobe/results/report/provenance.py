@@ -70,7 +70,7 @@ def provenance(entry: Entry) -> Provenance:
         backend=backend or _distinct(s.get("backend", "") for s in settings),
         dtype=_distinct(s.get("dtype", "") for s in settings),
         items=sum(record.tested for record in records),
-        partial=entry.is_partial,
+        partial=any(record.partial for record in records),
         commands=commands,
         note=note,
     )

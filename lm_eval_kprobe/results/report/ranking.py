@@ -105,20 +105,17 @@ def leaders(entries: Sequence[Entry], weights: TaskWeights) -> list[Entry]:
 
 def _task_gaps(one: Entry, other: Entry, headlines: Mapping[str, Metric]) -> list[TaskGap]:
     """Test each task's headline and `logp` as `kprobe compare` does. Headlines come first."""
-    tests = [(task, metric, one.tables, other.tables) for task, metric in headlines.items()]
-    tests += [
-        (task, metric, one.logp_tables, other.logp_tables)
-        for task in headlines
-        for metric in one.records[task].metrics
-        if metric.name == LOGP
-        and task in other.logp_tables
-        and share_a_tokenizer(one.records[task], other.records[task])
+    tests = list(headlines.items())
+    for task in headlines:
+        ours, theirs = one.records[task], other.records[task]
+        if (logp := ours.metric(LOGP)) and theirs.metric(LOGP) and share_a_tokenizer(ours, theirs):
+            tests.append((task, logp))
+    changes = [
+        paired_difference(metric.reducer, one.tables[t][metric.name], other.tables[t][metric.name])
+        for t, metric in tests
     ]
-    changes = [paired_difference(m.reducer, first[t], second[t]) for t, m, first, second in tests]
-    gaps = []
-    for (task, metric, *_), change, p in zip(
-        tests, changes, holm([change.p for change in changes]), strict=True
-    ):
+    gaps, p_values = [], holm([change.p for change in changes])
+    for (task, metric), change, p in zip(tests, changes, p_values, strict=True):
         if p <= ALPHA and abs(change.value) > (LOGP_TOLERANCE if metric.name == LOGP else 0):
             better = other if (change.value > 0) == metric.higher_is_better else one
             gaps.append(TaskGap(task, metric.name, better.name, abs(change.value)))
@@ -135,13 +132,11 @@ def _standing(entry: Entry, rivals: Sequence[Entry], weights: TaskWeights) -> _S
 
 def _logp_lead(one: Entry, other: Entry) -> float:
     """Return the mean lead in `logp`, which means nothing between different tokenizers."""
-    tokenizer = one.model.settings.get("tokenizer")
-    if not tokenizer or tokenizer != other.model.settings.get("tokenizer"):
-        return 0.0
     leads = [
-        scores["logp"].value - other.scores[task]["logp"].value
+        scores[LOGP].value - other.scores[task][LOGP].value
         for task, scores in one.scores.items()
-        if "logp" in scores and "logp" in other.scores.get(task, {})
+        if LOGP in scores and LOGP in other.scores.get(task, {})
+        if share_a_tokenizer(one.records[task], other.records[task])
     ]
     return fmean([lead for lead in leads if not np.isnan(lead)] or [0.0])
 
@@ -151,6 +146,6 @@ def _mean_ranks(entries: Sequence[Entry], shared: Mapping[str, Metric]) -> dict[
     ranks = []
     for task, metric in shared.items():
         # Rounded, since equal shares can differ in the last digit by the order of summing.
-        values = np.array([e.scores[task][metric.name].value for e in entries]).round(12)
+        values = np.array([e.headlines[task].value for e in entries]).round(12)
         ranks.append(midranks(-values if metric.higher_is_better else values))
     return dict(zip(entries, np.mean(ranks, axis=0).tolist(), strict=True))

@@ -120,7 +120,7 @@ class StoredSide:
         self.results: dict[str, Result] = {}
 
     def has_metric(self, metric: str, tasks: Iterable[str]) -> bool:
-        return any(m.name == metric for task in tasks for m in self.run.tasks[task].metrics)
+        return any(self.run.tasks[task].metric(metric) for task in tasks)
 
     def available_items(self, task: LoadedTask) -> Sequence[Item[Any]]:
         """Return the task's items that the run has. Refuse a run that was asked differently."""
