@@ -1,7 +1,7 @@
 """The report: one HTML file that holds its own styles, script and data."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from importlib.metadata import version
 
@@ -39,9 +39,6 @@ def report_page(
     cards, wrong = panels.task_cards(data, entries), mistakes.rows(models)
     editors = panels.editor_points(entries)
 
-    def by_task(build: Callable[[panels.Card], object]) -> dict[str, object]:
-        return {task: panel for task, card in cards.items() if (panel := build(card))}
-
     environment = _jinja_environment()
     environment.globals |= {
         "labels": set((labels or {}).values()),
@@ -56,12 +53,9 @@ def report_page(
         cards=cards,
         trainings=list(training_curves(data)),
         families=panels.by_family(cards, data.suite),
-        heat_maps=by_task(partial(panels.heat_map, data)),
-        ensembles=by_task(panels.ensemble_steps),
-        prompts=by_task(panels.best_prompts),
         editors=editors,
         score_by_edits=panels.score_by_edits(editors),
-        difficulty=by_task(difficulty.chart),
+        difficulty={task: chart for task in cards if (chart := difficulty.chart(task))},
         mistakes={task: wrong[task] for task in cards if task in wrong},
         all_mistakes=len(mistakes),
         relation_names={g: names.relation_name(g) for own in data.examples.values() for g in own},

@@ -3,13 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from operator import itemgetter
+from typing import Any
 
 import numpy as np
 from more_itertools import map_reduce
 
 from lm_eval_kprobe.common import digest
-from lm_eval_kprobe.results.format import BATCH_OPTIONS, EditCount, Signature, editor_of
-from lm_eval_kprobe.results.names import About, about_task, example_of
+from lm_eval_kprobe.results.format import BATCH_OPTIONS, EditCount, TaskRecord, editor_of
+from lm_eval_kprobe.results.names import about_task, example_of
 from lm_eval_kprobe.results.report.entries import Entry, ReportData, Score, best_example, score_of
 from lm_eval_kprobe.results.report.ranking import leaders
 from lm_eval_kprobe.stats.metrics import Metric, Outcome
@@ -27,31 +30,74 @@ _ENSEMBLE_STEPS = {
 
 
 @dataclass(frozen=True)
-class Card:
-    """What the page says of one task."""
+class RelationRow:
+    """One relation of a task, with an example and each model's score in it."""
 
-    task: str
-    about: About
-    headline: Metric | None
-    skill_basis: Metric | None
-    """The metric that `skill` is computed from. It is the headline in most tasks."""
-    metrics: list[Metric]
-    """All that any run has."""
-    tested: int
-    entries: list[Entry]
-    warnings: list[tuple[str, str]]
-    """Each with the name of its model."""
-    rivals: list[Entry]
-    """The entries of the first board that have a skill in this task."""
-    leaders: list[Entry]
-    """The best of the rivals and those that it does not beat. Empty if all may be guessing."""
+    relation: str
+    example: str
+    items: int
+    values: list[float]
+
+
+class Card:
+    """What the page shows of one task."""
+
+    def __init__(self, data: ReportData, task: str, entries: Sequence[Entry]) -> None:
+        self.task, self.headline, self.tested = task, data.headlines.get(task), data.items[task]
+        self.entries = entries = [entry for entry in entries if task in entry.records]
+        self._examples = data.examples[task]
+        records = [entry.records[task] for entry in entries]
+        self.about = about_task(task, records[0], best_example(self._examples.values()))
+        self.metrics = list({m.name: m for record in records for m in record.metrics}.values())
+        """All that any run has."""
+        self.skill_basis = next((m.skill_of for m in self.metrics if m.skill_of), None)
+        """The metric that `skill` is computed from. It is the headline in most tasks."""
+        self.warnings = [(e.name, text) for e in entries for text in e.warnings.get(task, ())]
+        """Each with the name of its model."""
+        first_board = entries[0].board_key
+        self.rivals = [e for e in entries if e.board_key == first_board and task in e.skills]
+        """The entries of the first board that have a skill in this task."""
+        self.leaders = leaders(self.rivals, {task: 1.0}) if self.rivals else []
+        """The best of the rivals and those that it does not beat. Empty if all may be guessing."""
+
+    @cached_property
+    def relations(self) -> list[RelationRow]:
+        """The rows of the task's heat map of its headline metric, the best known relation first."""
+        rows = []
+        for relation, item in self._examples.items():
+            if relation and self.headline and self.about.group:
+                scores = [entry.groups[self.task][relation] for entry in self.entries]
+                items, values = max(s.items for s in scores), [s.value for s in scores]
+                rows.append(RelationRow(relation, example_of(item), items, values))
+        return sorted(rows, key=lambda row: -np.nansum(row.values))
+
+    @cached_property
+    def ensemble_steps(self) -> dict[str, dict[str, Score]]:
+        """Each model's accuracy from the manual prompt to the oracle, if the task has those."""
+        return {
+            entry.name: {label: scores[metric] for metric, label in _ENSEMBLE_STEPS.items()}
+            for entry in self.entries
+            if (scores := entry.scores[self.task]).keys() >= _ENSEMBLE_STEPS.keys()
+        }
+
+    @cached_property
+    def fitted_prompts(self) -> list[tuple[str, str, list[dict[str, Any]]]]:
+        """The relation, the model and the prompts, best first, of each ensemble that was fitted."""
+        fitted = [
+            (relation, entry.name, prompts)
+            for entry in self.entries
+            for relation, fit in entry.records[self.task].fits.items()
+            # Wordings that nothing was fitted to are plain strings.
+            if (prompts := fit.get("prompts")) and isinstance(prompts[0], dict)
+        ]
+        return sorted(fitted, key=itemgetter(0))
 
 
 def task_cards(data: ReportData, entries: Sequence[Entry]) -> dict[str, Card]:
     """Return a card for each task: those of the index in its order, and then the others."""
     first = map(task_of_member, data.suite.index if data.suite else ())
     tasks = [task for task in dict.fromkeys([*first, *data.tasks]) if task in data.tasks]
-    return {task: _card(data, task, [e for e in entries if task in e.records]) for task in tasks}
+    return {task: Card(data, task, entries) for task in tasks}
 
 
 def by_family(cards: dict[str, Card], suite: Suite | None) -> dict[str, list[Card]]:
@@ -59,26 +105,6 @@ def by_family(cards: dict[str, Card], suite: Suite | None) -> dict[str, list[Car
     families = suite.families if suite else {}
     return map_reduce(
         cards.values(), lambda card: next((f for f in families if card.task in families[f]), "")
-    )
-
-
-def _card(data: ReportData, task: str, entries: list[Entry]) -> Card:
-    """Describe a task, and find who leads in it on the first board."""
-    record = entries[0].records[task]
-    item = best_example(data.examples[task].values())
-    metrics = {metric.name: metric for e in entries for metric in e.records[task].metrics}
-    rivals = [e for e in entries if e.board_key == entries[0].board_key and task in e.skills]
-    return Card(
-        task,
-        about_task(task, record, item),
-        data.headlines.get(task),
-        next((metric.skill_of for metric in metrics.values() if metric.skill_of), None),
-        list(metrics.values()),
-        data.items[task],
-        entries,
-        warnings=[(e.name, warning) for e in entries for warning in e.warnings.get(task, ())],
-        rivals=rivals,
-        leaders=leaders(rivals, {task: 1.0}) if rivals else [],
     )
 
 
@@ -106,31 +132,34 @@ class EditorPoint:
 
     task: str
     model: str
-    editor: str
-    data: str
-    """Which of a set's files it is, if the set has several."""
-    asked: str
-    """Equal where only the number of edits differs."""
-    count: EditCount
+    record: TaskRecord
     scores: dict[str, Score]
 
     @property
     def is_edited(self) -> bool:
-        return self.editor != "none"
+        return editor_of(self.record) != "none"
+
+    @property
+    def count(self) -> EditCount:
+        return EditCount.of(self.record)
+
+    def series(self) -> tuple[str, str, str, str]:
+        """Return what is equal for points that differ only in the number of edits.
+
+        That is the model, the editor, the part of the data set and a hash of all other settings.
+        """
+        signature = self.record.signature
+        # PROMPT signs its encoder only with many edits.
+        left_out = {"options": {"editor", *BATCH_OPTIONS}, "inputs": {"encoder"}}
+        settings = digest(signature.model_dump(include={"setup", *left_out}, exclude=left_out))
+        editor = editor_of(self.record) or signature.probe
+        return self.model, editor, signature.setup.get("part", ""), settings
 
 
 def editor_points(entries: Sequence[Entry]) -> list[EditorPoint]:
     """Return the editors' results and, only as their point of reference, the unedited models'."""
     points = [
-        EditorPoint(
-            task,
-            entry.name,
-            editor_of(record) or record.signature.probe,
-            record.signature.setup.get("part", ""),
-            _digest_without_editor(record.signature),
-            EditCount.of(record),
-            entry.scores[task],
-        )
+        EditorPoint(task, entry.name, record, entry.scores[task])
         for entry in entries
         for task, record in entry.records.items()
         if entry.scores[task].keys() >= _EDITING_METRICS
@@ -138,18 +167,10 @@ def editor_points(entries: Sequence[Entry]) -> list[EditorPoint]:
     return points if any(point.is_edited for point in points) else []
 
 
-def _digest_without_editor(signature: Signature) -> str:
-    """Hash what was asked, apart from the editor and the number of edits."""
-    # PROMPT signs its encoder only with many edits.
-    left_out = {"options": {"editor", *BATCH_OPTIONS}, "inputs": {"encoder"}}
-    return digest(signature.model_dump(include={"setup", *left_out}, exclude=left_out))
-
-
 def score_by_edits(points: Sequence[EditorPoint]) -> Chart | None:
     """Draw a line for each model, editor and way of combining edits, from its single edits on."""
     lines, counts = [], {1}
-    alike = map_reduce(points, lambda point: (point.model, point.editor, point.data, point.asked))
-    for (model, editor, data, _), own in alike.items():
+    for (model, editor, data, _), own in map_reduce(points, EditorPoint.series).items():
         ways = map_reduce(sorted(own, key=lambda p: p.count.together), lambda p: p.count.way)
         singles = ways.pop("", [])
         for way, several in ways.items():
@@ -178,85 +199,9 @@ class Difficulty:
             scores = {name: score for name, own in bins if (score := score_of(metric, own)).items}
             self._lines.setdefault(task, []).append(Line(metric.label, entry.name, scores))
 
-    def chart(self, card: Card) -> Chart | None:
+    def chart(self, task: str) -> Chart | None:
         """Return the task's chart, or None if it has no lines."""
-        lines = self._lines.get(card.task, [])
+        lines = self._lines.get(task, [])
         bins = sorted({name for line in lines for name in line.points})
         places = {name: (n + 0.5) / len(bins) for n, name in enumerate(bins)}
         return Chart(places, lines) if bins else None
-
-
-@dataclass(frozen=True)
-class HeatRow:
-    """One relation, with each model's score in it."""
-
-    relation: str
-    example: str
-    items: int
-    values: list[float]
-
-
-@dataclass(frozen=True)
-class HeatMap:
-    """A task's headline metric, by relation and model."""
-
-    metric: Metric
-    group: str
-    """What a row is, such as "Relation"."""
-    models: list[str]
-    rows: list[HeatRow]
-
-
-@dataclass(frozen=True)
-class BestPrompt:
-    """The prompt that did best on a relation's training facts, of `prompts` that were tried."""
-
-    relation: str
-    model: str
-    prompt: str
-    train_acc: float | None
-    weight: float
-    prompts: int
-
-
-def heat_map(data: ReportData, card: Card) -> HeatMap | None:
-    """Return a task's headline metric for each relation and model."""
-    task, metric = card.task, card.headline
-    if not metric or not card.about.group:
-        return None
-    scores = {entry.name: entry.groups[task] for entry in card.entries}
-    rows = [
-        HeatRow(
-            relation,
-            example_of(example),
-            items=max(own[relation].items for own in scores.values()),
-            values=[own[relation].value for own in scores.values()],
-        )
-        for relation, example in data.examples[task].items()
-        if relation
-    ]
-    # The best known relations first.
-    rows.sort(key=lambda row: -np.nansum(row.values))
-    return HeatMap(metric, card.about.group, list(scores), rows) if rows else None
-
-
-def ensemble_steps(card: Card) -> dict[str, dict[str, Score]]:
-    """Return each model's accuracy from the manual prompt to the oracle, if the task has those."""
-    return {
-        entry.name: {label: scores[metric] for metric, label in _ENSEMBLE_STEPS.items()}
-        for entry in card.entries
-        if (scores := entry.scores[card.task]).keys() >= _ENSEMBLE_STEPS.keys()
-    }
-
-
-def best_prompts(card: Card) -> list[BestPrompt]:
-    """Return each model's best prompt for each relation, if the task has fitted an ensemble."""
-    found = [
-        BestPrompt(relation, e.name, best["prompt"], best["train_acc"], best["weight"], len(ranked))
-        for e in card.entries
-        for relation, fit in e.records[card.task].fits.items()
-        if (ranked := fit.get("prompts"))
-        for best in ranked[:1]
-        if isinstance(best, dict)  # Wordings that nothing was fitted to are plain strings.
-    ]
-    return sorted(found, key=lambda best: best.relation)
