@@ -9,10 +9,9 @@ import typer
 from lm_eval_kprobe.cli.arguments import Tasks, patterns, write_out
 from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.data.cache import write_atomically
+from lm_eval_kprobe.results.report import leaderboard_text
 from lm_eval_kprobe.results.report.entries import read_report_data
 from lm_eval_kprobe.results.report.leaderboard import rank_models
-from lm_eval_kprobe.results.report.leaderboard_text import leaderboard_csv, leaderboard_markdown
-from lm_eval_kprobe.results.report.model_card import model_card
 from lm_eval_kprobe.results.report.page import DEFAULT_TITLE, report_page
 from lm_eval_kprobe.results.store import Run, read_run
 from lm_eval_kprobe.results.text import printable, versioned_json
@@ -27,10 +26,10 @@ _FORMAT_OF_SUFFIX: dict[str, ReportFormat] = {
     ".md": "markdown",
 }
 _WRITERS = {
-    "csv": leaderboard_csv,
+    "csv": leaderboard_text.as_csv_table,
     "json": versioned_json,
-    "markdown": leaderboard_markdown,
-    "card": model_card,
+    "markdown": leaderboard_text.as_markdown,
+    "card": leaderboard_text.as_model_card,
 }
 
 

@@ -1,11 +1,13 @@
 """Chooses the tasks to compare, and refuses runs that were not asked the same."""
 
 import json
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
+from itertools import combinations
 from typing import Any
 
 from lm_eval_kprobe.common import KprobeError, suggestion
+from lm_eval_kprobe.results.format import TaskRecord
 from lm_eval_kprobe.results.store import Run
 
 
@@ -25,34 +27,31 @@ def matching_tasks(patterns: Sequence[str], tasks: Collection[str], source: str)
     return matching(patterns, tasks)
 
 
-def require_equal_signatures(
-    runs: Sequence[Run], tasks: Sequence[str], free_options: Collection[str] = ()
-) -> None:
-    """Check each run against the first that has the same task. They may differ in free options."""
-    for number, run in enumerate(runs):
-        for earlier in runs[:number]:
-            lines = [
-                f"\n  {task}: {difference}"
-                for task in tasks
-                if task in earlier.tasks and task in run.tasks
-                for difference in _differences(
-                    _signature_as_shown(earlier, task, free_options),
-                    _signature_as_shown(run, task, free_options),
-                )
-            ]
-            if lines:
-                raise KprobeError(
-                    f"{earlier.file} and {run.file} cannot be compared, since their signatures "
-                    f"differ:{''.join(lines)}\nRepeat one run with the other's options, data and "
-                    "--limit, or choose the other tasks with --tasks."
-                )
-
-
-def _signature_as_shown(run: Run, task: str, free_options: Collection[str]) -> dict[str, Any]:
-    record = run.tasks[task]
-    # A hash alone would not tell the user that one of the runs had a --limit.
+def readable_signature(record: TaskRecord) -> dict[str, Any]:
+    """Return a task's signature with its number of items, which shows a --limit as no hash does."""
     items = f"{record.tested:,} with hash {record.signature.items}"
-    return record.signature.model_dump(exclude={"options": set(free_options)}) | {"items": items}
+    return record.signature.model_dump() | {"items": items}
+
+
+def require_equal_signatures(
+    runs: Sequence[Run],
+    tasks: Sequence[str],
+    signature_of: Callable[[TaskRecord], dict[str, Any]] = readable_signature,
+) -> None:
+    """Raise an error that lists the differences, if two runs ask one of the tasks differently."""
+    for one, other in combinations(runs, 2):
+        lines = [
+            f"\n  {task}: {line}"
+            for task in tasks
+            if task in one.tasks and task in other.tasks
+            for line in _differences(signature_of(one.tasks[task]), signature_of(other.tasks[task]))
+        ]
+        if lines:
+            raise KprobeError(
+                f"{one.file} and {other.file} cannot be compared, since their signatures "
+                f"differ:{''.join(lines)}\nRepeat one run with the other's options, data and "
+                "--limit, or choose the other tasks with --tasks."
+            )
 
 
 def _differences(one: dict[str, Any], other: dict[str, Any], prefix: str = "") -> Iterator[str]:

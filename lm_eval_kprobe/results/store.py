@@ -22,7 +22,7 @@ from lm_eval_kprobe.data.parsing import InputFile, ModelT, explain
 from lm_eval_kprobe.results.format import FORMAT_VERSION, ModelRecord, TaskRecord, sample_doc
 from lm_eval_kprobe.results.migration import migrated_outcome, migrated_record
 from lm_eval_kprobe.results.regrading import has_old_verdicts, regrade
-from lm_eval_kprobe.results.text import number
+from lm_eval_kprobe.results.text import join_first, number
 from lm_eval_kprobe.stats.metrics import Estimate, Outcome
 from lm_eval_kprobe.stats.suite import Skill, Suite, skills_by_task, task_of_member
 
@@ -163,11 +163,10 @@ def _only_results_file(folder: Path) -> Path:
     if not files:
         raise KprobeError(f"{folder} holds no results_TIME.json. Make one with: {_HOW_TO_RUN}")
     if len(files) > 1:
-        listed = "".join(f"\n  {file}" for file in files[:_RUNS_LISTED])
-        more = f"\n  and {len(files) - _RUNS_LISTED} more" if files[_RUNS_LISTED:] else ""
+        listed = join_first(list(map(str, files)), _RUNS_LISTED, "\n  ")
         raise KprobeError(
             f"{folder} holds {len(files)} runs. Name each run that you mean by its results file:"
-            f"{listed}{more}"
+            f"\n  {listed}"
         )
     return files[0]
 

@@ -30,6 +30,12 @@ def number(value: float, form: str = ".3f") -> str:
     return "n/a" if math.isnan(value) else format(value, form)
 
 
+def join_first(phrases: Sequence[str], most: int, separator: str = "; ") -> str:
+    """Join the first `most` phrases, and end with the number of any others: "a; b; and 3 more"."""
+    more = [f"and {len(phrases) - most:,} more"] if phrases[most:] else []
+    return separator.join([*phrases[:most], *more])
+
+
 def printable(text: str) -> str:
     """Spell out line breaks, terminal escapes and other characters that do not show."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

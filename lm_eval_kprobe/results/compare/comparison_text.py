@@ -17,7 +17,15 @@ from lm_eval_kprobe.results.compare.gate import Finding
 from lm_eval_kprobe.results.compare.reasons import reasons, shortened
 from lm_eval_kprobe.results.compare.summary import models_line, verdict_line
 from lm_eval_kprobe.results.names import relation_name
-from lm_eval_kprobe.results.text import Block, Grid, markdown, markdown_text, number, printable
+from lm_eval_kprobe.results.text import (
+    Block,
+    Grid,
+    join_first,
+    markdown,
+    markdown_text,
+    number,
+    printable,
+)
 
 _RELATIONS_SHOWN = 5
 _FINDING_HEADERS = ("metric", "baseline", "candidate", "difference", "95% interval", "p")
@@ -113,18 +121,13 @@ def _describe_causes(causes: Causes) -> Iterator[str]:
         for t in causes.takeovers
     ]
     if phrases:
-        yield f"Answers that took over: {_join_first_few(phrases)}."
+        yield f"Answers that took over: {join_first(phrases, _RELATIONS_SHOWN)}."
     drops = [
         f"{relation_name(change.relation)} from {change.baseline:.2f} to {change.candidate:.2f}"
         for change in causes.collapsed
     ]
     if drops:
-        yield f"Relations that collapsed: {_join_first_few(drops)}."
-
-
-def _join_first_few(phrases: Sequence[str]) -> str:
-    more = [f"and {len(phrases) - _RELATIONS_SHOWN:,} more"] if phrases[_RELATIONS_SHOWN:] else []
-    return "; ".join([*phrases[:_RELATIONS_SHOWN], *more])
+        yield f"Relations that collapsed: {join_first(drops, _RELATIONS_SHOWN)}."
 
 
 def _value_cells(change: Finding | RelationChange) -> tuple[str, ...]:

@@ -1,14 +1,17 @@
-"""What a leaderboard holds. The fields of these classes are those of the JSON output."""
+"""What a leaderboard holds and says. The fields of these classes are those of the JSON output."""
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from lm_eval_kprobe.results.names import about_board
+from lm_eval_kprobe.results.names import about_board, about_family
 from lm_eval_kprobe.results.report.entries import Score
 from lm_eval_kprobe.results.report.provenance import Licence, Provenance
 from lm_eval_kprobe.results.report.ranking import Gap
 from lm_eval_kprobe.stats.suite import Suite
+
+_COMPARISONS = {1: "clearly above", 0: "level with", -1: "clearly below"}
 
 
 @dataclass(frozen=True)
@@ -115,6 +118,43 @@ class Board:
         rows = [row for row in self.rows if row.parameters and row.overall]
         return rows if rows[1:] else []
 
+    def placement(self, row: BoardRow) -> str:
+        """Place a model between the reference models next to it. Empty if there are none."""
+        known = self._reference_indexes()
+        if not (index := row.index) or not known:
+            return ""
+        above = [model for model in known if known[model].value > index.value]
+        neighbours = [*above[-1:], *list(known)[len(above) :][:1]]
+        relations = " and ".join(
+            f"{_COMPARISONS[_clear_sign(index, known[model])]} {model} ({known[model].value:.3f})"
+            for model in reversed(neighbours)
+        )
+        return f"Among the reference models, an index of {index.value:.3f} is {relations}."
+
+    def strengths(self, row: BoardRow) -> Iterator[str]:
+        """Say in which families a model is best and worst, alone and beside a reference model."""
+        if not row.above_chance or len(own := row.families) < 2:
+            return
+        worst, *_, best = sorted(own, key=lambda family: own[family].value)
+        if _clear_sign(own[best], own[worst]):
+            yield (
+                f"Its highest skill is in {_families([best])} ({own[best].value:.2f}), and its "
+                f"lowest in {_families([worst])} ({own[worst].value:.2f})."
+            )
+        if (index := row.index) and (known := self._reference_indexes()):
+            nearest = min(known, key=lambda model: abs(known[model].value - index.value))
+            theirs = next(other.families for other in self.references if other.model == nearest)
+            differences = [
+                f"clearly {word} at {_families(names)}"
+                for sign, word in ((1, "better"), (-1, "worse"))
+                if (names := [f for f in theirs if _clear_sign(row.families[f], theirs[f]) == sign])
+            ]
+            found = ", and ".join(differences) or "level in every family"
+            yield f"Beside {nearest}, the nearest reference model, it is {found}."
+
+    def _reference_indexes(self) -> dict[str, Score]:
+        return {known.model: known.index for known in self.references if known.index}
+
 
 @dataclass(frozen=True)
 class Leaderboard:
@@ -129,3 +169,14 @@ class Leaderboard:
     """By task that is answered in words, who judged the replies, as a sentence."""
     runs: list[Provenance]
     licences: list[Licence]
+
+
+def _clear_sign(one: Score, other: Score) -> int:
+    """Return 1 if the first score is clearly the higher, -1 if it is the lower, and else 0."""
+    margin = math.hypot(one.high - one.low, other.high - other.low) / 2
+    return (one.value - other.value > margin) - (other.value - one.value > margin)
+
+
+def _families(names: Sequence[str]) -> str:
+    """Join the families' titles with "and", for use in a sentence."""
+    return " and ".join(about_family(name).title for name in names)

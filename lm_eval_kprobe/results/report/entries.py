@@ -3,10 +3,10 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from operator import attrgetter, itemgetter
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from more_itertools import first_true, map_reduce, unique_everseen
 
@@ -14,11 +14,14 @@ from lm_eval_kprobe.common import KprobeError, suggestion
 from lm_eval_kprobe.grading.form import form_warning
 from lm_eval_kprobe.results.compare.evidence import LOGP
 from lm_eval_kprobe.results.format import EditCount, ModelRecord, TaskRecord, TrainingStep
-from lm_eval_kprobe.results.matching import matching_tasks, require_equal_signatures
-from lm_eval_kprobe.results.names import is_fit_to_print, task_of
+from lm_eval_kprobe.results.matching import (
+    matching_tasks,
+    readable_signature,
+    require_equal_signatures,
+)
+from lm_eval_kprobe.results.names import is_fit_to_print, task_of, variant
 from lm_eval_kprobe.results.notes import cautions
 from lm_eval_kprobe.results.reference import reference_models
-from lm_eval_kprobe.results.report.variants import with_variants
 from lm_eval_kprobe.results.store import Run
 from lm_eval_kprobe.stats.intervals import value_interval
 from lm_eval_kprobe.stats.metrics import Metric, Outcome, chance_level, estimate, headline, tabulate
@@ -132,9 +135,9 @@ def read_report_data(
     suites = map_reduce(records, lambda pair: pair[1].suite and pair[1].suite.name, itemgetter(0))
     patterns = [task for pattern in patterns for task in suites.get(pattern, [pattern])]
     named = matching_tasks(patterns, sorted(dict(records)), "--tasks")
-    runs = with_variants(runs)
+    runs = _with_variants(runs)
     tasks = sorted({task for run in runs for task in run.tasks if task_of(task) in named})
-    require_equal_signatures(list(map(_with_any_items, runs)), tasks, free_options=["chat"])
+    require_equal_signatures(runs, tasks, _signature_to_match)
     entries = [
         Entry(name, run, board_key, dict(records))
         for name, run in zip(_labelled_names(runs, labels or {}), runs, strict=True)
@@ -162,16 +165,49 @@ def read_report_data(
     return data
 
 
-def _with_any_items(run: Run) -> Run:
-    """Take the choice of items out of a run's signatures, so that other limits compare equal."""
+def _with_variants(runs: Sequence[Run]) -> Sequence[Run]:
+    """If a model has several variants of a task, make each a task, and join each model's runs."""
+    by_model = map_reduce(runs, lambda run: (run.model.name, run.model.fingerprint)).values()
+    varied = {
+        task
+        for own in by_model
+        for task in {task for run in own for task in run.tasks}
+        if len({variant(r.tasks[task]) for r in own if task in r.tasks}) > 1
+    }
+    return [_joined(own, varied) for own in by_model] if varied else runs
 
-    def without_items(record: TaskRecord) -> TaskRecord:
-        if EditCount.of(record).together > 1:  # Each result then depends on the other items.
-            return record
-        signature = record.signature.model_copy(update={"items": ""})
-        return record.model_copy(update={"signature": signature, "tested": 0})
 
-    return replace(run, tasks={task: without_items(record) for task, record in run.tasks.items()})
+def _joined(runs: Sequence[Run], varied: set[str]) -> Run:
+    """Join one model's runs, and add the variant to the name of each task in `varied`."""
+    sources: dict[str, tuple[Run, str]] = {}
+    for run in runs:
+        for task, record in run.tasks.items():
+            name = f"{task} ({variant(record)})" if task in varied and variant(record) else task
+            earlier, _ = sources.setdefault(name, (run, task))
+            if earlier.tasks[task].signature != record.signature:
+                raise KprobeError(
+                    f"{earlier.file} and {run.file} both hold {name} for one model, with other "
+                    "options or items. Leave one out."
+                )
+            if len(record.metrics) > len(earlier.tasks[task].metrics):  # it has more measures
+                sources[name] = run, task
+    tasks = {name: run.tasks[task] for name, (run, task) in sorted(sources.items())}
+    launch = runs[0].launch.model_copy(update={"limit": None})  # each task's record has its own
+
+    def outcomes(name: str) -> list[Outcome]:
+        run, task = sources[name]
+        return run.outcomes(task)
+
+    return Run(runs[0].file, tasks, launch=launch, outcome_source=outcomes)
+
+
+def _signature_to_match(record: TaskRecord) -> dict[str, Any]:
+    """Return the part of a signature that a report's runs must share: all but chat and items."""
+    signature = readable_signature(record)
+    signature["options"].pop("chat", None)
+    if EditCount.of(record).together <= 1:  # Otherwise each result depends on the other items.
+        del signature["items"]
+    return signature
 
 
 def _shared_items(entries: Sequence[Entry], task: str) -> set[str] | None:

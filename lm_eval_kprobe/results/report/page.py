@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import partial
 from importlib.metadata import version
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
@@ -10,7 +9,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from lm_eval_kprobe.common import shipped_folder
 from lm_eval_kprobe.results import names
 from lm_eval_kprobe.results.reference import PUBLISHED_CAVEAT
-from lm_eval_kprobe.results.report import findings, panels
+from lm_eval_kprobe.results.report import panels
 from lm_eval_kprobe.results.report.curves import training_curves
 from lm_eval_kprobe.results.report.entries import read_report_data
 from lm_eval_kprobe.results.report.leaderboard import rank_models
@@ -40,10 +39,7 @@ def report_page(
     editors = panels.editor_points(entries)
 
     environment = _jinja_environment()
-    environment.globals |= {
-        "labels": set((labels or {}).values()),
-        "gap_sentences": partial(findings.gap_sentences, title_of=lambda t: cards[t].about.title),
-    }
+    environment.globals["labels"] = set((labels or {}).values())  # imported macros need it too
     return environment.get_template("page.html").render(
         title=title,
         published_caveat=PUBLISHED_CAVEAT,
@@ -51,6 +47,7 @@ def report_page(
         leaderboard=leaderboard,
         models=models,
         cards=cards,
+        title_of=lambda task: cards[task].about.title,
         trainings=list(training_curves(data)),
         families=panels.by_family(cards, data.suite),
         editors=editors,
@@ -87,10 +84,6 @@ def _jinja_environment() -> Environment:
         "about_family": names.about_family,
         "relation_name": names.relation_name,
     }
-    environment.globals |= {
-        "about_board": names.about_board,
-        "placement": findings.placement,
-        "strengths": findings.strengths,
-    }
+    environment.globals["about_board"] = names.about_board
     environment.tests["known"] = lambda value: value is not None and not math.isnan(value)
     return environment

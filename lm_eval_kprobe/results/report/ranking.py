@@ -1,6 +1,6 @@
 """Decides which models are really ahead of which: ranks, gaps and leaders."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from statistics import fmean
@@ -9,11 +9,13 @@ import numpy as np
 
 from lm_eval_kprobe.results.compare.evidence import LOGP, LOGP_TOLERANCE, share_a_tokenizer
 from lm_eval_kprobe.results.report.entries import Entry
+from lm_eval_kprobe.results.text import join_first
 from lm_eval_kprobe.stats.metrics import Metric
 from lm_eval_kprobe.stats.paired import midranks, paired_difference
 from lm_eval_kprobe.stats.significance import ALPHA, holm
 from lm_eval_kprobe.stats.suite import TaskWeights, mean_skill, paired_p, shows_skill
 
+_TASKS_NAMED = 3
 _FAR_LESS_LIKELY = 2.0
 """In nats per token. An untrained model is 5 to 10 below a trained one."""
 
@@ -38,6 +40,19 @@ class Gap:
     is_real: bool
     """Whether the first is significantly ahead, by the test that gives the ranks."""
     tasks: list[TaskGap]
+
+    def sentences(self, title_of: Callable[[str], str] = str) -> Iterator[str]:
+        """Say whether the gap is real, and name the tasks that the overall score hides."""
+        if self.is_real:
+            yield f"{self.ahead} is ahead of {self.behind}, and the gap is real."
+        else:
+            yield f"{self.ahead} and {self.behind} have no clear gap overall."
+        for better in [self.behind] if self.is_real else [self.ahead, self.behind]:
+            worse = self.behind if better == self.ahead else self.ahead
+            won = [task for task in self.tasks if task.better == better]
+            phrases = [f"{title_of(t.task)}, by {t.by:.3f} in {t.metric}" for t in won]
+            if named := join_first(phrases, _TASKS_NAMED):
+                yield f"{worse} is significantly worse than {better} in {named}."
 
 
 class _Standing(IntEnum):
