@@ -149,7 +149,7 @@ def compare_tasks(
             f"{first} ({len(before.outcomes):,} items) and {second} ({len(after.outcomes):,}) did "
             "not ask the same questions. Run both on the same data, with the same --limit."
         )
-    shared = [metric for metric in before.record.metrics if after.record.metric(metric.name)]
+    shared = {m.name: m for m in before.record.metrics if after.record.metric(m.name)}
     rules = policy.rules({second: Gateable(shared, before.record.groups)})[second]
     notes = data_notes(candidate, [second])
     if [o.gold for o in before.outcomes] != [o.gold for o in after.outcomes]:
@@ -164,26 +164,18 @@ def conclude(
     baseline: Side, candidate: Side, pairs: Iterable[TaskPair], examples: int, notes: Sequence[str]
 ) -> Comparison:
     """Judge and explain all tasks. Only one task's outcomes are in memory at a time."""
-    evidence, caveats, explained = {}, {}, {}
+    evidence, caveats, tasks = {}, {}, []
     for pair in pairs:
         evidence[pair.task] = own = list(weigh_task(pair))
         caveats[pair.task] = list(task_caveats(pair.before, pair.after, own))
         metric = headline([found.metric for found in own]) or own[0].metric
-        explained[pair.task] = _title(pair), pair.stage, *explain_task(metric, pair, examples)
-    findings = judge(evidence)
-    tasks = [
-        TaskComparison(
-            task=task,
-            title=title,
-            items_scored=stage.items,
-            items_total=stage.total,
-            metrics=[f for f in findings[task] if f.relation is None],
-            gated_relations=[f for f in findings[task] if f.relation is not None],
-            changes=changes,
-            causes=causes,
-        )
-        for task, (title, stage, changes, causes) in explained.items()
-    ]
+        changes, causes = explain_task(metric, pair, examples)
+        title, scored, total = _title(pair), pair.stage.items, pair.stage.total
+        tasks.append(TaskComparison(pair.task, title, scored, total, [], [], changes, causes))
+    findings = judge(evidence)  # of all tasks together, for Holm's correction
+    for task in tasks:
+        task.metrics.extend(f for f in findings[task.task] if f.relation is None)
+        task.gated_relations.extend(f for f in findings[task.task] if f.relation is not None)
     verdict = overall(chain(*findings.values()))
     return Comparison(verdict, baseline, candidate, [*merge_caveats(caveats), *notes], tasks)
 

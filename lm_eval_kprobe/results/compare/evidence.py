@@ -135,10 +135,10 @@ def lacks_reply(before: Outcome, after: Outcome) -> bool:
     return first != second or first >= (len(before.details.get("replies", ())) or 1)
 
 
-def metrics_of(*records: TaskRecord) -> list[Metric]:
-    """Return the metrics that any of the records has, each as the first declares it."""
+def metrics_of(*records: TaskRecord) -> dict[str, Metric]:
+    """Return, by name, the metrics that any of the records has, each as the first declares it."""
     metrics = chain.from_iterable(record.metrics for record in records)
-    return list(unique_everseen(metrics, key=lambda metric: metric.name))
+    return {m.name: m for m in unique_everseen(metrics, key=lambda metric: metric.name)}
 
 
 def share_a_tokenizer(before: TaskRecord, after: TaskRecord) -> bool | None:
@@ -152,7 +152,7 @@ def with_logp_gate(rules: TaskRules, before: TaskOutcomes, after: TaskOutcomes) 
     shared = share_a_tokenizer(before.record, after.record)
     if shared is False or not (before.record.metric(LOGP) and after.record.metric(LOGP)):
         return rules
-    if shared is None and rules[LOGP, None] == Rule():
+    if shared is None and not rules[LOGP, None].given():
         return rules | {(LOGP, None): UnsureRule(tolerance=LOGP_TOLERANCE)}
     return with_tolerance(rules, LOGP, LOGP_TOLERANCE)
 
@@ -160,15 +160,15 @@ def with_logp_gate(rules: TaskRules, before: TaskOutcomes, after: TaskOutcomes) 
 def weigh_task(pair: TaskPair) -> Iterator[Evidence]:
     """Yield the evidence on each metric that the runs share, and on each that has a rule."""
     before, after, stage = pair.before, pair.after, pair.stage
-    metrics = {metric.name: metric for metric in metrics_of(before.record, after.record)}
+    metrics = metrics_of(before.record, after.record)
     for (name, relation), rule in pair.rules.items():
         metric = metrics[name]
         if obstacle := _why_incomparable(name, before, after):
-            if rule != Rule():
+            if rule.given():
                 unmeasured = Evidence(metric, rule, Difference(0, 0), math.nan, stage)
                 yield replace(unmeasured, relation=relation, obstacle=obstacle)
             continue
-        evidence = replace(_weigh_answered(metric, rule, pair, relation), relation=relation)
+        evidence = _weigh_answered(metric, rule, pair, relation)
         # To have scored none of a task's items is to lack the task.
         difference = evidence.difference
         if metric.headline and not relation and difference.unpaired and not difference.paired:
@@ -188,7 +188,7 @@ def _weigh_answered(metric: Metric, rule: Rule, pair: TaskPair, relation: str | 
     asked = pair.outcomes(relation)
     answered = [outcomes for outcomes in asked if not lacks_reply(*outcomes)]
     before, after = ([outcomes[side] for outcomes in answered] for side in (0, 1))
-    evidence = weigh(metric, rule, before, after, pair.stage)
+    evidence = replace(weigh(metric, rule, before, after, pair.stage), relation=relation)
     if not (missing := len(asked) - len(answered)):
         return evidence
     share, value = missing / len(asked), evidence.candidate_value

@@ -2,7 +2,7 @@
 
 import math
 import tomllib
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -25,7 +25,7 @@ _Margin = Annotated[float, Field(ge=0)]
 class Gateable:
     """The metrics and relations of one task, which a policy can set rules for."""
 
-    metrics: Sequence[Metric]
+    metrics: Mapping[str, Metric]
     relations: Collection[str] = ()
     has_own_files: bool = False
     """Whether it asks about the user's files, and so about what a fine-tune was to learn."""
@@ -44,10 +44,16 @@ class Rule(BaseModel):
     ceiling: float | None = None
     """The floor's counterpart, for a metric where lower is better."""
 
+    def given(self) -> dict[str, float]:
+        """Return the limits that are set, by key. A rule without any gates nothing by itself."""
+        return self.model_dump(include=set(Rule.model_fields), exclude_none=True)
+
 
 Target = tuple[str, str | None]
 """A metric's name, and a relation or None for the whole task."""
 TaskRules = dict[Target, Rule]
+_Setting = tuple[str, Target, dict[str, float]]
+"""A task, a target in it, and the keys that a policy sets in that target's rule."""
 
 
 class MetricRule(Rule):
@@ -86,46 +92,37 @@ class Policy(BaseModel):
 
     def rules(self, tasks: Mapping[str, Gateable]) -> dict[str, TaskRules]:
         """Give each metric of each task its rule. An entry that would have no effect is refused."""
-        keys: dict[tuple[str, Target], dict[str, float]] = {
-            (name, (metric.name, None)): {} for name in tasks for metric in tasks[name].metrics
+        rules: dict[str, TaskRules] = {
+            name: {(metric, None): Rule() for metric in tasks[name].metrics} for name in tasks
         }
-        for name, metric, key, value in self._headline_rules(tasks):
-            keys[name, (metric, None)][key] = value
+        settings = list(self._headline_settings(tasks))
         for pattern in _specific_last(self.tasks):
-            matched = {t: tasks[t] for t in matching_tasks([pattern], tasks, "The policy")}
-            for place, rule in _rules_of_table(pattern, self.tasks[pattern], matched):
-                given = rule.model_dump(exclude_unset=True, exclude={"relations"})
-                keys.setdefault(place, {}).update(given)
-
-        rules: dict[str, TaskRules] = {name: {} for name in tasks}
-        for (name, target), given in keys.items():
-            rules[name][target] = rule = Rule(**given)
-            _check_rule_suits_metric(
-                rule, next(m for m in tasks[name].metrics if m.name == target[0]), name
-            )
+            settings += _table_settings(pattern, self.tasks[pattern], tasks)
+        for name, target, keys in settings:
+            rules[name][target] = rules[name].get(target, Rule()).model_copy(update=keys)
+        for name, own in rules.items():
+            for (metric, _), rule in own.items():
+                _check_rule_suits_metric(rule, tasks[name].metrics[metric], name)
         return rules
 
-    def _headline_rules(
-        self, tasks: Mapping[str, Gateable]
-    ) -> Iterator[tuple[str, str, str, float]]:
-        """Yield the task, metric, key and value of each rule that the top-level keys stand for."""
+    def _headline_settings(self, tasks: Mapping[str, Gateable]) -> Iterator[_Setting]:
+        """Yield what the keys at the top of the policy set for the tasks' headline metrics."""
         to_learn = [name for name in tasks if tasks[name].has_own_files] or list(tasks)
         for key, names in (("tolerance", list(tasks)), ("min_gain", to_learn)):
             if (value := getattr(self, key)) is None:
                 continue
-            headlines = [(n, m.name) for n in names for m in tasks[n].metrics if m.headline]
+            headlines = [(n, m) for n in names for m in tasks[n].metrics.values() if m.headline]
             if not headlines:
                 raise KprobeError(
                     f"The {key} is for headline metrics, and these tasks have none. "
                     "Set it for a metric by name, under [tasks.TASK.METRIC] in a --policy file."
                 )
-            yield from ((name, metric, key, value) for name, metric in headlines)
+            yield from ((name, (metric.name, None), {key: value}) for name, metric in headlines)
 
 
 def with_tolerance(rules: TaskRules, metric: str, tolerance: float) -> TaskRules:
     """Return the rules with a tolerance for `metric`, unless they have one already."""
-    given = rules[metric, None].model_dump(exclude_none=True)
-    return rules | {(metric, None): Rule(**{"tolerance": tolerance} | given)}
+    return rules | {(metric, None): Rule(**{"tolerance": tolerance} | rules[metric, None].given())}
 
 
 def _specific_last(patterns: Iterable[str]) -> list[str]:
@@ -138,33 +135,25 @@ def _all_rules(table: Mapping[str, MetricRule]) -> list[Rule]:
     return [rule for entry in table.values() for rule in (entry, *entry.relations.values())]
 
 
-def _rules_of_table(
+def _table_settings(
     pattern: str, table: Mapping[str, MetricRule], tasks: Mapping[str, Gateable]
-) -> Iterator[tuple[tuple[str, Target], Rule]]:
-    """Yield each rule in one pattern's table, with the task and target that it applies to."""
+) -> Iterator[_Setting]:
+    """Yield what the policy's table [tasks.PATTERN] sets for each task that the pattern matches."""
+    matched = matching_tasks([pattern], tasks, "The policy")
     if not table or not all(rule.model_dump(exclude_defaults=True) for rule in _all_rules(table)):
         raise KprobeError(
             f"The policy has an empty table for {pattern}. "
             "Set a tolerance, a min_gain, a floor or a ceiling under [tasks.TASK.METRIC]."
         )
     for metric, entry in table.items():
-        having = [name for name, task in tasks.items() if metric in _metric_names(task)]
-        if not having:
-            raise _unknown_name(metric, "metric", pattern, map(_metric_names, tasks.values()))
-        yield from (((name, (metric, None)), entry) for name in having)
+        if not (having := [name for name in matched if metric in tasks[name].metrics]):
+            raise _unknown_name(metric, "metric", pattern, (tasks[t].metrics for t in matched))
+        yield from ((name, (metric, None), entry.given()) for name in having)
         for glob in _specific_last(entry.relations):
-            places = [
-                (name, (metric, relation))
-                for name in having
-                for relation in matching([glob], tasks[name].relations)
-            ]
-            if not places:
+            found = [(t, name) for t in having for name in matching([glob], tasks[t].relations)]
+            if not found:
                 raise _unknown_name(glob, "relation", pattern, (tasks[t].relations for t in having))
-            yield from ((place, entry.relations[glob]) for place in places)
-
-
-def _metric_names(task: Gateable) -> list[str]:
-    return [metric.name for metric in task.metrics]
+            yield from ((t, (metric, name), entry.relations[glob].given()) for t, name in found)
 
 
 def _unknown_name(name: str, kind: str, tasks: str, known: Iterable[Iterable[str]]) -> KprobeError:
@@ -176,15 +165,14 @@ def _unknown_name(name: str, kind: str, tasks: str, known: Iterable[Iterable[str
 
 def _check_rule_suits_metric(rule: Rule, metric: Metric, task: str) -> None:
     """Refuse a limit on the wrong side of a metric, or a percentage for a fraction."""
-    given = rule.model_dump(exclude_none=True)
     better, right, wrong = (
         ("higher", "floor", "ceiling") if metric.higher_is_better else ("lower", "ceiling", "floor")
     )
-    if wrong in given:
+    if wrong in rule.given():
         raise KprobeError(
             f"For {metric.name} of {task}, {better} is better. Give it a {right}, not a {wrong}."
         )
-    for key, value in given.items():
+    for key, value in rule.given().items():
         # A tolerance of 1 is one point misspelt, and would let everything pass.
         too_large = value >= 1 if key in ("tolerance", "min_gain") else value > 1
         if too_large and metric.range[1] == 1:

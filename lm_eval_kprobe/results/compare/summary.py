@@ -63,7 +63,7 @@ def _main_reason(comparison: Comparison) -> str:
             return "Replies are missing, and the others are not enough for a pass."
         clauses.append("has not failed, but the evidence is too thin for a pass")
     elif comparison.verdict == "pass" and (others := _findings_on_keeping(comparison)):
-        is_bounded = all(f.rule.model_dump(exclude_none=True) for f in others)
+        is_bounded = all(f.rule.given() for f in others)
         clauses.append(
             "kept what the baseline knows, within the tolerances"
             if is_bounded

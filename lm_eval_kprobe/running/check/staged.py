@@ -25,7 +25,7 @@ from lm_eval_kprobe.results.compare.evidence import (
     with_logp_gate,
 )
 from lm_eval_kprobe.results.compare.makeup import describe_changes, makeup_changes
-from lm_eval_kprobe.results.compare.policy import Gateable, Policy, Rule, TaskRules, with_tolerance
+from lm_eval_kprobe.results.compare.policy import Gateable, Policy, TaskRules, with_tolerance
 from lm_eval_kprobe.results.compare.stages import (
     USUAL_TOLERANCE,
     can_be_sampled,
@@ -76,7 +76,7 @@ def _plan_task(
             f"The stored baseline has only {len(items):,} of the {len(task.probe.items):,} items "
             f"of {name}."
         )
-    gated = {metric for (metric, _), rule in rules.items() if rule != Rule()}
+    gated = {metric for (metric, _), rule in rules.items() if rule.given()}
     if all(can_be_sampled(metric, lead) for metric in metrics if metric.name in gated):
         stages = plan_stages(rules, len(items))
     else:
@@ -88,7 +88,7 @@ def _plan_task(
 
 def _gated_evidence(pair: TaskPair) -> list[Evidence]:
     """Weigh only the metrics that have a rule, which are all that a stage needs."""
-    gated = {target: rule for target, rule in pair.rules.items() if rule != Rule()}
+    gated = {target: rule for target, rule in pair.rules.items() if rule.given()}
     return list(weigh_task(replace(pair, rules=gated)))
 
 
@@ -108,7 +108,7 @@ class StagedCheck:
         items = {name: baseline.available_items(task) for name, task in named.items()}
         gateable = {
             name: Gateable(
-                metrics=with_skill(task.probe.metrics),
+                metrics={metric.name: metric for metric in with_skill(task.probe.metrics)},
                 relations=sorted({item.group for item in items[name]} - {""}),
                 has_own_files=bool(task.definition.own_files()),
             )
