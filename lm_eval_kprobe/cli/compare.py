@@ -15,8 +15,7 @@ from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.results.compare.comparison import Comparison, compare_runs, compare_tasks
 from lm_eval_kprobe.results.compare.comparison_text import as_markdown, details, statistics, tally
 from lm_eval_kprobe.results.compare.policy import chosen_policy
-from lm_eval_kprobe.results.compare.reasons import reasons
-from lm_eval_kprobe.results.compare.summary import models_line, summarised, verdict_line
+from lm_eval_kprobe.results.compare.summary import summarised
 from lm_eval_kprobe.results.store import read_run
 from lm_eval_kprobe.results.text import Block, printable, versioned_json
 
@@ -89,9 +88,10 @@ def _for_terminal(comparison: Comparison) -> str:
     # A log has no width, and the 80 columns that Rich assumes would fold the tables.
     console = Console(width=None if sys.stdout.isatty() else _LOG_WIDTH)
     style = f"bold {_COLOURS[comparison.verdict]}"
+    verdict, *reasons = comparison.summary
     with console.capture() as captured:
-        console.print(Text(verdict_line(comparison), style), soft_wrap=True)
-        for line in (models_line(comparison), "", *(f"- {r}" for r in reasons(comparison)), ""):
+        console.print(Text(verdict, style), soft_wrap=True)
+        for line in (comparison.models_line, "", *(f"- {r}" for r in reasons), ""):
             console.print(_without_markup(line), soft_wrap=True)
         if comparison.tasks:
             _print_section(console, "Statistics", statistics(comparison))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pydantic_core import to_json, to_jsonable_python
 
 _OUTPUT_VERSION = 1
+_LONGEST_TEXT = 120
 # An underscore inside a word is no markup, and the names of tasks are full of them.
 _MARKDOWN_MARKS = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|^[-+] ")
 _MENTION_MARKS = re.compile(r"[@#]")
@@ -34,6 +35,12 @@ def join_first(phrases: Sequence[str], most: int, separator: str = "; ") -> str:
     """Join the first `most` phrases, and end with the number of any others: "a; b; and 3 more"."""
     more = [f"and {len(phrases) - most:,} more"] if phrases[most:] else []
     return separator.join([*phrases[:most], *more])
+
+
+def shortened(text: str) -> str:
+    """Cut the middle out of a long text. Its end is what tells two sentences apart."""
+    half = _LONGEST_TEXT // 2
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:half]}...{text[-half:]}"
 
 
 def printable(text: str) -> str:

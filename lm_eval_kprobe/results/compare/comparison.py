@@ -93,6 +93,10 @@ class Comparison:
     """The two tasks, if tasks were compared and not models."""
 
     @property
+    def models_line(self) -> str:
+        return f"Candidate: {self.candidate.model}. Baseline: {self.baseline.model}."
+
+    @property
     def gated_findings(self) -> list[tuple[TaskComparison, Finding]]:
         """The findings that count for the verdict, each with its task."""
         return [(task, f) for task in self.tasks for f in task.findings if f.verdict]

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from html import escape
 
 from lm_eval_kprobe.results.compare.comparison import Comparison, TaskComparison
@@ -14,8 +14,6 @@ from lm_eval_kprobe.results.compare.explanation import (
     RelationChange,
 )
 from lm_eval_kprobe.results.compare.gate import Finding
-from lm_eval_kprobe.results.compare.reasons import reasons, shortened
-from lm_eval_kprobe.results.compare.summary import models_line, verdict_line
 from lm_eval_kprobe.results.names import relation_name
 from lm_eval_kprobe.results.text import (
     Block,
@@ -25,6 +23,7 @@ from lm_eval_kprobe.results.text import (
     markdown_text,
     number,
     printable,
+    shortened,
 )
 
 _RELATIONS_SHOWN = 5
@@ -71,11 +70,9 @@ def details(task: TaskComparison) -> Iterator[Block]:
 
 def as_markdown(comparison: Comparison) -> str:
     """Write the verdict and its reasons, and then the statistics, folded."""
-    parts = [
-        f"### {markdown_text(verdict_line(comparison))}",
-        markdown_text(models_line(comparison)),
-        "\n".join(f"- {markdown_text(reason)}" for reason in reasons(comparison)),
-    ]
+    verdict, *reasons = map(markdown_text, comparison.summary)
+    bullets = "\n".join(f"- {reason}" for reason in reasons)
+    parts = [f"### {verdict}", markdown_text(comparison.models_line), bullets]
     if comparison.tasks:
         tasks = [_folded(task.task, markdown(details(task))) for task in comparison.tasks]
         table = markdown([tally(comparison), *statistics(comparison)])
@@ -153,8 +150,9 @@ def _describe_changes(changes: Changes) -> Iterator[Block]:
         rows = [(_relation_cell(c.relation), *_value_cells(c), f"{c.paired:,}") for c in shown]
         title = f"moved most ({len(shown)} of {len(changes.relations)})"
         yield Grid((title, "baseline", "candidate", "difference", "items"), rows)
-    yield from _example_table("lost", changes.lost_examples)
-    yield from _example_table("gained", changes.gained_examples)
+    for title, items in {"lost": changes.lost_examples, "gained": changes.gained_examples}.items():
+        if items:
+            yield Grid((title, "gold", "baseline", "candidate"), list(map(_example_cells, items)))
 
 
 def _relation_cell(relation: str) -> str:
@@ -163,19 +161,9 @@ def _relation_cell(relation: str) -> str:
     return name if name == relation else f"{name} ({relation})"
 
 
-def _example_table(title: str, items: Sequence[ItemChange]) -> Iterator[Grid]:
-    """Yield a table of the items, unless there are none."""
-    rows = [
-        (
-            shortened(item.question),
-            shortened(item.gold),
-            _format_answer(item.baseline),
-            _format_answer(item.candidate),
-        )
-        for item in items
-    ]
-    if rows:
-        yield Grid((title, "gold", "baseline", "candidate"), rows)
+def _example_cells(item: ItemChange) -> tuple[str, ...]:
+    answers = map(_format_answer, (item.baseline, item.candidate))
+    return shortened(item.question), shortened(item.gold), *answers
 
 
 def _format_answer(answer: GradedAnswer) -> str:
