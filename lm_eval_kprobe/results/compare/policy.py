@@ -99,7 +99,7 @@ class Policy(BaseModel):
         for pattern in _specific_last(self.tasks):
             settings += _table_settings(pattern, self.tasks[pattern], tasks)
         for name, target, keys in settings:
-            rules[name][target] = rules[name].get(target, Rule()).model_copy(update=keys)
+            rules[name][target] = Rule(**rules[name].get(target, Rule()).given() | keys)
         for name, own in rules.items():
             for (metric, _), rule in own.items():
                 _check_rule_suits_metric(rule, tasks[name].metrics[metric], name)

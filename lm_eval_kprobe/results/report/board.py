@@ -147,7 +147,7 @@ class Board:
             differences = [
                 f"clearly {word} at {_families(names)}"
                 for sign, word in ((1, "better"), (-1, "worse"))
-                if (names := [f for f in theirs if _clear_sign(row.families[f], theirs[f]) == sign])
+                if (names := [f for f in theirs if _clear_sign(own[f], theirs[f]) == sign])
             ]
             found = ", and ".join(differences) or "level in every family"
             yield f"Beside {nearest}, the nearest reference model, it is {found}."
