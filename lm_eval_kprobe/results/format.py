@@ -4,6 +4,7 @@ Users keep these files, so a change here needs a new version and a migration fro
 """
 
 from dataclasses import asdict, dataclass
+from pathlib import PurePath
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, field_serializer
@@ -92,6 +93,10 @@ class TaskRecord(BaseModel):
     def metric(self, name: str) -> Metric | None:
         """Return the task's metric of this name, if it has one."""
         return next((metric for metric in self.metrics if metric.name == name), None)
+
+    def own_file_names(self) -> list[str]:
+        """Return the names of the user's files, without their folders."""
+        return [PurePath(path).name for path in self.own_files.values()]
 
     @field_serializer("run_options")
     def _without_keys(self, options: dict[str, Any] | None) -> dict[str, Any] | None:

@@ -3,7 +3,6 @@
 import re
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import PurePath
 from typing import Any
 
 import yaml
@@ -57,7 +56,7 @@ def about_task(task: str, record: TaskRecord, item: Outcome) -> About:
     named = replace(about, **_names()["tasks"].get(task, {}))
     if how := variant(record):
         named = replace(named, title=f"{named.title}: {how}")
-    if files := [PurePath(path).name for path in record.own_files.values()]:
+    if files := record.own_file_names():
         title = f"{named.title}, on {', '.join(files)}"
         return replace(about, title=title, example=example_of(item))
     return named

@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from pathlib import PurePath
 
 from more_itertools import map_reduce
 
@@ -22,14 +21,19 @@ _MORE_THAN_RIGHT = 0.15
 
 def data_notes(run: Run, tasks: Sequence[str]) -> list[str]:
     """Say which tasks ran on something other than all of their own data."""
-    records = {task: run.tasks[task] for task in tasks if task in run.tasks}
-    notes = []
-    if partial := [task for task, record in records.items() if record.partial]:
-        notes.append(f"Only some items were tested (--limit or --samples): {', '.join(partial)}.")
-    for task, record in records.items():
-        if files := [PurePath(path).name for path in record.own_files.values()]:
-            notes.append(f"{task} ran on {', '.join(files)}, in place of its own data.")
+    notes = own_file_notes(run, tasks)
+    if cut := [task for task in tasks if task in run.tasks and run.tasks[task].partial]:
+        notes.insert(0, f"Only some items were tested (--limit or --samples): {', '.join(cut)}.")
     return notes
+
+
+def own_file_notes(run: Run, tasks: Sequence[str]) -> list[str]:
+    """Say which tasks ran on the user's files."""
+    return [
+        f"{task} ran on {', '.join(files)}, in place of its own data."
+        for task in tasks
+        if task in run.tasks and (files := run.tasks[task].own_file_names())
+    ]
 
 
 def cautions(record: TaskRecord, outcomes: Sequence[Outcome]) -> list[str]:

@@ -80,7 +80,7 @@ def licences(entries: Sequence[Entry]) -> list[Licence]:
     """List the published data that any of the runs used, and then the user's own files."""
     records = [record for entry in entries for record in entry.records.values()]
     used = {name for record in records for name in record.signature.inputs}
-    files = (PurePath(path).name for record in records for path in record.own_files.values())
+    files = (name for record in records for name in record.own_file_names())
     published = [source for name, source in sources().items() if name in used]
     return [
         *(Licence(s.content, s.credit, s.licence, s.commercial) for s in published),

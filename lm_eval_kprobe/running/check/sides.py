@@ -1,7 +1,7 @@
 """The two sides of a staged check: a model that is loaded when it is asked, or a stored run."""
 
 import gc
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +12,8 @@ from accelerate.utils.memory import clear_device_cache
 from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.probes.base import Item
 from lm_eval_kprobe.results.compare.makeup import Makeup
+from lm_eval_kprobe.results.compare.policy import TaskRules
+from lm_eval_kprobe.results.compare.stages import items_to_fit_on
 from lm_eval_kprobe.results.format import TaskRecord
 from lm_eval_kprobe.results.matching import require_equal_signatures
 from lm_eval_kprobe.results.store import Result, Run
@@ -19,6 +21,7 @@ from lm_eval_kprobe.running.plan import LoadedTask, Plan
 from lm_eval_kprobe.running.runner import Runner
 from lm_eval_kprobe.running.task_run import summarise
 from lm_eval_kprobe.stats.metrics import estimate
+from lm_eval_kprobe.stats.sequential import Stage
 
 SHARED_FIT = "fit_of_check"
 """The input by which a signature says that a check chose the ensemble's prompts."""
@@ -26,15 +29,19 @@ SHARED_FIT = "fit_of_check"
 
 @dataclass(frozen=True)
 class StagedPlan(Plan):
-    """A plan whose items are in the order of the stages, and whose ensembles fit on few items."""
+    """A task's plan in a check, with its rules and stages. The items are in the order of those."""
 
-    items_to_fit_on: int
+    rules: TaskRules
+    stages: list[Stage]
+    notes: list[str]
 
     @cached_property
     def training(self) -> dict[str, Sequence[Item[Any]]]:
         """Each part's training items. An ensemble gets only the first few."""
         whole = Plan(self.task, self.items).training
-        most = self.items_to_fit_on if self.task.probe.shares_fit else None
+        if not self.task.probe.shares_fit:
+            return whole
+        most = items_to_fit_on(self.stages[0].items, len({item.group for item in self.items}))
         return {part: items[:most] for part, items in whole.items()}
 
 
@@ -119,9 +126,6 @@ class StoredSide:
         self.run, self.name, self.makeup = run, run.model.name, run.model.makeup
         self.results: dict[str, Result] = {}
 
-    def has_metric(self, metric: str, tasks: Iterable[str]) -> bool:
-        return any(self.run.tasks[task].metric(metric) for task in tasks)
-
     def available_items(self, task: LoadedTask) -> Sequence[Item[Any]]:
         """Return the task's items that the run has. Refuse a run that was asked differently."""
         name = task.definition.name
@@ -135,7 +139,8 @@ class StoredSide:
         if SHARED_FIT in record.signature.inputs:
             asked.inputs = asked.inputs | {SHARED_FIT: record.signature.inputs[SHARED_FIT]}
         planned = record.model_copy(update={"signature": asked, "tested": len(items)})
-        require_equal_signatures([self.run, Run(Path("this check"), {name: planned})], [name])
+        check = replace(self.run, file=Path("this check"), tasks={name: planned})
+        require_equal_signatures([self.run, check], [name])
         return items
 
     def score(self, sizes: Sequence[tuple[StagedPlan, int]]) -> None:

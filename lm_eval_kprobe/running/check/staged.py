@@ -1,8 +1,7 @@
 """Asks a baseline and a candidate in stages, and stops each task when its verdict is settled."""
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +29,11 @@ from lm_eval_kprobe.results.compare.stages import (
     USUAL_TOLERANCE,
     can_be_sampled,
     default_tolerance,
-    items_to_fit_on,
     mixed_order,
     plan_stages,
     settle,
 )
-from lm_eval_kprobe.results.notes import data_notes
+from lm_eval_kprobe.results.notes import own_file_notes
 from lm_eval_kprobe.results.store import Result, Results
 from lm_eval_kprobe.running.check.chat import judge_chat, sample_chat
 from lm_eval_kprobe.running.check.sides import SHARED_FIT, ModelSide, StagedPlan, StoredSide
@@ -46,30 +44,22 @@ from lm_eval_kprobe.stats.sequential import Stage
 _ROLES = ("baseline", "candidate")
 
 
-@dataclass(frozen=True)
-class _StagedTask:
-    plan: StagedPlan
-    rules: TaskRules
-    stages: list[Stage]
-    notes: list[str]
-
-
 def _plan_task(
     task: LoadedTask, items: Sequence[Item[Any]], rules: TaskRules, seed: int
-) -> _StagedTask:
+) -> StagedPlan:
     """Give a task its default tolerance, the order of its items and its stages."""
     name, metrics = task.definition.name, task.probe.metrics
-    relations = [item.group for item in items]
     lead = headline(metrics) or metrics[0]
     notes = []
     if lead.headline and rules[lead.name, None].tolerance is None:
         tolerances = suite.tolerances if (suite := task.definition.suite) else {}
-        tolerance = default_tolerance(tolerances.get(name, USUAL_TOLERANCE), lead, relations)
+        usual = tolerances.get(name, USUAL_TOLERANCE)
+        tolerance = default_tolerance(usual, lead, [item.group for item in items])
         rules = with_tolerance(rules, lead.name, tolerance)
-        if tolerance > tolerances.get(name, math.inf):
+        if name in tolerances and tolerance > usual:
             notes.append(
-                f"{name} has too few items to decide its suite's tolerance of "
-                f"{tolerances[name]:g}, so it was widened to {tolerance:g}."
+                f"{name} has too few items to decide its suite's tolerance of {usual:g}, so it was "
+                f"widened to {tolerance:g}."
             )
     if len(items) < len(task.probe.items):
         notes.append(
@@ -81,9 +71,7 @@ def _plan_task(
         stages = plan_stages(rules, len(items))
     else:
         stages = [Stage(len(items), len(items))]
-    to_fit_on = items_to_fit_on(stages[0].items, len(set(relations)))
-    plan = StagedPlan(task, mixed_order(items, lead, seed), to_fit_on)
-    return _StagedTask(plan, rules, stages, notes)
+    return StagedPlan(task, mixed_order(items, lead, seed), rules, stages, notes)
 
 
 def _gated_evidence(pair: TaskPair) -> list[Evidence]:
@@ -115,11 +103,12 @@ class StagedCheck:
             for name, task in named.items()
         }
         rules = policy.rules(gateable)
-        if isinstance(baseline, StoredSide) and not baseline.has_metric(LOGP, named):
+        stored = [baseline.run.tasks[n] for n in named] if isinstance(baseline, StoredSide) else []
+        if stored and not any(record.metric(LOGP) for record in stored):
             # Nothing would see a candidate that generates nothing. This rule cannot be met.
             for name in (name for name in named if (LOGP, None) in rules[name]):
                 rules[name] = with_tolerance(rules[name], LOGP, LOGP_TOLERANCE)
-        self._tasks = {n: _plan_task(named[n], items[n], rules[n], seed) for n in sorted(named)}
+        self._plans = {n: _plan_task(named[n], items[n], rules[n], seed) for n in sorted(named)}
         self._stage = 0
 
     def run(self, examples: int, output: Path | None, *, test_chat: bool) -> Comparison:
@@ -132,7 +121,7 @@ class StagedCheck:
             if chat and chat.verdict == "fail":
                 old, new = (Side(side.name, "generative", "") for side in self._sides)
                 return Comparison("fail", old, new, [], [], differences, chat)
-            plans = {name: task.stages for name, task in self._tasks.items()}
+            plans = {name: plan.stages for name, plan in self._plans.items()}
             _, stages = settle(plans, self._score_stage)
         finally:
             for side in self._sides:
@@ -147,7 +136,7 @@ class StagedCheck:
     def _inspect_models(self, test_chat: bool) -> ChatCheck | None:
         """Load each model before any scoring, to find its faults and to test its chat."""
         baseline, candidate = self._baseline, self._candidate
-        plans = [task.plan for task in self._tasks.values()]
+        plans = list(self._plans.values())
         before = chat = None
         if isinstance(baseline, ModelSide):
             baseline.require_runnable(plans)
@@ -176,10 +165,8 @@ class StagedCheck:
             Side(run.model.name, run.model.kind, str(own.save(output / role)) if output else "")
             for run, own, role in zip(runs, results, _ROLES, strict=True)
         ]
-        # That a check stops early is no --limit.
-        records = {n: r.model_copy(update={"partial": False}) for n, r in runs[1].tasks.items()}
-        notes = same_model_notes(*runs) + data_notes(replace(runs[1], tasks=records), list(stages))
-        notes += [note for task in self._tasks.values() for note in task.notes]
+        notes = same_model_notes(*runs) + own_file_notes(runs[1], list(stages))
+        notes += [note for plan in self._plans.values() for note in plan.notes]
         pairs = (self._pair(name, stage) for name, stage in stages.items())
         comparison = conclude(sides[0], sides[1], pairs, examples, notes)
         if not comparison.gated_findings:
@@ -194,7 +181,7 @@ class StagedCheck:
         self._stage += 1
         listed = ", ".join(f"{name} {stage.items:,}" for name, stage in stages.items())
         log.info("Stage %d. Items so far, of each task without a verdict: %s", self._stage, listed)
-        sizes = [(self._tasks[name].plan, stage.items) for name, stage in stages.items()]
+        sizes = [(self._plans[name], stage.items) for name, stage in stages.items()]
         needs_fit = any(plan.task.probe.shares_fit for plan, _ in sizes) and self._stage == 1
         if isinstance(self._baseline, StoredSide):
             self._baseline.score(sizes)
@@ -216,14 +203,14 @@ class StagedCheck:
             TaskOutcomes(result.record, sorted(result.outcomes, key=lambda outcome: outcome.id))
             for result in (self._baseline.results[name], self._candidate.results[name])
         )
-        rules = with_logp_gate(self._tasks[name].rules, before, after)
+        rules = with_logp_gate(self._plans[name].rules, before, after)
         return TaskPair(name, before, after, rules, stage)
 
     def _mark_shared_fits(self, results: Mapping[str, Result]) -> Results:
         """Keep ensembles with a small or a borrowed fit from being ranked among ordinary runs."""
         signed = dict(results)
         for name, result in results.items():
-            if self._tasks[name].plan.task.probe.shares_fit:
+            if self._plans[name].task.probe.shares_fit:
                 record = result.record.model_copy(deep=True)
                 fits = self._baseline.results[name].record.fits
                 record.signature.inputs[SHARED_FIT] = digest(fits)
