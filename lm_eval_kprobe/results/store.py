@@ -61,11 +61,8 @@ class Run:
 
     file: Path
     tasks: dict[str, TaskRecord]
-    launch: Launch = field(default_factory=Launch, kw_only=True)
-    outcome_source: Callable[[str], list[Outcome]] | None = field(default=None, kw_only=True)
-    """Gives a task's outcomes, for a run that has no files of samples."""
-    regraded: dict[str, list[Outcome]] = field(default_factory=dict, kw_only=True, repr=False)
-    """The outcomes of the tasks whose replies an earlier release graded by another rule."""
+    read_outcomes: Callable[[str], list[Outcome]] = field(compare=False, repr=False)
+    launch: Launch = field(default_factory=Launch)
 
     @property
     def suites(self) -> list[Suite]:
@@ -86,38 +83,7 @@ class Run:
 
     def outcomes(self, task: str) -> list[Outcome]:
         """Return a task's outcomes by id, so that those of runs with one signature line up."""
-        if self.outcome_source:
-            return sorted(self.outcome_source(task), key=lambda outcome: outcome.id)
-        if task in self.regraded:
-            return list(self.regraded[task])
-        path, record = self._samples_file(task), self.tasks[task]
-        with _explaining_os_errors(path), path.open("rb") as lines:
-            outcomes = [
-                _parse_sample(line, record.signature.probe, f"{path}, line {number}")
-                for number, line in enumerate(lines, start=1)
-                if not line.isspace()
-            ]
-        outcomes.sort(key=lambda outcome: outcome.id)
-        if digest([outcome.id for outcome in outcomes]) != record.signature.items:
-            raise KprobeError(
-                f"{path} holds {len(outcomes):,} samples, which are not the {record.tested:,} "
-                f"items that the run tested. {_COPY_AGAIN}"
-            )
-        return outcomes
-
-    def _samples_file(self, task: str) -> Path:
-        if not (name := _TIMED_NAME.fullmatch(self.file.name)):
-            raise KprobeError(
-                f"{self.file} was renamed, so its samples cannot be found. Give it back the name "
-                "that lm_eval chose, results_TIME.json, with the time in the samples' names."
-            )
-        path = self.file.parent / f"samples_{task}_{name['time']}.jsonl"
-        if not path.is_file():
-            raise KprobeError(
-                f"{path} is missing. Keep a run's samples beside its results file. If the run "
-                "wrote none, repeat it with --log_samples."
-            )
-        return path
+        return sorted(self.read_outcomes(task), key=lambda outcome: outcome.id)
 
 
 def read_run(path: Path) -> Run:
@@ -127,35 +93,59 @@ def read_run(path: Path) -> Run:
     if file.suffix == ".jsonl":
         raise KprobeError(f"{file} is no results file. Name the run's folder, not its samples.")
     results = _read_results_file(file)
-    tasks = {
-        task: _parse_record(
-            task, _nested_value(config, "metadata", "kprobe"), f"{file}, task {task!r}"
-        )
-        for task, config in results["configs"].items()
+    regraded: dict[str, list[Outcome]] = {}
+    tasks = {}
+    for task, config in sorted(results["configs"].items()):
         # Other tasks of the run can have a `metadata.kprobe` too: the options from --metadata.
-        if _nested_value(config, "output_type") == "kprobe"
-    }
+        if _nested_value(config, "output_type") == "kprobe":
+            fields, place = _nested_value(config, "metadata", "kprobe"), f"{file}, task {task!r}"
+            _check_version(version := _nested_value(fields, "format_version"), place)
+            tasks[task] = record = migrated_record(task, _validated(TaskRecord, fields, place))
+            if has_old_verdicts(record, version):
+                regraded[task] = _regraded(file, task, record)
     if not tasks:
         raise KprobeError(f"{file} holds no kprobe task. Make a run with: {_HOW_TO_RUN}")
     launch = _validated(Launch, results.get("config") or {}, f"{file}, config")
-    run = Run(file, dict(sorted(tasks.items())), launch=launch)
-    for task, record in tasks.items():
-        if has_old_verdicts(
-            record, results["configs"][task]["metadata"]["kprobe"]["format_version"]
-        ):
-            _regrade(run, task)
-    return run
+    return Run(file, tasks, lambda t: regraded.get(t) or _read_samples(file, t, tasks[t]), launch)
 
 
-def _regrade(run: Run, task: str) -> None:
+def _read_samples(file: Path, task: str, record: TaskRecord) -> list[Outcome]:
+    """Read a task's outcomes, sorted by id, from the samples that lie beside a results file."""
+    if not (name := _TIMED_NAME.fullmatch(file.name)):
+        raise KprobeError(
+            f"{file} was renamed, so its samples cannot be found. Give it back the name that "
+            "lm_eval chose, results_TIME.json, with the time in the samples' names."
+        )
+    if not (path := file.parent / f"samples_{task}_{name['time']}.jsonl").is_file():
+        raise KprobeError(
+            f"{path} is missing. Keep a run's samples beside its results file. If the run wrote "
+            "none, repeat it with --log_samples."
+        )
+    with _explaining_os_errors(path), path.open("rb") as lines:
+        outcomes = [
+            _parse_sample(line, record.signature.probe, f"{path}, line {number}")
+            for number, line in enumerate(lines, start=1)
+            if not line.isspace()
+        ]
+    outcomes.sort(key=lambda outcome: outcome.id)
+    if digest([outcome.id for outcome in outcomes]) != record.signature.items:
+        raise KprobeError(
+            f"{path} holds {len(outcomes):,} samples, which are not the {record.tested:,} items "
+            f"that the run tested. {_COPY_AGAIN}"
+        )
+    return outcomes
+
+
+def _regraded(file: Path, task: str, record: TaskRecord) -> list[Outcome]:
+    """Grade an old task's replies again, and update its record. Empty if there are no samples."""
     try:
-        stored = run.outcomes(task)
+        stored = _read_samples(file, task, record)
     except KprobeError:
-        return  # whoever asks for these samples gets the same error
+        return []  # whoever asks for these samples gets the same error
     try:
-        run.regraded[task] = regrade(run.tasks[task], stored)
+        return regrade(record, stored)
     except (LookupError, TypeError, ValueError) as error:
-        raise KprobeError(f"{run.file}: {task} has unreadable samples. {_COPY_AGAIN}") from error
+        raise KprobeError(f"{file}: {task} has unreadable samples. {_COPY_AGAIN}") from error
 
 
 def _only_results_file(folder: Path) -> Path:
@@ -189,11 +179,6 @@ def _nested_value(data: Any, *keys: str) -> Any:
     for key in keys:
         data = data.get(key) if isinstance(data, dict) else None
     return data
-
-
-def _parse_record(task: str, fields: Any, place: str) -> TaskRecord:
-    _check_version(_nested_value(fields, "format_version"), place)
-    return migrated_record(task, _validated(TaskRecord, fields, place))
 
 
 def _validated(kind: type[ModelT], fields: Any, place: str) -> ModelT:
@@ -326,7 +311,7 @@ class Results(Mapping[str, Result]):
     def as_run(self, label: str) -> Run:
         """Return the results as a stored run, as if they had been read from the file `label`."""
         records = {task: self[task].record for task in sorted(self)}
-        return Run(Path(label), records, outcome_source=lambda task: self[task].outcomes)
+        return Run(Path(label), records, lambda task: self[task].outcomes)
 
     def skills(self, members: Collection[str]) -> dict[str, Skill]:
         """Return the skills of these members of a suite, as far as the results define them."""

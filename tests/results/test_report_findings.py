@@ -92,9 +92,9 @@ def test_of_two_whole_suites_the_one_with_reference_models_leads(placed):
     own = read_run(placed)
     other = SUITE.model_copy(update={"name": "other", "tasks": ["a"]})
     first = own.tasks[FACTS].model_copy(update={"suite": other})
-    (samples,) = placed.glob(f"samples_{FACTS}_*")
-    samples.with_name(samples.name.replace(FACTS, "a")).write_bytes(samples.read_bytes())
-    assert read_report_data([replace(own, tasks={"a": first} | own.tasks)], ["*"]).suite == SUITE
+    both = replace(own, tasks={"a": first} | own.tasks)
+    both = replace(both, read_outcomes=lambda task: own.outcomes(FACTS if task == "a" else task))
+    assert read_report_data([both], ["*"]).suite == SUITE
 
 
 def test_the_hub_s_library_reads_the_card(placed, tmp_path):

@@ -172,8 +172,7 @@ def test_the_unedited_model_is_only_the_editors_point_of_reference(tmp_path):
     ike = write_run(tmp_path / "ike", {"b": cases}, metrics=EDITED, probe="counterfact_ike")
     assert "<svg" not in report_page([read_run(base)], ["*"])
     both = replace(read_run(base), tasks=read_run(base).tasks | {"i": read_run(ike).tasks["b"]})
-    (samples,) = ike.glob("samples_*")
-    samples.rename(base / samples.name.replace("_b_", "_i_"))
+    both = replace(both, read_outcomes=lambda _: cases)
     editors = report_page([both], ["*"]).partition('<section id="editors">')[2]
     assert (editors.count("<circle"), editors.count("<rect")) == (1, 1)
     assert "No edit (for reference)" in editors

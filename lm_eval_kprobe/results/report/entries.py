@@ -179,26 +179,21 @@ def _with_variants(runs: Sequence[Run]) -> Sequence[Run]:
 
 def _joined(runs: Sequence[Run], varied: set[str]) -> Run:
     """Join one model's runs, and add the variant to the name of each task in `varied`."""
-    sources: dict[str, tuple[Run, str]] = {}
+    tasks: dict[str, TaskRecord] = {}
+    sources: dict[str, Run] = {}
     for run in runs:
         for task, record in run.tasks.items():
             name = f"{task} ({variant(record)})" if task in varied and variant(record) else task
-            earlier, _ = sources.setdefault(name, (run, task))
-            if earlier.tasks[task].signature != record.signature:
+            if name in tasks and tasks[name].signature != record.signature:
                 raise KprobeError(
-                    f"{earlier.file} and {run.file} both hold {name} for one model, with other "
-                    "options or items. Leave one out."
+                    f"{sources[name].file} and {run.file} both hold {name} for one model, with "
+                    "other options or items. Leave one out."
                 )
-            if len(record.metrics) > len(earlier.tasks[task].metrics):  # it has more measures
-                sources[name] = run, task
-    tasks = {name: run.tasks[task] for name, (run, task) in sorted(sources.items())}
+            if name not in tasks or len(record.metrics) > len(tasks[name].metrics):
+                tasks[name], sources[name] = record, run
     launch = runs[0].launch.model_copy(update={"limit": None})  # each task's record has its own
-
-    def outcomes(name: str) -> list[Outcome]:
-        run, task = sources[name]
-        return run.outcomes(task)
-
-    return Run(runs[0].file, tasks, launch=launch, outcome_source=outcomes)
+    tasks = dict(sorted(tasks.items()))
+    return Run(runs[0].file, tasks, lambda name: sources[name].outcomes(task_of(name)), launch)
 
 
 def _signature_to_match(record: TaskRecord) -> dict[str, Any]:
