@@ -13,10 +13,10 @@ from synthetic_suite import SUITE
 from lm_eval_kprobe.results.compare.evidence import Evidence
 from lm_eval_kprobe.results.compare.gate import judge, overall
 from lm_eval_kprobe.results.compare.policy import Rule
+from lm_eval_kprobe.stats.intervals import ALPHA
 from lm_eval_kprobe.stats.metrics import headline
 from lm_eval_kprobe.stats.paired import paired_difference
 from lm_eval_kprobe.stats.sequential import Stage
-from lm_eval_kprobe.stats.significance import ALPHA
 
 DROP = 0.02
 GATED = {task: metric for task in SUITE if (metric := headline(task.metrics))}

@@ -7,8 +7,8 @@ from statistics import NormalDist
 import numpy as np
 
 from lm_eval_kprobe.stats.metrics import Estimate, Metric, Outcome, estimate
-from lm_eval_kprobe.stats.significance import ALPHA
 
+ALPHA = 0.05
 _BISECTIONS = 50
 _NO_ERROR = 1e-12
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lm_eval_kprobe.stats.significance import ALPHA
+from lm_eval_kprobe.stats.intervals import ALPHA
 
 _GRID_POINTS = 400
 _BISECTIONS = 30

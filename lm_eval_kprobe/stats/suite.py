@@ -12,10 +12,10 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from lm_eval_kprobe.common import KprobeError, shipped_folder, suggestion
 from lm_eval_kprobe.data.parsing import explain
-from lm_eval_kprobe.stats.intervals import value_interval
+from lm_eval_kprobe.stats.intervals import ALPHA, value_interval
 from lm_eval_kprobe.stats.metrics import Estimate, Metric, Outcome, tabulate, with_skill
+from lm_eval_kprobe.stats.paired import sign_flip_p
 from lm_eval_kprobe.stats.reducers import Floats, Labels, linearise
-from lm_eval_kprobe.stats.significance import ALPHA, sign_flip_p
 
 TaskWeights = Mapping[str, float]
 """Weights that sum to 1, by member: a task, or "TASK/METRIC" for its skill in another metric."""

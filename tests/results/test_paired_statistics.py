@@ -8,9 +8,8 @@ from sklearn.metrics import f1_score, roc_auc_score
 
 from lm_eval_kprobe.stats.intervals import value_interval
 from lm_eval_kprobe.stats.metrics import Estimate
-from lm_eval_kprobe.stats.paired import midranks, paired_difference
+from lm_eval_kprobe.stats.paired import holm, midranks, paired_difference, sign_flip_p
 from lm_eval_kprobe.stats.reducers import REDUCERS, Table
-from lm_eval_kprobe.stats.significance import holm, sign_flip_p
 
 
 def table(*columns, groups=None):

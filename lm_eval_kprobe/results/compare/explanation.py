@@ -23,8 +23,9 @@ from lm_eval_kprobe.results.compare.evidence import (
     share_a_tokenizer,
 )
 from lm_eval_kprobe.results.compare.gate import LARGE_DROP, ROUNDING
+from lm_eval_kprobe.stats.intervals import ALPHA
 from lm_eval_kprobe.stats.metrics import Metric, Outcome, applies_to, estimate
-from lm_eval_kprobe.stats.significance import ALPHA, sign_flip_p
+from lm_eval_kprobe.stats.paired import sign_flip_p
 
 _LARGE_RISE = 0.2
 _OLD_RELEASE = "0.1.0"

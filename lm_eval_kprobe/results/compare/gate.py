@@ -8,8 +8,8 @@ from typing import Literal
 
 from lm_eval_kprobe.results.compare.evidence import Evidence, UnsureRule
 from lm_eval_kprobe.results.compare.policy import Rule
-from lm_eval_kprobe.stats.intervals import critical_z
-from lm_eval_kprobe.stats.significance import ALPHA, holm
+from lm_eval_kprobe.stats.intervals import ALPHA, critical_z
+from lm_eval_kprobe.stats.paired import holm
 
 Verdict = Literal["pass", "inconclusive", "fail"]
 

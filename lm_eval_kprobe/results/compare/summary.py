@@ -11,7 +11,7 @@ from lm_eval_kprobe.results.compare.gate import Finding
 from lm_eval_kprobe.results.compare.makeup import describe_changes
 from lm_eval_kprobe.results.names import relation_name
 from lm_eval_kprobe.results.text import shortened
-from lm_eval_kprobe.stats.significance import ALPHA
+from lm_eval_kprobe.stats.intervals import ALPHA
 
 _Found = tuple[TaskComparison, Finding]
 

@@ -10,9 +10,9 @@ import numpy as np
 from lm_eval_kprobe.results.compare.evidence import LOGP, LOGP_TOLERANCE, share_a_tokenizer
 from lm_eval_kprobe.results.report.entries import Entry
 from lm_eval_kprobe.results.text import join_first
+from lm_eval_kprobe.stats.intervals import ALPHA
 from lm_eval_kprobe.stats.metrics import Metric
-from lm_eval_kprobe.stats.paired import midranks, paired_difference
-from lm_eval_kprobe.stats.significance import ALPHA, holm
+from lm_eval_kprobe.stats.paired import holm, midranks, paired_difference
 from lm_eval_kprobe.stats.suite import TaskWeights, mean_skill, paired_p, shows_skill
 
 _TASKS_NAMED = 3
