@@ -16,7 +16,7 @@ from synthetic_suite import SUITE, Task
 
 from lm_eval_kprobe.results.compare.evidence import LOGP_TOLERANCE, weigh_tables
 from lm_eval_kprobe.results.compare.policy import Rule
-from lm_eval_kprobe.results.compare.stages import (
+from lm_eval_kprobe.running.check.stages import (
     USUAL_TOLERANCE,
     default_tolerance,
     items_to_fit_on,

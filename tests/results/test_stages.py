@@ -9,7 +9,7 @@ from support import ROOT
 
 from lm_eval_kprobe.results.compare.evidence import weigh
 from lm_eval_kprobe.results.compare.policy import Rule
-from lm_eval_kprobe.results.compare.stages import (
+from lm_eval_kprobe.running.check.stages import (
     can_be_sampled,
     default_tolerance,
     mixed_order,

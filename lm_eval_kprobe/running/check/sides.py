@@ -2,8 +2,7 @@
 
 import gc
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,37 +11,17 @@ from accelerate.utils.memory import clear_device_cache
 from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.probes.base import Item
 from lm_eval_kprobe.results.compare.makeup import Makeup
-from lm_eval_kprobe.results.compare.policy import TaskRules
-from lm_eval_kprobe.results.compare.stages import items_to_fit_on
 from lm_eval_kprobe.results.format import TaskRecord
 from lm_eval_kprobe.results.matching import require_equal_signatures
 from lm_eval_kprobe.results.store import Result, Run
+from lm_eval_kprobe.running.check.stages import StagedPlan
 from lm_eval_kprobe.running.plan import LoadedTask, Plan
 from lm_eval_kprobe.running.runner import Runner
 from lm_eval_kprobe.running.task_run import summarise
 from lm_eval_kprobe.stats.metrics import estimate
-from lm_eval_kprobe.stats.sequential import Stage
 
 SHARED_FIT = "fit_of_check"
 """The input by which a signature says that a check chose the ensemble's prompts."""
-
-
-@dataclass(frozen=True)
-class StagedPlan(Plan):
-    """A task's plan in a check, with its rules and stages. The items are in the order of those."""
-
-    rules: TaskRules
-    stages: list[Stage]
-    notes: list[str]
-
-    @cached_property
-    def training(self) -> dict[str, Sequence[Item[Any]]]:
-        """Each part's training items. An ensemble gets only the first few."""
-        whole = Plan(self.task, self.items).training
-        if not self.task.probe.shares_fit:
-            return whole
-        most = items_to_fit_on(self.stages[0].items, len({item.group for item in self.items}))
-        return {part: items[:most] for part, items in whole.items()}
 
 
 class ModelSide:

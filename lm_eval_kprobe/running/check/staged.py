@@ -3,10 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from lm_eval_kprobe.common import KprobeError, digest, log
-from lm_eval_kprobe.probes.base import Item
 from lm_eval_kprobe.results.compare.comparison import (
     ChatCheck,
     Comparison,
@@ -24,54 +22,17 @@ from lm_eval_kprobe.results.compare.evidence import (
     with_logp_gate,
 )
 from lm_eval_kprobe.results.compare.makeup import describe_changes, makeup_changes
-from lm_eval_kprobe.results.compare.policy import Gateable, Policy, TaskRules, with_tolerance
-from lm_eval_kprobe.results.compare.stages import (
-    USUAL_TOLERANCE,
-    can_be_sampled,
-    default_tolerance,
-    mixed_order,
-    plan_stages,
-    settle,
-)
+from lm_eval_kprobe.results.compare.policy import Gateable, Policy, with_tolerance
 from lm_eval_kprobe.results.notes import own_file_notes
 from lm_eval_kprobe.results.store import Result, Results
 from lm_eval_kprobe.running.check.chat import judge_chat, sample_chat
-from lm_eval_kprobe.running.check.sides import SHARED_FIT, ModelSide, StagedPlan, StoredSide
+from lm_eval_kprobe.running.check.sides import SHARED_FIT, ModelSide, StoredSide
+from lm_eval_kprobe.running.check.stages import plan_task, settle
 from lm_eval_kprobe.running.plan import LoadedTask
-from lm_eval_kprobe.stats.metrics import headline, with_skill
+from lm_eval_kprobe.stats.metrics import with_skill
 from lm_eval_kprobe.stats.sequential import Stage
 
 _ROLES = ("baseline", "candidate")
-
-
-def _plan_task(
-    task: LoadedTask, items: Sequence[Item[Any]], rules: TaskRules, seed: int
-) -> StagedPlan:
-    """Give a task its default tolerance, the order of its items and its stages."""
-    name, metrics = task.definition.name, task.probe.metrics
-    lead = headline(metrics) or metrics[0]
-    notes = []
-    if lead.headline and rules[lead.name, None].tolerance is None:
-        tolerances = suite.tolerances if (suite := task.definition.suite) else {}
-        usual = tolerances.get(name, USUAL_TOLERANCE)
-        tolerance = default_tolerance(usual, lead, [item.group for item in items])
-        rules = with_tolerance(rules, lead.name, tolerance)
-        if name in tolerances and tolerance > usual:
-            notes.append(
-                f"{name} has too few items to decide its suite's tolerance of {usual:g}, so it was "
-                f"widened to {tolerance:g}."
-            )
-    if len(items) < len(task.probe.items):
-        notes.append(
-            f"The stored baseline has only {len(items):,} of the {len(task.probe.items):,} items "
-            f"of {name}."
-        )
-    gated = {metric for (metric, _), rule in rules.items() if rule.given()}
-    if all(can_be_sampled(metric, lead) for metric in metrics if metric.name in gated):
-        stages = plan_stages(rules, len(items))
-    else:
-        stages = [Stage(len(items), len(items))]
-    return StagedPlan(task, mixed_order(items, lead, seed), rules, stages, notes)
 
 
 def _gated_evidence(pair: TaskPair) -> list[Evidence]:
@@ -108,7 +69,7 @@ class StagedCheck:
             # Nothing would see a candidate that generates nothing. This rule cannot be met.
             for name in (name for name in named if (LOGP, None) in rules[name]):
                 rules[name] = with_tolerance(rules[name], LOGP, LOGP_TOLERANCE)
-        self._plans = {n: _plan_task(named[n], items[n], rules[n], seed) for n in sorted(named)}
+        self._plans = {n: plan_task(named[n], items[n], rules[n], seed) for n in sorted(named)}
         self._stage = 0
 
     def run(self, examples: int, output: Path | None, *, test_chat: bool) -> Comparison:

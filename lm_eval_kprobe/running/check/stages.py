@@ -1,18 +1,23 @@
-"""The logic of a staged check: which items come first, how many, and when a task may stop."""
+"""Plans a staged check: which items come first, how many, and when a task may stop."""
 
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
+from typing import Any
 
 from more_itertools import map_reduce
 
 from lm_eval_kprobe.common import digest
 from lm_eval_kprobe.data.ordering import GroupedT, hash_order
+from lm_eval_kprobe.probes.base import Item
 from lm_eval_kprobe.results.compare.evidence import Evidence
 from lm_eval_kprobe.results.compare.gate import Finding, Verdict, judge, overall
-from lm_eval_kprobe.results.compare.policy import TaskRules
-from lm_eval_kprobe.stats.metrics import Metric
+from lm_eval_kprobe.results.compare.policy import TaskRules, with_tolerance
+from lm_eval_kprobe.running.plan import LoadedTask, Plan
+from lm_eval_kprobe.stats.metrics import Metric, headline
 from lm_eval_kprobe.stats.sequential import Stage, doubling_stages
 
 USUAL_TOLERANCE = 0.03
@@ -24,6 +29,54 @@ _DECIDABLE = 1.3
 _FIRST_STAGE = 8
 _FEWEST_ITEMS = 32
 _FEWEST_TO_FIT = 5
+
+
+@dataclass(frozen=True)
+class StagedPlan(Plan):
+    """A task's plan in a check, with its rules and stages. The items are in the order of those."""
+
+    rules: TaskRules
+    stages: list[Stage]
+    notes: list[str]
+
+    @cached_property
+    def training(self) -> dict[str, Sequence[Item[Any]]]:
+        """Each part's training items. An ensemble gets only the first few."""
+        whole = Plan(self.task, self.items).training
+        if not self.task.probe.shares_fit:
+            return whole
+        most = items_to_fit_on(self.stages[0].items, len({item.group for item in self.items}))
+        return {part: items[:most] for part, items in whole.items()}
+
+
+def plan_task(
+    task: LoadedTask, items: Sequence[Item[Any]], rules: TaskRules, seed: int
+) -> StagedPlan:
+    """Give a task its default tolerance, the order of its items and its stages."""
+    name, metrics = task.definition.name, task.probe.metrics
+    lead = headline(metrics) or metrics[0]
+    notes = []
+    if lead.headline and rules[lead.name, None].tolerance is None:
+        tolerances = suite.tolerances if (suite := task.definition.suite) else {}
+        usual = tolerances.get(name, USUAL_TOLERANCE)
+        tolerance = default_tolerance(usual, lead, [item.group for item in items])
+        rules = with_tolerance(rules, lead.name, tolerance)
+        if name in tolerances and tolerance > usual:
+            notes.append(
+                f"{name} has too few items to decide its suite's tolerance of {usual:g}, so it was "
+                f"widened to {tolerance:g}."
+            )
+    if len(items) < len(task.probe.items):
+        notes.append(
+            f"The stored baseline has only {len(items):,} of the {len(task.probe.items):,} items "
+            f"of {name}."
+        )
+    gated = {metric for (metric, _), rule in rules.items() if rule.given()}
+    if all(can_be_sampled(metric, lead) for metric in metrics if metric.name in gated):
+        stages = plan_stages(rules, len(items))
+    else:
+        stages = [Stage(len(items), len(items))]
+    return StagedPlan(task, mixed_order(items, lead, seed), rules, stages, notes)
 
 
 def _weighs_relations_alike(metric: Metric) -> bool:
