@@ -20,7 +20,7 @@ from .options import Options as Options
 from .probes.base import Fit as Fit
 from .probes.base import Item as Item
 from .probes.base import Probe as Probe
-from .results.store import Result as Result
-from .results.store import Results as Results
+from .results.result import Result as Result
+from .results.result import Results as Results
 from .stats.metrics import Metric as Metric
 from .stats.metrics import Outcome as Outcome

@@ -22,7 +22,7 @@ from lm_eval_kprobe.harness.catalog import TaskName, find_tasks, import_plugins
 from lm_eval_kprobe.harness.loading import load_model
 from lm_eval_kprobe.models.queries import UnscorableTextError
 from lm_eval_kprobe.results.format import TrainingStep
-from lm_eval_kprobe.results.store import Results
+from lm_eval_kprobe.results.result import Results
 from lm_eval_kprobe.running.plan import LoadedTask
 from lm_eval_kprobe.running.runner import Runner
 from lm_eval_kprobe.running.task_run import Ranks

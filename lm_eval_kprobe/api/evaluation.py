@@ -9,7 +9,7 @@ from lm_eval_kprobe.harness.adapters import runner_for
 from lm_eval_kprobe.harness.catalog import TaskName, find_tasks, import_plugins, is_one_task
 from lm_eval_kprobe.harness.loading import as_lm
 from lm_eval_kprobe.models.base import Model
-from lm_eval_kprobe.results.store import Result, Results
+from lm_eval_kprobe.results.result import Result, Results
 from lm_eval_kprobe.running.plan import LoadedTask
 from lm_eval_kprobe.running.runner import Runner
 

@@ -11,7 +11,8 @@ from lm_eval_kprobe.results.compare.comparison_text import as_markdown
 from lm_eval_kprobe.results.compare.policy import chosen_policy
 from lm_eval_kprobe.results.compare.summary import summarised
 from lm_eval_kprobe.results.report.page import DEFAULT_TITLE, report_page
-from lm_eval_kprobe.results.store import Result, Results, Run, read_run
+from lm_eval_kprobe.results.result import Result, Results
+from lm_eval_kprobe.results.store import Run, read_run
 
 AnyRun = Result | Results | str | os.PathLike[str]
 _EXAMPLES = 3

@@ -13,7 +13,7 @@ from tabulate import tabulate
 from lm_eval_kprobe.cli.arguments import ModelArgs, TaskOptions, parse_options, patterns, write_out
 from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.data.cache import cache_folder, writing
-from lm_eval_kprobe.results.store import Results
+from lm_eval_kprobe.results.result import Results
 from lm_eval_kprobe.results.summary import RunSummary, summarise_run, summary_blocks
 from lm_eval_kprobe.results.text import printable, versioned_json
 

@@ -12,7 +12,7 @@ from lm_eval.api.group import Group
 from lm_eval.config.group import AggMetricConfig
 
 from lm_eval_kprobe.common import KprobeError
-from lm_eval_kprobe.results.store import Results, table_row
+from lm_eval_kprobe.results.result import Results, table_row
 from lm_eval_kprobe.stats.metrics import SKILL, Estimate
 from lm_eval_kprobe.stats.suite import Suite, TaskWeights, is_suite, mean_skill
 

@@ -20,7 +20,7 @@ from lm_eval_kprobe.harness.catalog import check_options, tags_of
 from lm_eval_kprobe.harness.groups import recognise_suites
 from lm_eval_kprobe.probes.base import Item
 from lm_eval_kprobe.results.format import sample_doc
-from lm_eval_kprobe.results.store import Result, as_reported
+from lm_eval_kprobe.results.result import Result, as_reported
 from lm_eval_kprobe.running.definition import check_names, check_wrapping, define_task
 from lm_eval_kprobe.running.plan import LoadedTask, Plan
 from lm_eval_kprobe.stats.metrics import Outcome, with_skill

@@ -12,7 +12,7 @@ from lm_eval_kprobe.results.reference import (
     reference_models,
     tasks_asked_otherwise,
 )
-from lm_eval_kprobe.results.store import Result, Results
+from lm_eval_kprobe.results.result import Result, Results
 from lm_eval_kprobe.results.text import Block, Grid, number
 from lm_eval_kprobe.stats.intervals import value_interval
 from lm_eval_kprobe.stats.metrics import SKILL, Estimate, chance_level, headline

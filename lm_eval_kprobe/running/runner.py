@@ -17,7 +17,7 @@ from lm_eval_kprobe.models.text_only import TextOnlyModel
 from lm_eval_kprobe.probes.base import Probe
 from lm_eval_kprobe.results.format import ModelRecord
 from lm_eval_kprobe.results.notes import cautions
-from lm_eval_kprobe.results.store import Result
+from lm_eval_kprobe.results.result import Result
 from lm_eval_kprobe.running.identity import fingerprint, model_source
 from lm_eval_kprobe.running.outcome_cache import CacheSection, Store
 from lm_eval_kprobe.running.plan import Plan

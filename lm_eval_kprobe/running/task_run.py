@@ -25,7 +25,7 @@ from lm_eval_kprobe.probes.base import (
     finished,
 )
 from lm_eval_kprobe.results.format import ModelRecord, TaskRecord
-from lm_eval_kprobe.results.store import Result
+from lm_eval_kprobe.results.result import Result
 from lm_eval_kprobe.running.outcome_cache import CacheSection, Store, TaskCache
 from lm_eval_kprobe.running.plan import Plan
 from lm_eval_kprobe.stats.metrics import Metric, Outcome, estimate, with_skill

@@ -13,7 +13,8 @@ from lm_eval_kprobe.probes.base import Item
 from lm_eval_kprobe.results.compare.makeup import Makeup
 from lm_eval_kprobe.results.format import TaskRecord
 from lm_eval_kprobe.results.matching import require_equal_signatures
-from lm_eval_kprobe.results.store import Result, Run
+from lm_eval_kprobe.results.result import Result
+from lm_eval_kprobe.results.store import Run
 from lm_eval_kprobe.running.check.stages import StagedPlan
 from lm_eval_kprobe.running.plan import LoadedTask, Plan
 from lm_eval_kprobe.running.runner import Runner

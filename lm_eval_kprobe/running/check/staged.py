@@ -24,7 +24,7 @@ from lm_eval_kprobe.results.compare.evidence import (
 from lm_eval_kprobe.results.compare.makeup import describe_changes, makeup_changes
 from lm_eval_kprobe.results.compare.policy import Gateable, Policy, with_tolerance
 from lm_eval_kprobe.results.notes import own_file_notes
-from lm_eval_kprobe.results.store import Result, Results
+from lm_eval_kprobe.results.result import Result, Results
 from lm_eval_kprobe.running.check.chat import judge_chat, sample_chat
 from lm_eval_kprobe.running.check.sides import SHARED_FIT, ModelSide, StoredSide
 from lm_eval_kprobe.running.check.stages import plan_task, settle
