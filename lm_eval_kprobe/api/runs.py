@@ -71,6 +71,7 @@ def report(
 
 
 def _as_run(run: AnyRun, label: str) -> Run:
+    """Turn a result, or the path of a stored run, into a `Run`. `label` names an unsaved one."""
     if isinstance(run, Result):
         run = Results([run])
     if isinstance(run, Results):
@@ -81,4 +82,5 @@ def _as_run(run: AnyRun, label: str) -> Run:
 
 
 def _patterns(tasks: str | Sequence[str]) -> list[str]:
+    """Return the names and globs of a list, or of a string with commas between them."""
     return [name.strip() for name in (tasks.split(",") if isinstance(tasks, str) else tasks)]

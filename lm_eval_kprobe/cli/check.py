@@ -105,7 +105,10 @@ def check(
 def _find_definitions(
     tasks: str | None, stored: Run | None, options: dict[str, Any]
 ) -> list["TaskDefinition"]:
-    """Define the tasks to check. Unless a suite is named, a stored run's tasks keep their own."""
+    """Return the tasks to check: those of --tasks, or else the stored run's, or else kprobe_*.
+
+    A stored run's task keeps the suite that the run recorded, unless --tasks names a suite.
+    """
     from lm_eval_kprobe.harness.catalog import find_tasks, shipped_tasks
 
     if not stored:
@@ -146,7 +149,10 @@ def _prepare_output(output: Path, stored: Run | None) -> None:
 
 @contextmanager
 def _own_cache(check_id: str) -> Iterator[Path]:
-    """Lock a cache file that no running check uses. It is kept only for a check to resume."""
+    """Yield the path of a private cache file for one check, locked while the check runs.
+
+    The file is deleted when the check ends. After an error it stays, so that the check can resume.
+    """
     for slot in count():
         path = cache_folder() / f"check-{check_id}-{slot}.db"
         try:

@@ -102,6 +102,7 @@ def _for_terminal(comparison: Comparison) -> str:
 
 
 def _print_section(console: Console, title: str, blocks: Iterable[Block]) -> None:
+    """Print a bold title, and under it paragraphs and tables with blank lines around the tables."""
     console.print(_without_markup(f"== {title} =="), style="bold")
     after_table = False
     for block in blocks:
@@ -118,4 +119,5 @@ def _print_section(console: Console, title: str, blocks: Iterable[Block]) -> Non
 
 
 def _without_markup(text: str) -> Text:
+    """Wrap text so that the terminal shows it as it is, and not as markup or escape codes."""
     return Text(printable(text))

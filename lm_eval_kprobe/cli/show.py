@@ -69,6 +69,7 @@ def show(
 
 
 def _format_query(query: Query, kind: ModelKind, most_answers: int | None) -> str:
+    """Write one request to a model as its text, and under that what is scored or generated."""
     if isinstance(query, GenerationRequest):
         return f"{query.text}\n  the model writes up to {query.decoding.max_tokens} tokens"
     if isinstance(query, Passage):

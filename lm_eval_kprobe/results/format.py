@@ -123,6 +123,7 @@ class EditCount:
 
     @classmethod
     def of(cls, record: TaskRecord) -> Self:
+        """Work out the counts from a task's options and its number of items."""
         options = record.signature.options
         if editor_of(record) in (None, "none"):
             return cls()

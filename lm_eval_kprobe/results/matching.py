@@ -17,7 +17,7 @@ def matching(patterns: Sequence[str], names: Iterable[str]) -> list[str]:
 
 
 def matching_tasks(patterns: Sequence[str], tasks: Collection[str], source: str) -> list[str]:
-    """Return the tasks that any name or glob matches. One that matches nothing is a mistake."""
+    """Return the tasks that any name or glob matches. Raise an error if one matches no task."""
     for pattern in patterns:
         if not matching([pattern], tasks):
             raise KprobeError(
@@ -28,7 +28,7 @@ def matching_tasks(patterns: Sequence[str], tasks: Collection[str], source: str)
 
 
 def readable_signature(record: TaskRecord) -> dict[str, Any]:
-    """Return a task's signature with its number of items, which shows a --limit as no hash does."""
+    """Return a task's signature as a dictionary, with the number of items beside their hash."""
     items = f"{record.tested:,} with hash {record.signature.items}"
     return record.signature.model_dump() | {"items": items}
 
@@ -55,6 +55,7 @@ def require_equal_signatures(
 
 
 def _differences(one: dict[str, Any], other: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    """Yield a phrase for each key, at any depth, in which two nested dictionaries differ."""
     for key in one | other:
         if isinstance(one.get(key), dict) and isinstance(other.get(key), dict):
             yield from _differences(one[key], other[key], f"{prefix}{key}.")

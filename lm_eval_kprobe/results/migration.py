@@ -53,7 +53,10 @@ _TEMPLAMA_WITHOUT_DEMONSTRATIONS = ("none", "prompt", "ft", "ft_l", "rome")
 
 
 def canonical_signature(signature: Signature) -> Signature:
-    """Give the options that cannot change a score the values that all releases sign them with."""
+    """Return a signature in which the options that cannot change a score have fixed values.
+
+    Runs that differ only in those options then compare, whichever release made them.
+    """
     probe, inputs, editor = signature.probe, signature.inputs, signature.options.get("editor")
     # A helper model is signed by its weights, under `inputs`, wherever it lies.
     fixed: dict[str, Any] = {k: v for k, v in _HELPER_NAMES.items() if k in inputs}

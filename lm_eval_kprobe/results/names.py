@@ -47,7 +47,7 @@ def _as_title(name: str) -> str:
 
 
 def about_task(task: str, record: TaskRecord, item: Outcome) -> About:
-    """Describe a task: by its name or its probe if they are known, or else by one item."""
+    """Return a task's title and description from names.yaml, or else from its record and `item`."""
     task = task_of(task)
     title = _as_title(task.removeprefix("kprobe_").removeprefix("kprobex_"))
     metric = headline(record.metrics) or record.metrics[0]
@@ -63,7 +63,7 @@ def about_task(task: str, record: TaskRecord, item: Outcome) -> About:
 
 
 def variant(record: TaskRecord) -> str:
-    """Say how a task edited, as far as its name does not: "rome, 100 in sequence"."""
+    """Describe a task's editor and number of edits, as "rome, 100 in sequence". It may be empty."""
     count = EditCount.of(record)
     parts = [record.signature.options.get("editor"), str(count) if count.way else ""]
     return ", ".join(filter(None, parts))
@@ -103,12 +103,13 @@ def is_edit(item: Outcome) -> bool:
 
 
 def is_fit_to_print(*texts: str) -> bool:
-    """Tell whether texts are free of the words that a published page should not lead with."""
+    """Tell whether texts are free of offensive or sensitive words, and so may serve as examples."""
     return not _unprintable_words().search(" ".join(texts))
 
 
 @cache
 def _unprintable_words() -> re.Pattern[str]:
+    """Return a pattern for the offensive words that names.yaml keeps out of examples."""
     return re.compile(rf"\b({'|'.join(_names()['not_as_examples'].split())})\b", re.IGNORECASE)
 
 

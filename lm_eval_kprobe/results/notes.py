@@ -58,18 +58,21 @@ def cautions(record: TaskRecord, outcomes: Sequence[Outcome]) -> list[str]:
 
 def _same_answer_warnings(scored: Sequence[Outcome]) -> Iterator[str]:
     """Warn if the model nearly always gives one answer, overall or within each relation."""
-    if alike := _alike([scored]):
+    if alike := _count_alike([scored]):
         ((answer, _),) = Counter(outcome.prediction for outcome in scored).most_common(1)
         same = "ties" if answer is None else f"one answer, {answer!r}"
         # A probe that predicts nothing has no ties either.
         if answer is not None or any(outcome.counts.get("tied") for outcome in scored):
             yield f"{alike} predictions are {same}."
-    elif alike := _alike(list(map_reduce(scored, lambda outcome: outcome.group).values())):
+    elif alike := _count_alike(list(map_reduce(scored, lambda outcome: outcome.group).values())):
         yield f"{alike} predictions are the same answer as the rest of their relation."
 
 
-def _alike(groups: Sequence[Sequence[Outcome]]) -> str | None:
-    """Return "31 of 36" if nearly all predictions are their group's commonest."""
+def _count_alike(groups: Sequence[Sequence[Outcome]]) -> str | None:
+    """Count the predictions that equal the commonest one of their group, as "31 of 36".
+
+    Return None unless nearly all do, and far more than the right answers would explain.
+    """
     total = same = rightly = 0
     for group in groups:
         if len(group) >= _FEWEST_IN_RELATION:

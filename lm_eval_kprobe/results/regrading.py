@@ -74,6 +74,7 @@ def _with_stored_notes(graded: Outcome, stored: Outcome) -> Outcome:
 
 
 def _blank(stored: Outcome) -> Outcome:
+    """Return an outcome with only the stored item's id, group, question and gold answer."""
     return Outcome(stored.id, stored.group, stored.question, stored.gold)
 
 
@@ -111,7 +112,7 @@ def _regrade_facts(record: TaskRecord, stored: Sequence[Outcome]) -> list[Outcom
 
 
 def _alias(stored: Outcome) -> str | None:
-    """Return the other name by which the earlier grader recognised the stored prediction."""
+    """Return the alias with which a reply named its stored prediction, or None if it used none."""
     line = first_line(extract_answer(_replies(stored)[0]))
     said = _END_OF_ALIAS.split(line.removeprefix(stored.question.partition("___")[0]))[0]
     is_own_name = set(plain_words(stored.prediction or "")) <= set(plain_words(line))
@@ -163,11 +164,12 @@ def _possible_paraphrases(stored: Outcome, record: TaskRecord) -> list[int]:
 
 
 def _regrade_pairs(record: TaskRecord, stored: Sequence[Outcome]) -> list[Outcome]:
+    """Grade the replies of a dual test again."""
     return [pair_outcome(_blank(o), _replies(o), _pair_of(o)) for o in stored]
 
 
 def _pair_of(stored: Outcome) -> list[Choice]:
-    """Undo the joining of a pair's sentences, which may hold the separators themselves."""
+    """Recover a dual test's two questions from a sample, which joins them into one text."""
     for question in _splits(stored.question, " / "):
         for golds in _splits(stored.gold, " / "):
             halves = [

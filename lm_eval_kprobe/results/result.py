@@ -135,6 +135,7 @@ class Results(Mapping[str, Result]):
         return {name: mean for name, mean in self._only_summary().items() if name != "index"}
 
     def _only_summary(self) -> dict[str, Estimate]:
+        """Return the suite's index and families. Raise an error if there are several suites."""
         if len(found := self.summaries) > 1:
             raise KprobeError(f"These results are of {' and '.join(found)}. Use `summaries`.")
         return next(iter(found.values()), {})
@@ -149,6 +150,7 @@ class Results(Mapping[str, Result]):
         return ", ".join(dict.fromkeys(result.record.model.name for result in self.values()))
 
     def _table(self, style: str) -> str:
+        """Tabulate all metrics and families, in one of tabulate's formats, such as "html"."""
         parts = {task: result.metrics for task, result in self.items()} | self.summaries
         rows = [
             ("" if place else part, name, number(e.value), number(e.stderr), f"{e.items:,}")
@@ -160,6 +162,7 @@ class Results(Mapping[str, Result]):
 
 
 def _dataframe_row(task: str, outcome: Outcome) -> dict[str, Any]:
+    """Flatten an outcome into one row, with a column for each of its values and details."""
     own = {"task": task, **vars(outcome)}
     # The outcome's own fields come first, and win over a detail of the same name.
     more = own.pop("details") | own.pop("values")

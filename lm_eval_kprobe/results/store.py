@@ -28,6 +28,8 @@ _RUNS_LISTED = 10
 
 
 class _Sample(BaseModel):
+    """The part of a logged sample that we read: its outcome and its format version."""
+
     model_config = ConfigDict(allow_inf_nan=False)
 
     doc: Outcome
@@ -140,6 +142,7 @@ def _regraded(file: Path, task: str, record: TaskRecord) -> list[Outcome]:
 
 
 def _only_results_file(folder: Path) -> Path:
+    """Find the results file in or under a folder. Raise an error unless there is exactly one."""
     files = sorted(path for path in folder.rglob("*.json") if _TIMED_NAME.fullmatch(path.name))
     if not files:
         raise KprobeError(f"{folder} holds no results_TIME.json. Make one with: {_HOW_TO_RUN}")
@@ -153,6 +156,7 @@ def _only_results_file(folder: Path) -> Path:
 
 
 def _read_results_file(file: Path) -> Any:
+    """Parse a results file's JSON. Raise an error if it is damaged, or not from lm_eval."""
     with _explaining_os_errors(file):
         text = InputFile(str(file), file.read_bytes()).text
     foreign = f"{file} is not a results file of lm_eval. Make one with: {_HOW_TO_RUN}"
@@ -167,12 +171,14 @@ def _read_results_file(file: Path) -> Any:
 
 
 def _nested_value(data: Any, *keys: str) -> Any:
+    """Return `data[key1][key2]...`, or None if a key is missing."""
     for key in keys:
         data = data.get(key) if isinstance(data, dict) else None
     return data
 
 
 def _validated(kind: type[ModelT], fields: Any, place: str) -> ModelT:
+    """Build a pydantic model from stored fields. An error names the bad field and `place`."""
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
@@ -180,6 +186,7 @@ def _validated(kind: type[ModelT], fields: Any, place: str) -> ModelT:
 
 
 def _parse_sample(line: bytes, probe: str, place: str) -> Outcome:
+    """Parse one line of a samples file into an outcome, in today's format."""
     try:
         sample = _Sample.model_validate_json(line)
     except ValidationError as error:
@@ -193,6 +200,7 @@ def _parse_sample(line: bytes, probe: str, place: str) -> Outcome:
 
 
 def _check_version(version: object, place: str) -> None:
+    """Raise an error unless this release can read the format version that `place` has."""
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise too_new(place, version, FORMAT_VERSION)
     if version not in range(1, FORMAT_VERSION + 1):
@@ -209,6 +217,7 @@ def too_new(place: str, version: int, known: int) -> KprobeError:
 
 @contextmanager
 def _explaining_os_errors(path: Path) -> Iterator[None]:
+    """Turn an OSError in the `with` block into a message that `path` cannot be read."""
     try:
         yield
     except OSError as error:

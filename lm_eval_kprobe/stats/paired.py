@@ -45,6 +45,7 @@ class Difference:
 
     @property
     def value(self) -> float:
+        """The candidate's value minus the baseline's."""
         return self.candidate - self.baseline
 
     def smallest_detectable(self, tests: int) -> float:
@@ -62,7 +63,7 @@ def paired_difference(
 ) -> Difference:
     """Compare two runs that list the same items in one order, with a 1 - `alpha` interval."""
     unpaired = int((np.isnan(baseline.values) != np.isnan(candidate.values)).any(axis=1).sum())
-    baseline, candidate = _in_both(baseline, candidate), _in_both(candidate, baseline)
+    baseline, candidate = _shared_with(baseline, candidate), _shared_with(candidate, baseline)
     paired = len(baseline.values)
     before, after = linearise(reducer, baseline), linearise(reducer, candidate)
     if not before or not after:
@@ -119,8 +120,8 @@ def _harmonic_p(before: Floats, after: Floats) -> float:
     return _resampled_p(halves, difference, abs(observed) - _ROUNDING)
 
 
-def _in_both(table: Table, other: Table) -> Table:
-    """Keep the values that `other` has too, and the items that are left with any."""
+def _shared_with(table: Table, other: Table) -> Table:
+    """Return `table` with only the values that `other` has too, and without items left empty."""
     table = replace(table, values=np.where(np.isnan(other.values), math.nan, table.values))
     return table.take(table.counted_rows())
 

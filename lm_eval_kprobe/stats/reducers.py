@@ -89,6 +89,7 @@ class Linearised:
     range: Range = (None, None)
 
     def stderr(self) -> float:
+        """Return the standard error of the metric's value."""
         return float(np.linalg.norm(self.errors()))
 
     def errors(self) -> Floats:
@@ -240,7 +241,7 @@ def _rated_answers(table: Table) -> tuple[Labels, Floats, Floats]:
 
 
 def _summed_by_item(value: float, effects: Floats, items: Labels, table: Table) -> Linearised:
-    """Turn answers' effects on a value into terms. An item's answers are sampled together."""
+    """Linearise a metric of answers, by summing the effects of each item's answers on it."""
     count = len(table.values)
     terms = np.asarray(value + count * np.bincount(items, effects, count), dtype=np.float64)
     return _evenly_weighted(value, terms, table.groups)
@@ -299,8 +300,9 @@ def item_chances(table: Table) -> tuple[Floats, Floats]:
 
 
 def _credit_among_others(answers: AnswerLabels) -> tuple[Floats, Floats]:
-    """Sum what each item's answers earn on the other items, and what theirs earn on it.
+    """Score every item's answers against the other items' gold answers, for the chance "blind".
 
+    Return two sums by item: what its answers earn on the others, and what theirs earn on it.
     Answers earn the share of an item's gold answers that they include.
     """
     given, gold = answers.given, answers.gold

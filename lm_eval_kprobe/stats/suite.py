@@ -30,6 +30,7 @@ def evenly(tasks: Sequence[str]) -> TaskWeights:
 
 
 def _list_as_equal_weights(members: object) -> object:
+    """Read a family that is written as a name or a list as members that each weigh 1."""
     listed = [members] if isinstance(members, str) else members
     return dict.fromkeys(map(str, listed), 1) if isinstance(listed, list) else members
 
@@ -41,6 +42,8 @@ _Family = Annotated[
 
 
 class _SuiteYaml(BaseModel):
+    """What a suite's YAML holds under `metadata.suite`."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     families: Annotated[dict[str, _Family], Field(min_length=1)]
@@ -163,6 +166,7 @@ def _listed_tasks(entries: Iterable[Any]) -> list[str]:
 
 
 def _require_among(known: Collection[str], kind: str, suite: str, names: Iterable[str]) -> None:
+    """Raise an error if a suite names something that is not among its `known` tasks or the like."""
     for name in names:
         if name not in known:
             raise KprobeError(
@@ -172,6 +176,7 @@ def _require_among(known: Collection[str], kind: str, suite: str, names: Iterabl
 
 
 def _normalised(weights: Mapping[str, float]) -> TaskWeights:
+    """Scale weights so that they sum to 1."""
     return {name: weight / sum(weights.values()) for name, weight in weights.items()}
 
 
@@ -221,7 +226,10 @@ def skills_by_task(
 
 
 def mean_skill(weights: TaskWeights, skills: Mapping[str, Skill]) -> Estimate:
-    """Average the floored skills. An item that several tasks ask errs in all of them at once."""
+    """Return the weighted mean of skills, each floored at 0, with its standard error.
+
+    The error allows for items that several tasks ask.
+    """
     parts = [(weight, skills[task]) for task, weight in weights.items()]
     errors = _sum_by_item((skill.items, weight * skill.errors) for weight, skill in parts)
     value = math.fsum(weight * max(0.0, skill.estimate.value) for weight, skill in parts)
@@ -229,7 +237,7 @@ def mean_skill(weights: TaskWeights, skills: Mapping[str, Skill]) -> Estimate:
 
 
 def mean_interval(mean: Estimate) -> tuple[float, float]:
-    """Return a mean skill's interval. Its error shrinks towards 1, but not towards the floor."""
+    """Return the 95% interval of a mean skill. It narrows near 1, and is cut off at 0."""
     # No error shows if each task is far below chance, but neither does it if a few items all fail.
     if not mean.value and not mean.stderr:
         return value_interval(mean)
@@ -258,5 +266,6 @@ def paired_p(weights: TaskWeights, one: Mapping[str, Skill], other: Mapping[str,
 
 
 def _sum_by_item(parts: Iterable[tuple[Labels, Floats]]) -> Floats:
+    """Given pairs of item labels and values, return the sum of the values for each item."""
     items, values = map(np.concatenate, zip(*parts, strict=True))
     return np.asarray(np.bincount(np.unique(items, return_inverse=True)[1], values), np.float64)

@@ -167,7 +167,10 @@ def compare_tasks(
 def conclude(
     baseline: Side, candidate: Side, pairs: Iterable[TaskPair], examples: int, notes: Sequence[str]
 ) -> Comparison:
-    """Judge and explain all tasks. Only one task's outcomes are in memory at a time."""
+    """Build the comparison: each task's findings and explanation, and the overall verdict.
+
+    If `pairs` is lazy, only one task's outcomes are in memory at a time.
+    """
     evidence, caveats, tasks = {}, {}, []
     for pair in pairs:
         evidence[pair.task] = own = list(weigh_task(pair))
@@ -185,7 +188,7 @@ def conclude(
 
 
 def _title(pair: TaskPair) -> str:
-    """Return a task's plain name. Only that of a shipped task names the user's files."""
+    """Return a task's plain name. If a shipped task ran on the user's files, it names them too."""
     record = pair.after.record
     if not pair.task.startswith("kprobe"):
         record = record.model_copy(update={"own_files": {}})

@@ -86,6 +86,7 @@ def _folded(title: str, body: str) -> str:
 
 
 def _finding_cells(finding: Finding) -> tuple[str, ...]:
+    """Format a finding as table cells: metric, both values, difference, interval and p."""
     interval = "n/a" if math.isnan(finding.low) else f"{finding.low:+.3f} to {finding.high:+.3f}"
     p = "<0.001" if finding.p < 0.001 else number(finding.p)
     return _metric_name(finding), *_value_cells(finding), interval, p
@@ -128,6 +129,7 @@ def _describe_causes(causes: Causes) -> Iterator[str]:
 
 
 def _value_cells(change: Finding | RelationChange) -> tuple[str, ...]:
+    """Format the baseline's value, the candidate's and their difference as table cells."""
     return number(change.baseline), number(change.candidate), number(change.difference, "+.3f")
 
 

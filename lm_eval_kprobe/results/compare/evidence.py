@@ -148,7 +148,7 @@ def share_a_tokenizer(before: TaskRecord, after: TaskRecord) -> bool | None:
 
 
 def with_logp_gate(rules: TaskRules, before: TaskOutcomes, after: TaskOutcomes) -> TaskRules:
-    """Give `logp` its default tolerance, where it may be compared and the policy sets none."""
+    """Add the default tolerance for `logp` to the rules, if both runs have a comparable `logp`."""
     shared = share_a_tokenizer(before.record, after.record)
     if shared is False or not (before.record.metric(LOGP) and after.record.metric(LOGP)):
         return rules
@@ -158,7 +158,7 @@ def with_logp_gate(rules: TaskRules, before: TaskOutcomes, after: TaskOutcomes) 
 
 
 def weigh_task(pair: TaskPair) -> Iterator[Evidence]:
-    """Yield the evidence on each metric that the runs share, and on each that has a rule."""
+    """Yield the measured difference in each metric that both runs have, or that has a rule."""
     before, after, stage = pair.before, pair.after, pair.stage
     metrics = metrics_of(before.record, after.record)
     for (name, relation), rule in pair.rules.items():
@@ -184,7 +184,10 @@ def weigh_task(pair: TaskPair) -> Iterator[Evidence]:
 
 
 def _weigh_answered(metric: Metric, rule: Rule, pair: TaskPair, relation: str | None) -> Evidence:
-    """Weigh the items that both sides replied to. A missing reply says nothing of knowledge."""
+    """Measure a metric's difference on the items that both sides replied to.
+
+    A missing reply says nothing of knowledge, but too many of them keep the metric from passing.
+    """
     asked = pair.outcomes(relation)
     answered = [outcomes for outcomes in asked if not lacks_reply(*outcomes)]
     before, after = ([outcomes[side] for outcomes in answered] for side in (0, 1))
@@ -221,7 +224,7 @@ def weigh_tables(metric: Metric, rule: Rule, before: Table, after: Table, stage:
     return Evidence(
         metric,
         rule,
-        _reconciled(difference, metric, stage.alpha),
+        _with_agreeing_p(difference, metric, stage.alpha),
         difference.candidate,
         stage,
         obstacle=f"{unscored:,} of the baseline's items were not scored" if unscored else None,
@@ -229,8 +232,8 @@ def weigh_tables(metric: Metric, rule: Rule, before: Table, after: Table, stage:
     )
 
 
-def _reconciled(difference: Difference, metric: Metric, alpha: float) -> Difference:
-    """Make the interval exclude zero exactly if p is at most `alpha`.
+def _with_agreeing_p(difference: Difference, metric: Metric, alpha: float) -> Difference:
+    """Adjust a difference's interval or p, so that the interval excludes 0 exactly if p <= alpha.
 
     The two come from different methods, which can disagree on few items. The reading that is worse
     for the candidate then wins, except that only the exact test can establish a drop.

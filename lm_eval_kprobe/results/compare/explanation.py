@@ -162,6 +162,7 @@ def _lost_and_gained(
 
 
 def _item_change(metric: Metric, before: Outcome, after: Outcome) -> ItemChange:
+    """Set the baseline's and the candidate's answer to one item side by side, with their scores."""
     answers = (
         GradedAnswer(outcome.prediction, credit(metric, outcome)) for outcome in (before, after)
     )
@@ -181,7 +182,7 @@ def _relation_changes(
 
 
 def _find_takeover(relation: str, pairs: Sequence[OutcomePair]) -> Takeover | None:
-    """Return the candidate's commonest answer in a relation, if it has taken that over."""
+    """Find an answer that the candidate gives to most of a relation, far more than the baseline."""
     ((answer, now),) = Counter(after.prediction for _, after in pairs).most_common(1)
     gains = [
         (after.prediction == answer) - (before.prediction == answer) for before, after in pairs
@@ -249,7 +250,7 @@ def _has_unmatched_cut_offs(side: TaskOutcomes, other: TaskOutcomes) -> bool:
 
 
 def merge_caveats(caveats: Mapping[str, Sequence[str]]) -> list[str]:
-    """Say each caveat once, with its tasks unless it holds for all."""
+    """Merge the tasks' caveats into one list. One that holds for only some tasks names them."""
     said = ((sentence, task) for task, sentences in caveats.items() for sentence in sentences)
     tasks = map_reduce(said, keyfunc=itemgetter(0), valuefunc=itemgetter(1))
     return [

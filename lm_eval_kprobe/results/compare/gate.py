@@ -71,7 +71,7 @@ class _Ruling:
 
 
 def judge(by_task: Mapping[str, Sequence[Evidence]]) -> dict[str, list[Finding]]:
-    """Give each metric of each task its verdict. All tasks are one family of tests."""
+    """Give each metric of each task its verdict, with Holm's correction over all of them."""
     all_evidence = list(chain(*by_task.values()))
     # Each stage at a growing sample is one more chance of a false alarm.
     p_values = [e.difference.p * e.stage.planned if e.is_tested else math.nan for e in all_evidence]
@@ -118,7 +118,7 @@ def _failing_ruling(evidence: Evidence, p_holm: float) -> _Ruling | None:
 
 
 def _pass_or_inconclusive(evidence: Evidence, tests: int, could_fail: bool) -> _Ruling:
-    """Rule on a metric that has not failed: only evidence lets it pass."""
+    """Decide whether a metric that has not failed passes, is inconclusive, or is not gated."""
     rule, drop, largest_drop = evidence.rule, evidence.drop, evidence.largest_drop
     low, high = evidence.difference.low, evidence.difference.high
     if not (evidence.is_tested or evidence.has_target):
@@ -190,7 +190,7 @@ def _growth_to_clear(evidence: Evidence, allowed_drop: float) -> float:
 def _withhold_if_guessing(
     all_evidence: Sequence[Evidence], findings: list[Finding]
 ) -> list[Finding]:
-    """Withhold a pass that rests only on metrics which a model that knows nothing could match."""
+    """Turn passes into inconclusive verdicts, if guessing could match every gated metric."""
     gated = [e for e, finding in zip(all_evidence, findings, strict=True) if finding.verdict]
     if not all(evidence.rewards_guessing for evidence in gated):
         return findings
@@ -204,6 +204,7 @@ def _withhold_if_guessing(
 def _as_finding(
     evidence: Evidence, ruling: _Ruling, p_holm: float, tests: int, could_fail: bool
 ) -> Finding:
+    """Combine a metric's measured difference and its verdict into the record that is reported."""
     metric, difference = evidence.metric, evidence.difference
     detectable = math.nan
     if could_fail and not math.isnan(p_holm):

@@ -50,7 +50,7 @@ def describe_changes(changes: Sequence[MakeupChange]) -> str:
 
 
 def _describe_values(change: MakeupChange) -> str | None:
-    """Return None where the values are too long to read, as a template or a hash is."""
+    """Write a change as "KEY: OLD to NEW". Return None if a value is too long, as a hash is."""
     values = change.baseline, change.candidate
     if any(isinstance(value, str) and len(value) > _LONGEST_VALUE for value in values):
         return None

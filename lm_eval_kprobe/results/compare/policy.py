@@ -77,7 +77,7 @@ class Policy(BaseModel):
     """By task name or glob, then by metric. A name overrides a glob, a longer glob a shorter."""
 
     def for_tasks(self, chosen: Collection[str], known: Collection[str]) -> "Policy":
-        """Drop the tables of known tasks that are not chosen.
+        """Return the policy without the tables of the `known` tasks that were not `chosen`.
 
         A misspelt name stays, and so does a required gain, so that `rules` refuses them.
         """

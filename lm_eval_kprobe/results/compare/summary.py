@@ -39,7 +39,7 @@ def _verdict_line(comparison: Comparison) -> str:
 
 
 def _findings_on_keeping(comparison: Comparison) -> list[Finding]:
-    """Return the gated findings of the tasks that the candidate was not meant to learn."""
+    """Return the findings that test for lost knowledge: those of the tasks without a `min_gain`."""
     return [
         finding
         for task, finding in comparison.gated_findings
@@ -136,7 +136,7 @@ def _describe_gain(task: TaskComparison, finding: Finding) -> str:
 
 
 def _describe_losses(failed: Sequence[_Found], undecided: Sequence[_Found]) -> Iterator[str]:
-    """Yield the metrics that failed, and then where the worst task lost, with an example."""
+    """Yield a line for each metric that failed, and then lines on where the worst task lost."""
     # A policy may fail `logp` for a floor, which the line on probabilities would not explain.
     unlikely = [(task, f) for task, f in failed if f.metric == LOGP and not f.misses_limit]
     scores = [(task, f) for task, f in failed if f.metric != LOGP or f.misses_limit]
@@ -163,11 +163,12 @@ def _has_failed(task: TaskComparison) -> bool:
 
 
 def _is_clear_drop(finding: Finding) -> bool:
+    """Tell whether the candidate is significantly worse in a metric, before Holm's correction."""
     return finding.p <= ALPHA and (finding.difference < 0) == finding.higher_is_better
 
 
 def _locate_loss(task: TaskComparison) -> Iterator[str]:
-    """Yield the relations in which a task lost most, and one lost item."""
+    """Yield sentences that name the relations in which a task lost most, and one lost item."""
     metric = next(finding for finding in task.metrics if finding.metric == task.changes.metric)
     sign = 1 if metric.higher_is_better else -1
     # In a relation of very few items, a loss is mostly luck.
@@ -215,7 +216,7 @@ def _why_undecided(finding: Finding) -> str:
 
 
 def _describe_kept(passed: Sequence[_Found], *, briefly: bool) -> Iterator[str]:
-    """Yield the tasks that passed whole, and any of their relations that collapsed even so."""
+    """Yield lines on the tasks that passed, and a warning for any relation that collapsed there."""
     whole = [
         (task, finding)
         for task, finding in passed
@@ -250,7 +251,7 @@ def _describe_sides(comparison: Comparison) -> Iterator[str]:
 
 
 def _describe_limit(finding: Finding) -> str:
-    """State the rule that a metric broke, behind a space. It is empty if none was."""
+    """Return a sentence, with a leading space, on the limit that a metric failed. Else empty."""
     rule = finding.rule
     if finding.verdict != "fail":
         return ""
@@ -284,6 +285,7 @@ def _list_relations(metric: Finding, changes: Sequence[RelationChange]) -> str:
 
 
 def _format_move(metric: Finding, change: Finding | RelationChange) -> str:
+    """Write a change as "from A to B", in the units of `metric`."""
     before, after = (_format_value(metric, value) for value in (change.baseline, change.candidate))
     return f"from {before} to {after}"
 

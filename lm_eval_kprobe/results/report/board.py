@@ -114,7 +114,7 @@ class Board:
 
     @property
     def sized(self) -> list[BoardRow]:
-        """The rows that can be plotted against size, if there are several."""
+        """The rows for the plot of score against size. Empty unless at least two have both."""
         rows = [row for row in self.rows if row.parameters and row.overall]
         return rows if rows[1:] else []
 
@@ -153,6 +153,7 @@ class Board:
             yield f"Beside {nearest}, the nearest reference model, it is {found}."
 
     def _reference_indexes(self) -> dict[str, Score]:
+        """Return each reference model's index, by its name, the best first."""
         return {known.model: known.index for known in self.references if known.index}
 
 

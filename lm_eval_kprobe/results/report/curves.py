@@ -38,10 +38,12 @@ class Curve:
 
     @property
     def step_ticks(self) -> list[float]:
+        """The steps at which the chart's x axis is labelled."""
         return round_ticks(self.points[0].step, self.points[-1].step, smallest=1)
 
     @property
     def value_ticks(self) -> list[float]:
+        """The values at which the y axis is labelled. They span all intervals."""
         ends = [(p.score.low, p.score.value, p.score.high) for p in self.points]
         known = [value for three in ends for value in three if not math.isnan(value)]
         return round_ticks(min(known), max(known), smallest=0.01)

@@ -166,7 +166,10 @@ def read_report_data(
 
 
 def _with_variants(runs: Sequence[Run]) -> Sequence[Run]:
-    """If a model has several variants of a task, make each a task, and join each model's runs."""
+    """If a model ran one task under several editors, make each a task, such as "TASK (rome)".
+
+    Each model's runs are then joined into one. Otherwise the runs are returned as they are.
+    """
     by_model = map_reduce(runs, lambda run: (run.model.name, run.model.fingerprint)).values()
     varied = {
         task
@@ -238,7 +241,7 @@ def _add_scores(entry: Entry, task: str, outcomes: Sequence[Outcome], suite: Sui
 
 
 def _main_suite(entries: Sequence[Entry]) -> Suite | None:
-    """Choose the suite that the runs cover best, and of equals one with reference models."""
+    """Choose the suite that the runs cover best. In a tie, prefer one with reference models."""
 
     def preference(suite: Suite) -> tuple[float, bool]:
         own = [{t: e.records[t] for t in suite.tasks if t in e.records} for e in entries]
@@ -263,7 +266,7 @@ def best_example(outcomes: Iterable[Outcome]) -> Outcome:
 
 
 def _default_names(runs: Sequence[Run]) -> list[str]:
-    """Name each run after its model and, where that repeats, after what sets its path apart."""
+    """Name each run after its model. If runs share a model, add a part of the path that differs."""
     files = [run.file.resolve() for run in runs]
     if repeated := [file for file, count in Counter(files).items() if count > 1]:
         raise KprobeError(f"The run {repeated[0]} is named twice. Name each run once.")

@@ -162,7 +162,10 @@ def as_model_card(leaderboard: Leaderboard) -> str:
 
 
 def _card_results(leaderboard: Leaderboard, row: BoardRow) -> Iterator[tuple[str, str, Score]]:
-    """Yield the test, the metric's name and the score. An index stands in for its suite's tasks."""
+    """Yield each row of a model card: the suite or task, the metric's name, and the score.
+
+    A suite with an index is shown by that and its families, in place of its tasks.
+    """
     suite, summed_up = leaderboard.suite, []
     if suite and row.index:
         summed_up = suite.tasks

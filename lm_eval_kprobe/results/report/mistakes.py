@@ -39,6 +39,7 @@ class _Missed:
 
     @property
     def is_fit_to_print(self) -> bool:
+        """Whether neither the item nor a wrong answer holds an offensive or sensitive word."""
         return is_fit_to_print(self.question, self.gold, *(error.answer for error in self.errors))
 
     def as_row(self, numbers: Mapping[str, int]) -> list[object]:
@@ -110,4 +111,5 @@ def _errors(metric: Metric, outcome: Outcome) -> Iterator[_Error]:
 
 
 def _bytes_in_page(row: object) -> int:
+    """Return how many bytes a row takes in the page's JSON."""
     return len(htmlsafe_json_dumps(row, **COMPACT_JSON).encode()) + len(",")

@@ -168,7 +168,7 @@ def editor_points(entries: Sequence[Entry]) -> list[EditorPoint]:
 
 
 def score_by_edits(points: Sequence[EditorPoint]) -> Chart | None:
-    """Draw a line for each model, editor and way of combining edits, from its single edits on."""
+    """Chart the editing score against the number of edits. None if all edits were made singly."""
     lines, counts = [], {1}
     for (model, editor, data, _), own in map_reduce(points, EditorPoint.series).items():
         ways = map_reduce(sorted(own, key=lambda p: p.count.together), lambda p: p.count.way)

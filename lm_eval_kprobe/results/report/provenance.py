@@ -160,7 +160,10 @@ def _task_flags(entry: Entry, tasks: Sequence[str]) -> list[str]:
 def _publishable(
     options: dict[str, Any], shown: dict[str, TaskRecord], whole_run: dict[str, TaskRecord]
 ) -> dict[str, Any]:
-    """Drop the options of the run's other tasks, the folders of files, and keys in strings."""
+    """Return a run's options as a published command may show them, for the tasks in `shown`.
+
+    The options of other tasks are dropped, paths lose their folders, and API keys are hidden.
+    """
 
     def names_in(records: dict[str, TaskRecord]) -> set[str]:
         options = (name for r in records.values() for name in (*r.signature.options, *r.own_files))

@@ -56,7 +56,7 @@ class Gap:
 
 
 class _Standing(IntEnum):
-    """The class that orders models before their mean skill does."""
+    """Whether a model is above chance, at chance or broken. Ranks go by this first."""
 
     ABOVE_CHANCE = 0
     AT_CHANCE = 1
@@ -80,7 +80,7 @@ class Ranking:
         self._in_order = order
 
     def ranks(self) -> dict[Entry, int]:
-        """Let a model share the rank of the group above it, unless one of that group beats it."""
+        """Return each model's rank. Models share one unless a model of that rank beats the next."""
         ranks: dict[Entry, int] = {}
         tied: list[Entry] = []
         for entry in self._in_order:
@@ -111,7 +111,10 @@ class Ranking:
 
 
 def leaders(entries: Sequence[Entry], weights: TaskWeights) -> list[Entry]:
-    """Return the best in some tasks and those that it does not beat, or none if it is at chance."""
+    """Return the model with the best mean skill, and those that it does not significantly beat.
+
+    The list is empty if even the best is not clearly above chance.
+    """
     best, *others = sorted(entries, key=lambda e: -mean_skill(weights, e.skills).value)
     if not shows_skill(weights, best.skills):
         return []
@@ -146,7 +149,7 @@ def _standing(entry: Entry, rivals: Sequence[Entry], weights: TaskWeights) -> _S
 
 
 def _logp_lead(one: Entry, other: Entry) -> float:
-    """Return the mean lead in `logp`, which means nothing between different tokenizers."""
+    """Return how far one model's `logp` exceeds another's, on average. 0 if not comparable."""
     leads = [
         scores[LOGP].value - other.scores[task][LOGP].value
         for task, scores in one.scores.items()

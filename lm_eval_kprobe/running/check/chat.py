@@ -56,7 +56,7 @@ def sample_chat(generator: Generator | None) -> ChatSample:
     if not all(question in text for question, text in zip(questions, texts, strict=True)):
         return ChatSample(fault="its chat template leaves out the user's message")
     for limit in _REPLY_TOKENS:
-        replies = generator.write(questions, _fitted(generator, Decoding(limit, chat=True)))
+        replies = generator.write(questions, _within_window(generator, Decoding(limit, chat=True)))
         if not any(reply.cut_off_thinking for reply in replies):
             break
     # An API that fails says nothing about the model behind it.
@@ -72,7 +72,10 @@ def sample_chat(generator: Generator | None) -> ChatSample:
 def judge_chat(
     baseline: Makeup, candidate: Makeup, before: ChatSample | None, after: ChatSample
 ) -> ChatCheck:
-    """Judge the candidate of a chat model. A stored baseline cannot be asked, and has no sample."""
+    """Judge whether the candidate still chats, from both models' settings and test replies.
+
+    `before` is None for a stored baseline, which cannot be asked.
+    """
     if after.fault:
         return ChatCheck("fail", f"the candidate cannot be asked, since {after.fault}.")
     for role, sample in (("baseline", before), ("candidate", after)):
@@ -105,7 +108,7 @@ def _find_decline(before: ChatSample, after: ChatSample) -> ChatCheck | None:
     return ChatCheck("inconclusive", reason) if is_doubtful else None
 
 
-def _fitted(generator: Generator, decoding: Decoding) -> Decoding:
+def _within_window(generator: Generator, decoding: Decoding) -> Decoding:
     """Halve the token limit until the questions and their replies fit the model's window."""
     while decoding.max_tokens > 1 and not all(generator.fits(q, decoding) for q in _ANSWERS):
         decoding = replace(decoding, max_tokens=decoding.max_tokens // 2)
@@ -113,10 +116,11 @@ def _fitted(generator: Generator, decoding: Decoding) -> Decoding:
 
 
 def _lost_ending(baseline: Makeup, candidate: Makeup) -> str | None:
-    """Return what the candidate's template writes behind a reply, if it no longer ends generation.
+    """Return the text with which the candidate's template ends a reply, if that is no end token.
 
-    The harness stops at the end tokens of both the tokenizer and the generation settings, but
-    other programs read only one of them. So the plain questions would miss a fault in one.
+    Return None if it is one, or if the baseline had the same fault. The harness stops at the end
+    tokens of both the tokenizer and the generation settings, but other programs read only one of
+    them. So the plain questions would miss a fault in one.
     """
     sides = baseline, candidate
     old, new = (side.get("chat template", {}).get("after_reply") or "" for side in sides)

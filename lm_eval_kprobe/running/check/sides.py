@@ -45,6 +45,7 @@ class ModelSide:
         return self._runner
 
     def available_items(self, task: LoadedTask) -> Sequence[Item[Any]]:
+        """Return all of the task's items, since a model can be asked any of them."""
         return task.probe.items
 
     def require_runnable(self, plans: Sequence[StagedPlan]) -> None:
@@ -57,7 +58,10 @@ class ModelSide:
     def score(
         self, sizes: Sequence[tuple[StagedPlan, int]], fitted: Mapping[str, Result] | None = None
     ) -> None:
-        """Score each plan's first so many items, with the ensembles of `fitted` if it is given."""
+        """Score the given number of each plan's first items, and keep the result in `results`.
+
+        An ensemble takes its prompts and weights from `fitted`, the other side's results.
+        """
         for plan, size in sizes:
             kind = self.runner().check(plan).kind
             other = fitted[plan.name].record if fitted and plan.task.probe.shares_fit else None

@@ -36,7 +36,7 @@ _ROLES = ("baseline", "candidate")
 
 
 def _gated_evidence(pair: TaskPair) -> list[Evidence]:
-    """Weigh only the metrics that have a rule, which are all that a stage needs."""
+    """Measure the differences in only the metrics that have a rule, which decide a stage."""
     gated = {target: rule for target, rule in pair.rules.items() if rule.given()}
     return list(weigh_task(replace(pair, rules=gated)))
 
@@ -168,7 +168,10 @@ class StagedCheck:
         return TaskPair(name, before, after, rules, stage)
 
     def _mark_shared_fits(self, results: Mapping[str, Result]) -> Results:
-        """Keep ensembles with a small or a borrowed fit from being ranked among ordinary runs."""
+        """Add a hash of the check's fit to each ensemble's signature.
+
+        That fit is small or borrowed, so the run must not be ranked among ordinary ones.
+        """
         signed = dict(results)
         for name, result in results.items():
             if self._plans[name].task.probe.shares_fit:

@@ -80,6 +80,7 @@ def plan_task(
 
 
 def _weighs_relations_alike(metric: Metric) -> bool:
+    """Tell whether a metric gives each relation the same weight, however many items it has."""
     return metric.reducer in ("group_mean", "gold_mean")
 
 
@@ -115,14 +116,17 @@ def plan_stages(rules: TaskRules, total: int) -> list[Stage]:
 
 
 def can_be_sampled(metric: Metric, lead: Metric) -> bool:
-    """Whether the first items in the order of `lead` stand for the whole task in `metric` too."""
+    """Tell whether `metric` can be estimated from the first items, in the order made for `lead`."""
     if metric.reducer == "gold_mean":  # a sample lacks most of the rare answers
         return False
     return _weighs_relations_alike(metric) or not _weighs_relations_alike(lead)
 
 
 def items_to_fit_on(first_stage: int, parts: int) -> int:
-    """Return the training items per part. Any fit makes a fair comparison, so few will do."""
+    """Return how many training items an ensemble gets in each of `parts` relations.
+
+    Both models use the same fit, so a small one makes a fair comparison.
+    """
     return max(_FEWEST_TO_FIT, first_stage // parts)
 
 
