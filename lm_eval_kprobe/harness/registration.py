@@ -76,6 +76,7 @@ def register_tasks() -> None:
     _include_our_folder()
     _index_our_folder_once()
     _load_before_the_model()
+    _store_options_only_with_our_tasks()
 
 
 def _include_our_folder() -> None:
@@ -157,6 +158,20 @@ def _index_suites(given: Iterable[str], index: dict[str, Any]) -> list[str]:
                 index[task] = replace(TaskIndex.entry_from_path(path), name=task)
             names.append(suite.name)
     return names
+
+
+def _store_options_only_with_our_tasks() -> None:
+    """Leave our options, which may hold a judge's key, out of other tasks' stored metadata."""
+    from lm_eval.api.task import Task
+
+    original = Task.dump_config
+
+    def dump_config(task: Task) -> Any:
+        config = original(task)  # a copy, to which `ProbeTask` adds its record
+        config.get("metadata", {}).pop("kprobe", None)
+        return config
+
+    _replace_once(Task, "dump_config", dump_config)
 
 
 def _replace_once(owner: type, method: str, wrapper: Callable[..., Any]) -> None:

@@ -1,8 +1,11 @@
 import pytest
 import tiny
+from datasets import Dataset
 from harness_run import harness
+from lm_eval import simple_evaluate
+from lm_eval.tasks import TaskManager
 
-from lm_eval_kprobe import KprobeError
+from lm_eval_kprobe import KprobeError, register
 from lm_eval_kprobe.harness.catalog import find_task, find_tasks
 from lm_eval_kprobe.probes.sentences import Dual, DualOptions
 from lm_eval_kprobe.running.definition import check_wrapping
@@ -105,3 +108,16 @@ def test_an_unknown_option_gets_a_few_names_of_this_run_s_tasks(task):
     offered = str(raised.value).rpartition(": ")[2].rstrip(".").split(", ")
     assert 0 < len(offered) < 10
     assert set(offered) <= find_tasks([task], {})[0].accepted
+
+
+def test_a_judge_s_key_is_not_stored_with_another_task_of_the_harness():
+    rows = Dataset.from_list([{"text": "Fish can", "choices": [" swim", " fly"]}])
+    other = {"task": "other", "custom_dataset": lambda **_: {"test": rows}, "test_split": "test"}
+    other |= {"output_type": "multiple_choice", "metric_list": [{"metric": "acc"}]}
+    other |= {"doc_to_text": "text", "doc_to_choice": "choices", "doc_to_target": 0}
+    options = {"kprobex_qa": {"judge": "local-chat-completions:judge,auth_token=sesame"}}
+    register()
+    manager = TaskManager(include_defaults=False, metadata={"kprobe": options, "theirs": 1})
+    results = simple_evaluate(tiny.lm("gpt2"), tasks=[other], task_manager=manager)
+    assert results["configs"]["other"]["metadata"]["theirs"] == 1
+    assert "sesame" not in str(results)
