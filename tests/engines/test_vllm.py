@@ -125,12 +125,17 @@ def test_a_set_up_that_would_load_the_model_for_each_call_is_refused():
 
 @pytest.mark.skipif("KPROBE_TEST_VLLM" not in os.environ, reason="KPROBE_TEST_VLLM is not set")
 @pytest.mark.parametrize("is_served", [False, True])
-def test_real_vllm_gives_the_predictions_of_transformers(published, is_served, tmp_path):
-    programs, options = Path(os.environ["KPROBE_TEST_VLLM"]) / "bin", QUICK_OPTIONS
+@pytest.mark.parametrize(
+    ("tasks", "limit", "options"), [("kprobe_*", 2, QUICK_OPTIONS), ("kprobe-core", 20, {})]
+)
+def test_real_vllm_gives_the_predictions_of_transformers(
+    published, is_served, tasks, limit, options, tmp_path
+):
+    programs = Path(os.environ["KPROBE_TEST_VLLM"]) / "bin"
     # Else vLLM reports its use, and looks for its address by way of an outside host.
     at_home = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     environment = os.environ | at_home | {"PYTHONPATH": str(ROOT)}
-    command = [programs / "lm_eval", "--tasks", "kprobe_*", "--limit", "2", "--log_samples"]
+    command = [programs / "lm_eval", "--tasks", tasks, "--limit", str(limit), "--log_samples"]
     command += ["--metadata", json.dumps({"kprobe": options}), "--output_path", tmp_path / "run"]
     with ExitStack() as stack:
         if is_served:
@@ -147,7 +152,7 @@ def test_real_vllm_gives_the_predictions_of_transformers(published, is_served, t
             command += ["--model", "vllm", "--model_args", f"pretrained={MODEL},{arguments}"]
         subprocess.run(command, check=True, env=environment)
     run = read_run(tmp_path / "run")
-    for task, result in evaluate(pretrained(MODEL), "kprobe_*", limit=2, options=options).items():
+    for task, result in evaluate(pretrained(MODEL), tasks, limit=limit, options=options).items():
         assert run.tasks[task].model.settings["scorer"] == "chosen_tokens"
         expected = {outcome.id: outcome.prediction for outcome in result.outcomes}
         assert {outcome.id: outcome.prediction for outcome in run.outcomes(task)} == expected
