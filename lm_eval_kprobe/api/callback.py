@@ -17,7 +17,7 @@ from transformers import Trainer, TrainerCallback
 
 from lm_eval_kprobe.api.records import RunOptions, records_as_files
 from lm_eval_kprobe.common import KprobeError, log
-from lm_eval_kprobe.harness.adapters import open_as
+from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.harness.catalog import TaskName, find_tasks, import_plugins
 from lm_eval_kprobe.harness.loading import load_model
 from lm_eval_kprobe.models.queries import UnscorableTextError
@@ -109,7 +109,7 @@ class KprobeCallback(TrainerCallback):
         module = self._trainer.accelerator.unwrap_model(self._trainer.model)
         lm = load_model(module, tokenizer=self._tokenizer)
         return Runner(
-            partial(open_as, lm),
+            partial(open_model, lm),
             ranks=Ranks(args.process_index, args.world_size, gather_object),
         )
 

@@ -42,15 +42,14 @@ def model_for(lm: LM, options: Options) -> Model:
     return open_model(lm, force_harness=options.scorer == "harness", chat=bool(options.chat))
 
 
-def open_as(lm: LM, force_harness: bool, chat: bool, only_generates: bool) -> Model:
-    """Wrap a model as a `Runner` asks for it: to score, or only to generate."""
-    if only_generates:
-        return _generating_model(lm)
-    return open_model(lm, force_harness=force_harness, chat=chat)
+def open_model(
+    lm: LM, *, force_harness: bool = False, chat: bool = False, only_generates: bool = False
+) -> Model:
+    """Wrap a model of the harness.
 
-
-def open_model(lm: LM, *, force_harness: bool = False, chat: bool = False) -> Model:
-    """Wrap a model of the harness. With `force_harness`, it only gets the harness's requests."""
+    With `force_harness`, it only gets the harness's requests. With `chat`, it scores texts as its
+    replies to a user. With `only_generates`, a server's scores are neither checked nor used.
+    """
     if holds_reader(lm):
         _require_head(lm, "question-answering model", READER_HEAD, f"{READER_HEAD}Simple")
         return local_model(lm)
@@ -64,8 +63,8 @@ def open_model(lm: LM, *, force_harness: bool = False, chat: bool = False) -> Mo
                 "Remove that option."
             )
         return local_model(lm)
-    if is_chat_api(lm) or is_seq2seq(lm):
-        return _generating_model(lm)
+    if is_chat_api(lm) or is_seq2seq(lm) or (only_generates and not _runs_directly(lm)):
+        return _text_only_model(lm)
     model = (
         local_model(lm) if _runs_directly(lm) and not force_harness else _served(lm, force_harness)
     )
@@ -84,10 +83,8 @@ def _served(lm: LM, force_harness: bool) -> Model:
     return opened[force_harness]
 
 
-def _generating_model(lm: LM) -> Model:
-    """Wrap a model that only has to generate, so a server's scores are not checked."""
-    if _runs_directly(lm) or _holds_masked_model(lm) or holds_reader(lm):
-        return open_model(lm)
+def _text_only_model(lm: LM) -> Model:
+    """Wrap a model as one that generates, and gives no scores."""
     origin = served_origin(lm, _origin(lm))
     what = (
         "a sequence-to-sequence model, which does not continue a text"
@@ -222,7 +219,7 @@ def runner_for(lm: LM, store: Store | None = None) -> Runner:
     if store is None:
         store = getattr(getattr(lm, "cache_hook", None), "dbdict", None)
     return Runner(
-        partial(open_as, lm),
+        partial(open_model, lm),
         store,
         Ranks(lm.rank, lm.world_size, _gather_everywhere if lm.world_size > 1 else list),
     )

@@ -15,7 +15,7 @@ from lm_eval.models.gguf import GGUFLM
 from lm_eval.utils import simple_parse_args_string
 
 from lm_eval_kprobe.common import KprobeError, suggestion
-from lm_eval_kprobe.harness.adapters import makeup_of, open_as
+from lm_eval_kprobe.harness.adapters import makeup_of, open_model
 from lm_eval_kprobe.harness.backend import KprobeLM
 from lm_eval_kprobe.harness.batches import placed
 from lm_eval_kprobe.harness.model_files import CHECK_THE_NAME, ModelFiles, explaining_errors
@@ -125,4 +125,4 @@ def as_lm(model: Any) -> LM:
 
 def load_to_generate(name: str) -> Model:
     """Load a model that only generates, such as a judge, from [BACKEND:]NAME[,KEY=VALUE...]."""
-    return open_as(NamedModel.parse(name, "").load(), False, False, True)
+    return open_model(NamedModel.parse(name, "").load(), only_generates=True)

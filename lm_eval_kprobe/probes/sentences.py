@@ -61,6 +61,7 @@ class SentenceChoice(Probe[Choice]):
     needs = ("scores", "tokenizer")
     metrics = standard.CHOICE
     batch_size = 32
+    tokens_per_item = 24
 
     def __init__(self, setup: ChoiceSetup, options: ChoiceOptions, inputs: Inputs) -> None:
         self._options = options
@@ -209,6 +210,7 @@ class Dual(Probe[DualPair]):
     needs = ("scores", "tokenizer")
     metrics = standard.DUAL
     batch_size = 16
+    tokens_per_item = 36
 
     def __init__(self, setup: DualSetup, options: DualOptions, inputs: Inputs) -> None:
         self._pll = options.pll

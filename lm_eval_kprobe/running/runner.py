@@ -28,8 +28,8 @@ _REPLIES_VERSION = 1
 # Any backend can be a judge. Like a backend, its loader is found by name when it is first needed.
 _LOADER = "lm_eval_kprobe.harness.loading:load_to_generate"
 
-OpenModel = Callable[[bool, bool, bool], Model]
-"""Opens a model, given whether to use the harness's scorer, to chat, and only to generate."""
+OpenModel = Callable[..., Model]
+"""Opens a model, given any of the keywords `force_harness`, `chat` and `only_generates`."""
 
 
 class Runner:
@@ -49,9 +49,9 @@ class Runner:
         """Open the model as a task needs it, and raise an error if it cannot run that task."""
         options, probe = plan.task.definition.options, plan.task.probe
         if probe.only_generates:
-            model = self._open(False, False, True)
+            model = self._open(only_generates=True)
         else:
-            model = self._open(options.scorer == "harness", bool(options.chat), False)
+            model = self._open(force_harness=options.scorer == "harness", chat=bool(options.chat))
         model.require(probe.needs, plan.name)
         probe.check(model)
         probe.open_helpers(self._open_helper)
@@ -59,7 +59,7 @@ class Runner:
 
     def generator(self) -> Generator | None:
         """Return what generates text with the model, or None if the model cannot."""
-        return self._open(False, False, True).origin.generator
+        return self._open(only_generates=True).origin.generator
 
     def start(self, plan: Plan, fits: StoredFits = MappingProxyType({})) -> TaskRun:
         """Begin a task. With the `fits` of another run's record, it fits nothing itself."""
@@ -154,12 +154,14 @@ def _scaled(progress: Progress, share_of_run: float, share_of_task: float) -> No
     progress(share_of_run * share_of_task)
 
 
-def _already_open(model: Model, plain: bool, chat: bool, only_generates: bool) -> Model:
+def _already_open(
+    model: Model, *, force_harness: bool = False, chat: bool = False, only_generates: bool = False
+) -> Model:
     """Stand in for `OpenModel` where the model is given, and check that it suits the options."""
     if only_generates:
         return model
     settings = model.settings()
-    if chat != ("chat" in settings) or (plain and settings.get("scorer") != "harness"):
+    if chat != ("chat" in settings) or (force_harness and settings.get("scorer") != "harness"):
         raise KprobeError(
             "The options chat and scorer of an edited model were fixed when it was edited. "
             "Give `edit` and `evaluate` the same."

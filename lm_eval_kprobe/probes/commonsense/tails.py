@@ -66,11 +66,13 @@ class TailProbe(Probe[Queries]):
 
     options_type = TailOptions
     batch_size = 50
+    tokens_per_item = 32
 
     def __init__(self, setup: Setup, options: TailOptions, inputs: Inputs) -> None:
         self._options = options
         if options.answers == "vocab":
             self.needs = ("scores", "tokenizer")
+            self.tokens_per_item = None  # a large batch's scores would fill the memory
         self._patterns = read_patterns(inputs)
         # ConceptNet is in lower case, and in an uncased model "Port" would tie with "port".
         words = read_common_vocabulary(inputs) if options.answers == "vocab" else ()
@@ -109,22 +111,25 @@ class TailProbe(Probe[Queries]):
     ) -> Outcome:
         """Turn the candidates' scores under each of an item's queries into its outcome."""
 
-    def part(self, item: Item[Queries]) -> str:
-        return item.group
+    def in_scoring_order(self, items: Sequence[Item[Queries]]) -> Sequence[Item[Queries]]:
+        """Keep each relation's heads together, since they have the same candidates."""
+        return sorted(items, key=lambda item: item.group)
 
     def cost(self, item: Item[Queries], model: Model) -> int:
         return sum(len(query.gap.answers) for query in item.record)
 
     def score(self, model: Model, items: Sequence[Item[Queries]], fit: Fit) -> list[Outcome]:
-        words = items[0].record[0].gap.answers
-        candidates = self._candidates_among(model, words, self._options.answers)
-        rankings = [_ranking(query, candidates) for item in items for query in item.record]
+        asked = [
+            (item, self._candidates_among(model, item.record[0].gap.answers, self._options.answers))
+            for item in items
+        ]
+        rankings = [_ranking(query, own) for item, own in asked for query in item.record]
         if self._options.prunes:
             scored = iter(model.rank(rankings))
         else:
             scored = iter(model.score_answers([ranking.gaps[0] for ranking in rankings]))
         outcomes = []
-        for item in items:
+        for item, candidates in asked:
             rows = [next(scored) for _ in item.record]
             counts = candidates.counts([gold for query in item.record for gold in query.golds])
             if any(all(map(candidates.excuses, query.golds)) for query in item.record):

@@ -58,6 +58,7 @@ class TripleProbe(Probe[Triple]):
 
     setup_type = TripleSetup
     batch_size = 128
+    tokens_per_item = 16
 
     def __init__(self, setup: TripleSetup, options: SentenceOptions, inputs: Inputs) -> None:
         if options.triples:

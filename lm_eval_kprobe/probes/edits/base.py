@@ -109,6 +109,7 @@ class EditingProbe(Probe[RecordT]):
         self.editor = self.editor_type(dict(options))(options, cases, inputs)
         self.needs = ("scores", "tokenizer", *self.editor.needs)
         self.batch_size = 32 if self.editor.only_adds_context else 1
+        self.tokens_per_item = 128 if self.editor.only_adds_context else None
 
     def check(self, model: Model) -> None:
         if not model.is_dry_run:

@@ -46,6 +46,14 @@ class RelationOptions(FileOptions):
     test_facts: HowMany = "all"
     pll: Pll = "original"
 
+    def asker(self) -> Asker:
+        """Return what scores the candidates: as BEAR does, in whole, capitalised statements."""
+        return Asker("statement", self.pll, capitalise=True)
+
+    def vocabulary(self, inputs: Inputs) -> tuple[str, ...] | None:
+        """Return the words that are the candidates of all relations, or None for their own."""
+        return None
+
 
 class LamaOptions(RelationOptions):
     """The options that also choose the candidates, and how they are scored."""
@@ -58,7 +66,6 @@ class LamaOptions(RelationOptions):
         return Asker(self.scoring, self.pll, prunes=self.prunes)
 
     def vocabulary(self, inputs: Inputs) -> tuple[str, ...] | None:
-        """Read LAMA's common vocabulary, if its words are to be the candidates."""
         return read_common_vocabulary(inputs) if self.answers == "vocab" else None
 
 
@@ -100,19 +107,13 @@ class FactProbe(Probe[Fact]):
     batch_size = 512
 
     def __init__(
-        self,
-        relations: Sequence[Relation],
-        options: RelationOptions,
-        inputs: Inputs,
-        asker: Asker,
-        vocabulary: tuple[str, ...] | None = None,
+        self, relations: Sequence[Relation], options: RelationOptions, inputs: Inputs
     ) -> None:
         self._relations = {relation.name: relation for relation in relations}
         self._alias_counts = {r.name: sum(map(len, r.aliases.values())) for r in relations}
-        self._asker = asker
-        self._vocabulary = vocabulary
+        self._asker, self._vocabulary = options.asker(), options.vocabulary(inputs)
         self.counts = inputs.counts()
-        if vocabulary:
+        if self._vocabulary:
             self.needs = ("scores", "tokenizer")
         # Relations are scored one after the other, and with `vocab` all have the same words.
         self._candidates_among = Candidates.remembering_last()

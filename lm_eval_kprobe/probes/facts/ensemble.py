@@ -92,7 +92,7 @@ class LamaEnsemble(FactProbe):
             return read_trex(inputs, names, setup.prompt_sets, setup.training_set)
 
         relations = load_relations(published, inputs, options, options.seed)
-        super().__init__(relations, options, inputs, options.asker(), options.vocabulary(inputs))
+        super().__init__(relations, options, inputs)
         self._train_facts = options.train_facts
         tested = [item.record for item in self.items]
         self.saved_fit = read_fit(options.fit, inputs, tested) if options.fit else None

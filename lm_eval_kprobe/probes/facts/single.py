@@ -18,7 +18,6 @@ from lm_eval_kprobe.probes.candidates import (
     leaders,
     rivals,
 )
-from lm_eval_kprobe.probes.facts.asking import Asker
 from lm_eval_kprobe.probes.facts.base import (
     Coverage,
     FactProbe,
@@ -43,14 +42,9 @@ class SinglePromptProbe(FactProbe):
     fit_type = OnePrompt
 
     def __init__(
-        self,
-        relations: Sequence[Relation],
-        options: RelationOptions,
-        inputs: Inputs,
-        asker: Asker,
-        vocabulary: tuple[str, ...] | None = None,
+        self, relations: Sequence[Relation], options: RelationOptions, inputs: Inputs
     ) -> None:
-        super().__init__(relations, options, inputs, asker, vocabulary)
+        super().__init__(relations, options, inputs)
         self._chance_by_item = self._guess_among_own_answers()
 
     def _prompts(self, item: Item[Fact]) -> Sequence[Prompt]:
@@ -126,7 +120,7 @@ class Lama(SinglePromptProbe):
         relations = load_relations(partial(read, inputs), inputs, options)
         if any(map(_has_objects_of_other_splits, relations)):
             inputs.logs["facts"].features.add("objects_in_other_splits")
-        super().__init__(relations, options, inputs, options.asker(), options.vocabulary(inputs))
+        super().__init__(relations, options, inputs)
 
 
 class Bear(SinglePromptProbe):
@@ -138,7 +132,5 @@ class Bear(SinglePromptProbe):
     tokens_per_item = 110
 
     def __init__(self, setup: Setup, options: RelationOptions, inputs: Inputs) -> None:
-        # BEAR's own scorer capitalises each statement.
-        asker = Asker("statement", options.pll, capitalise=True)
         relations = load_relations(partial(read_bear, inputs), inputs, options)
-        super().__init__(relations, options, inputs, asker)
+        super().__init__(relations, options, inputs)

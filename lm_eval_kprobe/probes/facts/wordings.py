@@ -15,7 +15,6 @@ from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.queries import Floats
 from lm_eval_kprobe.probes.base import Fit, Item, Measured, Setup
 from lm_eval_kprobe.probes.candidates import Candidates, confidence, contenders
-from lm_eval_kprobe.probes.facts.asking import Asker
 from lm_eval_kprobe.probes.facts.base import (
     Coverage,
     FactProbe,
@@ -41,14 +40,9 @@ class WordingsProbe(FactProbe):
     fit_type = AllPrompts
 
     def __init__(
-        self,
-        relations: Sequence[Relation],
-        options: RelationOptions,
-        inputs: Inputs,
-        asker: Asker,
-        vocabulary: tuple[str, ...] | None = None,
+        self, relations: Sequence[Relation], options: RelationOptions, inputs: Inputs
     ) -> None:
-        super().__init__(relations, options, inputs, asker, vocabulary)
+        super().__init__(relations, options, inputs)
         # Every fact weighs alike in the metrics, so any first N must be a proportional sample.
         self.items = in_proportion(map_reduce(self.items, self.part).values())
         self._chance_by_item = self._guess_among_own_answers()
@@ -98,7 +92,7 @@ class LamaWordings(WordingsProbe):
             return read_trex(inputs, names, prompt_sets=("manual", "pararel"))
 
         relations = load_relations(published, inputs, options)
-        super().__init__(relations, options, inputs, options.asker(), options.vocabulary(inputs))
+        super().__init__(relations, options, inputs)
 
 
 class BearWordings(WordingsProbe):
@@ -112,8 +106,7 @@ class BearWordings(WordingsProbe):
         relations = load_relations(partial(read_bear, inputs, all_templates=True), inputs, options)
         most = max(len(relation.prompts) for relation in relations)
         self.metrics = standard.bear_wordings(max(1, most))
-        asker = Asker("statement", options.pll, capitalise=True)
-        super().__init__(relations, options, inputs, asker)
+        super().__init__(relations, options, inputs)
 
     def _usable(self, model: Model, prompts: Sequence[Prompt]) -> Sequence[Prompt]:
         """Keep all prompts. One relation repeats a template, and the leaderboard counts both."""
