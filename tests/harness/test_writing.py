@@ -151,7 +151,7 @@ def test_a_check_of_two_chat_apis_says_its_cost_and_fails_the_worse(api, logged)
     api.rule, address = rule, f"base_url={api.root}/v1/chat/completions"
     models = [f"local-chat-completions:{name},{address}" for name in ("good", "bad")]
     assert CliRunner().invoke(app, ["check", *models, "--tasks", TASK]).exit_code == 1
-    assert logged.text.count("requests, with roughly") == logged.text.count("Loading the") >= 2
+    assert logged.text.count("requests, with roughly") == len(models)
 
 
 class Greeting(Probe):
