@@ -12,7 +12,7 @@ from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.lama import read_common_vocabulary, read_trex
 from lm_eval_kprobe.data.text import tidy
 from lm_eval_kprobe.probes.candidates import Candidates, CandidateSource, leaders
-from lm_eval_kprobe.probes.facts.asking import Asker
+from lm_eval_kprobe.probes.facts.asking import Asker, FactQuery
 
 
 def ask(
@@ -74,7 +74,7 @@ def ask(
             "A causal model reads only what stands before [Y]. Put [X] before [Y] in the prompt."
         )
     candidates = Candidates(asked, words, kind)
-    (scores,) = asker.table(asked, [subject], prompts, candidates.words)
+    scores, _ = next(asker.tables(asked, [FactQuery(subject, prompts, candidates)]))
 
     columns = {"Manual prompt" if prompt is None else "Answer": scores[0]}
     if prompt is None:

@@ -40,6 +40,7 @@ class _Watcher:
 
 
 def _register(step: str) -> None:
+    """Call the function `step` of registration.py, and print any error in place of raising it."""
     try:
         from lm_eval_kprobe.harness import registration
 

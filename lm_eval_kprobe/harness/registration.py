@@ -175,6 +175,7 @@ def _store_options_only_with_our_tasks() -> None:
 
 
 def _replace_once(owner: type, method: str, wrapper: Callable[..., Any]) -> None:
+    """Put a wrapper in the place of a class's method, unless we have wrapped it already."""
     if not hasattr(original := getattr(owner, method), "wrapped_by_kprobe"):
         vars(functools.update_wrapper(wrapper, original))["wrapped_by_kprobe"] = True
         is_static = isinstance(inspect.getattr_static(owner, method), staticmethod)

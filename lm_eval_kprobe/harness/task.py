@@ -214,6 +214,7 @@ def _answer_requests(lm: LM, requests: list[_Request]) -> list[str | None]:
 
 
 def _constant(value: float | str) -> Callable[[object], float | str]:
+    """Return an aggregation for the harness that gives a value which we have computed."""
     return lambda _: value
 
 

@@ -186,6 +186,7 @@ class CausalModel(Model):
         ]
 
     def _require_fit(self, text: str, request: ScoreRequest) -> ScoreRequest:
+        """Return a request, or refuse its text if it is too long for the model's window."""
         if request.input_length > self.window:
             raise too_long(text, request.input_length, self.window)
         return request

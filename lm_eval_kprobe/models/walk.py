@@ -124,6 +124,7 @@ def _still_needed(ranking: Ranking, trees: Sequence[AnswerTree]) -> list[tuple[A
 
 
 def _read_into_trees(steps: Sequence[_Step], read: Read) -> None:
+    """Send the steps' requests in one call, and write each one's scores into its tree."""
     if asked := [(tree, request) for tree, request in steps if request is not None]:
         for (tree, request), found in zip(asked, read([r for _, r in asked]), strict=True):
             # An infinite score would pass for one that is still unknown.

@@ -94,4 +94,5 @@ def published_scores(task: str, record: TaskRecord) -> dict[str, float]:
 
 
 def _is_asked_alike(task: str, record: TaskRecord) -> bool:
+    """Tell whether a run's task has the signature that it has for the reference models."""
     return record.signature == reference_board().signatures.get(task)

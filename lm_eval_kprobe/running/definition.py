@@ -154,6 +154,7 @@ def check_names(run_options: object, tasks: Sequence[TaskDefinition]) -> None:
 
 
 def _options_of(tasks: Sequence[TaskDefinition]) -> set[str]:
+    """Return the names of the options that any of these tasks takes."""
     return {option for task in tasks for option in task.accepted}
 
 

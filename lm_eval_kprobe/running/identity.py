@@ -119,6 +119,7 @@ def _as_first_seen(
 
 
 def _gap_scores(model: Model, gaps: Sequence[Gap]) -> list[float]:
+    """Return the log-probabilities of all answers of the gaps, as one flat list."""
     return [float(total) for scores in model.score_answers(gaps) for total in scores.totals]
 
 

@@ -223,6 +223,7 @@ class TaskRun:
         return outcomes
 
     def _fit_part(self, part: str, training: Items) -> Fit:
+        """Fit one part on its training items, unless the cache has the fit."""
         fits, measurements = self._cache.fits(part), self._cache.measurements(part)
         done = self._done + len(self._ranks.share(training))
         # Each rank has its own cache. After a kill, only some of them may hold the fit.

@@ -135,7 +135,7 @@ def test_a_limited_run_fits_on_no_more_than_it_tests_in_each_relation():
 
 def test_memory_does_not_grow_with_the_number_of_facts(fact_probe, monkeypatch):
     monkeypatch.setattr(fitting, "_BYTES_IN_MEMORY", 2**18)
-    monkeypatch.setattr(asking.Asker, "scores_per_call", 2**16)
+    monkeypatch.setitem(asking._SCORES_PER_CALL, "cloze", 2**16)
     vocabulary = (*OBJECTS, *(f"w{number}" for number in range(4000)))
 
     def peak(facts):

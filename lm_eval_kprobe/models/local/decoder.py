@@ -194,8 +194,10 @@ class LocalCausalModel(CausalModel):
 
     @cached_property
     def _packing(self) -> Packing:
+        """Whether the model can run packed rows, as a self-check finds on first use."""
         return assess_packing(self.network, self._plain_encoder)
 
     @cached_property
     def _branching_obstacle(self) -> str | None:
+        """Why rows cannot go on from the model's cached state, or None if they can."""
         return branching_obstacle(self.network, self._plain_encoder)

@@ -132,6 +132,7 @@ class OutputLayer:
             yield self._float32_logits(states, slice(start, start + size))
 
     def _float32_logits(self, states: Tensor, words: slice = slice(None)) -> Tensor:
+        """Multiply hidden states by the output layer, or by its rows for some `words`."""
         weight, bias = self._layer.weight, self._layer.bias
         with torch.autocast(weight.device.type, enabled=False):
             if not torch.is_grad_enabled() and _gives_float32(weight.device, weight.dtype):

@@ -256,6 +256,7 @@ def _attention_window(model: PreTrainedModel) -> int | None:
 
 
 def _tree_of_texts(encoder: TextEncoder, texts: Sequence[Tokens]) -> PrefixTree:
+    """Build the tree that scores each text behind its first token, for a self-check."""
     return PrefixTree([ScoreRequest(encoder.opening + t[:1], AnswerTokens([t[1:]])) for t in texts])
 
 

@@ -1,18 +1,21 @@
 """Turns subjects, prompts and candidates into a table of scores."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Literal
 
 import numpy as np
+from more_itertools import chunked, split_into
 
 from lm_eval_kprobe.data.facts import Prompt
 from lm_eval_kprobe.models.base import Model
-from lm_eval_kprobe.models.queries import Floats, Gap, ModelKind, Pll, PruningRule, Ranking
-from lm_eval_kprobe.probes.candidates import answer_scores, per_token
+from lm_eval_kprobe.models.queries import Floats, Gap, ModelKind, Pll, PruningRule, Ranking, Scores
+from lm_eval_kprobe.probes.candidates import Candidates, answer_scores, per_token
 
 Scoring = Literal["cloze", "statement"]
+
+# This bounds the memory in use.
+_SCORES_PER_CALL = {"cloze": 2**21, "statement": 2**14}
 
 
 @dataclass(frozen=True)
@@ -21,26 +24,23 @@ class FactQuery:
 
     subject: str
     prompts: Sequence[Prompt]
-    answers: tuple[str, ...]
-    golds: Sequence[int] = ()
+    candidates: Candidates
+    gold: int | None = None
+    """The right answer's place among the candidates, if it is known."""
     pruning: PruningRule | None = None
-    """With a rule, only the golds and the answers that it marks get exact scores."""
-
-    @property
-    def size(self) -> int:
-        """The number of scores that it asks for."""
-        return len(self.prompts) * len(self.answers)
+    """With a rule, only the gold and the answers that the rule marks get exact scores."""
 
     def gaps(self) -> list[Gap]:
         """Return each prompt with the subject filled in, and a gap for the answers."""
         sides = (prompt.around_object(self.subject) for prompt in self.prompts)
-        return [Gap(before, self.answers, after) for before, after in sides]
+        return [Gap(before, self.candidates.names, after) for before, after in sides]
 
-    def ranking(self, gaps: Sequence[Gap]) -> Ranking:
-        """Say which answers in this query's gaps need exact scores: with no rule, all of them."""
-        if self.pruning:
-            return Ranking(gaps, self.golds, self.pruning)
-        return Ranking(gaps, range(len(self.answers)), lambda _, exact: ~exact)
+    def ranking(self) -> Ranking:
+        """Return the gaps, and say which answers in them need exact scores."""
+        # Pruning would take each alias for a candidate of its own.
+        if self.pruning and not self.candidates.has_aliases:
+            return Ranking(self.gaps(), [] if self.gold is None else [self.gold], self.pruning)
+        return Ranking(self.gaps(), range(len(self.candidates.names)), lambda _, exact: ~exact)
 
 
 @dataclass(frozen=True)
@@ -63,11 +63,6 @@ class Asker:
     capitalise: bool = False
     prunes: bool = False
 
-    @property
-    def scores_per_call(self) -> int:
-        """How many scores to ask for at once, which bounds the memory in use."""
-        return 2**21 if self.scoring == "cloze" else 2**14
-
     def usable(self, prompts: Iterable[Prompt], kind: ModelKind) -> UsablePrompts:
         """Return the prompts that show this kind of model the subject, without duplicates."""
         offered = list(prompts)
@@ -82,39 +77,28 @@ class Asker:
         """Return the part of a prompt that this kind of model reads."""
         return prompt.text.partition("[Y]")[0] if self._sees_left_only(kind) else prompt.text
 
-    def table(
-        self,
-        model: Model,
-        subjects: Sequence[str],
-        prompts: Sequence[Prompt],
-        answers: tuple[str, ...],
-    ) -> Floats:
-        """Return log P(answer | subject, prompt), indexed [subject, prompt, answer]."""
-        queries = [FactQuery(subject, prompts, answers) for subject in subjects]
-        return np.array([scores for scores, _ in self.tables(model, queries)])
+    def tables(self, model: Model, queries: Sequence[FactQuery]) -> Iterator[tuple[Floats, Floats]]:
+        """Yield each query's (prompt x candidate) scores, and its log-probabilities per token."""
+        largest = max((len(q.prompts) * len(q.candidates.names) for q in queries), default=1)
+        for batch in chunked(queries, max(1, _SCORES_PER_CALL[self.scoring] // largest)):
+            scored = split_into(self._score(model, batch), (len(q.prompts) for q in batch))
+            for query, rows in zip(batch, scored, strict=True):
+                is_cloze = self.scoring == "cloze"
+                table = [answer_scores(r, model.kind) if is_cloze else r.totals for r in rows]
+                yield query.candidates.by_word(np.array(table), np.array([*map(per_token, rows)]))
 
-    def tables(self, model: Model, queries: Sequence[FactQuery]) -> list[tuple[Floats, Floats]]:
-        """Return each query's (prompt x answer) scores, and its log-probabilities per token."""
-        gaps = [query.gaps() for query in queries]
+    def _score(self, model: Model, queries: Sequence[FactQuery]) -> list[Scores]:
+        """Score the candidates under each prompt of each query, in one call of the model."""
+        if self.scoring == "cloze" and self.prunes and any(query.pruning for query in queries):
+            return model.rank([query.ranking() for query in queries])
+        gaps = [gap for query in queries for gap in query.gaps()]
         if self.scoring == "cloze":
-            if self.prunes and any(query.pruning for query in queries):
-                scored = model.rank(list(map(FactQuery.ranking, queries, gaps)))
-            else:
-                scored = model.score_answers([gap for own in gaps for gap in own])
-            rows = [answer_scores(scores, model.kind) for scores in scored]
-        else:
-            statements = [
-                [self._capitalised(gap.before + text + gap.after) for text in gap.answers]
-                for gap in chain.from_iterable(gaps)
-            ]
-            scored = model.score_statements(statements, self.pll)
-            rows = [scores.totals for scores in scored]
-        ends = np.cumsum([query.size for query in queries])[:-1]
-        parts = (np.split(np.concatenate(r), ends) for r in (rows, list(map(per_token, scored))))
-        return [
-            (scores.reshape(len(own), -1), means.reshape(len(own), -1))
-            for own, scores, means in zip(gaps, *parts, strict=True)
+            return model.score_answers(gaps)
+        statements = [
+            [self._capitalised(gap.before + text + gap.after) for text in gap.answers]
+            for gap in gaps
         ]
+        return model.score_statements(statements, self.pll)
 
     def _sees_left_only(self, kind: ModelKind) -> bool:
         """Tell whether the model reads only the text before the answer."""

@@ -1,13 +1,12 @@
 """What the probes of relational facts share: options, items and candidates."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-from more_itertools import chunked
 from pydantic import AfterValidator, Field
 
 from lm_eval_kprobe.common import KprobeError, log
@@ -74,21 +73,6 @@ class Coverage(Fit):
 
     candidates: int = 0
     candidates_dropped: int = 0
-
-
-class Asked(NamedTuple):
-    """A fact that is ready to be scored, with its prompts and candidates."""
-
-    item: Item[Fact]
-    prompts: Sequence[Prompt]
-    candidates: Candidates
-    pruning: PruningRule | None = None
-
-    def query(self) -> FactQuery:
-        """Return what the model is asked. The gold's score is never pruned."""
-        item, prompts, candidates, pruning = self
-        golds = [candidates.index[item.gold]] if item.gold in candidates.index else []
-        return FactQuery(item.record.subject, prompts, candidates.names, golds, pruning)
 
 
 class RelationProtocol(NamedTuple):
@@ -195,7 +179,7 @@ class FactProbe(Probe[Fact]):
         relations = {item.group for item in items}
         protocols = {name: self._protocol(model, name, fits[name]) for name in relations}
         candidates_of = cache(partial(self._candidates, model))
-        outcomes, asked = {}, []
+        outcomes, queries = {}, {}
         for item in items:
             protocol = protocols[item.group]
             if not (prompts := protocol.prompts(item)):
@@ -205,11 +189,13 @@ class FactProbe(Probe[Fact]):
             if candidates.excuses(item.gold):
                 outcomes[item.id] = item.outcome(counts=candidates.counts([item.gold]))
                 continue
-            # Pruning would take each alias for a candidate of its own.
             gold = candidates.index.get(item.gold)
-            pruning = None if candidates.has_aliases else protocol.pruning_rule(gold)
-            asked.append(Asked(item, prompts, candidates, pruning))
-        for (item, _, candidates, _), table, means in self._tables(model, asked):
+            pruning = protocol.pruning_rule(gold)
+            queries[item.id] = FactQuery(item.record.subject, prompts, candidates, gold, pruning)
+        asked = [item for item in items if item.id in queries]
+        tables = self._asker.tables(model, list(queries.values()))
+        for item, (table, means) in zip(asked, tables, strict=True):
+            candidates = queries[item.id].candidates
             outcome = protocols[item.group].judge(item, candidates, table)
             outcomes[item.id] = _finished(outcome, item.record, candidates, means)
         return [outcomes[item.id] for item in items]
@@ -217,16 +203,6 @@ class FactProbe(Probe[Fact]):
     @abstractmethod
     def _protocol(self, model: Model, relation: str, fit: Any) -> RelationProtocol:
         """Say how a relation's tested facts are asked and judged."""
-
-    def _tables(
-        self, model: Model, asked: Sequence[Asked]
-    ) -> Iterator[tuple[Asked, Floats, Floats]]:
-        """Yield each item with its (prompt x candidate) scores and token means."""
-        largest = max((one.query().size for one in asked), default=1)
-        for batch in chunked(asked, max(1, self._asker.scores_per_call // largest)):
-            tables = self._asker.tables(model, [one.query() for one in batch])
-            for one, (scores, means) in zip(batch, tables, strict=True):
-                yield one, *one.candidates.by_word(scores, means)
 
 
 def _own_candidates(fact: Fact) -> tuple[str, ...]:

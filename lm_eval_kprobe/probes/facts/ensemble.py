@@ -25,8 +25,8 @@ from lm_eval_kprobe.probes.candidates import (
     contenders_of_sum,
     leaders,
 )
+from lm_eval_kprobe.probes.facts.asking import FactQuery
 from lm_eval_kprobe.probes.facts.base import (
-    Asked,
     Coverage,
     FactProbe,
     LamaOptions,
@@ -117,9 +117,10 @@ class LamaEnsemble(FactProbe):
         tables = {}
         if prompts := self._usable_for(model, training[0]):
             candidates = self._candidates(model, training[0].group)
-            asked = [Asked(i, prompts, candidates) for i in training if i.gold in candidates.index]
-            for one, table, _ in self._tables(model, asked):
-                tables[one.item.id] = table.astype(np.float32)
+            asked = [item for item in training if item.gold in candidates.index]
+            queries = [FactQuery(item.record.subject, prompts, candidates) for item in asked]
+            for item, (table, _) in zip(asked, self._asker.tables(model, queries), strict=True):
+                tables[item.id] = table.astype(np.float32)
         return [tables.get(item.id, np.empty(0)) for item in training]
 
     def fit(self, model: Model, part: str, measured: Measured[Fact]) -> Ensemble:
