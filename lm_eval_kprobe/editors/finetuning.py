@@ -7,13 +7,7 @@ from more_itertools import chunked
 from torch import Tensor
 
 from lm_eval_kprobe.editors.base import NewFact
-from lm_eval_kprobe.editors.weights import (
-    EDITS_PER_PASS,
-    Layer,
-    Projection,
-    WeightEditor,
-    gradients,
-)
+from lm_eval_kprobe.editors.weights import EDITS_PER_PASS, Layer, WeightEditor, gradients
 from lm_eval_kprobe.models.local.weights import Weights
 from lm_eval_kprobe.options import Options, Positive, Size
 
@@ -36,10 +30,8 @@ class FineTuning(WeightEditor):
 
     options_type = FineTuningOptions
 
-    def edited_weights(
-        self, weights: Weights, projections: Sequence[Projection], facts: Sequence[NewFact]
-    ) -> list[Tensor]:
-        (projection,) = projections
+    def edited_weights(self, weights: Weights, facts: Sequence[NewFact]) -> list[Tensor]:
+        (projection,) = self.projections(weights)
         rows = [weights.answer_row(fact.prompt, fact.answer) for fact in facts]
         batches = [weights.batch(part) for part in chunked(rows, EDITS_PER_PASS)]
         # The change is kept apart, in float32, since half precision would round small steps away.
@@ -66,11 +58,9 @@ class ConstrainedFineTuning(FineTuning):
 
     options_type = ConstrainedOptions
 
-    def edited_weights(
-        self, weights: Weights, projections: Sequence[Projection], facts: Sequence[NewFact]
-    ) -> list[Tensor]:
-        before = projections[0].weight
-        after = super().edited_weights(weights, projections, facts)[0].to(before.dtype)
+    def edited_weights(self, weights: Weights, facts: Sequence[NewFact]) -> list[Tensor]:
+        before = self.projections(weights)[0].weight
+        after = super().edited_weights(weights, facts)[0].to(before.dtype)
         # Rounding to the weights' own precision can carry one just out of the ball.
         moved = (after.cpu().double() - before.cpu().double()).abs()  # Apple's GPUs lack float64
         outside = (moved > self.options.radius).to(after.device)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -43,16 +42,18 @@ class TextOptions(Options):
     seed: int = 0
 
 
-@dataclass(frozen=True)
 class OrdinaryText:
     """The text on which an editor measures a model's usual behaviour.
 
-    It is the first `tokens` tokens of the passages, or as many that the model samples itself.
+    It is the start of the options' corpus. Without a corpus, the model samples the text itself.
     """
 
-    tokens: int
-    seed: int
-    passages: Sequence[str] | None = None
+    def __init__(self, options: TextOptions, inputs: Inputs) -> None:
+        self.tokens, self.seed = options.corpus_tokens, options.seed
+        self.passages: list[str] | None = None
+        if options.corpus:
+            self.passages = opening_passages(options.corpus, _CHARACTERS_PER_TOKEN * self.tokens)
+            inputs.record("corpus", digest(self.passages))
 
     def generator(self) -> torch.Generator:
         """Return a new random generator with the text's seed."""
@@ -88,15 +89,6 @@ class OrdinaryText:
             at_once = min(count - done, _TEXTS_SAMPLED_AT_ONCE)
             texts += sample_tokens(weights, at_once, length, generator)
         return np.ravel(texts)
-
-
-def ordinary_text(options: TextOptions, inputs: Inputs) -> OrdinaryText:
-    """Read the corpus that the options name. Without one, the model samples its own text."""
-    if options.corpus is None:
-        return OrdinaryText(options.corpus_tokens, options.seed)
-    passages = opening_passages(options.corpus, _CHARACTERS_PER_TOKEN * options.corpus_tokens)
-    inputs.record("corpus", digest(passages))
-    return OrdinaryText(options.corpus_tokens, options.seed, passages)
 
 
 def moment_factor(weights: Weights, projection: Projection, text: OrdinaryText) -> Tensor:
@@ -149,7 +141,7 @@ def second_moment(
     passes = [batch for group in alike for batch in chunked(group, _TEXTS_PER_PASS)]
     for batch in tqdm(passes, "Measuring keys", leave=False):
         rows = [Row.continuing((*weights.prefix, *text), (0,)) for text in batch]
-        keys = read_states(weights.batch(rows, packed=False), projection).keys
+        keys, _ = read_states(weights.batch(rows, packed=False), projection)
         own = keys.view(len(rows), -1, width)[:, len(weights.prefix) :].flatten(0, 1)
         total.addmm_(own.T, own)
     if not total.isfinite().all():

@@ -4,8 +4,8 @@ Both change the value that an MLP gives for a subject's last token. ROME writes 
 layer, and MEMIT spreads many facts over consecutive layers.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
@@ -15,7 +15,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from tqdm.auto import tqdm
-from transformers import PreTrainedModel
 
 from lm_eval_kprobe.common import KprobeError, warn_once
 from lm_eval_kprobe.data.cache import cached
@@ -23,9 +22,9 @@ from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.editors.base import NewFact
 from lm_eval_kprobe.editors.cases import Cases
 from lm_eval_kprobe.editors.moment import (
+    OrdinaryText,
     TextOptions,
     moment_factor,
-    ordinary_text,
     sample_tokens,
     solve_moment,
 )
@@ -67,6 +66,23 @@ class Contexts:
     cells: Tensor
     """Where the subject ends in each."""
 
+    def keys(self, projection: Projection) -> Tensor:
+        """Return a projection's input at the subject, behind each prefix."""
+        keys, _ = read_states(self.batch, projection)
+        return keys[self.cells[:-1]]
+
+    def output(self, projection: Projection) -> Tensor:
+        """Return the output of a projection's whole layer at the subject, in the bare prompt."""
+        _, outputs = read_states(self.batch, projection)
+        return outputs[self.cells[0]]
+
+    def shifted(self, projection: Projection, shift: Tensor) -> AbstractContextManager[None]:
+        """Add `shift` to a projection's output at the subject, for a `with` block."""
+        cells = (self.cells.to(shift.device),)
+        return projection.intercepted(
+            lambda _, values: values.float().index_put(cells, shift, accumulate=True)
+        )
+
 
 class SubjectEditor(WeightEditor):
     """An editor that changes what an MLP gives for the subject's last token."""
@@ -84,20 +100,21 @@ class SubjectEditor(WeightEditor):
                 f"prompt, such as case {nameless[0]}. Give each a 'subject', spelled as in the "
                 "prompt."
             )
-        self.text = ordinary_text(options, inputs)
+        self.text = OrdinaryText(options, inputs)
 
     def check(self, model: Model) -> None:
         """Also refuse too short a corpus, and warn of a precision that is slow on this CPU."""
         super().check(model)
-        width = max(p.weight.shape[1] for p in self.projections(model.weights.module))
+        width = max(p.weight.shape[1] for p in self.projections(model.weights))
         self.text.require(model.weights, width, self.name)
         if lacks_instructions(model.weights.module):
             warn_once(
                 f"This CPU emulates half precision. {self.name} is faster with dtype=float32."
             )
 
-    def prepare(self, weights: Weights, projections: Sequence[Projection]) -> None:
+    def prepare(self, weights: Weights) -> None:
         """Factorise the second moment of each layer's keys, and sample the prefixes."""
+        projections = self.projections(weights)
         self.moment_factors = {p.layer: moment_factor(weights, p, self.text) for p in projections}
         self._prefix_texts = self._prefixes(weights)
 
@@ -121,7 +138,7 @@ class SubjectEditor(WeightEditor):
         """
         shift = projection.weight.new_zeros(len(projection.weight), dtype=torch.float32)
         optimiser = torch.optim.Adam([shift.requires_grad_()], self.options.learning_rate)
-        with projection.intercepted(shifting(contexts.cells, shift)):
+        with contexts.shifted(projection, shift):
             for step in range(self.options.steps):
                 logits = contexts.batch.logits()
                 essence = logits[-1].log_softmax(dim=-1)
@@ -148,13 +165,6 @@ class SubjectEditor(WeightEditor):
         return ["", *(f"{text.strip()}. " for text in texts)]
 
 
-def shifting(cells: Tensor, shift: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
-    """Return a hook for `Projection.intercepted` that adds `shift` at the token indices `cells`."""
-    return lambda _, values: values.float().index_put(
-        (cells.to(values.device),), shift, accumulate=True
-    )
-
-
 class RomeOptions(SubjectOptions):
     layer: Layer = "17%"
 
@@ -165,12 +175,10 @@ class Rome(SubjectEditor):
     options_type = RomeOptions
     name, largest_shift, learns_one_by_one = "ROME", 4, True
 
-    def edited_weights(
-        self, weights: Weights, projections: Sequence[Projection], facts: Sequence[NewFact]
-    ) -> list[Tensor]:
-        (projection,), (fact,) = projections, facts
+    def edited_weights(self, weights: Weights, facts: Sequence[NewFact]) -> list[Tensor]:
+        (projection,), (fact,) = self.projections(weights), facts
         contexts = self.contexts(weights, fact)
-        key = read_states(contexts.batch, projection).keys[contexts.cells[:-1]].mean(dim=0)
+        key = contexts.keys(projection).mean(dim=0)
         shift = self.shift(contexts, projection, projection.value_of(key).norm().item())
         factor = self.moment_factors[projection.layer]
         return [rank_one_update(projection.weight, key, shift, factor)]
@@ -197,32 +205,30 @@ class Memit(SubjectEditor):
     options_type = MemitOptions
     name, largest_shift, good_enough_loss = "MEMIT", 0.75, 0.05
 
-    def projections(self, module: PreTrainedModel) -> list[Projection]:
-        return [find_projection(module, n) for n in layer_range(module, self.options.layers)]
+    def projections(self, weights: Weights) -> list[Projection]:
+        layers = layer_range(weights.module, self.options.layers)
+        return [find_projection(weights.module, layer) for layer in layers]
 
     def check(self, model: Model) -> None:
         """Also refuse a model that normalises or scales its MLPs' output."""
         super().check(model)
         weights = model.weights
         with evaluating(weights.module):
-            if not _adds_values_as_they_are(weights, self.projections(weights.module)[-1]):
+            if not _adds_values_as_they_are(weights, self.projections(weights)[-1]):
                 raise KprobeError(
                     f"This {weights.module.config.model_type} model normalises or scales an MLP's "
                     "output, and MEMIT needs it added to the layer's as it is. Use the editor rome."
                 )
 
-    def edited_weights(
-        self, weights: Weights, projections: Sequence[Projection], facts: Sequence[NewFact]
-    ) -> list[Tensor]:
+    def edited_weights(self, weights: Weights, facts: Sequence[NewFact]) -> list[Tensor]:
         each = [self.contexts(weights, fact) for fact in facts]
-        top, matrices = projections[-1], []
+        projections, matrices = self.projections(weights), []
+        top = projections[-1]
         targets = self._targets(weights, each, top)
         with ExitStack() as held:
             for done, projection in enumerate(projections):
-                keys = torch.stack([_subject_key(contexts, projection) for contexts in each])
-                missing = targets - torch.stack(
-                    [_subject_output(contexts, top).cpu() for contexts in each]
-                )
+                keys = torch.stack([_mean_key(contexts.keys(projection)) for contexts in each])
+                missing = targets - torch.stack([contexts.output(top).cpu() for contexts in each])
                 gains = missing / (len(projections) - done)
                 factor = self.moment_factors[projection.layer]
                 change = least_change(keys, gains, factor, self.options.moment_weight)
@@ -234,7 +240,7 @@ class Memit(SubjectEditor):
         """Optimise what the top layer should output at each fact's subject, and cache it."""
 
         def target(contexts: Contexts) -> NDArray[np.float32]:
-            output = _subject_output(contexts, top)
+            output = contexts.output(top)
             return (output + self.shift(contexts, top, output.norm().item())).cpu().numpy()
 
         options = self.options
@@ -263,22 +269,15 @@ def least_change(keys: Tensor, gains: Tensor, moment_factor: Tensor, weight: flo
     return (amounts.T.to(device) @ directions.T.to(device)).float()
 
 
-def _subject_key(contexts: Contexts, projection: Projection) -> Tensor:
-    """Return a projection's input at the subject, averaged over bare and prefixed prompts."""
-    bare, *prefixed, _ = read_states(contexts.batch, projection).keys[contexts.cells]
-    key: Tensor = (bare + torch.stack(prefixed).mean(dim=0)) / 2
-    return key
-
-
-def _subject_output(contexts: Contexts, projection: Projection) -> Tensor:
-    """Return the layer's output at the subject's last token, in the bare prompt."""
-    return read_states(contexts.batch, projection).outputs[contexts.cells[0]]
+def _mean_key(keys: Tensor) -> Tensor:
+    """Average a fact's keys, so that the bare prompt's counts as much as all others together."""
+    return (keys[0] + keys[1:].mean(dim=0)) / 2
 
 
 def _adds_values_as_they_are(weights: Weights, projection: Projection) -> bool:
     """Tell whether the MLP's output is added to the layer's without a norm or a scale."""
     contexts = Contexts(weights.batch([ANY_ROW]), torch.tensor(ANY_ROW.columns))
-    before = _subject_output(contexts, projection)
-    with projection.intercepted(shifting(contexts.cells, before)):
-        gained = _subject_output(contexts, projection) - before
+    before = contexts.output(projection)
+    with contexts.shifted(projection, before):
+        gained = contexts.output(projection) - before
     return bool((gained - before).norm() <= _ALLOWED_MISMATCH * before.norm())

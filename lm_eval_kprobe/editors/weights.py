@@ -154,23 +154,16 @@ def gradients(loss: Tensor, variables: Sequence[Tensor]) -> Sequence[Tensor]:
     return torch.autograd.grad(loss, variables)
 
 
-@dataclass(frozen=True)
-class States:
-    """What a layer read and wrote, with one line per token, in float32."""
-
-    keys: Tensor
-    """The projection's input."""
-    outputs: Tensor
-    """The whole layer's output."""
-
-
 class _LayerDoneError(Exception):
     """Ends a pass early."""
 
 
 @torch.no_grad()
-def read_states(batch: Batch, projection: Projection) -> States:
-    """Run a batch up to a projection's layer. Return its input and the whole layer's output."""
+def read_states(batch: Batch, projection: Projection) -> tuple[Tensor, Tensor]:
+    """Run a batch up to a projection's layer. Return its keys and the whole layer's output.
+
+    Both have one line per token, in float32.
+    """
     seen: list[Tensor] = []
 
     def finish(_: object, __: object, output: Tensor | tuple[Tensor, ...]) -> NoReturn:
@@ -183,7 +176,8 @@ def read_states(batch: Batch, projection: Projection) -> States:
         suppress(_LayerDoneError),
     ):
         batch.logits()
-    return States(*(states.flatten(end_dim=-2).float() for states in seen))
+    keys, outputs = (states.flatten(end_dim=-2).float() for states in seen)
+    return keys, outputs
 
 
 def _first_and_last(layers: tuple[int | str, ...]) -> tuple[int | str, ...]:
@@ -219,36 +213,34 @@ class WeightEditor(Editor):
     _prepared_for: weakref.ref[PreTrainedModel] | None = None
 
     @abstractmethod
-    def edited_weights(
-        self, weights: Weights, projections: Sequence[Projection], facts: Sequence[NewFact]
-    ) -> list[Tensor]:
-        """Return a matrix for each projection, under which the facts hold. Change nothing."""
+    def edited_weights(self, weights: Weights, facts: Sequence[NewFact]) -> list[Tensor]:
+        """Return a matrix for each of `projections`, under which the facts hold. Change nothing."""
 
-    def projections(self, module: PreTrainedModel) -> list[Projection]:
+    def projections(self, weights: Weights) -> list[Projection]:
         """Return the matrices that the editor changes."""
-        return [find_projection(module, self.options.layer)]
+        return [find_projection(weights.module, self.options.layer)]
 
-    def prepare(self, weights: Weights, projections: Sequence[Projection]) -> None:
+    def prepare(self, weights: Weights) -> None:
         """Measure what the editor needs of the unedited model. It is called once for each model."""
 
     def check(self, model: Model) -> None:
         """Refuse a model that lacks the matrices to be edited."""
-        self.projections(model.weights.module)
+        self.projections(model.weights)
         self._prepared_for = None  # a run begins, and the weights may have changed since the last
 
     @contextmanager
     def apply(self, model: Model, edit: Edit) -> Iterator[EditedModel]:
         weights = model.weights
-        projections = self.projections(weights.module)
+        projections = self.projections(weights)
         if not (self._prepared_for and self._prepared_for() is weights.module):
             with weights.fixed_output_layer():
-                self.prepare(weights, projections)
+                self.prepare(weights)
             self._prepared_for = weakref.ref(weights.module)
         batches = list(chunked(edit.facts, 1 if self.learns_one_by_one else edit.at_once))
         with ExitStack() as held:
             for facts in tqdm(batches, "Editing", leave=False, disable=len(batches) < 2):
                 with weights.fixed_output_layer():
-                    matrices = self.edited_weights(weights, projections, facts)
+                    matrices = self.edited_weights(weights, facts)
                 held.close()  # or a long sequence would keep every matrix on the way
                 for projection, matrix in zip(projections, matrices, strict=True):
                     held.enter_context(projection.holding(matrix))

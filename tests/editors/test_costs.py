@@ -8,7 +8,7 @@ import torch
 from editing import FACT, OTHER_FACT, build, edit
 from torch.overrides import TorchFunctionMode
 
-from lm_eval_kprobe import load_model
+from lm_eval_kprobe import Inputs, load_model
 from lm_eval_kprobe.data.cache import cache_folder
 from lm_eval_kprobe.editors import moment
 from lm_eval_kprobe.editors.weights import find_projection
@@ -34,7 +34,8 @@ def llama(dtype):
 
 
 def test_the_stored_factor_solves_as_the_plain_formula_does_even_after_damage(logged):
-    weights, text = tiny.scorer("gpt2").weights, moment.OrdinaryText(256, 0)
+    weights = tiny.scorer("gpt2").weights
+    text = moment.OrdinaryText(moment.TextOptions(corpus_tokens=256), Inputs())
     projection = find_projection(weights.module, 1)
     plain = moment.second_moment(weights, projection, text.texts(weights)).double()
     plain += 1e-4 * plain.diagonal().mean() * torch.eye(len(plain), dtype=torch.float64)
@@ -82,7 +83,7 @@ def test_the_steps_of_an_edit_share_one_copy_of_the_output_layer(name, options):
 def test_mend_says_once_how_much_of_an_edit_rounding_undoes(dtype, logged):
     model = llama(dtype)
     editor = build("mend", layers=[0], training_steps=0, rank=2, corpus_tokens=64)
-    projections = editor.projections(model.weights.module)
+    projections = editor.projections(model.weights)
     before = torch.cat([projection.weight.flatten() for projection in projections])
     with editor.applied(model, edit(FACT)):
         after = torch.cat([projection.weight.flatten() for projection in projections])

@@ -28,7 +28,7 @@ def after_edit(own, scorer, fact=FACT):
 @pytest.mark.parametrize(("family", "count"), [("gpt2", 6), ("llama", 9)])
 def test_the_factors_multiply_to_each_row_s_gradient(family, count):
     weights = tiny.scorer(family, config={"num_hidden_layers": 4}).weights
-    projections = editor(layers=[1, 3]).projections(weights.module)
+    projections = editor(layers=[1, 3]).projections(weights)
     assert (len(projections), {p.layer for p in projections}) == (count, {1, 2, 3})
     rows = [weights.answer_row(fact.prompt, fact.answer) for fact in (FACT, OTHER_FACT)]
     found = gradient_factors(weights.batch(rows), projections)
@@ -46,7 +46,7 @@ def test_training_sees_each_edit_as_it_is_later_applied():
     scorer, own = tiny.scorer("llama"), editor()
     after_edit(own, scorer)
     weights = scorer.weights
-    training = Training(weights, own.projections(weights.module), mini_cases().pool, [[5, 6]], 0)
+    training = Training(weights, own.projections(weights), mini_cases().pool, [[5, 6]], 0)
     examples, records = training._examples(0)[:3], training._records[:3]
     expected = []
     for example, record in zip(examples, records, strict=True):

@@ -83,9 +83,9 @@ def test_facts_that_are_learnt_at_once_all_gain(name):
 def test_a_long_sequence_keeps_only_its_last_matrix(monkeypatch):
     scorer, seen, learn = tiny.scorer("gpt2"), [], FineTuning.edited_weights
 
-    def noting(self, weights, projections, facts):
-        seen.append(weakref.ref(projections[0].module.weight))
-        return learn(self, weights, projections, facts)
+    def noting(self, weights, facts):
+        seen.append(weakref.ref(self.projections(weights)[0].module.weight))
+        return learn(self, weights, facts)
 
     monkeypatch.setattr(FineTuning, "edited_weights", noting)
     with EDITORS["ft"]().applied(scorer, edit(*[FACT, OTHER_FACT] * 2)):
@@ -178,9 +178,9 @@ def test_edits_that_contradict_each_other_are_counted():
 def test_edit_makes_its_edits_at_once_unless_told_otherwise(options, sizes, monkeypatch):
     batches = []
 
-    def noting(self, weights, projections, facts):
+    def noting(self, weights, facts):
         batches.append(len(facts))
-        return [projections[0].weight + 1]
+        return [self.projections(weights)[0].weight + 1]
 
     monkeypatch.setattr(FineTuning, "edited_weights", noting)
     lm, edits = tiny.lm("gpt2"), [{"prompt": p, "new": "Asia"} for p in ("Peru", "Lyon", "Rome")]

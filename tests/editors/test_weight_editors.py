@@ -142,10 +142,13 @@ def test_edits_pile_up(name):
         assert logprob(edited, OTHER_FACT) > logprob(tiny.scorer("gpt2"), OTHER_FACT)
 
 
-def test_the_second_moment_equals_a_naive_one_and_is_cached_per_model_and_layer(monkeypatch):
+def test_the_second_moment_equals_a_naive_one_and_is_cached_per_model_and_layer(
+    tmp_path, monkeypatch
+):
     lm = tiny.lm("gpt2")
     passages = ["The city of Lyon lies in France. Peru is in South America.\n"] * 20
-    text = moment.OrdinaryText(150, 0, passages)
+    (corpus := tmp_path / "corpus.txt").write_text("".join(passages))
+    text = moment.OrdinaryText(moment.TextOptions(corpus=corpus, corpus_tokens=150), Inputs())
     projection, keys = find_projection(lm.model, 1), []
     tokens = [token for passage in passages for token in lm.tok_encode(passage)][:150]
     with projection.module.register_forward_pre_hook(lambda _, args: keys.extend(args[0][0, 1:])):
@@ -342,9 +345,9 @@ def test_rows_laid_end_to_end_give_the_losses_and_states_of_each_alone(family):
     rows = [weights.answer_row(fact.prompt, fact.answer) for fact in (FACT, OTHER_FACT)]
     batch, projection = weights.batch(rows), find_projection(weights.module, 1)
     assert (len(batch.owners) == sum(len(row.tokens) for row in rows)) == (family != "bloom")
-    keys = read_states(batch, projection).keys
+    keys, _ = read_states(batch, projection)
     for row, loss, start in zip(rows, batch.losses(), batch.starts, strict=True):
         alone = weights.batch([row])
         torch.testing.assert_close(loss, alone.losses()[0], rtol=0, atol=1e-4)
         own = keys[start : start + len(row.tokens)]
-        torch.testing.assert_close(own, read_states(alone, projection).keys, rtol=0, atol=1e-4)
+        torch.testing.assert_close(own, read_states(alone, projection)[0], rtol=0, atol=1e-4)

@@ -12,7 +12,6 @@ import torch
 from more_itertools import chunked, sliced
 from pydantic import Field
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from lm_eval_kprobe.common import KprobeError, digest, log
 from lm_eval_kprobe.data.cache import cache_folder, locked, write_atomically
@@ -25,7 +24,7 @@ from lm_eval_kprobe.editors.mend.network import (
     Training,
     gradient_factors,
 )
-from lm_eval_kprobe.editors.moment import TextOptions, ordinary_text
+from lm_eval_kprobe.editors.moment import OrdinaryText, TextOptions
 from lm_eval_kprobe.editors.weights import (
     EDITS_PER_PASS,
     Layers,
@@ -108,28 +107,27 @@ class Mend(WeightEditor):
     def __init__(self, options: MendOptions, cases: Cases, inputs: Inputs) -> None:
         super().__init__(options, cases, inputs)
         self._records = training_records(cases, options.training_edits, inputs)
-        self._text = ordinary_text(options, inputs)
+        self._text = OrdinaryText(options, inputs)
 
-    def projections(self, module: PreTrainedModel) -> list[Projection]:
-        layers = layer_range(module, self.options.layers)
-        return [matrix for layer in layers for matrix in mlp_matrices(module, layer)]
+    def projections(self, weights: Weights) -> list[Projection]:
+        layers = layer_range(weights.module, self.options.layers)
+        return [matrix for layer in layers for matrix in mlp_matrices(weights.module, layer)]
 
     def check(self, model: Model) -> None:
         """Also refuse too short a corpus, or a checkpoint of another training."""
         super().check(model)
         self._text.require(model.weights, UNRELATED_TOKENS, "MEND")
-        self._find_checkpoint(model.weights, self.projections(model.weights.module)).read()
+        self._find_checkpoint(model.weights).read()
 
-    def prepare(self, weights: Weights, projections: Sequence[Projection]) -> None:
+    def prepare(self, weights: Weights) -> None:
         """Load or train the network."""
-        checkpoint = self._find_checkpoint(weights, projections)
+        checkpoint = self._find_checkpoint(weights)
         with locked(checkpoint.path):  # one process trains, and the others get its result
-            self._rewriter = self._load_or_train(weights, projections, checkpoint)
+            self._rewriter = self._load_or_train(weights, checkpoint)
         self._is_first_edit = True
 
-    def edited_weights(
-        self, weights: Weights, projections: Sequence[Projection], facts: Sequence[NewFact]
-    ) -> list[Tensor]:
+    def edited_weights(self, weights: Weights, facts: Sequence[NewFact]) -> list[Tensor]:
+        projections = self.projections(weights)
         matrices = [projection.weight.to(torch.float32, copy=True) for projection in projections]
         rows = [weights.answer_row(fact.prompt, fact.answer) for fact in facts]
         for part in chunked(rows, EDITS_PER_PASS):
@@ -142,13 +140,13 @@ class Mend(WeightEditor):
             _warn_of_rounding(projections, matrices)
         return matrices
 
-    def _find_checkpoint(self, weights: Weights, projections: Sequence[Projection]) -> Checkpoint:
+    def _find_checkpoint(self, weights: Weights) -> Checkpoint:
         """Return the checkpoint for this model and options: the user's file, or a cached one."""
         options = self.options.model_dump(
             include={"rank", "learning_rate", "kl_weight", "corpus_tokens", "seed"}
         )
         recipe = options | {
-            "layers": sorted({projection.layer for projection in projections}),
+            "layers": list(layer_range(weights.module, self.options.layers)),
             "records (those of training_edits that are not tested)": digest(
                 [(r.prompts(), r.old, r.new) for r in self._records]
             ),
@@ -159,10 +157,9 @@ class Mend(WeightEditor):
         path = self.options.checkpoint or cache_folder() / "mend" / f"{name}.pt"
         return Checkpoint(path.expanduser(), checksum(weights.module), recipe)
 
-    def _load_or_train(
-        self, weights: Weights, projections: Sequence[Projection], checkpoint: Checkpoint
-    ) -> Rewriter:
+    def _load_or_train(self, weights: Weights, checkpoint: Checkpoint) -> Rewriter:
         """Return the network, after running and saving any steps that its checkpoint lacks."""
+        projections = self.projections(weights)
         rewriter = Rewriter(projections, self.options.rank, self._text.generator())
         optimiser = rewriter.optimiser(self.options.learning_rate)
         steps = range(self.options.training_steps)
