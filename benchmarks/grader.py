@@ -45,7 +45,7 @@ def by_judge(replies, name, max_tokens):
     from lm_eval_kprobe.data.questions import PlainQuestion
     from lm_eval_kprobe.harness.adapters import runner_for
     from lm_eval_kprobe.harness.loading import NamedModel
-    from lm_eval_kprobe.probes.generation.judge import Judge
+    from lm_eval_kprobe.probes.generation.questions import Judge
 
     judge = Judge(max_tokens, Inputs())
     judge.open(runner_for(NamedModel.parse(name, "").load()).generator)

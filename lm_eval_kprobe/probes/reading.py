@@ -35,6 +35,7 @@ from lm_eval_kprobe.probes.generation.base import Prompts, ReplyOptions, ReplyPr
 from lm_eval_kprobe.stats import standard
 from lm_eval_kprobe.stats.metrics import Outcome
 
+# A question is hard if it has an answer, and a lower cosine than this with its passage.
 HARD_BELOW = 0.2
 _LAST_BIN = 6
 # Chinese and the like have no spaces, so each pair of neighbouring characters stands for a word.
@@ -78,24 +79,21 @@ class SquadOptions(ReplyOptions):
 
 
 @dataclass(frozen=True)
-class RatedQuestion:
-    """A question, with the TF-IDF cosine between it and its passage."""
+class Reading:
+    """A question's passage, the TF-IDF cosine between the two, and the true answers."""
 
-    question: Question
+    passage: str
     cosine: float
-
-    @property
-    def is_hard(self) -> bool:
-        """Whether the question has an answer, and shares few words with its passage."""
-        return bool(self.question.answers) and self.cosine < HARD_BELOW
+    key: AnswerKey
 
 
-class Squad(ReplyProbe[RatedQuestion]):
+class Squad(ReplyProbe[Reading]):
     """Asks questions on passages. A reader marks its answer, and any other model writes it."""
 
     setup_type = SquadSetup
     options_type = SquadOptions
     needs = ()
+    asks_only_hard = False
 
     def __init__(self, setup: SquadSetup, options: Any, inputs: Inputs) -> None:
         self.options, self._may_lack_answer = options, setup.release == "2.0"
@@ -127,12 +125,20 @@ class Squad(ReplyProbe[RatedQuestion]):
         if self._by_characters:  # earlier releases scored such files by spaces
             inputs.record("questions", "by characters")
         cosines = similarities(questions, by_characters=self._by_characters)
-        rated = map(RatedQuestion, questions, cosines.tolist())
-        items = hash_order(map(_item, filter(self._is_tested, rated)), lambda item: item.id)
+        items = hash_order(map(self._item, questions, cosines.tolist()), lambda item: item.id)
+        tested = [item for item in items if item.record.key.is_hard or not self.asks_only_hard]
         # In proportion, so that a limit's mean is that of the whole file.
-        strata = map_reduce(items, lambda item: (not item.record.question.answers, item.group))
+        strata = map_reduce(tested, lambda item: (not item.record.key.golds, item.group))
         self.items = in_proportion(strata[key] for key in sorted(strata))
         self.metrics = standard.SQUAD2 if self._may_lack_answer else standard.SQUAD1
+
+    def _item(self, question: Question, cosine: float) -> Item[Reading]:
+        """Turn a question into an item, which is grouped by its similarity to the passage."""
+        golds = [answer.text for answer in question.answers]
+        is_hard = bool(golds) and cosine < HARD_BELOW
+        key = AnswerKey(golds, self._may_lack_answer, is_hard, self._by_characters)
+        reading, shown = Reading(question.passage, cosine, key), golds[0] if golds else NO_ANSWER
+        return Item(question.id, bin_of(cosine), question.text, shown, reading)
 
     @property
     def only_generates(self) -> bool:
@@ -150,76 +156,57 @@ class Squad(ReplyProbe[RatedQuestion]):
             )
         super().check(model)
 
-    def cost(self, item: Item[RatedQuestion], model: Model) -> int:
+    def cost(self, item: Item[Reading], model: Model) -> int:
         return len(self._wordings(item))
 
-    def score(self, model: Model, items: Sequence[Item[RatedQuestion]], fit: Fit) -> list[Outcome]:
+    def score(self, model: Model, items: Sequence[Item[Reading]], fit: Fit) -> list[Outcome]:
         if model.lacks("reading"):
             return super().score(model, items, fit)
         asked = [
-            [
-                Passage(text, item.record.question.passage, self._may_lack_answer)
-                for text in self._wordings(item)
-            ]
+            [Passage(q, item.record.passage, self._may_lack_answer) for q in self._wordings(item)]
             for item in items
         ]
         extracts = model.extract([passage for own in asked for passage in own])
         return list(map(self._marked_outcome, items, split_into(extracts, map(len, asked))))
 
-    def prompts(self, model: Model, item: Item[RatedQuestion]) -> Prompts:
-        shared = {"passage": item.record.question.passage, "may_lack_answer": self._may_lack_answer}
+    def prompts(self, model: Model, item: Item[Reading]) -> Prompts:
+        shared = {"passage": item.record.passage, "may_lack_answer": self._may_lack_answer}
         prompts = [
             self._template.render(question=q, **shared).strip() for q in self._wordings(item)
         ]
         fit = all(model.generator.fits(prompt, self._decoding(model)) for prompt in prompts)
         return Prompts(prompts if fit else [])
 
-    def grade(self, item: Item[RatedQuestion], replies: Sequence[Reply]) -> Outcome:
+    def grade(self, item: Item[Reading], replies: Sequence[Reply]) -> Outcome:
         if not replies:
             return with_verdicts(self._too_long(item), [], [])
-        extracts, grades, wordy = read_replies(item.question, replies, self._key(item))
+        extracts, grades, wordy = read_replies(item.question, replies, item.record.key)
         outcome = self._compare(item, extracts)
         outcome.counts["extra_words"] = wordy
         return with_verdicts(outcome, replies, grades)
 
-    def _marked_outcome(self, item: Item[RatedQuestion], extracts: Sequence[Extract]) -> Outcome:
+    def _marked_outcome(self, item: Item[Reading], extracts: Sequence[Extract]) -> Outcome:
         """Score the answers that a reader marked, unless the question was too long for it."""
         if any(extract.text is None for extract in extracts):
             return self._too_long(item)
         outcome = self._compare(item, extracts)
         return replace(outcome, counts=dict(Counter(outcome.counts) + Counter(extracts[0].counts)))
 
-    def _too_long(self, item: Item[RatedQuestion]) -> Outcome:
+    def _too_long(self, item: Item[Reading]) -> Outcome:
         """Build the outcome of a question that did not fit the model, and so has no values."""
         return replace(self._blank(item), counts={"too_long": 1})
 
-    def _blank(self, item: Item[RatedQuestion]) -> Outcome:
+    def _blank(self, item: Item[Reading]) -> Outcome:
         """Build an item's outcome before it is scored."""
         return item.outcome(details={"cosine": round(item.record.cosine, 4)})
 
-    def _key(self, item: Item[RatedQuestion]) -> AnswerKey:
-        """Return a question's true answers, with the rules by which they are matched."""
-        golds = [answer.text for answer in item.record.question.answers]
-        return AnswerKey(golds, self._may_lack_answer, item.record.is_hard, self._by_characters)
-
-    def _is_tested(self, rated: RatedQuestion) -> bool:
-        """Tell whether a question of the file belongs to this task."""
-        return True
-
-    def _wordings(self, item: Item[RatedQuestion]) -> list[str]:
+    def _wordings(self, item: Item[Reading]) -> list[str]:
         """Return the wordings in which a question is asked."""
         return [item.question]
 
-    def _compare(self, item: Item[RatedQuestion], extracts: Sequence[Extract]) -> Outcome:
+    def _compare(self, item: Item[Reading], extracts: Sequence[Extract]) -> Outcome:
         """Score the answer to each wording against the gold answers."""
-        return answer_outcome(self._blank(item), extracts, self._key(item))
-
-
-def _item(rated: RatedQuestion) -> Item[RatedQuestion]:
-    """Turn a question into an item, which is grouped by its similarity to the passage."""
-    question = rated.question
-    gold = question.answers[0].text if question.answers else NO_ANSWER
-    return Item(question.id, bin_of(rated.cosine), question.text, gold, rated)
+        return answer_outcome(self._blank(item), extracts, item.record.key)
 
 
 def _passage_holds_answer(question: Question) -> bool:
@@ -235,6 +222,7 @@ class ParaphrasedSquad(Squad):
     """Asks each hard question in several wordings, and scores the answer that is surest."""
 
     options_type = ParaphraseOptions
+    asks_only_hard = True
 
     def __init__(self, setup: SquadSetup, options: ParaphraseOptions, inputs: Inputs) -> None:
         super().__init__(setup, options, inputs)
@@ -257,12 +245,9 @@ class ParaphrasedSquad(Squad):
             )
         self.counts = {**self.counts, **inputs.counts()}
 
-    def _is_tested(self, rated: RatedQuestion) -> bool:
-        return rated.is_hard
-
-    def _wordings(self, item: Item[RatedQuestion]) -> list[str]:
+    def _wordings(self, item: Item[Reading]) -> list[str]:
         """Return the question, and then each variant with one word replaced."""
-        text, told = item.question, set(_WORD.findall(item.record.question.passage.lower()))
+        text, told = item.question, set(_WORD.findall(item.record.passage.lower()))
         variants = [
             text[: found.start()] + other + text[found.end() :]
             for found in _WORD.finditer(text)
@@ -272,5 +257,5 @@ class ParaphrasedSquad(Squad):
         ]
         return [text, *variants]
 
-    def _compare(self, item: Item[RatedQuestion], extracts: Sequence[Extract]) -> Outcome:
-        return wordings_outcome(self._blank(item), extracts, self._key(item), self._wordings(item))
+    def _compare(self, item: Item[Reading], extracts: Sequence[Extract]) -> Outcome:
+        return wordings_outcome(self._blank(item), extracts, item.record.key, self._wordings(item))

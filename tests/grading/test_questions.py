@@ -23,7 +23,7 @@ from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.harness.generators import generator_for
 from lm_eval_kprobe.models.generation import Reply
 from lm_eval_kprobe.models.source import public_name
-from lm_eval_kprobe.probes.generation.judge import read_verdict
+from lm_eval_kprobe.probes.generation.questions import read_verdict
 
 QA, CASES = "kprobex_qa", Path(__file__).parent / "cases"
 EDITS = {"edits": str(ROOT / "lm_eval_kprobe" / "data" / "mini" / "edits.jsonl"), "test_cases": 4}
@@ -225,7 +225,7 @@ def test_chinese_questions_are_about_as_often_hard_as_english_ones():
         missing("KPROBE_TEST_SETS is not set")
     items = load_task("kprobex_squad1", questions=f"{folder}/xquad.zh.json").probe.items
     # In English, 6 of these 30 questions are hard. Split at spaces, 28 of the Chinese ones were.
-    assert 3 <= sum(item.record.is_hard for item in items) <= 12
+    assert 3 <= sum(item.record.key.is_hard for item in items) <= 12
 
 
 def test_in_reading_no_reply_is_not_the_answer_none_and_extra_words_are_pointed_out(api, tmp_path):

@@ -93,9 +93,9 @@ def test_the_bins_have_their_reference_sizes_and_a_limit_mixes_them(published):
 
 def test_the_bins_of_squad_2_have_their_reference_sizes(squad2):
     items = load_task(TWO, questions=squad2).probe.items
-    answerable = [item for item in items if item.record.question.answers]
+    answerable = [item for item in items if item.record.key.golds]
     assert bins(answerable) == [323, 1361, 1881, 1446, 680, 194, 43]
-    others = [item for item in items if not item.record.question.answers]
+    others = [item for item in items if not item.record.key.golds]
     assert bins(others) == [486, 1824, 1932, 1138, 431, 104, 30]
 
 
@@ -149,9 +149,8 @@ def test_no_answer_must_win_in_every_window(nones, expected):
 def test_distilbert_gives_the_spans_of_the_naive_reader(published):
     lm = pretrained("distilbert/distilbert-base-cased-distilled-squad")
     probe, result = load_task(ONE).probe, run_task(ONE, open_model(lm), limit=14)
-    asked = [item.record.question for item in probe.items[:14]]
     assert [o.prediction for o in result.outcomes] == [
-        naive_extract(lm, q.text, q.passage, False) for q in asked
+        naive_extract(lm, i.question, i.record.passage, False) for i in probe.items[:14]
     ]
     assert result.metrics["em"].value > 0.6
 

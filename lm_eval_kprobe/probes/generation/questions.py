@@ -1,5 +1,10 @@
-"""Plain questions with short answers: the user's own, or SimpleQA (Wei et al. 2024)."""
+"""Plain questions with short answers: the user's own, or SimpleQA (Wei et al. 2024).
 
+The replies are graded by rule, or by another model, the judge.
+"""
+
+import json
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,11 +13,12 @@ from typing import Any
 from more_itertools import map_reduce
 from pydantic import Field, field_serializer
 
-from lm_eval_kprobe.common import KprobeError, log
+from lm_eval_kprobe.common import KprobeError, log, shipped_folder
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.ordering import hash_order, in_proportion
 from lm_eval_kprobe.data.questions import PlainQuestion, read_plain_questions
-from lm_eval_kprobe.grading.grader import Grade, grade
+from lm_eval_kprobe.data.templates import Template
+from lm_eval_kprobe.grading.grader import Grade, Verdict, grade
 from lm_eval_kprobe.grading.metrics import QUESTIONS
 from lm_eval_kprobe.grading.outcomes import question_outcome
 from lm_eval_kprobe.models.base import Model
@@ -21,8 +27,24 @@ from lm_eval_kprobe.models.source import public_name
 from lm_eval_kprobe.options import FileOptions, Positive
 from lm_eval_kprobe.probes.base import Fit, Item, Setup
 from lm_eval_kprobe.probes.generation.base import Prompts, ReplyOptions, ReplyProbe, load_template
-from lm_eval_kprobe.probes.generation.judge import Judge
 from lm_eval_kprobe.stats.metrics import Outcome
+
+# A verdict counts only where it is a whole sentence, since "not quite correct" holds one too.
+_VERDICT = re.compile(
+    r"(?:^|(?<=[.!:] ))(?:(?:the reply|it|this) is )?"
+    r"(correct|incorrect|not[ _]attempted|right|wrong|declined)(?=[.!:]|$| [-—(])",
+    re.IGNORECASE | re.MULTILINE,
+)
+_VERDICTS: dict[str, Verdict] = {
+    "correct": "right",
+    "right": "right",
+    "incorrect": "wrong",
+    "wrong": "wrong",
+    "not attempted": "declined",
+    "declined": "declined",
+}
+# Markup, and quotations, which may be of the reply.
+_NOT_THE_VERDICT = re.compile(r'[*`#]|"[^"]* [^"]*"')
 
 
 class SimpleQaOptions(ReplyOptions):
@@ -145,3 +167,62 @@ class OwnQuestions(SimpleQa):
 def _by_rule(item: Item[PlainQuestion], reply: Reply) -> Grade:
     """Grade a reply against the question's true answers, without a judge."""
     return grade(item.question, item.record.answers, reply)
+
+
+class Judge:
+    """Asks a model whether replies are right, wrong or declined."""
+
+    def __init__(self, max_tokens: int, inputs: Inputs) -> None:
+        self._max_tokens = max_tokens
+        file = inputs.open("judge_template", shipped_folder("templates") / "generation/judge.jinja")
+        self._template = Template(file.text, file.name)
+        self._generator: Generator | None = None
+
+    def open(self, load: Callable[[], Generator]) -> None:
+        """Load the judge, once for all the models that it is to judge."""
+        self._generator = self._generator or load()
+
+    def rule(
+        self, cases: Sequence[tuple[PlainQuestion, Reply]]
+    ) -> list[tuple[Verdict | None, Reply]]:
+        """Ask the judge about each reply. Return its verdict, or None, and what it wrote."""
+        if not cases:
+            return []
+        if not (generator := self._generator):
+            raise KprobeError("The judge was not loaded. Run the task with lm_eval or `evaluate`.")
+        decoding = generator.for_answers(self._max_tokens, None)
+        prompts = [self._prompt(*case) for case in cases]
+        fitting = [prompt for prompt in prompts if generator.fits(prompt, decoding)]
+        said = dict(zip(fitting, generator.write(fitting, decoding), strict=True))
+        too_long = Reply("", error="The reply does not fit the judge's window.")
+        rulings = []
+        for prompt in prompts:
+            reply = said.get(prompt, too_long)
+            if (verdict := read_verdict(reply)) is None:
+                generator.forget(prompt, decoding)
+            rulings.append((verdict, reply))
+        return rulings
+
+    def _prompt(self, question: PlainQuestion, reply: Reply) -> str:
+        """Write the prompt that asks the judge for its verdict on one reply."""
+        return self._template.render(
+            question=_quoted(question.text),
+            answers=_quoted(question.answers),
+            reply=_quoted(reply.without_thinking.strip()),
+        ).strip()
+
+
+def _quoted(value: str | Sequence[str]) -> str:
+    """Write text as one line of JSON, which cannot close its quotes or hold a special token."""
+
+    def escaped(text: str) -> str:
+        return json.dumps(text, ensure_ascii=False).replace("<", r"\u003c").replace("[", r"\u005b")
+
+    return escaped(value) if isinstance(value, str) else ", ".join(map(escaped, value))
+
+
+def read_verdict(reply: Reply) -> Verdict | None:
+    """Return the verdict that a judge states, or None if it states none or several."""
+    text = _NOT_THE_VERDICT.sub("", reply.without_thinking).strip()
+    stated = {_VERDICTS[word.lower().replace("_", " ")] for word in _VERDICT.findall(text)}
+    return stated.pop() if len(stated) == 1 else None
