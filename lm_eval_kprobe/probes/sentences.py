@@ -53,12 +53,21 @@ class ChoiceOptions(PllOptions):
     span: Literal["whole", "after"] = "whole"
 
 
-class SentenceChoice(Probe[Choice]):
+class SentenceProbe(Probe[RecordT]):
+    """A probe that compares sentences per token. Its items' ids end in their line's number."""
+
+    needs = ("scores", "tokenizer")
+
+    def in_scoring_order(self, items: Sequence[Item[RecordT]]) -> Sequence[Item[RecordT]]:
+        """Sort items by file and line, since neighbouring lines often begin alike."""
+        return sorted(items, key=lambda item: (item.group, int(item.id.rpartition("/")[2])))
+
+
+class SentenceChoice(SentenceProbe[Choice]):
     """Asks which of several sentences a model finds likeliest, per token."""
 
     setup_type = ChoiceSetup
     options_type = ChoiceOptions
-    needs = ("scores", "tokenizer")
     metrics = standard.CHOICE
     batch_size = 32
     tokens_per_item = 24
@@ -81,9 +90,6 @@ class SentenceChoice(Probe[Choice]):
 
     def cost(self, item: Item[Choice], model: Model) -> int:
         return len(item.record.sentences)
-
-    def in_scoring_order(self, items: Sequence[Item[Choice]]) -> Sequence[Item[Choice]]:
-        return in_file_order(items)
 
     def score(self, model: Model, items: Sequence[Item[Choice]], fit: Fit) -> list[Outcome]:
         partial = self._options.span == "after"
@@ -127,11 +133,6 @@ def in_turns(items: Iterable[Item[RecordT]]) -> list[Item[RecordT]]:
         replace(item, id=f"{item.group}/{item.id}") if item.group else item
         for item in interleave_groups(items)
     ]
-
-
-def in_file_order(items: Iterable[Item[RecordT]]) -> list[Item[RecordT]]:
-    """Sort items by file and line, since neighbouring lines often begin alike."""
-    return sorted(items, key=lambda item: (item.group, int(item.id.rpartition("/")[2])))
 
 
 def choose(scored: Sequence[Scores]) -> tuple[int | None, list[float]]:
@@ -202,12 +203,11 @@ class DualOptions(PllOptions):
     pairs: Path | None = None
 
 
-class Dual(Probe[DualPair]):
+class Dual(SentenceProbe[DualPair]):
     """Asks a choice between two sentences and its dual, and whether the two answers agree."""
 
     setup_type = DualSetup
     options_type = DualOptions
-    needs = ("scores", "tokenizer")
     metrics = standard.DUAL
     batch_size = 16
     tokens_per_item = 36
@@ -238,9 +238,6 @@ class Dual(Probe[DualPair]):
     def cost(self, item: Item[DualPair], model: Model) -> int:
         sentences = [by_word(text) for half in item.record for text in half.sentences]
         return sum(len(s.pieces) if model.asks_piece_by_piece else 1 for s in sentences)
-
-    def in_scoring_order(self, items: Sequence[Item[DualPair]]) -> Sequence[Item[DualPair]]:
-        return in_file_order(items)
 
     def score(self, model: Model, items: Sequence[Item[DualPair]], fit: Fit) -> list[Outcome]:
         texts = dict.fromkeys(t for item in items for half in item.record for t in half.sentences)

@@ -15,7 +15,7 @@ from lm_eval_kprobe.data.lama import read_common_vocabulary
 from lm_eval_kprobe.data.ordering import hash_order, round_robin
 from lm_eval_kprobe.data.triples import read_known_triples, read_own_triples
 from lm_eval_kprobe.models.base import Model
-from lm_eval_kprobe.models.queries import Floats, Gap, Ranking, Scores
+from lm_eval_kprobe.models.queries import Floats, Gap, Ranking
 from lm_eval_kprobe.options import FileOptions, HowMany, first
 from lm_eval_kprobe.probes.base import Fit, Item, Probe, Setup
 from lm_eval_kprobe.probes.candidates import (
@@ -66,7 +66,7 @@ class TailProbe(Probe[Queries]):
 
     options_type = TailOptions
     batch_size = 50
-    tokens_per_item = 32
+    tokens_per_item: int | None = 32
 
     def __init__(self, setup: Setup, options: TailOptions, inputs: Inputs) -> None:
         self._options = options
@@ -101,9 +101,9 @@ class TailProbe(Probe[Queries]):
         by_relation = (self._items(relations) for relations in self._relation_groups())
         self.items = round_robin(by_relation)
 
-    @abstractmethod
     def _relation_groups(self) -> Iterable[Sequence[str]]:
-        """Return the sets of relations that are asked together about one head."""
+        """Return the sets of relations that are asked together. By default, each is asked alone."""
+        return [(relation,) for relation in sorted(self._tails)]
 
     @abstractmethod
     def _judge(
@@ -125,18 +125,20 @@ class TailProbe(Probe[Queries]):
         ]
         rankings = [_ranking(query, own) for item, own in asked for query in item.record]
         if self._options.prunes:
-            scored = iter(model.rank(rankings))
+            scored = model.rank(rankings)
         else:
-            scored = iter(model.score_answers([ranking.gaps[0] for ranking in rankings]))
-        outcomes = []
+            scored = model.score_answers([ranking.gaps[0] for ranking in rankings])
+        answered, outcomes = zip(rankings, scored, strict=True), []
         for item, candidates in asked:
-            rows = [next(scored) for _ in item.record]
+            own = [next(answered) for _ in item.record]
             counts = candidates.counts([gold for query in item.record for gold in query.golds])
             if any(all(map(candidates.excuses, query.golds)) for query in item.record):
                 outcomes.append(item.outcome(counts=counts | {"no_gold_left": 1}))
             else:
-                judged = self._judge(item, candidates, [answer_scores(r, model.kind) for r in rows])
-                values = judged.values | _gold_logp(item.record, candidates, rows)
+                rows = [answer_scores(scores, model.kind) for _, scores in own]
+                of_golds = [per_token(scores)[ranking.always] for ranking, scores in own]
+                judged = self._judge(item, candidates, rows)
+                values = judged.values | logp(np.concatenate(of_golds))
                 counts = judged.counts | +Counter(counts)
                 outcomes.append(replace(judged, values=values, counts=counts))
         return outcomes
@@ -178,12 +180,6 @@ def _ranking(query: TailQuery, candidates: Candidates) -> Ranking:
     return Ranking([gap], golds, partial(contenders, best=max(standard.TOP_TAILS)))
 
 
-def _gold_logp(queries: Queries, among: Candidates, rows: Sequence[Scores]) -> dict[str, float]:
-    """Return an item's `logp`: the mean log-probability of its right tails that are candidates."""
-    places = ([among.index[g] for g in query.golds if g in among.index] for query in queries)
-    return logp(np.concatenate([per_token(r)[own] for r, own in zip(rows, places, strict=True)]))
-
-
 def _commonest_words(uses: Counter[str]) -> list[str]:
     """Return the most used words, as many as there are to be candidates."""
     return sorted(uses, key=lambda word: (-uses[word], word))[:_CANDIDATES]
@@ -205,9 +201,6 @@ class Hits(TailProbe):
     """Measures how many of a head's true tails are among the model's best k."""
 
     metrics = standard.HITS
-
-    def _relation_groups(self) -> Iterable[Sequence[str]]:
-        return [(relation,) for relation in sorted(self._tails)]
 
     def _judge(
         self, item: Item[Queries], candidates: Candidates, scores: Sequence[Floats]

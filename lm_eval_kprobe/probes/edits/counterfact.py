@@ -28,6 +28,7 @@ from lm_eval_kprobe.probes.edits.measures import (
 from lm_eval_kprobe.stats.metrics import Outcome
 
 OLD, NEW = 0, -1
+_WRONG_RELATIONS = "ike/relations.jsonl"
 
 
 class CounterFact(EditingProbe[EditRecord]):
@@ -44,14 +45,10 @@ class CounterFact(EditingProbe[EditRecord]):
         options = super().options_for(given)
         return options if cls.editor_type(given) is NoEdit else joined(options, SideEffectOptions)
 
-    def __init__(self, setup: Setup, options: Any, inputs: Inputs) -> None:
-        cases = load_cases(
-            options,
-            inputs,
-            mini=setup.data == "mini",
-            published=self._published(setup),
-            portability="portability" in options.measures,
-        )
+    def __init__(self, setup: Setup, options: Any, inputs: Inputs, path: str = COUNTERFACT) -> None:
+        """`path` names the published edits. Only CounterFact's have known wrong relations."""
+        mini, portability = setup.data == "mini", "portability" in options.measures
+        cases = load_cases(options, inputs, mini=mini, published=path, portability=portability)
         self._combines = bool(options.edits_at_once or options.sequential)
         super().__init__(options, replace(cases, are_combined=self._combines), inputs)
         self.counts = cases.counts
@@ -61,22 +58,16 @@ class CounterFact(EditingProbe[EditRecord]):
             Item(r.id, "", f"{question(r.prompt).before}___", r.new if self._edits else r.old, r)
             for r in cases.tested
         ]
-        self._wrong_relations = self._read_wrong_relations(setup, inputs) if self._edits else None
+        self._wrong_relations: dict[str, list[str]] | None = None
+        if self._edits and path == COUNTERFACT:
+            self._wrong_relations = read_wrong_relations(
+                inputs.mini("wrong_relations.jsonl") if mini else inputs.published(_WRONG_RELATIONS)
+            )
         self._lacks_old = not all(record.old for record in cases.tested)
         self.metrics = editing_metrics(
             cases.tested, options.measures, self._wrong_relations, edited=self._edits
         )
         self._measures = Measures([metric.name for metric in self.metrics])
-
-    def _published(self, setup: Any) -> str:
-        """Return the path of the published file of edits."""
-        return COUNTERFACT
-
-    def _read_wrong_relations(self, setup: Setup, inputs: Inputs) -> dict[str, list[str]] | None:
-        """Read the prompts that test over-editing, by relation. None if the data has none."""
-        if setup.data == "mini":
-            return read_wrong_relations(inputs.mini("wrong_relations.jsonl"))
-        return read_wrong_relations(inputs.published("ike/relations.jsonl"))
 
     def check(self, model: Model) -> None:
         if not model.is_dry_run:
@@ -216,11 +207,8 @@ class KnowEdit(CounterFact):
 
     setup_type = KnowEditSetup
 
-    def _published(self, setup: KnowEditSetup) -> str:
-        return setup.file
-
-    def _read_wrong_relations(self, setup: Setup, inputs: Inputs) -> None:
-        return None
+    def __init__(self, setup: KnowEditSetup, options: Any, inputs: Inputs) -> None:
+        super().__init__(setup, options, inputs, setup.file)
 
 
 def _contradicted(records: Sequence[EditRecord]) -> set[str]:
