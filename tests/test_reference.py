@@ -12,7 +12,7 @@ import pytest
 from probing import pretrained, values
 
 from lm_eval_kprobe import edit, evaluate
-from lm_eval_kprobe.data.edit_files import read_edits
+from lm_eval_kprobe.data.edits import read_edits
 from lm_eval_kprobe.data.facts import Prompt
 from lm_eval_kprobe.data.inputs import Inputs
 

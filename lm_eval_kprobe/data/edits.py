@@ -1,14 +1,19 @@
-"""Record types for edits, and readers for the files of IKE's authors."""
+"""Edits: their record types, and readers for users' files and published sets."""
 
 import json
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import cycle
+from typing import Annotated, Self
 
-from more_itertools import map_reduce
+from pydantic import AfterValidator, BaseModel, BeforeValidator, model_validator
 
+from lm_eval_kprobe.data.columns import SplitField, SplitName, column, uses_splits
 from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.data.ordering import unique_ids
 from lm_eval_kprobe.data.parsing import InputFile
+from lm_eval_kprobe.data.tables import Layout, RecordReader
+from lm_eval_kprobe.data.text import OptionalText, Text, VerbatimText
 
 SUBJECT_SLOT = "{}"
 # What follows the subject in a chain's question.
@@ -103,27 +108,6 @@ def fill(pattern: str, subject: str) -> str:
     return pattern.replace(SUBJECT_SLOT, subject)
 
 
-def without_lead_ins(records: Sequence[EditRecord]) -> tuple[list[EditRecord], int]:
-    """Remove the unrelated text that CounterFact puts before a paraphrase.
-
-    What stays is the longest ending that is one of the relation's prompts, filled with the
-    subject. Also returns the number of paraphrases that have no such ending and stay whole.
-    """
-    by_relation = map_reduce(records, lambda record: record.relation)
-    patterns = {name: {record.pattern for record in group} for name, group in by_relation.items()}
-    cleaned, unmatched = [], 0
-    for record in records:
-        prompts = [fill(pattern, record.subject) for pattern in patterns[record.relation]]
-        endings = [
-            max(filter(paraphrase.endswith, prompts), key=len, default=None)
-            for paraphrase in record.paraphrases
-        ]
-        unmatched += endings.count(None)
-        paraphrases = (end or whole for end, whole in zip(endings, record.paraphrases, strict=True))
-        cleaned.append(replace(record, paraphrases=tuple(paraphrases)))
-    return cleaned, unmatched
-
-
 def read_wrong_relations(file: InputFile) -> dict[str, list[str]]:
     """Read, for each relation, prompts that resemble its own but ask something else."""
     return {
@@ -150,3 +134,170 @@ def read_chains(inputs: Inputs) -> list[Chain]:
         )
         for years in inputs.published("ike/time_editing.json").json()
     ]
+
+
+@dataclass(frozen=True)
+class EditFile:
+    """A file's edits, each with its case id and, if the file names splits, its split."""
+
+    records: list[EditRecord]
+    case_ids: list[int]
+    is_counterfact: bool
+    splits: list[SplitName | None] | None
+
+
+def _require_subject_slot(pattern: str) -> str:
+    if SUBJECT_SLOT not in pattern:
+        raise ValueError("should hold {} where the subject goes")
+    return pattern
+
+
+def _first_answer(value: object) -> object:
+    """Take the usual name from KnowEdit's lists of answers and aliases, which is the first."""
+    while isinstance(value, list) and value:
+        value = value[0]
+    return value.get("str", value) if isinstance(value, dict) else value
+
+
+_OptionalAnswer = Annotated[OptionalText, BeforeValidator(_first_answer)]
+
+
+# CounterFact is published data even where `edits` names it, so its text stays as it is.
+class _CounterFactRow(BaseModel):
+    prompt: Annotated[VerbatimText, AfterValidator(_require_subject_slot)] = column(
+        "requested_rewrite.prompt"
+    )
+    subject: VerbatimText = column("requested_rewrite.subject")
+    new: VerbatimText = column("requested_rewrite.target_new.str")
+    old: Annotated[str, BeforeValidator(lambda text: text or ""), AfterValidator(str.strip)] = (
+        column("requested_rewrite.target_true.str", default="")
+    )
+    relation: VerbatimText = column("requested_rewrite.relation_id", default="")
+    case_id: int | None = None
+    paraphrases: tuple[VerbatimText, ...] = column("paraphrase_prompts", default=())
+    neighbours: tuple[VerbatimText, ...] = column("neighborhood_prompts", default=())
+    split: SplitField = None
+
+    def as_edit(self, edit_id: str) -> EditRecord:
+        prompt, paraphrases = fill(self.prompt, self.subject), self.paraphrases
+        neighbours = tuple(Neighbour(text, self.old) for text in self.neighbours)
+        record = EditRecord(edit_id, self.relation, self.subject, prompt, self.old, self.new)
+        return replace(record, paraphrases=paraphrases, neighbours=neighbours, pattern=self.prompt)
+
+
+class _Locality(BaseModel):
+    prompt: Text = column("prompt", "loc")
+    answer: _OptionalAnswer = column("ground_truth", "loc_ans")
+
+
+def _first_text(value: object) -> object:
+    """Return the first text that is not blank in a value, which may be a nested list."""
+    if isinstance(value, list):
+        return next(filter(None, map(_first_text, value)), "")
+    return value.strip() if isinstance(value, str) else value
+
+
+class _Portability(BaseModel):
+    prompt: Annotated[OptionalText, BeforeValidator(_first_text)] = ""
+    ground_truth: Annotated[OptionalText, BeforeValidator(_first_text)] = ""
+
+
+def _by_kind(value: object) -> object:
+    """Turn QAEdit's plain list of questions into KnowEdit's form, a list for each kind."""
+    return {"all": value} if isinstance(value, list) else value
+
+
+class _FlatRow(BaseModel):
+    """An edit with one column for each field, as in KnowEdit, zsRE or a user's table."""
+
+    prompt: Text = column("prompt", "src", "question")
+    new: Annotated[Text, BeforeValidator(_first_answer)] = column(
+        "target_new", "new", "alt", "target"
+    )
+    old: _OptionalAnswer = column("ground_truth", "target_true", "old", "answers", default="")
+    subject: OptionalText = ""
+    relation: OptionalText = column("relation_id", "relation", default="")
+    case_id: int | None = None
+    paraphrases: tuple[Text, ...] = column(
+        *("paraphrase_prompts", "paraphrases", "paraphrase", "rephrase_prompt", "rephrase"),
+        "queries",
+        default=(),
+    )
+    neighbours: tuple[Text, ...] = column(
+        *("neighborhood_prompts", "neighbours", "neighbour", "neighbors", "neighbor"),
+        *("locality_prompt", "loc"),
+        default=(),
+    )
+    neighbour_answers: tuple[_OptionalAnswer, ...] = column(
+        "locality_ground_truth", "loc_ans", "neighbour_answer", "neighbor_answer", default=()
+    )
+    locality: Annotated[dict[str, list[_Locality] | None] | None, BeforeValidator(_by_kind)] = None
+    split: SplitField = None
+
+    @model_validator(mode="after")
+    def _require_consistent_fields(self) -> Self:
+        if SUBJECT_SLOT in self.prompt and not self.subject:
+            raise ValueError("'subject' is missing, and the prompt has a {} for it")
+        if self.neighbours and len(self.neighbour_answers) not in (0, 1, len(self.neighbours)):
+            raise ValueError("'locality_ground_truth' should give one answer per neighbour")
+        return self
+
+    def as_edit(self, edit_id: str) -> EditRecord:
+        prompt, *paraphrases = (
+            fill(text, self.subject) if self.subject else text
+            for text in (self.prompt, *self.paraphrases)
+        )
+        answers = cycle(self.neighbour_answers or [self.old])
+        neighbours = list(map(Neighbour, self.neighbours, answers))
+        for entries in (self.locality or {}).values():
+            neighbours += [Neighbour(entry.prompt, entry.answer) for entry in entries or ()]
+        subject = self.subject or prompt
+        record = EditRecord(edit_id, self.relation, subject, prompt, self.old, self.new)
+        return replace(record, paraphrases=tuple(paraphrases), neighbours=tuple(neighbours))
+
+
+class _RowWithPortability(_FlatRow):
+    portability: Annotated[
+        dict[str, list[_Portability] | None] | None, BeforeValidator(_by_kind)
+    ] = None
+
+    def as_edit(self, edit_id: str) -> EditRecord:
+        consequences = tuple(
+            Consequence(kind, entry.prompt, entry.ground_truth)
+            for kind, entries in (self.portability or {}).items()
+            for entry in entries or ()
+        )
+        return replace(super().as_edit(edit_id), consequences=consequences)
+
+
+def read_edits(
+    file: InputFile, layout: Layout | None = None, *, portability: bool = False
+) -> EditFile:
+    """Read a file of edits. Their ids are their `case_id`, or else their place from 0.
+
+    Where a record lists several edits, as MQuAKE's do, each is a case: "7", "7#2" and so on.
+    Questions of `portability` are read only if they are wanted, since sets differ in their form.
+    """
+    flat = _RowWithPortability if portability else _FlatRow
+    models: tuple[type[_CounterFactRow | _FlatRow], ...] = (flat, _CounterFactRow)
+    records: list[EditRecord] = []
+    case_ids, splits, is_counterfact = [], [], True
+    places: dict[int, str] = {}
+    first_of_split: dict[SplitName | None, str] = {}
+    for place, row in RecordReader(file, *models, layout=layout, each="requested_rewrite"):
+        case_id = len(records) if row.case_id is None else row.case_id
+        if (other := places.setdefault(case_id, place)) != place:
+            raise file.error(place, f"{other} has the case_id {case_id} too. Give each its own id.")
+        edit = row.as_edit(str(case_id))
+        answered = tuple(neighbour for neighbour in edit.neighbours if neighbour.answer)
+        file.tally["neighbours_without_answer"] += len(edit.neighbours) - len(answered)
+        records.append(replace(edit, neighbours=answered))
+        case_ids.append(case_id)
+        splits.append(row.split)
+        first_of_split.setdefault(row.split, f"{file.name}, {place}")
+        is_counterfact &= isinstance(row, _CounterFactRow) and "paraphrases" in row.model_fields_set
+    ids = unique_ids(record.id for record in records)
+    records = [r if r.id == i else replace(r, id=i) for r, i in zip(records, ids, strict=True)]
+    return EditFile(
+        records, case_ids, is_counterfact, splits if uses_splits(first_of_split) else None
+    )

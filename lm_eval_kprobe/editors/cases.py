@@ -1,17 +1,17 @@
 """Loads edit records, and divides them into tested cases and the pool of demonstrations."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from operator import not_
 from pathlib import Path
 from typing import Annotated, TypeVar
 
+from more_itertools import map_reduce
 from pydantic import StrictBool
 
 from lm_eval_kprobe.common import KprobeError, log
-from lm_eval_kprobe.data.edit_files import EditFile, read_edits
-from lm_eval_kprobe.data.edits import EditRecord, without_lead_ins
+from lm_eval_kprobe.data.edits import EditFile, EditRecord, fill, read_edits
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.ordering import hash_order
 from lm_eval_kprobe.data.parsing import InputFile
@@ -163,3 +163,24 @@ def _divided(
 def shuffled(items: Iterable[T], salt: str) -> list[T]:
     """Shuffle items by hashing `salt`, which unlike `random` gives one order in every Python."""
     return [item for _, item in hash_order(enumerate(items), lambda pair: f"{salt}/{pair[0]}")]
+
+
+def without_lead_ins(records: Sequence[EditRecord]) -> tuple[list[EditRecord], int]:
+    """Remove the unrelated text that CounterFact puts before a paraphrase.
+
+    What stays is the longest ending that is one of the relation's prompts, filled with the
+    subject. Also returns the number of paraphrases that have no such ending and stay whole.
+    """
+    by_relation = map_reduce(records, lambda record: record.relation)
+    patterns = {name: {record.pattern for record in group} for name, group in by_relation.items()}
+    cleaned, unmatched = [], 0
+    for record in records:
+        prompts = [fill(pattern, record.subject) for pattern in patterns[record.relation]]
+        endings = [
+            max(filter(paraphrase.endswith, prompts), key=len, default=None)
+            for paraphrase in record.paraphrases
+        ]
+        unmatched += endings.count(None)
+        paraphrases = (end or whole for end, whole in zip(endings, record.paraphrases, strict=True))
+        cleaned.append(replace(record, paraphrases=tuple(paraphrases)))
+    return cleaned, unmatched

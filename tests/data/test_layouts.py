@@ -15,8 +15,7 @@ from lm_eval_kprobe import KprobeError
 from lm_eval_kprobe.cli.arguments import file_options
 from lm_eval_kprobe.common import digest
 from lm_eval_kprobe.data.choices import Choice, read_choices
-from lm_eval_kprobe.data.edit_files import read_edits
-from lm_eval_kprobe.data.edits import Neighbour
+from lm_eval_kprobe.data.edits import Neighbour, read_edits
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.own_facts import read_facts
 from lm_eval_kprobe.data.parsing import InputFile

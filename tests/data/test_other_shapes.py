@@ -14,7 +14,7 @@ from lm_eval_kprobe import KprobeError
 from lm_eval_kprobe.api.records import records_as_files
 from lm_eval_kprobe.data import rows
 from lm_eval_kprobe.data.choices import read_choices
-from lm_eval_kprobe.data.edit_files import read_edits
+from lm_eval_kprobe.data.edits import read_edits
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.own_facts import read_facts
 from lm_eval_kprobe.data.parsing import InputFile

@@ -14,8 +14,7 @@ import pytest
 from lm_eval_kprobe import KprobeError
 from lm_eval_kprobe.data import inputs, parsing
 from lm_eval_kprobe.data.choices import Choice, read_choices, read_pairs
-from lm_eval_kprobe.data.edit_files import read_edits
-from lm_eval_kprobe.data.edits import Neighbour
+from lm_eval_kprobe.data.edits import Neighbour, read_edits
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.own_facts import read_facts
 from lm_eval_kprobe.data.prompt_sets import read_prompts

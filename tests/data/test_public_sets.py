@@ -10,7 +10,7 @@ from support import missing
 
 from lm_eval_kprobe import KprobeError
 from lm_eval_kprobe.data.choices import read_choices
-from lm_eval_kprobe.data.edit_files import read_edits
+from lm_eval_kprobe.data.edits import read_edits
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.own_facts import read_facts
 from lm_eval_kprobe.data.prompt_sets import read_prompts

@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 
 from lm_eval_kprobe import KprobeError
 from lm_eval_kprobe.data.choices import read_choices, read_pairs
-from lm_eval_kprobe.data.edit_files import read_edits
-from lm_eval_kprobe.data.edits import read_wrong_relations, without_lead_ins
+from lm_eval_kprobe.data.edits import read_edits, read_wrong_relations
 from lm_eval_kprobe.data.facts import Prompt
 from lm_eval_kprobe.data.ordering import interleave_groups, unique_ids
 from lm_eval_kprobe.data.parsing import InputFile
 from lm_eval_kprobe.data.rows import as_csv
 from lm_eval_kprobe.data.text import tidy
 from lm_eval_kprobe.data.triples import Triple, read_own_triples
+from lm_eval_kprobe.editors.cases import without_lead_ins
 
 words = st.text(st.characters(categories=["L", "N", "P", "S"]), min_size=1, max_size=8).map(tidy)
 encodings = st.sampled_from(["utf-8", "utf-8-sig", "utf-16"])
