@@ -14,12 +14,12 @@ from lm_eval.config.task import TaskConfig
 from lm_eval.filters import build_filter_ensemble
 
 from lm_eval_kprobe.common import KprobeError, log, print_errors_plainly, warn_once
-from lm_eval_kprobe.grading.form import form_label
 from lm_eval_kprobe.harness.adapters import runner_for
 from lm_eval_kprobe.harness.catalog import check_options, tags_of
 from lm_eval_kprobe.harness.groups import recognise_suites
 from lm_eval_kprobe.probes.base import Item
 from lm_eval_kprobe.results.format import sample_doc
+from lm_eval_kprobe.results.notes import form_label
 from lm_eval_kprobe.results.result import Result, as_reported
 from lm_eval_kprobe.running.definition import check_names, check_wrapping, define_task
 from lm_eval_kprobe.running.plan import LoadedTask, Plan

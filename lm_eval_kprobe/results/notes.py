@@ -6,17 +6,34 @@ from collections.abc import Iterator, Sequence
 
 from more_itertools import map_reduce
 
-from lm_eval_kprobe.grading.form import form_warning
 from lm_eval_kprobe.results.format import EditCount, TaskRecord
 from lm_eval_kprobe.results.store import Run
 from lm_eval_kprobe.stats.intervals import is_above_chance, value_interval
-from lm_eval_kprobe.stats.metrics import Metric, Outcome, estimate
+from lm_eval_kprobe.stats.metrics import Metric, Outcome, estimate, total_counts
 
 _NEARLY_ALL = 0.8
 # With fewer answers, or with right answers that are almost as alike, likeness is no symptom.
 _FEWEST_ANSWERS = 8
 _FEWEST_IN_RELATION = 4
 _MORE_THAN_RIGHT = 0.15
+
+_TELLING_SHARE = 0.05
+_MORE_TOKENS = "raise the option max_tokens"
+_PROBLEMS = {
+    "no_reply": "are missing",
+    "cut_off": f"were cut off before a right answer, so {_MORE_TOKENS}",
+    "unreadable_verdict": "got no readable verdict from the judge, and were graded by rule",
+    "no_choice": "name neither sentence",
+    "extra_words": "hold the answer among other words, which exact match counts as wrong",
+}
+_CAUSES = {
+    "cut_off_thinking": f"the model was cut off while thinking, so {_MORE_TOKENS}",
+    "cut_off": f"the model was cut off before it answered, so {_MORE_TOKENS}",
+    "failed": "their requests failed, so run again with the same cache",
+    "judge_failed": "the judge's requests failed, so run again with the same cache",
+    "filtered": "a content filter stopped them",
+    "empty": "the model wrote nothing, so check the option chat",
+}
 
 
 def data_notes(run: Run, tasks: Sequence[str]) -> list[str]:
@@ -96,3 +113,32 @@ def _skill_warnings(metric: Metric, basis: Metric, outcomes: Sequence[Outcome]) 
             f"As far as {skill.items:,} items show, the result is not above chance: skill is "
             f"{skill.value:z.2f} (95% interval {low:z.2f} to {high:z.2f})."
         )
+
+
+def form_label(outcomes: Sequence[Outcome]) -> str | None:
+    """Name the main problem with the replies' form for a table, as in "31% no reply", or None."""
+    if not (problem := _main_problem(outcomes)):
+        return None
+    name, count, replies = problem
+    return f"{count / replies:.0%} {name.replace('_', ' ')}"
+
+
+def form_warning(outcomes: Sequence[Outcome]) -> str | None:
+    """Return a warning if 5% of the replies or more were missing, cut off or badly formed."""
+    if not (problem := _main_problem(outcomes)):
+        return None
+    name, count, replies = problem
+    warning = f"The score is partly a matter of form: {count:,} of {replies:,} replies "
+    warning += _PROBLEMS[name]
+    if name == "no_reply":
+        counts = total_counts(outcome for outcome in outcomes if "no_reply" in outcome.counts)
+        warning += f", mostly because {_CAUSES[max(_CAUSES, key=counts.__getitem__)]}"
+    return f"{warning}."
+
+
+def _main_problem(outcomes: Sequence[Outcome]) -> tuple[str, int, int] | None:
+    """Return the commonest problem of form, how many replies have it, and how many there are."""
+    replies = sum(len(outcome.details.get("verdicts", ())) for outcome in outcomes)
+    counts = total_counts(outcomes)
+    name = max(_PROBLEMS, key=counts.__getitem__)
+    return (name, counts[name], replies) if counts[name] >= _TELLING_SHARE * replies > 0 else None

@@ -13,27 +13,26 @@ from dataclasses import replace
 from more_itertools import map_reduce
 
 from lm_eval_kprobe.data.choices import Choice
-from lm_eval_kprobe.grading import metrics
+from lm_eval_kprobe.grading import reading
 from lm_eval_kprobe.grading.choices import pair_outcome
 from lm_eval_kprobe.grading.extraction import extract_answer, first_line, has_finished_line
 from lm_eval_kprobe.grading.outcomes import Candidates, edit_outcome, fact_outcome, with_verdicts
-from lm_eval_kprobe.grading.reading import (
-    NO_ANSWER,
-    AnswerKey,
-    answer_outcome,
-    read_replies,
-    wordings_outcome,
-)
 from lm_eval_kprobe.grading.words import plain_words
 from lm_eval_kprobe.models.generation import Reply
 from lm_eval_kprobe.results.format import TaskRecord
-from lm_eval_kprobe.stats.metrics import Outcome, estimate, with_skill
+from lm_eval_kprobe.stats import standard
+from lm_eval_kprobe.stats.metrics import Outcome, estimate, total_counts, with_skill
 
 # The counts that the earlier grader made. All others describe the prompts, and stay.
 _GRADERS_COUNTS = frozenset(
     """empty cut_off abstained answer_not_first several_answers no_choice order_decided fixed
     broken fixed_by_oracle""".split()  # noqa: SIM905
 )
+_METRICS_TODAY = {
+    "generate_lama": standard.WRITTEN_FACTS,
+    "generate_ike": standard.WRITTEN_EDITS,
+    "generate_dual": standard.WRITTEN_DUAL,
+}
 _END_OF_ALIAS = re.compile(r"[,;(/]|\.(?: |$)| or ")
 _PARAPHRASES_IN_COUNTERFACT = 2
 
@@ -51,15 +50,10 @@ def regrade(record: TaskRecord, stored: Sequence[Outcome]) -> list[Outcome]:
     by_id = {outcome.id: outcome for outcome in graded}
     outcomes = [_with_stored_notes(by_id[o.id], o) if o.id in by_id else o for o in stored]
 
-    declared = {"generate_lama": metrics.FACTS, "generate_ike": metrics.EDITS}
-    declared["generate_dual"] = metrics.DUAL
-    gained = [m for m in declared.get(probe, ()) if m.name in ("wrong", "declined")]
+    gained = [m for m in _METRICS_TODAY.get(probe, ()) if m.name in ("wrong", "declined")]
     record.metrics = with_skill([*record.metrics, *gained])
-    counts = Counter(record.counts)
-    for before, after in zip(stored, outcomes, strict=True):
-        counts.subtract(before.counts)
-        counts.update(after.counts)
-    record.counts = dict(sorted((+counts).items()))
+    counts = Counter(record.counts) + total_counts(outcomes) - total_counts(stored)
+    record.counts = dict(sorted(counts.items()))
     for group, members in map_reduce(outcomes, lambda outcome: outcome.group).items():
         for metric in record.metrics if group in record.groups else ():
             value = estimate(metric, members).value
@@ -193,20 +187,20 @@ def _regrade_readings(record: TaskRecord, stored: Sequence[Outcome]) -> list[Out
     graded = []
     for outcome in stored:
         wordings = outcome.details.get("answers", {})
-        golds = [outcome.gold] if outcome.gold != NO_ANSWER else []
+        golds = [outcome.gold] if outcome.gold != reading.NO_ANSWER else []
         if golds and outcome.values["em"]:
             golds.append(str(outcome.prediction))
         if outcome.values.get("em_before"):
             golds.append(next(iter(wordings.values())))
         may_lack_answer = record.signature.setup["release"] == "2.0"
-        key = AnswerKey(golds, may_lack_answer, "em_hard" in outcome.values)
+        key = reading.AnswerKey(golds, may_lack_answer, "em_hard" in outcome.values)
         replies = _replies(outcome)
-        extracts, grades, wordy = read_replies(outcome.question, replies, key)
+        extracts, grades, wordy = reading.read_replies(outcome.question, replies, key)
         if wordings:
-            new = wordings_outcome(_blank(outcome), extracts, key, list(wordings))
+            new = reading.wordings_outcome(_blank(outcome), extracts, key, list(wordings))
             before, after = list(wordings.values()), list(new.details["answers"].values())
         else:
-            new = answer_outcome(_blank(outcome), extracts, key)
+            new = reading.answer_outcome(_blank(outcome), extracts, key)
             before, after = [outcome.prediction], [new.prediction]
         if [a and key.words(a) for a in before] == [a and key.words(a) for a in after]:
             new = replace(new, values=outcome.values)  # they were scored against all gold answers

@@ -4,8 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from lm_eval_kprobe.grading.form import form_label
-from lm_eval_kprobe.results.notes import cautions
+from lm_eval_kprobe.results.notes import cautions, form_label
 from lm_eval_kprobe.results.reference import (
     PUBLISHED_CAVEAT,
     published_scores,

@@ -1,7 +1,8 @@
 """Metric declarations, and their estimation from outcomes."""
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -106,6 +107,14 @@ class Estimate:
     items: int
     range: Range = (None, None)
     """The values that the metric could have had."""
+
+
+def total_counts(outcomes: Iterable[Outcome]) -> Counter[str]:
+    """Add up the outcomes' counts, by reason."""
+    counts: Counter[str] = Counter()
+    for outcome in outcomes:
+        counts.update(outcome.counts)
+    return counts
 
 
 def headline(metrics: Sequence[Metric]) -> Metric | None:

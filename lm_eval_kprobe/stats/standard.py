@@ -1,4 +1,4 @@
-"""The metrics of the built-in probes. Runs of the first release are described by them too."""
+"""The metrics of the built-in probes, ranked or answered in words. Old runs are given them too."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from lm_eval_kprobe.stats.metrics import Metric, chance_metric, with_headline
+from lm_eval_kprobe.stats.reducers import Reducer
 
 _SIGNED = (-1.0, 1.0)
 _FROM_ZERO = (0.0, None)
@@ -335,4 +336,69 @@ PARAPHRASE = (
     _share("em_before", "as asked", "Exact match under the question's own wording."),
     _share("em_oracle", "oracle", "How often any one wording gets the right answer."),
     _share("coverage", "coverage", "The share of the questions that have another wording."),
+)
+
+
+def _variant(ranked: Sequence[Metric], name: str, **changes: Any) -> Metric:
+    """Copy a ranked task's metric for a task that is answered in words, with some changes."""
+    return replace(next(metric for metric in ranked if metric.name == name), **changes)
+
+
+def _misses(unit: str, reducer: Reducer = "mean") -> tuple[Metric, Metric]:
+    """Declare `wrong` and `declined`, which stand beside the accuracy of replies in words."""
+    miss = partial(_metric, unit=unit, reducer=reducer, higher_is_better=False)
+    return (
+        miss("wrong", "wrong", "How often the reply commits to a wrong answer, or hedges."),
+        miss("declined", "declined", "How often the model says it does not know, or refuses."),
+    )
+
+
+QUESTIONS = (
+    _share(
+        "acc", "right", "How often the reply commits to a true answer.", headline=True, chance=0.0
+    ),
+    *_misses(unit="question"),
+    _share(
+        "acc_attempted",
+        "right when it answers",
+        "The share of right replies among those that are right or wrong.",
+        reducer="ratio",
+        columns=("acc", "attempted"),
+    ),
+    # The harmonic mean of right / all and right / attempted is right / ((all + attempted) / 2).
+    _share(
+        "f_score",
+        "F-score",
+        "The harmonic mean of the share that is right, overall and when it answers.",
+        reducer="ratio",
+        columns=("acc", "f_weight"),
+    ),
+    _share(
+        "net",
+        "right less wrong",
+        "The share of right replies less that of wrong ones. Declining costs nothing.",
+        range=_SIGNED,
+    ),
+)
+WRITTEN_FACTS = (
+    *fact_accuracy(replace(_ACC, description="How often the reply is the right answer.")),
+    _variant(LAMA, "acc_macro"),
+    _variant(LAMA, "acc_filtered"),
+    *_misses(unit="fact", reducer="group_mean"),
+)
+# Among all that a model could write, guessing never finds the new answer.
+_edit = partial(_variant, EDITED, chance=0.0)
+WRITTEN_EDITS = (
+    _edit("es", description="How often the reply is the new answer."),
+    _edit("ps", description="How often the reply to a reworded question is the new answer."),
+    _edit("ns", description="How often similar subjects get another answer.", chance=None),
+    _edit("score"),
+    *_misses(unit="case"),
+)
+# A question is right only if both of its orders are.
+WRITTEN_DUAL = (
+    _variant(DUAL, "acc", chance=1 / 4),
+    _variant(DUAL, "acc_dual", chance=1 / 4),
+    _variant(DUAL, "acc_both", chance=1 / 16),
+    *_misses(unit="pair"),
 )

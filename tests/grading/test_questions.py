@@ -18,12 +18,12 @@ from support import ROOT, missing
 from transformers import AddedToken
 
 from lm_eval_kprobe import KprobeError, evaluate
-from lm_eval_kprobe.grading.form import form_warning
 from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.harness.generators import generator_for
 from lm_eval_kprobe.models.generation import Reply
 from lm_eval_kprobe.models.source import public_name
 from lm_eval_kprobe.probes.generation.questions import read_verdict
+from lm_eval_kprobe.results.notes import form_warning
 
 QA, CASES = "kprobex_qa", Path(__file__).parent / "cases"
 EDITS = {"edits": str(ROOT / "lm_eval_kprobe" / "data" / "mini" / "edits.jsonl"), "test_cases": 4}

@@ -18,7 +18,6 @@ from lm_eval_kprobe.editors.base import Edit, NewFact
 from lm_eval_kprobe.editors.cases import CaseOptions, load_cases
 from lm_eval_kprobe.editors.ike import Ike, IkeOptions
 from lm_eval_kprobe.grading.choices import in_both_orders, pair_outcome
-from lm_eval_kprobe.grading.metrics import DUAL, EDITS, FACTS
 from lm_eval_kprobe.grading.outcomes import Candidates, edit_outcome, fact_outcome
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.edited import EditedModel
@@ -30,7 +29,7 @@ from lm_eval_kprobe.probes.facts.base import RelationOptions, as_items, load_rel
 from lm_eval_kprobe.probes.generation.base import Prompts, ReplyOptions, ReplyProbe, load_template
 from lm_eval_kprobe.probes.sentences import Dual, DualOptions, DualPair, DualSetup, DualTest
 from lm_eval_kprobe.stats.metrics import Outcome, with_headline
-from lm_eval_kprobe.stats.standard import is_cued
+from lm_eval_kprobe.stats.standard import WRITTEN_DUAL, WRITTEN_EDITS, WRITTEN_FACTS, is_cued
 
 _EXAMPLES = 5
 
@@ -43,7 +42,7 @@ class GeneratedFacts(ReplyProbe[Fact]):
     """Asks for the missing object of each fact, after five examples of its relation."""
 
     options_type = GeneratedFactOptions
-    metrics = FACTS
+    metrics = WRITTEN_FACTS
 
     def __init__(self, setup: Setup, options: GeneratedFactOptions, inputs: Inputs) -> None:
         def published(names: Collection[str] | None) -> list[Relation]:
@@ -124,7 +123,8 @@ class GeneratedIke(ReplyProbe[EditRecord]):
                 log.warning("The edits have no %s, so %s and score are left out.", prompts, name)
                 left_out |= {name, "score"}
         headline = "es" if left_out else "score"
-        self.metrics = with_headline([m for m in EDITS if m.name not in left_out], headline)
+        metrics = [metric for metric in WRITTEN_EDITS if metric.name not in left_out]
+        self.metrics = with_headline(metrics, headline)
 
     def prompts(self, model: Model, item: Item[EditRecord]) -> Prompts:
         gaps = [Gap(text, ()) for text in item.record.prompts()]
@@ -165,7 +165,7 @@ class GeneratedDual(ReplyProbe[DualPair]):
     """Asks which of two sentences makes sense, in both orders, before and after a small change."""
 
     options_type = GeneratedDualOptions
-    metrics = DUAL
+    metrics = WRITTEN_DUAL
     batch_size = 32
 
     def __init__(self, setup: Setup, options: GeneratedDualOptions, inputs: Inputs) -> None:

@@ -19,7 +19,6 @@ from lm_eval_kprobe.data.ordering import hash_order, in_proportion
 from lm_eval_kprobe.data.questions import PlainQuestion, read_plain_questions
 from lm_eval_kprobe.data.templates import Template
 from lm_eval_kprobe.grading.grader import Grade, Verdict, grade
-from lm_eval_kprobe.grading.metrics import QUESTIONS
 from lm_eval_kprobe.grading.outcomes import question_outcome
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.generation import Generator, Reply
@@ -28,6 +27,7 @@ from lm_eval_kprobe.options import FileOptions, Positive
 from lm_eval_kprobe.probes.base import Fit, Item, Setup
 from lm_eval_kprobe.probes.generation.base import Prompts, ReplyOptions, ReplyProbe, load_template
 from lm_eval_kprobe.stats.metrics import Outcome
+from lm_eval_kprobe.stats.standard import QUESTIONS
 
 # A verdict counts only where it is a whole sentence, since "not quite correct" holds one too.
 _VERDICT = re.compile(

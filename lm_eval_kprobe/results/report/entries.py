@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from more_itertools import first_true, map_reduce, unique_everseen
 
 from lm_eval_kprobe.common import KprobeError, suggestion
-from lm_eval_kprobe.grading.form import form_warning
 from lm_eval_kprobe.results.compare.evidence import LOGP
 from lm_eval_kprobe.results.format import EditCount, ModelRecord, TaskRecord, TrainingStep
 from lm_eval_kprobe.results.matching import (
@@ -20,7 +19,7 @@ from lm_eval_kprobe.results.matching import (
     require_equal_signatures,
 )
 from lm_eval_kprobe.results.names import is_fit_to_print, task_of, variant
-from lm_eval_kprobe.results.notes import cautions
+from lm_eval_kprobe.results.notes import cautions, form_warning
 from lm_eval_kprobe.results.reference import reference_models
 from lm_eval_kprobe.results.store import Run
 from lm_eval_kprobe.stats.intervals import value_interval
