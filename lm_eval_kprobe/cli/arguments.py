@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -16,16 +17,16 @@ if TYPE_CHECKING:
     from lm_eval_kprobe.harness.backend import KprobeLM
     from lm_eval_kprobe.running.plan import LoadedTask
 
-MODEL_HELP = "The model's name on the Hugging Face Hub, or its folder."
-
-ModelName = Annotated[str, typer.Option(help=MODEL_HELP)]
+ModelName = Annotated[
+    str, typer.Option(help="The model's name on the Hugging Face Hub, or its folder.")
+]
 Task = Annotated[str, typer.Argument(help="A task's name, or the path of its YAML.")]
 TaskOptions = Annotated[str, typer.Option(help='Options for the tasks, as JSON: {"k": 4}.')]
 ModelArgs = Annotated[
     str, typer.Option(help="More arguments for the model, such as dtype=float32,device=cpu.")
 ]
 
-ColumnsFlag = Annotated[
+Columns = Annotated[
     str | None,
     typer.Option(help='Which of your columns fills which field, as JSON: {"subject": "Drug"}.'),
 ]
@@ -37,6 +38,7 @@ MaxBadRecords = Annotated[
     typer.Option(min=0, help="How many unreadable records may be left out. Default: none."),
 ]
 
+Output = Annotated[Path, typer.Option("--output", "-o", help="A new file to write.")]
 Tasks = Annotated[str, typer.Option(help="Only these tasks: names or globs, with commas between.")]
 
 

@@ -7,10 +7,9 @@ from typing import Annotated, Literal, NoReturn
 
 import typer
 from rich.console import Console
-from rich.text import Text
 
 from lm_eval_kprobe.cli.arguments import Tasks, patterns, write_out
-from lm_eval_kprobe.cli.output import table
+from lm_eval_kprobe.cli.output import plain_console, table
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.results.compare.comparison import Comparison, compare_runs, compare_tasks
 from lm_eval_kprobe.results.compare.comparison_text import as_markdown, details, statistics, tally
@@ -35,8 +34,7 @@ MinGain = Annotated[
     ),
 ]
 PolicyFile = Annotated[
-    Path | None,
-    typer.Option(help="A TOML file of rules for each task and metric."),
+    Path | None, typer.Option(help="A TOML file of rules for each task and metric.")
 ]
 Examples = Annotated[int, typer.Option(min=0, help="Lost and gained items per task.")]
 Format = Annotated[
@@ -86,38 +84,33 @@ def announce(comparison: Comparison, output_format: str) -> NoReturn:
 def _for_terminal(comparison: Comparison) -> str:
     """Render the comparison as text, with the verdict first, and again as the last line."""
     # A log has no width, and the 80 columns that Rich assumes would fold the tables.
-    console = Console(width=None if sys.stdout.isatty() else _LOG_WIDTH)
+    console = plain_console(width=None if sys.stdout.isatty() else _LOG_WIDTH)
     style = f"bold {_COLOURS[comparison.verdict]}"
     verdict, *reasons = comparison.summary
     with console.capture() as captured:
-        console.print(Text(verdict, style), soft_wrap=True)
+        console.print(verdict, style=style, soft_wrap=True)
         for line in (comparison.models_line, "", *(f"- {r}" for r in reasons), ""):
-            console.print(_without_markup(line), soft_wrap=True)
+            console.print(printable(line), soft_wrap=True)
         if comparison.tasks:
             _print_section(console, "Statistics", statistics(comparison))
             for task in comparison.tasks:
                 _print_section(console, task.task, details(task))
-            console.print(Text(tally(comparison), style))
+            console.print(tally(comparison), style=style)
     return "".join(f"{line.rstrip()}\n" for line in captured.get().splitlines())
 
 
 def _print_section(console: Console, title: str, blocks: Iterable[Block]) -> None:
     """Print a bold title, and under it paragraphs and tables with blank lines around the tables."""
-    console.print(_without_markup(f"== {title} =="), style="bold")
+    console.print(printable(f"== {title} =="), style="bold")
     after_table = False
     for block in blocks:
         if isinstance(block, str):
-            console.print("\n" * after_table, _without_markup(block), sep="", soft_wrap=True)
+            console.print("\n" * after_table, printable(block), sep="", soft_wrap=True)
         else:
-            grid = table(block.headers, [list(map(_without_markup, row)) for row in block.rows])
+            grid = table(block.headers, [list(map(printable, row)) for row in block.rows])
             if console.width < _ROOMY_WIDTH:
                 grid.padding = 0
             console.line()
             console.print(grid)
         after_table = not isinstance(block, str)
     console.line()
-
-
-def _without_markup(text: str) -> Text:
-    """Wrap text so that the terminal shows it as it is, and not as markup or escape codes."""
-    return Text(printable(text))

@@ -8,14 +8,7 @@ from typing import Annotated, Any, Literal
 import typer
 import yaml
 
-from lm_eval_kprobe.cli.arguments import (
-    ColumnsFlag,
-    MaxBadRecords,
-    Separator,
-    TaskOptions,
-    file_options,
-    parse_options,
-)
+from lm_eval_kprobe.cli import arguments
 from lm_eval_kprobe.cli.output import console, table
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.cache import require_new, write_atomically
@@ -69,11 +62,11 @@ def new(
             "prompts make an ensemble, which tests only half of the facts.",
         ),
     ] = False,
-    columns: ColumnsFlag = None,
-    separator: Separator = None,
-    max_bad_records: MaxBadRecords = None,
+    columns: arguments.Columns = None,
+    separator: arguments.Separator = None,
+    max_bad_records: arguments.MaxBadRecords = None,
     folder: Annotated[Path, typer.Option(help="The folder to write the task to.")] = Path(),
-    options: TaskOptions = "{}",
+    options: arguments.TaskOptions = "{}",
 ) -> None:
     """Make a task from a file of your own, and show how the file was read."""
     from lm_eval_kprobe.running.definition import define_task
@@ -84,8 +77,9 @@ def new(
             f"{name!r} cannot name a task. Use letters, digits and _, and do not start with kprobe."
         )
     require_new(path := folder / f"{name}.yaml")
-    flags = file_options(columns, separator, max_bad_records).model_dump(exclude_defaults=True)
-    chosen = {**parse_options(options), **flags, kind: file}
+    flags = arguments.file_options(columns, separator, max_bad_records)
+    chosen = {**arguments.parse_options(options), **flags.model_dump(exclude_defaults=True)}
+    chosen[kind] = file
     if prompts:
         chosen["prompts"] = prompts
     if all_wordings and kind != "facts":

@@ -1,18 +1,15 @@
 """Where commands write. On the terminal, users' text is never read as markup."""
 
 from collections.abc import Iterable, Sequence
-from pathlib import Path
-from typing import Annotated
+from functools import partial
 
-import typer
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-Output = Annotated[Path, typer.Option("--output", "-o", help="A new file to write.")]
-
-console = Console(markup=False, emoji=False, highlight=False)
+plain_console = partial(Console, markup=False, emoji=False, highlight=False)
+console = plain_console()
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:

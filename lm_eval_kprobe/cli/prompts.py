@@ -9,19 +9,8 @@ import typer
 from more_itertools import map_reduce
 from tqdm import tqdm
 
-from lm_eval_kprobe.cli.arguments import (
-    ColumnsFlag,
-    MaxBadRecords,
-    ModelArgs,
-    ModelName,
-    Separator,
-    Task,
-    TaskOptions,
-    file_options,
-    load_lm,
-    load_task,
-)
-from lm_eval_kprobe.cli.output import Output, console, table
+from lm_eval_kprobe.cli import arguments
+from lm_eval_kprobe.cli.output import console, table
 from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.data.cache import require_new, write_atomically
 from lm_eval_kprobe.data.corpus import corpus_files, passages
@@ -46,7 +35,7 @@ def mine(
     facts: Annotated[
         Path, typer.Option(help="Your facts. Those that the task will test are not used.")
     ],
-    output: Output,
+    output: arguments.Output,
     prompts: Annotated[
         Path | None, typer.Option(help="Your own prompts, to copy to the start of the output.")
     ] = None,
@@ -68,16 +57,16 @@ def mine(
         int, typer.Option(help="The task's seed, which decides the facts that it tests.")
     ] = 0,
     processes: Annotated[int, typer.Option(min=1, help="How many processes share the work.")] = 1,
-    columns: ColumnsFlag = None,
-    separator: Separator = None,
-    max_bad_records: MaxBadRecords = None,
+    columns: arguments.Columns = None,
+    separator: arguments.Separator = None,
+    max_bad_records: arguments.MaxBadRecords = None,
 ) -> None:
     """Find prompts in a text, from sentences that name the subject and object of a fact."""
     from lm_eval_kprobe.mining import mining
 
     _require_new_jsonl(output)
     inputs, files = Inputs(), corpus_files(corpus)
-    layout = file_options(columns, separator, max_bad_records).layout()
+    layout = arguments.file_options(columns, separator, max_bad_records).layout()
     given = read_prompts(prompts, inputs, layout.for_prompts()) if prompts else PromptSet()
     relations = read_facts(facts, inputs, seed, layout.for_facts())
     if not (training := [fact for divided in relations.values() for fact in divided.train]):
@@ -119,7 +108,7 @@ def paraphrase(
     prompts: Annotated[
         Path, typer.Argument(help="A file of prompts. They are copied to the output.")
     ],
-    output: Output,
+    output: arguments.Output,
     pivot: Annotated[
         list[str] | None,
         typer.Option(
@@ -143,12 +132,13 @@ def paraphrase(
     device: Annotated[
         str | None, typer.Option(help="The translator's device. Default: a GPU if there is one.")
     ] = None,
-    columns: ColumnsFlag = None,
-    max_bad_records: MaxBadRecords = None,
+    columns: arguments.Columns = None,
+    max_bad_records: arguments.MaxBadRecords = None,
 ) -> None:
     """Make more prompts by translating yours into another language and back."""
     _require_new_jsonl(output)
-    given = read_prompts(prompts, Inputs(), file_options(columns, None, max_bad_records).layout())
+    layout = arguments.file_options(columns, None, max_bad_records).layout()
+    given = read_prompts(prompts, Inputs(), layout)
     translate = partial(beam_search, translator, beams, device)
     made = []
     for relation in tqdm(given.relations(), unit="relation", leave=False):
@@ -181,11 +171,11 @@ def _write_and_show(output: Path, given: PromptSet, made: Sequence[PromptRow]) -
 
 
 def fit(
-    task: Task,
-    model: ModelName,
-    output: Output,
-    options: TaskOptions = "{}",
-    model_args: ModelArgs = "",
+    task: arguments.Task,
+    model: arguments.ModelName,
+    output: arguments.Output,
+    options: arguments.TaskOptions = "{}",
+    model_args: arguments.ModelArgs = "",
 ) -> None:
     """Weight an ensemble's prompts for a model, and save the weights for the option `fit`."""
     from lm_eval_kprobe.harness.adapters import runner_for
@@ -193,10 +183,10 @@ def fit(
     from lm_eval_kprobe.probes.facts.fitting import FORMAT_VERSION, SavedFit, fact_hash
 
     require_new(output)
-    plan = load_task(task, options).plan()
+    plan = arguments.load_task(task, options).plan()
     if not isinstance(probe := plan.task.probe, LamaEnsemble) or probe.saved_fit:
         raise KprobeError(f"{task} has no prompts to fit. Name an ensemble without a saved fit.")
-    run = runner_for(load_lm(model, model_args)).start(plan)
+    run = runner_for(arguments.load_lm(model, model_args)).start(plan)
     fits = cast(dict[str, Ensemble], run.fit())
     saved = SavedFit(
         format_version=FORMAT_VERSION,

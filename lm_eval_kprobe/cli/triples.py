@@ -9,14 +9,7 @@ import typer
 from more_itertools import chunked
 from tqdm import tqdm
 
-from lm_eval_kprobe.cli.arguments import (
-    ColumnsFlag,
-    MaxBadRecords,
-    ModelArgs,
-    ModelName,
-    file_options,
-    open_named_model,
-)
+from lm_eval_kprobe.cli import arguments
 from lm_eval_kprobe.cli.output import console, table
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.rows import as_csv
@@ -31,7 +24,7 @@ _HEADERS = ("score", "relation", "head", "tail", "sentence")
 
 def triples(
     file: Annotated[Path, typer.Argument(help="A table with the columns relation, head and tail.")],
-    model: ModelName,
+    model: arguments.ModelName,
     sentences: Annotated[
         Method, typer.Option(help="How to turn a triple into a sentence.")
     ] = "coherency",
@@ -50,16 +43,16 @@ def triples(
     output_format: Annotated[
         Literal["table", "csv", "json"], typer.Option("--format", help="How to print the ranking.")
     ] = "table",
-    model_args: ModelArgs = "",
-    columns: ColumnsFlag = None,
-    max_bad_records: MaxBadRecords = None,
+    model_args: arguments.ModelArgs = "",
+    columns: arguments.Columns = None,
+    max_bad_records: arguments.MaxBadRecords = None,
 ) -> None:
     """Rank commonsense triples by how plausible a model finds them (their PMI)."""
-    inputs, layout = Inputs(), file_options(columns, None, max_bad_records).layout()
+    inputs, layout = Inputs(), arguments.file_options(columns, None, max_bad_records).layout()
     relations = known_relations(sentences, inputs)
     found = read_own_triples(inputs.open("triples", file), relations, layout=layout)
     maker = SentenceMaker(sentences, coherency_model, inputs)
-    asked = open_named_model(model, model_args)
+    asked = arguments.open_named_model(model, model_args)
 
     rows = []
     with tqdm(total=len(found), unit="triple", leave=False) as progress:

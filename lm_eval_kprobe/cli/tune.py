@@ -9,13 +9,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from lm_eval_kprobe.cli.arguments import (
-    ColumnsFlag,
-    MaxBadRecords,
-    ModelArgs,
-    file_options,
-    load_lm,
-)
+from lm_eval_kprobe.cli import arguments
 from lm_eval_kprobe.cli.output import console
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.cache import new_folder
@@ -89,9 +83,9 @@ def tune(
         bool, _c2t_flag("--no-knowledge", help="Train the layers without triples, as a control.")
     ] = False,
     seed: Annotated[int, typer.Option(help="Decides every random choice in training.")] = 0,
-    model_args: ModelArgs = "",
-    columns: ColumnsFlag = None,
-    max_bad_records: MaxBadRecords = None,
+    model_args: arguments.ModelArgs = "",
+    columns: arguments.Columns = None,
+    max_bad_records: arguments.MaxBadRecords = None,
 ) -> None:
     """Train a model with commonsense triples, and save it."""
     rate = _LEARNING_RATES[method] if learning_rate is None else learning_rate
@@ -110,19 +104,19 @@ def tune(
 
     settings = loop.Settings(steps, batch_size, rate, seed)
     with new_folder(output) as folder:
-        inputs, layout = Inputs(), file_options(columns, None, max_bad_records).layout()
+        inputs, layout = Inputs(), arguments.file_options(columns, None, max_bad_records).layout()
         if method == "c2t":
             own: dict[str, object] = {"method": method, "knowledge": not no_knowledge}
             asked = read_questions(open_questions(questions, "train-v1.1", inputs))
             known = None if no_knowledge else read_knowledge(triples, layout, inputs)
-            reader = open_model(load_lm(model, model_args))
+            reader = open_model(arguments.load_lm(model, model_args))
             losses = c2t.train(reader, asked, known, settings, folder)
         else:
             sentences = sentences or "grammar"
             margin = None if lm_only else _MARGIN if margin is None else margin
             own = {"sentences": sentences, "margin": margin}
             pairs = draw_pairs(*true_triples(triples, sentences, inputs, layout), settings)
-            lm = load_lm(model, model_args, dtype="float32")
+            lm = arguments.load_lm(model, model_args, dtype="float32")
             weights = tunable(open_model(lm))
             maker = SentenceMaker(sentences, DEFAULT_COHERENCY_MODEL, inputs)
             losses = train(weights, pairs, maker, margin, settings)
