@@ -10,13 +10,11 @@ from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tabulate import tabulate
-
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.cache import write_atomically
 from lm_eval_kprobe.results.format import TaskRecord, sample_doc
 from lm_eval_kprobe.results.store import Run
-from lm_eval_kprobe.results.text import number
+from lm_eval_kprobe.results.text import Grid, number
 from lm_eval_kprobe.stats.metrics import Estimate, Outcome
 from lm_eval_kprobe.stats.suite import Skill, skills_by_task, task_of_member
 
@@ -157,8 +155,7 @@ class Results(Mapping[str, Result]):
             for part, metrics in parts.items()
             for place, (name, e) in enumerate(metrics.items())
         ]
-        headers = ("task", "metric", "value", "stderr", "items")
-        return tabulate(rows, headers, style, disable_numparse=True)
+        return Grid(("task", "metric", "value", "stderr", "items"), rows).tabulated(style)
 
 
 def _dataframe_row(task: str, outcome: Outcome) -> dict[str, Any]:

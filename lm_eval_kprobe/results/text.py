@@ -2,10 +2,11 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from pydantic_core import to_json, to_jsonable_python
+from tabulate import tabulate
 
 _OUTPUT_VERSION = 1
 _LONGEST_TEXT = 120
@@ -14,12 +15,22 @@ _MARKDOWN_MARKS = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|^[-+] "
 _MENTION_MARKS = re.compile(r"[@#]")
 
 
+def printable(text: str) -> str:
+    """Spell out line breaks, terminal escapes and other characters that do not show."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
 @dataclass(frozen=True)
 class Grid:
     """A table of plain text."""
 
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
+
+    def tabulated(self, style: str, escape: Callable[[str], str] = printable) -> str:
+        """Lay the table out in one of tabulate's formats, such as "plain", with cells escaped."""
+        headers, *rows = (list(map(escape, cells)) for cells in (self.headers, *self.rows))
+        return tabulate(rows, headers, style, disable_numparse=True)
 
 
 Block = str | Grid
@@ -43,11 +54,6 @@ def shortened(text: str) -> str:
     return text if len(text) <= _LONGEST_TEXT else f"{text[:half]}...{text[-half:]}"
 
 
-def printable(text: str) -> str:
-    """Spell out line breaks, terminal escapes and other characters that do not show."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
 def markdown_text(text: str) -> str:
     """Escape text, so that Markdown shows it as it is."""
     escaped = _MARKDOWN_MARKS.sub(r"\\\g<0>", printable(text))
@@ -58,15 +64,9 @@ def markdown_text(text: str) -> str:
 def markdown(blocks: Iterable[Block]) -> str:
     """Write paragraphs and tables as Markdown, with all their text escaped."""
     return "\n\n".join(
-        markdown_text(block) if isinstance(block, str) else _markdown_table(block)
+        markdown_text(block) if isinstance(block, str) else block.tabulated("github", markdown_text)
         for block in blocks
     )
-
-
-def _markdown_table(grid: Grid) -> str:
-    header, *rows = (map(markdown_text, cells) for cells in (grid.headers, *grid.rows))
-    lines = (header, ["---"] * len(grid.headers), *rows)
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
 def versioned_json(record: object) -> str:

@@ -3,6 +3,7 @@
 import io
 import json
 import logging
+import re
 import sys
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass, replace
@@ -85,6 +86,11 @@ def suite_run(folder, right, *, without=(), **more_right):
         if task not in without
     }
     return write_run(folder, tasks, metrics=COIN, parameters=10**6 * right**2)
+
+
+def unpadded(markdown):
+    """Remove the spaces that line up the columns of Markdown tables."""
+    return re.sub(r" +\|", " |", markdown)
 
 
 @dataclass

@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 
 import pytest
-from stored_runs import ACC, FORGOTTEN, facts, kprobe, write_run
+from stored_runs import ACC, FORGOTTEN, facts, kprobe, unpadded, write_run
 
 from lm_eval_kprobe.results.report.entries import read_report_data
 from lm_eval_kprobe.results.report.mistakes import Mistakes
@@ -116,7 +116,7 @@ def test_the_suffix_chooses_the_format_and_all_formats_agree(runs, tmp_path):
         *(f"t0.acc.{p}" for p in ("value", "low", "high")),
     ]
     for line in ("| 2 | b | 2.00 |", f"| 0.250 ({low:.3f} to {high:.3f}) |"):
-        assert line in (tmp_path / "board.md").read_text()
+        assert line in unpadded((tmp_path / "board.md").read_text())
 
 
 @pytest.mark.parametrize("name", ["=cmd()", "+1", "-1", "@SUM(A1)"])

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 from lm_eval.__main__ import cli_evaluate
-from stored_runs import facts, kprobe, write_run
+from stored_runs import facts, kprobe, unpadded, write_run
 
 from lm_eval_kprobe import evaluate
 from lm_eval_kprobe.results.report.entries import read_report_data
@@ -94,7 +94,7 @@ def test_a_checkpoint_in_memory_has_a_note_and_no_command(tmp_path):
 
 def test_every_format_has_the_settings_and_a_licence_row_for_the_user_s_file(run):
     assert '<th scope="row">it&#39;s.csv</th>' in report_page([run], ["*"])
-    text = kprobe("report", run.file, "--format", "markdown").out
+    text = unpadded(kprobe("report", run.file, "--format", "markdown").out)
     assert "| it's.csv | Your own file | not recorded | unknown |" in text
     assert "m: 9 items, lm-eval-kprobe 0, date 2026-01-01." in text
     found = kprobe("report", run.file, "--format", "json").json

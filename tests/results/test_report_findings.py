@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 from huggingface_hub import ModelCard
-from stored_runs import ACC, COIN, facts, kprobe, write_run
+from stored_runs import ACC, COIN, facts, kprobe, unpadded, write_run
 
 from lm_eval_kprobe.results import reference
 from lm_eval_kprobe.results.report.entries import read_report_data
@@ -63,7 +63,7 @@ def placed(tmp_path, monkeypatch):
 
 
 def test_a_model_stands_among_the_reference_models_in_every_format(placed):
-    page, text = words(placed), kprobe("report", placed, "--format", "markdown").out
+    page, text = words(placed), unpadded(kprobe("report", placed, "--format", "markdown").out)
     for shown in (page, text):
         assert "0.500 is level with near (0.490) and clearly below best (0.900)." in shown
         assert "highest skill is in Facts (0.80), and its lowest in Robustness (0.20)." in shown
@@ -103,7 +103,7 @@ def test_the_hub_s_library_reads_the_card(placed, tmp_path):
     assert results == {"index": 0.5, "facts_skill": 0.8, "robustness_skill": 0.2}
     assert (card.data.model_name, card.data.eval_results[0].dataset_name) == ("a: b", "short")
     for part in ("| short | index | 0.500 (0.4", "precision float32", "CC BY-SA 4.0 | allowed"):
-        assert part in card.text
+        assert part in unpadded(card.text)
     other = run(tmp_path / "other", 1, 1, inputs={"bear": ""})
     assert "is for one model" in kprobe("report", placed, other, "--format", "card").err
 

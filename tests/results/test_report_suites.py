@@ -5,7 +5,7 @@ import io
 from dataclasses import replace
 
 import pytest
-from stored_runs import ACC, facts, kprobe, write_run
+from stored_runs import ACC, facts, kprobe, unpadded, write_run
 
 from lm_eval_kprobe import evaluate
 from lm_eval_kprobe.stats.metrics import Metric, with_skill
@@ -37,7 +37,7 @@ def test_a_suite_with_its_own_families_has_them_and_its_index_in_every_format(tm
     (cells,) = csv.DictReader(io.StringIO(kprobe("report", folder, "--format", "csv").out))
     names = ("index.value", "family.law.eu.value", "facts.value")
     assert [cells[name] for name in names] == ["0.675", "0.3", ""]
-    text = kprobe("report", folder, "--format", "markdown").out
+    text = unpadded(kprobe("report", folder, "--format", "markdown").out)
     assert ("| index | our products | law.eu |" in text, "| 0.675 (" in text) == (True, True)
     kprobe("report", folder, run(tmp_path / "n", suite(), 50), "--output", tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
