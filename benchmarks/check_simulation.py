@@ -14,7 +14,7 @@ import numpy as np
 from scipy.stats import norm
 from synthetic_suite import SUITE, Task
 
-from lm_eval_kprobe.results.compare.evidence import LOGP_TOLERANCE, weigh_tables
+from lm_eval_kprobe.results.compare.evidence import weigh_tables
 from lm_eval_kprobe.results.compare.policy import Rule
 from lm_eval_kprobe.running.check.stages import (
     USUAL_TOLERANCE,
@@ -25,7 +25,7 @@ from lm_eval_kprobe.running.check.stages import (
     settle,
 )
 from lm_eval_kprobe.stats import standard
-from lm_eval_kprobe.stats.metrics import Metric, headline, with_headline
+from lm_eval_kprobe.stats.metrics import LOGP_TOLERANCE, Metric, headline, with_headline
 from lm_eval_kprobe.stats.reducers import Table
 from lm_eval_kprobe.stats.suite import shipped_suite_of
 

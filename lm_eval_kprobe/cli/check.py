@@ -68,8 +68,7 @@ def check(
         from lm_eval_kprobe.harness.adapters import runner_for
         from lm_eval_kprobe.harness.catalog import shipped_tasks
         from lm_eval_kprobe.harness.loading import NamedModel
-        from lm_eval_kprobe.running.check.sides import ModelSide, StoredSide
-        from lm_eval_kprobe.running.check.staged import StagedCheck
+        from lm_eval_kprobe.running.check.staged import ModelSide, StagedCheck, StoredSide
         from lm_eval_kprobe.running.outcome_cache import open_store
         from lm_eval_kprobe.running.plan import LoadedTask
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, field_serializer
 
 from lm_eval_kprobe.models.source import public_name
-from lm_eval_kprobe.stats.metrics import Metric, Outcome
+from lm_eval_kprobe.stats.metrics import Metric, Outcome, headline
 from lm_eval_kprobe.stats.suite import Suite
 
 BATCH_OPTIONS = ("edits_at_once", "sequential")
@@ -54,12 +54,36 @@ class ModelRecord(BaseModel):
     source: ModelSource | None = None
     """None for an edited model, an object in memory, or one that the harness loaded by itself."""
 
+    def shares_tokenizer(self, other: Self) -> bool | None:
+        """Tell whether two models have the same tokenizer, or None if one does not record it."""
+        own, theirs = self.settings.get("tokenizer"), other.settings.get("tokenizer")
+        return own == theirs if own and theirs else None
+
 
 class TrainingStep(BaseModel):
     """The training that a checkpoint belongs to, and how far it had got."""
 
     run: str
     step: int
+
+
+@dataclass(frozen=True)
+class EditCount:
+    """How many edits a task made at once, and how many held together."""
+
+    at_once: int = 1
+    together: int = 1
+    """How many edits held when a question was asked."""
+
+    @property
+    def way(self) -> str:
+        """How the edits were made, in words. It is empty if they were made one at a time."""
+        if self.together == self.at_once:
+            return "at once" if self.together > 1 else ""
+        return f"in batches of {self.at_once:,}" if self.at_once > 1 else "in sequence"
+
+    def __str__(self) -> str:
+        return f"{self.together:,} {self.way}".strip()
 
 
 class TaskRecord(BaseModel):
@@ -90,9 +114,36 @@ class TaskRecord(BaseModel):
     """What was chosen for this model, by relation or else under "all"."""
     seconds: float
 
+    @property
+    def headline(self) -> Metric | None:
+        """The task's main metric, if it has one."""
+        return headline(self.metrics)
+
+    @property
+    def editor(self) -> str | None:
+        """The name of the task's editor, or None if it is no editing task."""
+        family, _, fixed = self.signature.probe.partition("_")
+        if family == "counterfact" and fixed:
+            return "none" if fixed == "base" else fixed
+        return self.signature.options.get("editor")
+
+    @property
+    def edit_count(self) -> EditCount:
+        """How many edits were made at once and held together, as the task's options say."""
+        if self.editor in (None, "none"):
+            return EditCount()
+        at_once = min(self.signature.options.get("edits_at_once", 1), self.tested)
+        is_sequential = self.signature.options.get("sequential")
+        return EditCount(at_once, self.tested if is_sequential else at_once)
+
     def metric(self, name: str) -> Metric | None:
         """Return the task's metric of this name, if it has one."""
         return next((metric for metric in self.metrics if metric.name == name), None)
+
+    def readable_signature(self) -> dict[str, Any]:
+        """Return the signature as a dictionary, with the number of items beside their hash."""
+        items = f"{self.tested:,} with hash {self.signature.items}"
+        return self.signature.model_dump() | {"items": items}
 
     def own_file_names(self) -> list[str]:
         """Return the names of the user's files, without their folders."""
@@ -111,39 +162,3 @@ class TaskRecord(BaseModel):
 def sample_doc(outcome: Outcome) -> dict[str, Any]:
     """Return an outcome as a logged sample stores it, under `doc`."""
     return {"format_version": FORMAT_VERSION, **asdict(outcome)}
-
-
-@dataclass(frozen=True)
-class EditCount:
-    """How many edits a stored task made at once, and how many held together."""
-
-    at_once: int = 1
-    together: int = 1
-    """How many edits held when a question was asked."""
-
-    @classmethod
-    def of(cls, record: TaskRecord) -> Self:
-        """Work out the counts from a task's options and its number of items."""
-        options = record.signature.options
-        if editor_of(record) in (None, "none"):
-            return cls()
-        at_once = min(options.get("edits_at_once", 1), record.tested)
-        return cls(at_once, record.tested if options.get("sequential") else at_once)
-
-    @property
-    def way(self) -> str:
-        """How the edits were made, in words. It is empty if they were made one at a time."""
-        if self.together == self.at_once:
-            return "at once" if self.together > 1 else ""
-        return f"in batches of {self.at_once:,}" if self.at_once > 1 else "in sequence"
-
-    def __str__(self) -> str:
-        return f"{self.together:,} {self.way}".strip()
-
-
-def editor_of(record: TaskRecord) -> str | None:
-    """Return the name of a stored task's editor, or None if it is no editing task."""
-    family, _, fixed = record.signature.probe.partition("_")
-    if family == "counterfact" and fixed:
-        return "none" if fixed == "base" else fixed
-    return record.signature.options.get("editor")

@@ -27,16 +27,10 @@ def matching_tasks(patterns: Sequence[str], tasks: Collection[str], source: str)
     return matching(patterns, tasks)
 
 
-def readable_signature(record: TaskRecord) -> dict[str, Any]:
-    """Return a task's signature as a dictionary, with the number of items beside their hash."""
-    items = f"{record.tested:,} with hash {record.signature.items}"
-    return record.signature.model_dump() | {"items": items}
-
-
 def require_equal_signatures(
     runs: Sequence[Run],
     tasks: Sequence[str],
-    signature_of: Callable[[TaskRecord], dict[str, Any]] = readable_signature,
+    signature_of: Callable[[TaskRecord], dict[str, Any]] = TaskRecord.readable_signature,
 ) -> None:
     """Raise an error that lists the differences, if two runs ask one of the tasks differently."""
     for one, other in combinations(runs, 2):

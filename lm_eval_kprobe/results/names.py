@@ -8,8 +8,8 @@ from typing import Any
 import yaml
 
 from lm_eval_kprobe.common import shipped_folder
-from lm_eval_kprobe.results.format import EditCount, TaskRecord
-from lm_eval_kprobe.stats.metrics import Outcome, headline
+from lm_eval_kprobe.results.format import TaskRecord
+from lm_eval_kprobe.stats.metrics import Outcome
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def about_task(task: str, record: TaskRecord, item: Outcome) -> About:
     """Return a task's title and description from names.yaml, or else from its record and `item`."""
     task = task_of(task)
     title = _as_title(task.removeprefix("kprobe_").removeprefix("kprobex_"))
-    metric = headline(record.metrics) or record.metrics[0]
+    metric = record.headline or record.metrics[0]
     about = About(title, metric.description, example_of(item))
     about = replace(about, **_names()["probes"].get(record.signature.probe, {}))
     named = replace(about, **_names()["tasks"].get(task, {}))
@@ -64,7 +64,7 @@ def about_task(task: str, record: TaskRecord, item: Outcome) -> About:
 
 def variant(record: TaskRecord) -> str:
     """Describe a task's editor and number of edits, as "rome, 100 in sequence". It may be empty."""
-    count = EditCount.of(record)
+    count = record.edit_count
     parts = [record.signature.options.get("editor"), str(count) if count.way else ""]
     return ", ".join(filter(None, parts))
 

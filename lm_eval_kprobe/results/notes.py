@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from more_itertools import map_reduce
 
-from lm_eval_kprobe.results.format import EditCount, TaskRecord
+from lm_eval_kprobe.results.format import TaskRecord
 from lm_eval_kprobe.results.store import Run
 from lm_eval_kprobe.stats.intervals import is_above_chance, value_interval
 from lm_eval_kprobe.stats.metrics import Metric, Outcome, estimate, total_counts
@@ -62,7 +62,7 @@ def cautions(record: TaskRecord, outcomes: Sequence[Outcome]) -> list[str]:
         found.append(
             f"There is only one candidate answer in {', '.join(lone)}, so any model is right there."
         )
-    if (edits := EditCount.of(record)).together > 1:
+    if (edits := record.edit_count).together > 1:
         found.append(
             f"{edits.together:,} edits held together. The standard errors take them as given: they "
             "do not cover another choice of edits, or another order."

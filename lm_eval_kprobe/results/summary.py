@@ -14,23 +14,12 @@ from lm_eval_kprobe.results.reference import (
 from lm_eval_kprobe.results.result import Result, Results
 from lm_eval_kprobe.results.text import Block, Grid, number
 from lm_eval_kprobe.stats.intervals import value_interval
-from lm_eval_kprobe.stats.metrics import SKILL, Estimate, chance_level, headline
+from lm_eval_kprobe.stats.metrics import SKILL, Estimate, chance_level
 from lm_eval_kprobe.stats.suite import mean_interval
 
 # With these, and the notes, the summary has at most 25 lines.
 _MOST_ROWS = 11
 _MOST_WARNINGS = 2
-_TASK_COLUMNS = (
-    "Task",
-    "Measure",
-    "Score",
-    "95% interval",
-    "Wrong",
-    "Declined",
-    "Guessing",
-    "Skill",
-    "Note",
-)
 
 
 @dataclass(frozen=True)
@@ -112,8 +101,9 @@ def summarise_run(results: Results) -> RunSummary:
 
 
 def _summarise_task(result: Result) -> TaskSummary:
+    """Sum up one task, and place its main metric among any published values."""
     record = result.record
-    lead = headline(record.metrics) or record.metrics[0]
+    lead = record.headline or record.metrics[0]
     published = {lead.name: published_scores(result.task, record)}
     return TaskSummary(
         headline=lead.name,
@@ -166,18 +156,26 @@ def _table_of_means(means: Mapping[str, PlacedScore]) -> Grid:
 
 def _table_of_tasks(tasks: Mapping[str, TaskSummary]) -> Grid:
     """Give each task a row, with only the columns that some task has."""
-    rows = []
-    for name, task in tasks.items():
-        value, interval = _value_cells(task.metrics[task.headline])
-        row = {"Task": name, "Measure": task.label, "Score": value, "95% interval": interval}
-        for metric in ("wrong", "declined", SKILL):
-            if metric in task.metrics:
-                row[metric.capitalize()] = number(task.metrics[metric].value, "z.2f")
-        if not math.isnan(task.chance):
-            row["Guessing"] = f"{task.chance:.2f}"
-        rows.append(row | ({"Note": task.form} if task.form else {}))
-    headers = [header for header in _TASK_COLUMNS if any(header in row for row in rows)]
-    return Grid(headers, [[row.get(header, "") for header in headers] for row in rows])
+    rows = [_task_row(name, task) for name, task in tasks.items()]
+    headers = [header for header in rows[0] if any(row[header] for row in rows)]
+    return Grid(headers, [[row[header] for header in headers] for row in rows])
+
+
+def _task_row(name: str, task: TaskSummary) -> dict[str, str]:
+    """Return a task's cells by their headers. A cell is empty if the task has no such value."""
+    score, interval = _value_cells(task.metrics[task.headline])
+    values = {metric: number(found.value, "z.2f") for metric, found in task.metrics.items()}
+    return {
+        "Task": name,
+        "Measure": task.label,
+        "Score": score,
+        "95% interval": interval,
+        "Wrong": values.get("wrong", ""),
+        "Declined": values.get("declined", ""),
+        "Guessing": "" if math.isnan(task.chance) else f"{task.chance:.2f}",
+        "Skill": values.get(SKILL, ""),
+        "Note": task.form or "",
+    }
 
 
 def _value_cells(score: PlacedScore) -> tuple[str, str]:

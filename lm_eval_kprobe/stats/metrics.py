@@ -21,6 +21,9 @@ from lm_eval_kprobe.stats.reducers import (
 )
 
 SKILL = "skill"
+LOGP = "logp"
+LOGP_TOLERANCE = 0.7
+"""In nats: the right answers may lose half of their probability."""
 
 
 @dataclass(frozen=True)

@@ -24,11 +24,6 @@ TaskWeights = Mapping[str, float]
 _NEGLIGIBLE = 0.05
 
 
-def evenly(tasks: Sequence[str]) -> TaskWeights:
-    """Give all tasks the same weight."""
-    return dict.fromkeys(tasks, 1 / len(tasks))
-
-
 def _list_as_equal_weights(members: object) -> object:
     """Read a family that is written as a name or a list as members that each weigh 1."""
     listed = [members] if isinstance(members, str) else members

@@ -23,7 +23,6 @@ from lm_eval_kprobe.stats.metrics import (
 )
 from lm_eval_kprobe.stats.paired import paired_difference
 from lm_eval_kprobe.stats.suite import (
-    evenly,
     mean_interval,
     mean_skill,
     paired_p,
@@ -170,7 +169,7 @@ def test_a_run_that_lacks_a_part_has_its_whole_families_and_no_index():
 def test_tasks_on_the_same_items_are_no_more_evidence_than_one():
     rights = [1] * 30 + [0] * 10
     one, same, other = (task_skill(COIN, flips(rights, question)) for question in "aab")
-    shared, apart = (mean_skill(evenly("xy"), {"x": one, "y": y}) for y in (same, other))
+    shared, apart = (mean_skill({"x": 0.5, "y": 0.5}, {"x": one, "y": y}) for y in (same, other))
     assert shared.stderr == pytest.approx(one.estimate.stderr)
     assert apart.stderr == pytest.approx(one.estimate.stderr / math.sqrt(2))
 
@@ -179,7 +178,7 @@ def test_a_task_far_below_chance_adds_nothing_and_one_near_it_adds_doubt():
     good, near, bad, worse = (
         task_skill(COIN, flips([1] * n + [0] * (100 - n), str(n))) for n in (90, 48, 20, 0)
     )
-    sure, unsure = (mean_skill(evenly("xy"), {"x": good, "y": y}) for y in (bad, near))
+    sure, unsure = (mean_skill({"x": 0.5, "y": 0.5}, {"x": good, "y": y}) for y in (bad, near))
     assert (sure.value, unsure.value) == pytest.approx((0.4, 0.4))
     assert sure.stderr == pytest.approx(good.estimate.stderr / 2)
     assert mean_interval(unsure)[1] > mean_interval(sure)[1] + 0.03

@@ -6,22 +6,10 @@ from itertools import chain
 from typing import Self
 
 from lm_eval_kprobe.common import KprobeError, suggestion
-from lm_eval_kprobe.results.compare.evidence import (
-    TaskOutcomes,
-    TaskPair,
-    metrics_of,
-    weigh_task,
-    with_logp_gate,
-)
-from lm_eval_kprobe.results.compare.explanation import (
-    Causes,
-    Changes,
-    explain_task,
-    merge_caveats,
-    task_caveats,
-)
+from lm_eval_kprobe.results.compare import explanation
+from lm_eval_kprobe.results.compare.evidence import TaskOutcomes, TaskPair, metrics_of, weigh_task
+from lm_eval_kprobe.results.compare.explanation import Causes, Changes, MakeupChange, makeup_changes
 from lm_eval_kprobe.results.compare.gate import Finding, Verdict, judge, overall
-from lm_eval_kprobe.results.compare.makeup import MakeupChange, makeup_changes
 from lm_eval_kprobe.results.compare.policy import Gateable, Policy
 from lm_eval_kprobe.results.matching import matching_tasks, require_equal_signatures
 from lm_eval_kprobe.results.names import about_task
@@ -126,7 +114,7 @@ def compare_runs(
     def paired(task: str) -> TaskPair:
         before, after = (TaskOutcomes(r.tasks[task], r.outcomes(task)) for r in runs)
         whole = Stage(len(before.outcomes), len(before.outcomes))
-        return TaskPair(task, before, after, with_logp_gate(rules[task], before, after), whole)
+        return TaskPair(task, before, after, rules[task], whole).with_logp_gate()
 
     notes = same_model_notes(baseline, candidate)
     if left_out := sorted((baseline.tasks | candidate.tasks).keys() - set(tasks)):
@@ -174,9 +162,9 @@ def conclude(
     evidence, caveats, tasks = {}, {}, []
     for pair in pairs:
         evidence[pair.task] = own = list(weigh_task(pair))
-        caveats[pair.task] = list(task_caveats(pair.before, pair.after, own))
+        caveats[pair.task] = list(explanation.task_caveats(pair, own))
         metric = headline([found.metric for found in own]) or own[0].metric
-        changes, causes = explain_task(metric, pair, examples)
+        changes, causes = explanation.explain_task(metric, pair, examples)
         title, scored, total = _title(pair), pair.stage.items, pair.stage.total
         tasks.append(TaskComparison(pair.task, title, scored, total, [], [], changes, causes))
     findings = judge(evidence)  # of all tasks together, for Holm's correction
@@ -184,7 +172,8 @@ def conclude(
         task.metrics.extend(f for f in findings[task.task] if f.relation is None)
         task.gated_relations.extend(f for f in findings[task.task] if f.relation is not None)
     verdict = overall(chain(*findings.values()))
-    return Comparison(verdict, baseline, candidate, [*merge_caveats(caveats), *notes], tasks)
+    notes = [*explanation.merge_caveats(caveats), *notes]
+    return Comparison(verdict, baseline, candidate, notes, tasks)
 
 
 def _title(pair: TaskPair) -> str:

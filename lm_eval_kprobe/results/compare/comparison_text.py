@@ -6,13 +6,7 @@ from collections.abc import Iterator
 from html import escape
 
 from lm_eval_kprobe.results.compare.comparison import Comparison, TaskComparison
-from lm_eval_kprobe.results.compare.explanation import (
-    Causes,
-    Changes,
-    GradedAnswer,
-    ItemChange,
-    RelationChange,
-)
+from lm_eval_kprobe.results.compare.explanation import GradedAnswer, ItemChange, RelationChange
 from lm_eval_kprobe.results.compare.gate import Finding
 from lm_eval_kprobe.results.names import relation_name
 from lm_eval_kprobe.results.text import (
@@ -64,8 +58,8 @@ def details(task: TaskComparison) -> Iterator[Block]:
     """Yield all of a task's metrics, and where the task moved."""
     rows = [(*_finding_cells(finding), f"{finding.paired:,}") for finding in task.metrics]
     yield Grid((*_FINDING_HEADERS, f"{task.metrics[0].unit}s"), rows)
-    yield from _describe_causes(task.causes)
-    yield from _describe_changes(task.changes)
+    yield from _describe_causes(task)
+    yield from _describe_changes(task)
 
 
 def as_markdown(comparison: Comparison) -> str:
@@ -108,21 +102,21 @@ def _reason(finding: Finding) -> str:
     )
 
 
-def _describe_causes(causes: Causes) -> Iterator[str]:
+def _describe_causes(task: TaskComparison) -> Iterator[str]:
     """Yield a sentence each on changed answers, takeovers and collapsed relations."""
-    if causes.answers_changed > 0:
-        yield f"{causes.answers_changed:.1%} of the answers changed."
+    if task.causes.answers_changed > 0:
+        yield f"{task.causes.answers_changed:.1%} of the answers changed."
     phrases = [
         ("a tie" if t.answer is None else f'"{shortened(t.answer)}"')
         + (f" in {relation_name(t.relation)}" if t.relation else "")
         + f" from {t.baseline:,} to {t.candidate:,} of {t.items:,}"
-        for t in causes.takeovers
+        for t in task.causes.takeovers
     ]
     if phrases:
         yield f"Answers that took over: {join_first(phrases, _RELATIONS_SHOWN)}."
     drops = [
         f"{relation_name(change.relation)} from {change.baseline:.2f} to {change.candidate:.2f}"
-        for change in causes.collapsed
+        for change in task.causes.collapsed
     ]
     if drops:
         yield f"Relations that collapsed: {join_first(drops, _RELATIONS_SHOWN)}."
@@ -145,8 +139,9 @@ def _margin(finding: Finding) -> str:
     return "too few items" if math.isnan(drop) else f"~{drop:.3f}"
 
 
-def _describe_changes(changes: Changes) -> Iterator[Block]:
+def _describe_changes(task: TaskComparison) -> Iterator[Block]:
     """Yield the counts of lost and gained items, the relations that moved, and examples."""
+    changes = task.changes
     yield f"By {changes.metric}, items lost: {changes.lost:,}; gained: {changes.gained:,}."
     if shown := changes.relations[:_RELATIONS_SHOWN]:
         rows = [(_relation_cell(c.relation), *_value_cells(c), f"{c.paired:,}") for c in shown]
@@ -164,6 +159,7 @@ def _relation_cell(relation: str) -> str:
 
 
 def _example_cells(item: ItemChange) -> tuple[str, ...]:
+    """Format an item as table cells: its question, its gold answer and both models' answers."""
     answers = map(_format_answer, (item.baseline, item.candidate))
     return shortened(item.question), shortened(item.gold), *answers
 

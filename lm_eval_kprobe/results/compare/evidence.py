@@ -13,15 +13,11 @@ from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.results.compare.policy import Rule, TaskRules, with_tolerance
 from lm_eval_kprobe.results.format import TaskRecord
 from lm_eval_kprobe.stats.intervals import critical_z, is_above_chance, value_interval
-from lm_eval_kprobe.stats.metrics import Metric, Outcome, estimate, tabulate
+from lm_eval_kprobe.stats.metrics import LOGP, LOGP_TOLERANCE, Metric, Outcome, estimate, tabulate
 from lm_eval_kprobe.stats.paired import Difference, paired_difference
 from lm_eval_kprobe.stats.reducers import Table
 from lm_eval_kprobe.stats.sequential import Stage
 
-NO_REPLY = "no_reply"
-LOGP = "logp"
-LOGP_TOLERANCE = 0.7
-"""In nats: the right answers may lose half of their probability."""
 _FEW_MISSING = 0.01
 """The share of items that may lack a reply, where no tolerance says how much could be lost."""
 
@@ -39,10 +35,6 @@ class TaskOutcomes:
 
     record: TaskRecord
     outcomes: Sequence[Outcome]
-
-    def count(self, reason: str) -> int:
-        """Sum one of the outcomes' counts, such as "no_reply"."""
-        return sum(outcome.counts.get(reason, 0) for outcome in self.outcomes)
 
     @cached_property
     def is_at_chance(self) -> bool:
@@ -64,6 +56,33 @@ class TaskPair:
         """Pair the two sides' outcomes, of one relation or of the whole task."""
         pairs = zip(self.before.outcomes, self.after.outcomes, strict=True)
         return [pair for pair in pairs if relation in (None, pair[0].group)]
+
+    def answered(self, relation: str | None = None) -> list[OutcomePair]:
+        """Pair the outcomes of only those items that no missing reply keeps from being compared."""
+        return [pair for pair in self.outcomes(relation) if not _lacks_reply(*pair)]
+
+    @property
+    def shares_tokenizer(self) -> bool | None:
+        """Whether both models have the same tokenizer. None if a run does not record it."""
+        return self.before.record.model.shares_tokenizer(self.after.record.model)
+
+    def why_incomparable(self, metric: str) -> str | None:
+        """Return why the two runs cannot be compared in a metric, or None if they can."""
+        for role, side in (("baseline", self.before), ("candidate", self.after)):
+            if not side.record.metric(metric):
+                return f"the {role}'s run has no {metric}; repeat that run"
+        if metric == LOGP and self.shares_tokenizer is False:
+            return "the models have different tokenizers"
+        return None
+
+    def with_logp_gate(self) -> "TaskPair":
+        """Return the pair with the default tolerance for `logp`, if the runs compare in that."""
+        if self.why_incomparable(LOGP):
+            return self
+        rules = with_tolerance(self.rules, LOGP, LOGP_TOLERANCE)
+        if self.shares_tokenizer is None and not self.rules[LOGP, None].given():
+            rules[LOGP, None] = UnsureRule(tolerance=LOGP_TOLERANCE)
+        return replace(self, rules=rules)
 
 
 @dataclass(frozen=True)
@@ -95,13 +114,9 @@ class Evidence:
         return is_headline or self.rule.tolerance is not None
 
     @property
-    def has_floor_or_ceiling(self) -> bool:
-        return self.rule.floor is not None or self.rule.ceiling is not None
-
-    @property
     def has_target(self) -> bool:
         """Whether the rule asks for something that a candidate can miss without any drop."""
-        return self.has_floor_or_ceiling or self.rule.min_gain is not None
+        return (self.rule.floor, self.rule.ceiling, self.rule.min_gain) != (None, None, None)
 
     @property
     def drop(self) -> float:
@@ -126,12 +141,12 @@ def _with_missing(value: float, missing: float, assumed: float) -> float:
     return (1 - missing) * value + missing * assumed
 
 
-def lacks_reply(before: Outcome, after: Outcome) -> bool:
+def _lacks_reply(before: Outcome, after: Outcome) -> bool:
     """Tell whether missing replies keep an item from being compared.
 
     An item with several questions still counts if both sides left equally many unanswered.
     """
-    first, second = (outcome.counts.get(NO_REPLY, 0) for outcome in (before, after))
+    first, second = (outcome.counts.get("no_reply", 0) for outcome in (before, after))
     return first != second or first >= (len(before.details.get("replies", ())) or 1)
 
 
@@ -141,29 +156,13 @@ def metrics_of(*records: TaskRecord) -> dict[str, Metric]:
     return {m.name: m for m in unique_everseen(metrics, key=lambda metric: metric.name)}
 
 
-def share_a_tokenizer(before: TaskRecord, after: TaskRecord) -> bool | None:
-    """Tell whether two runs had the same tokenizer, or return None if one does not record it."""
-    first, second = (record.model.settings.get("tokenizer") for record in (before, after))
-    return first == second if first and second else None
-
-
-def with_logp_gate(rules: TaskRules, before: TaskOutcomes, after: TaskOutcomes) -> TaskRules:
-    """Add the default tolerance for `logp` to the rules, if both runs have a comparable `logp`."""
-    shared = share_a_tokenizer(before.record, after.record)
-    if shared is False or not (before.record.metric(LOGP) and after.record.metric(LOGP)):
-        return rules
-    if shared is None and not rules[LOGP, None].given():
-        return rules | {(LOGP, None): UnsureRule(tolerance=LOGP_TOLERANCE)}
-    return with_tolerance(rules, LOGP, LOGP_TOLERANCE)
-
-
 def weigh_task(pair: TaskPair) -> Iterator[Evidence]:
     """Yield the measured difference in each metric that both runs have, or that has a rule."""
     before, after, stage = pair.before, pair.after, pair.stage
     metrics = metrics_of(before.record, after.record)
     for (name, relation), rule in pair.rules.items():
         metric = metrics[name]
-        if obstacle := _why_incomparable(name, before, after):
+        if obstacle := pair.why_incomparable(name):
             if rule.given():
                 unmeasured = Evidence(metric, rule, Difference(0, 0), math.nan, stage)
                 yield replace(unmeasured, relation=relation, obstacle=obstacle)
@@ -188,8 +187,7 @@ def _weigh_answered(metric: Metric, rule: Rule, pair: TaskPair, relation: str | 
 
     A missing reply says nothing of knowledge, but too many of them keep the metric from passing.
     """
-    asked = pair.outcomes(relation)
-    answered = [outcomes for outcomes in asked if not lacks_reply(*outcomes)]
+    asked, answered = pair.outcomes(relation), pair.answered(relation)
     before, after = ([outcomes[side] for outcomes in answered] for side in (0, 1))
     evidence = replace(weigh(metric, rule, before, after, pair.stage), relation=relation)
     if not (missing := len(asked) - len(answered)):
@@ -208,7 +206,7 @@ def weigh(
 ) -> Evidence:
     """Measure one metric's difference between two lists of outcomes of the same items."""
     evidence = weigh_tables(metric, rule, tabulate(metric, before), tabulate(metric, after), stage)
-    if not evidence.has_floor_or_ceiling:
+    if rule.floor is None and rule.ceiling is None:
         return evidence
     own = estimate(metric, after)
     interval = value_interval(own, alpha=stage.alpha) if stage.items < stage.total else None
@@ -247,13 +245,3 @@ def _with_agreeing_p(difference: Difference, metric: Metric, alpha: float) -> Di
         return replace(difference, low=0.0) if value > 0 else replace(difference, high=0.0)
     z = critical_z(alpha) * value / (value - (low if value > 0 else high))
     return replace(difference, p=math.erfc(z / math.sqrt(2)))
-
-
-def _why_incomparable(metric: str, before: TaskOutcomes, after: TaskOutcomes) -> str | None:
-    """Return why the two runs cannot be compared in a metric, or None if they can."""
-    for role, side in (("baseline", before), ("candidate", after)):
-        if not side.record.metric(metric):
-            return f"the {role}'s run has no {metric}; repeat that run"
-    if metric == LOGP and share_a_tokenizer(before.record, after.record) is False:
-        return "the models have different tokenizers"
-    return None

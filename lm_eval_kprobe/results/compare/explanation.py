@@ -1,36 +1,35 @@
 """Explains a comparison: where the results moved, why, and what else differs between the runs."""
 
+import json
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 from more_itertools import map_reduce
 
 from lm_eval_kprobe.data.ordering import hash_order
-from lm_eval_kprobe.results.compare.evidence import (
-    LOGP,
-    NO_REPLY,
-    Evidence,
-    OutcomePair,
-    TaskOutcomes,
-    TaskPair,
-    UnsureRule,
-    lacks_reply,
-    share_a_tokenizer,
-)
+from lm_eval_kprobe.results.compare.evidence import Evidence, OutcomePair, TaskPair, UnsureRule
 from lm_eval_kprobe.results.compare.gate import LARGE_DROP, ROUNDING
 from lm_eval_kprobe.stats.intervals import ALPHA
-from lm_eval_kprobe.stats.metrics import Metric, Outcome, applies_to, estimate
+from lm_eval_kprobe.stats.metrics import LOGP, Metric, Outcome, applies_to, estimate, total_counts
 from lm_eval_kprobe.stats.paired import sign_flip_p
 
 _LARGE_RISE = 0.2
 _OLD_RELEASE = "0.1.0"
 _DROPPED = "demonstrations_dropped"
 _SETTING_NAMES = {"bos": "BOS", _DROPPED: "demonstrations dropped"}
+
+Makeup = Mapping[str, Mapping[str, Any]]
+"""A model's settings, by part and then by key. A part that cannot be seen is left out."""
+
+_NAMED_WITHOUT_SETTINGS = ("adapter", "chat template")
+_KEYS_NAMED = 3
+_LONGEST_VALUE = 15
 
 
 @dataclass(frozen=True)
@@ -120,12 +119,7 @@ def credit(metric: Metric, outcome: Outcome) -> float:
 
 def explain_task(metric: Metric, task: TaskPair, examples: int) -> tuple[Changes, Causes]:
     """Find the items and relations that moved in a metric, and the patterns among them."""
-    pairs = [
-        (before, after)
-        for before, after in task.outcomes()
-        if applies_to(metric, before) and applies_to(metric, after)
-        if not lacks_reply(before, after)
-    ]
+    pairs = [pair for pair in task.answered() if all(applies_to(metric, side) for side in pair)]
     by_relation = map_reduce(pairs, lambda pair: pair[0].group)
     moved = _relation_changes(metric, by_relation)
     lost, gained = _lost_and_gained(metric, pairs)
@@ -138,9 +132,9 @@ def explain_task(metric: Metric, task: TaskPair, examples: int) -> tuple[Changes
             takeovers=sorted(takeovers, key=lambda t: (t.baseline - t.candidate, t.relation)),
             collapsed=[c for c in moved if _has_collapsed(metric, c, by_relation[c.relation])],
             missing_replies=[
-                MissingReplies(role, side.count(NO_REPLY), side.count("cut_off_thinking"))
+                MissingReplies(role, counts["no_reply"], counts["cut_off_thinking"])
                 for role, side in (("baseline", task.before), ("candidate", task.after))
-                if side.count(NO_REPLY)
+                if (counts := total_counts(side.outcomes))["no_reply"]
             ],
         ),
     )
@@ -155,18 +149,14 @@ def _lost_and_gained(
     def gain(item: ItemChange) -> float:
         return direction * (item.candidate.credit - item.baseline.credit)
 
-    items = (_item_change(metric, *pair) for pair in pairs if pair[0].values != pair[1].values)
+    items = []
+    for before, after in pairs:
+        if before.values != after.values:
+            old, new = (GradedAnswer(o.prediction, credit(metric, o)) for o in (before, after))
+            items.append(ItemChange(before.id, before.question, before.gold, old, new))
     # Among equal changes, hash order gives a fair sample and not the start of the alphabet.
     moved = sorted(hash_order(items, lambda item: item.id), key=lambda item: -abs(gain(item)))
     return [item for item in moved if gain(item) < 0], [item for item in moved if gain(item) > 0]
-
-
-def _item_change(metric: Metric, before: Outcome, after: Outcome) -> ItemChange:
-    """Set the baseline's and the candidate's answer to one item side by side, with their scores."""
-    answers = (
-        GradedAnswer(outcome.prediction, credit(metric, outcome)) for outcome in (before, after)
-    )
-    return ItemChange(before.id, before.question, before.gold, *answers)
 
 
 def _relation_changes(
@@ -204,10 +194,9 @@ def _is_significant(changes: Sequence[float]) -> bool:
     return sign_flip_p(np.array(changes, dtype=np.float64), sum(changes)) <= ALPHA
 
 
-def task_caveats(
-    before: TaskOutcomes, after: TaskOutcomes, evidence: Sequence[Evidence]
-) -> Iterator[str]:
+def task_caveats(pair: TaskPair, evidence: Sequence[Evidence]) -> Iterator[str]:
     """Yield what makes two runs of a task hard to compare, as sentences without a full stop."""
+    before, after = pair.before, pair.after
     first, second = before.record, after.record
     if (kinds := {first.model.kind, second.model.kind}) == {"masked", "causal"}:
         yield "One model is masked and one is causal, so they saw different context"
@@ -221,7 +210,8 @@ def task_caveats(
             name = _SETTING_NAMES.get(key, key)
             yield f"The runs differ in {name}: {value} for the baseline, {other} for the candidate"
     for old, new in ((before, after), (after, before)):
-        if old.record.kprobe_version == _OLD_RELEASE and _has_unmatched_cut_offs(new, old):
+        is_old = old.record.kprobe_version == _OLD_RELEASE
+        if is_old and _has_unmatched_cut_offs(new.outcomes, old.outcomes):
             yield (
                 "The run of an earlier release did not record every reply that was cut off. Items "
                 "that lack a reply only in the new run are left out of all metrics. Repeat the old "
@@ -235,17 +225,17 @@ def task_caveats(
     if any(isinstance(e.rule, UnsureRule) for e in whole_task):
         yield f"A run does not record its tokenizer, so {LOGP} can withhold a pass, but not fail"
     if not any(e.metric.name == LOGP and e.is_tested for e in whole_task):
-        if share_a_tokenizer(first, second) is False:
+        if pair.shares_tokenizer is False:
             yield f"The models have different tokenizers, so {LOGP} is not compared"
         elif bool(first.metric(LOGP)) != bool(second.metric(LOGP)):
             yield f"Only one of the runs has {LOGP}, so it is not gated"
 
 
-def _has_unmatched_cut_offs(side: TaskOutcomes, other: TaskOutcomes) -> bool:
+def _has_unmatched_cut_offs(side: Sequence[Outcome], other: Sequence[Outcome]) -> bool:
     """Tell whether, on some item, one side was cut off and lacks more replies than the other."""
     return any(
-        "cut_off" in own.counts and own.counts.get(NO_REPLY, 0) > theirs.counts.get(NO_REPLY, 0)
-        for own, theirs in zip(side.outcomes, other.outcomes, strict=True)
+        "cut_off" in own.counts and own.counts.get("no_reply", 0) > theirs.counts.get("no_reply", 0)
+        for own, theirs in zip(side, other, strict=True)
     )
 
 
@@ -257,3 +247,46 @@ def merge_caveats(caveats: Mapping[str, Sequence[str]]) -> list[str]:
         f"{sentence}." if len(named) == len(caveats) else f"{sentence} ({', '.join(named)})."
         for sentence, named in tasks.items()
     ]
+
+
+@dataclass(frozen=True)
+class MakeupChange:
+    """One setting in which the two models differ. The fields are those of the JSON output."""
+
+    part: str
+    key: str
+    baseline: Any
+    candidate: Any
+
+
+def makeup_changes(baseline: Makeup, candidate: Makeup) -> list[MakeupChange]:
+    """List the settings that differ, among the parts that can be seen on both sides."""
+    return [
+        MakeupChange(part, key, before.get(key), after.get(key))
+        for part, before in baseline.items()
+        if (after := candidate.get(part)) is not None
+        for key in {**before, **after}
+        if before.get(key) != after.get(key)
+    ]
+
+
+def describe_changes(changes: Sequence[MakeupChange]) -> str:
+    """Name each part that differs, with its first few settings: "config (n_layer: 6 to 12)"."""
+    parts = []
+    for part, own in map_reduce(changes, lambda change: change.part).items():
+        details = [phrase for change in own if (phrase := _describe_values(change))]
+        if part in _NAMED_WITHOUT_SETTINGS or not details:
+            parts.append(part)
+        else:
+            more = ["and more"] if details[_KEYS_NAMED:] else []
+            parts.append(f"{part} ({', '.join(details[:_KEYS_NAMED] + more)})")
+    return "; ".join(parts)
+
+
+def _describe_values(change: MakeupChange) -> str | None:
+    """Write a change as "KEY: OLD to NEW". Return None if a value is too long, as a hash is."""
+    values = change.baseline, change.candidate
+    if any(isinstance(value, str) and len(value) > _LONGEST_VALUE for value in values):
+        return None
+    before, after = (json.dumps(value, ensure_ascii=False) for value in values)
+    return f"{change.key}: {before} to {after}"

@@ -5,13 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from lm_eval_kprobe.results.compare.comparison import Comparison, TaskComparison
-from lm_eval_kprobe.results.compare.evidence import LOGP
-from lm_eval_kprobe.results.compare.explanation import RelationChange
+from lm_eval_kprobe.results.compare.explanation import RelationChange, describe_changes
 from lm_eval_kprobe.results.compare.gate import Finding
-from lm_eval_kprobe.results.compare.makeup import describe_changes
 from lm_eval_kprobe.results.names import relation_name
 from lm_eval_kprobe.results.text import shortened
 from lm_eval_kprobe.stats.intervals import ALPHA
+from lm_eval_kprobe.stats.metrics import LOGP
 
 _Found = tuple[TaskComparison, Finding]
 

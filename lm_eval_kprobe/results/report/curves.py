@@ -7,10 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 
-from lm_eval_kprobe.results.compare.evidence import LOGP, LOGP_TOLERANCE
 from lm_eval_kprobe.results.report.entries import BoardKey, ReportData, Score
 from lm_eval_kprobe.stats.intervals import ALPHA
-from lm_eval_kprobe.stats.metrics import Metric
+from lm_eval_kprobe.stats.metrics import LOGP, LOGP_TOLERANCE, Metric
 from lm_eval_kprobe.stats.paired import paired_difference
 from lm_eval_kprobe.stats.reducers import Table
 

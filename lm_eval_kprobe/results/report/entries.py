@@ -11,19 +11,14 @@ from typing import Any, NamedTuple
 from more_itertools import first_true, map_reduce, unique_everseen
 
 from lm_eval_kprobe.common import KprobeError, suggestion
-from lm_eval_kprobe.results.compare.evidence import LOGP
-from lm_eval_kprobe.results.format import EditCount, ModelRecord, TaskRecord, TrainingStep
-from lm_eval_kprobe.results.matching import (
-    matching_tasks,
-    readable_signature,
-    require_equal_signatures,
-)
+from lm_eval_kprobe.results.format import ModelRecord, TaskRecord, TrainingStep
+from lm_eval_kprobe.results.matching import matching_tasks, require_equal_signatures
 from lm_eval_kprobe.results.names import is_fit_to_print, task_of, variant
 from lm_eval_kprobe.results.notes import cautions, form_warning
 from lm_eval_kprobe.results.reference import reference_models
 from lm_eval_kprobe.results.store import Run
 from lm_eval_kprobe.stats.intervals import value_interval
-from lm_eval_kprobe.stats.metrics import Metric, Outcome, chance_level, estimate, headline, tabulate
+from lm_eval_kprobe.stats.metrics import LOGP, Metric, Outcome, chance_level, estimate, tabulate
 from lm_eval_kprobe.stats.reducers import Table
 from lm_eval_kprobe.stats.suite import Skill, Suite, skills_by_task
 
@@ -157,7 +152,7 @@ def read_report_data(
             if task not in data.examples:
                 data.items[task] = len(outcomes)
                 data.examples[task] = map_reduce(outcomes, _group, reducefunc=best_example)
-            if metric := headline(entry.records[task].metrics):
+            if metric := entry.records[task].headline:
                 data.headlines[task] = metric
                 for observe in observers:
                     observe(entry, task, metric, outcomes)
@@ -200,9 +195,9 @@ def _joined(runs: Sequence[Run], varied: set[str]) -> Run:
 
 def _signature_to_match(record: TaskRecord) -> dict[str, Any]:
     """Return the part of a signature that a report's runs must share: all but chat and items."""
-    signature = readable_signature(record)
+    signature = record.readable_signature()
     signature["options"].pop("chat", None)
-    if EditCount.of(record).together <= 1:  # Otherwise each result depends on the other items.
+    if record.edit_count.together <= 1:  # Otherwise each result depends on the other items.
         del signature["items"]
     return signature
 
@@ -231,7 +226,7 @@ def _add_scores(entry: Entry, task: str, outcomes: Sequence[Outcome], suite: Sui
         entry.warnings[task] = warnings
     if warning := form_warning(outcomes):
         entry.form[task] = warning
-    if lead := headline(record.metrics):
+    if lead := record.headline:
         entry.headlines[task] = entry.scores[task][lead.name]
         tested = [name for name in (lead.name, LOGP) if name in metrics]
         entry.tables[task] = {name: tabulate(metrics[name], outcomes) for name in tested}

@@ -16,14 +16,7 @@ from lm_eval_kprobe.results.report.provenance import licences, provenance
 from lm_eval_kprobe.results.report.ranking import Ranking, leaders
 from lm_eval_kprobe.stats.intervals import value_interval
 from lm_eval_kprobe.stats.metrics import SKILL, Estimate, Metric
-from lm_eval_kprobe.stats.suite import (
-    TaskWeights,
-    evenly,
-    mean_interval,
-    mean_skill,
-    shows_skill,
-    task_of_member,
-)
+from lm_eval_kprobe.stats.suite import mean_interval, mean_skill, shows_skill, task_of_member
 
 _VERDICTS = {"acc": "right", "wrong": "wrong", "declined": "declined"}
 """The metrics that divide a task's replies by their verdict."""
@@ -49,24 +42,26 @@ def _board(board_key: BoardKey, entries: Sequence[Entry], data: ReportData) -> B
     """Rank one board's entries: by the index if all have it, or else by their shared tasks."""
     shared = _shared_tasks(board_key, entries, data.headlines)
     skilled = [task for task in shared if all(task in entry.skills for entry in entries)]
-    weights = evenly(skilled) if skilled else {}
+    weights: Mapping[str, float] = {task: 1 / len(skilled) for task in skilled}
     index, families = (data.suite.index, data.suite.families) if data.suite else ({}, {})
-    if all(_mean_score(entry, index) for entry in entries):
+    summaries = {e: data.suite.summary(e.skills) if data.suite else {} for e in entries}
+    if all("index" in summary for summary in summaries.values()):
         weights = index
     ranking = Ranking(entries, shared, weights)
     ranks, steps = ranking.ranks(), _steps(entries)
     listed = sorted(ranks, key=lambda entry: steps.get(entry, 0))
 
     def row(entry: Entry) -> BoardRow:
+        means = {name: _skill_score(mean) for name, mean in summaries[entry].items()}
         return BoardRow(
             ranks[entry],
             entry.name,
             ranking.mean_ranks[entry],
             scores=entry.headlines,
-            overall=_mean_score(entry, weights),
+            overall=_skill_score(mean_skill(weights, entry.skills)) if weights else None,
             above_chance=shows_skill(weights, entry.skills) if weights else None,
-            index=_mean_score(entry, index),
-            families={name: s for name, own in families.items() if (s := _mean_score(entry, own))},
+            index=means.get("index"),
+            families={family: means[family] for family in families if family in means},
             skills={task: own[SKILL] for task, own in entry.scores.items() if SKILL in own},
             warnings=entry.warnings,
             parameters=entry.parameters,
@@ -78,7 +73,7 @@ def _board(board_key: BoardKey, entries: Sequence[Entry], data: ReportData) -> B
     best = {
         family: [entry.name for entry in leaders(whole, parts)]
         for family, parts in families.items()
-        if (whole := [entry for entry in ranks if parts.keys() <= entry.skills.keys()])
+        if (whole := [entry for entry in ranks if family in summaries[entry]])
     }
     return Board(
         *board_key,
@@ -155,13 +150,6 @@ def _shared_tasks(
                 "out, or run them on the same tasks and on enough items."
             )
     return shared
-
-
-def _mean_score(entry: Entry, weights: TaskWeights) -> Score | None:
-    """Return the weighted mean of an entry's skills, or None if it lacks one of them."""
-    if not weights or not weights.keys() <= entry.skills.keys():
-        return None
-    return _skill_score(mean_skill(weights, entry.skills))
 
 
 def _skill_score(mean: Estimate) -> Score:

@@ -11,7 +11,7 @@ import numpy as np
 from more_itertools import map_reduce
 
 from lm_eval_kprobe.common import digest
-from lm_eval_kprobe.results.format import BATCH_OPTIONS, EditCount, TaskRecord, editor_of
+from lm_eval_kprobe.results.format import BATCH_OPTIONS, TaskRecord
 from lm_eval_kprobe.results.names import about_task, example_of
 from lm_eval_kprobe.results.report.entries import Entry, ReportData, Score, best_example, score_of
 from lm_eval_kprobe.results.report.ranking import leaders
@@ -137,11 +137,8 @@ class EditorPoint:
 
     @property
     def is_edited(self) -> bool:
-        return editor_of(self.record) != "none"
-
-    @property
-    def count(self) -> EditCount:
-        return EditCount.of(self.record)
+        """Whether an editor was at work, and the point is not just for reference."""
+        return self.record.editor != "none"
 
     def series(self) -> tuple[str, str, str, str]:
         """Return what is equal for points that differ only in the number of edits.
@@ -152,7 +149,7 @@ class EditorPoint:
         # PROMPT signs its encoder only with many edits.
         left_out = {"options": {"editor", *BATCH_OPTIONS}, "inputs": {"encoder"}}
         settings = digest(signature.model_dump(include={"setup", *left_out}, exclude=left_out))
-        editor = editor_of(self.record) or signature.probe
+        editor = self.record.editor or signature.probe
         return self.model, editor, signature.setup.get("part", ""), settings
 
 
@@ -171,12 +168,14 @@ def score_by_edits(points: Sequence[EditorPoint]) -> Chart | None:
     """Chart the editing score against the number of edits. None if all edits were made singly."""
     lines, counts = [], {1}
     for (model, editor, data, _), own in map_reduce(points, EditorPoint.series).items():
-        ways = map_reduce(sorted(own, key=lambda p: p.count.together), lambda p: p.count.way)
+        own.sort(key=lambda point: point.record.edit_count.together)
+        ways = map_reduce(own, lambda point: point.record.edit_count.way)
         singles = ways.pop("", [])
         for way, several in ways.items():
-            scores = {f"{p.count.together:,}": p.scores["score"] for p in singles + several}
+            by_count = {p.record.edit_count.together: p.scores["score"] for p in singles + several}
+            scores = {f"{count:,}": score for count, score in by_count.items()}
             lines.append(Line(", ".join(filter(None, [editor, way, data])), model, scores))
-            counts.update(point.count.together for point in several)
+            counts.update(by_count)
     if not lines:
         return None
     return Chart({f"{n:,}": math.log(n, max(counts)) for n in sorted(counts)}, lines)

@@ -7,11 +7,10 @@ from statistics import fmean
 
 import numpy as np
 
-from lm_eval_kprobe.results.compare.evidence import LOGP, LOGP_TOLERANCE, share_a_tokenizer
 from lm_eval_kprobe.results.report.entries import Entry
 from lm_eval_kprobe.results.text import join_first
 from lm_eval_kprobe.stats.intervals import ALPHA
-from lm_eval_kprobe.stats.metrics import Metric
+from lm_eval_kprobe.stats.metrics import LOGP, LOGP_TOLERANCE, Metric
 from lm_eval_kprobe.stats.paired import holm, midranks, paired_difference
 from lm_eval_kprobe.stats.suite import TaskWeights, mean_skill, paired_p, shows_skill
 
@@ -124,10 +123,7 @@ def leaders(entries: Sequence[Entry], weights: TaskWeights) -> list[Entry]:
 def _task_gaps(one: Entry, other: Entry, headlines: Mapping[str, Metric]) -> list[TaskGap]:
     """Test each task's headline and `logp` as `kprobe compare` does. Headlines come first."""
     tests = list(headlines.items())
-    for task in headlines:
-        ours, theirs = one.records[task], other.records[task]
-        if (logp := ours.metric(LOGP)) and theirs.metric(LOGP) and share_a_tokenizer(ours, theirs):
-            tests.append((task, logp))
+    tests += [(task, logp) for task in headlines if (logp := _shared_logp(one, other, task))]
     changes = [
         paired_difference(metric.reducer, one.tables[t][metric.name], other.tables[t][metric.name])
         for t, metric in tests
@@ -148,13 +144,19 @@ def _standing(entry: Entry, rivals: Sequence[Entry], weights: TaskWeights) -> _S
     return _Standing.BROKEN if is_broken else _Standing.AT_CHANCE
 
 
+def _shared_logp(one: Entry, other: Entry, task: str) -> Metric | None:
+    """Return a task's metric `logp` if both models have it and share a tokenizer, and else None."""
+    ours, theirs = one.records[task], other.records[task]
+    is_comparable = theirs.metric(LOGP) and ours.model.shares_tokenizer(theirs.model)
+    return ours.metric(LOGP) if is_comparable else None
+
+
 def _logp_lead(one: Entry, other: Entry) -> float:
     """Return how far one model's `logp` exceeds another's, on average. 0 if not comparable."""
     leads = [
         scores[LOGP].value - other.scores[task][LOGP].value
         for task, scores in one.scores.items()
-        if LOGP in scores and LOGP in other.scores.get(task, {})
-        if share_a_tokenizer(one.records[task], other.records[task])
+        if task in other.records and _shared_logp(one, other, task)
     ]
     return fmean([lead for lead in leads if not np.isnan(lead)] or [0.0])
 
