@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 from lm_eval_kprobe import KprobeError, load_model
 from lm_eval_kprobe.cli import app
 from lm_eval_kprobe.harness.adapters import open_model
+from lm_eval_kprobe.models.dry_run import DryRun
 from lm_eval_kprobe.models.queries import Gap
 
 
@@ -58,7 +59,7 @@ def test_new_writes_the_layout_into_the_task(tmp_path):
     kprobe(*command, "--columns", '{"subject": "Drug", "object": "Target"}', "--separator", ";")
     probe = load_task(str(tmp_path / "mine.yaml")).probe
     assert {item.gold for item in probe.items} == {"BCR-ABL", "KIT", "cyclooxygenase", "thrombin"}
-    assert probe.cost(probe.items[0], None) == 9
+    assert probe.cost(probe.items[0], DryRun("causal")) == 9
 
 
 def test_new_takes_at_most_twelve_times_the_work_for_ten_times_the_relations(tmp_path):

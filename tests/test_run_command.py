@@ -98,6 +98,7 @@ def test_a_run_that_was_stopped_goes_on_where_it_stopped(tiny_checkpoints, monke
         return score(probe, model, items, fit)
 
     monkeypatch.setattr(Dual, "score", score_until_stopped)
+    monkeypatch.setattr(Dual, "tokens_per_item", 1024)  # so that a batch has four items
     arguments = ("run", tiny_checkpoints["causal"], "--tasks", DUAL)
     stops = True
     assert kprobe(*arguments).code != 0
