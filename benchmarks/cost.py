@@ -49,7 +49,7 @@ class CountingEngine(Engine):
         return [np.full(len(tokens), -1.0) for _, tokens in questions]
 
 
-def level_scores(rows, *, causal):
+def level_scores(rows):
     return [Readout(np.zeros(len(row.targets)), np.zeros(len(row.targets))) for row in rows]
 
 
@@ -57,9 +57,9 @@ def count(plan, model, *, is_real=False):
     """Return the tokens read, and the requests and tokens for vLLM, of fitting and of testing."""
     totals, score = np.zeros(3), model.network.read if is_real else level_scores
 
-    def read_rows(rows, *, causal):
+    def read_rows(rows):
         totals[0] += sum(len(row.tokens) for row in rows)
-        return score(rows, causal=causal)
+        return score(rows)
 
     with ExitStack() as stack:
         run = Runner(model).start(plan)

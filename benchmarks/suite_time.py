@@ -75,7 +75,7 @@ def report(name, counts, tokens_per_pass):
     print("|", " | ".join(cells), "|", flush=True)
 
 
-def free_read(rows, *, causal):
+def free_read(rows):
     """Score every token about as a random model does, and at no cost."""
     sizes = [len(row.targets) for row in rows]
     logprobs = RANDOM.uniform(-11, -10.6, sum(sizes))

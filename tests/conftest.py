@@ -13,7 +13,7 @@ from lm_eval_kprobe.common import log, warn_once
 from lm_eval_kprobe.data import sources
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.probes.facts import base as facts_base
-from lm_eval_kprobe.probes.facts import ensemble, single
+from lm_eval_kprobe.probes.facts import ensemble, lama_bear
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     # The workers share the cores. This is read when torch is first imported.
@@ -104,7 +104,7 @@ def fact_probe(monkeypatch):
     """Build a fact probe on the given relations, and optionally a vocabulary."""
 
     def build(probe, *relations, vocabulary=None, **options):
-        for module in (single, ensemble):
+        for module in (lama_bear, ensemble):
             monkeypatch.setattr(module, "read_trex", lambda *_: relations)
         monkeypatch.setattr(facts_base, "read_common_vocabulary", lambda _: vocabulary)
         options["answers"] = "vocab" if vocabulary else "typed"

@@ -69,7 +69,7 @@ def ask(
         words, kind = read_common_vocabulary(inputs), "vocab"
 
     asked = open_named_model(model, model_args)
-    if not (prompts := asker.usable(offered, asked.kind).prompts):
+    if not (prompts := asker.usable(offered, asked.kind)):
         raise KprobeError(
             "A causal model reads only what stands before [Y]. Put [X] before [Y] in the prompt."
         )

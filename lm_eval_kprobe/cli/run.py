@@ -8,7 +8,6 @@ from tempfile import TemporaryFile
 from typing import Annotated, Literal
 
 import typer
-from tabulate import tabulate
 
 from lm_eval_kprobe.cli.arguments import ModelArgs, TaskOptions, parse_options, patterns, write_out
 from lm_eval_kprobe.common import KprobeError, log
@@ -100,7 +99,5 @@ def _for_terminal(summary: RunSummary) -> str:
         if isinstance(block, str):
             lines.append(printable(block))
         else:
-            rows = [list(map(printable, row)) for row in block.rows]
-            table = tabulate(rows, block.headers, "plain", disable_numparse=True)
-            lines += [""] * bool(lines[-1]) + [table, ""]
+            lines += [""] * bool(lines[-1]) + [block.tabulated("plain"), ""]
     return "\n".join(lines) + "\n"

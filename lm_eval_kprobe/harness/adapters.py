@@ -136,8 +136,9 @@ def _build_local_model(lm: HFLM) -> Model:
         return ReaderModel(
             lm.model, lm.tokenizer, origin, window=lm.max_length, tokens_per_pass=tokens
         )
-    network = Network(lm.model, tokens_per_pass=tokens, autocast=lm.mixed_precision_dtype)
-    if is_masked(lm.config):
+    causal, autocast = not is_masked(lm.config), lm.mixed_precision_dtype
+    network = Network(lm.model, causal=causal, tokens_per_pass=tokens, autocast=autocast)
+    if not causal:
         encoder, origin = TransformersEncoder(lm.tokenizer), replace(_origin(lm), generator=None)
         return MaskedModel(network, encoder, origin, window=lm.max_length)
     encoder = TransformersEncoder(lm.tokenizer, add_special=lm.add_bos_token is not False)

@@ -1,15 +1,24 @@
-"""Tokenised answers, laid out once so that every gap that has them can reuse the work."""
+"""Tokenised answers and their known scores, which all gaps with the same answers reuse."""
 
 import hashlib
+from array import array
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from lm_eval_kprobe.common import log
 from lm_eval_kprobe.models.queries import Floats, Ints
 from lm_eval_kprobe.models.tokens import TextEncoder, Tokens
+
+TokenScores = NDArray[np.float32]
+UNKNOWN = np.inf
+
+_MOST_BYTES = 384 * 2**20
+_BYTES_PER_ENTRY = 250
 
 
 class AnswerTokens:
@@ -94,3 +103,27 @@ def answer_tokeniser(encoder: TextEncoder) -> Callable[[str, str, tuple[str, ...
         return AnswerTokens(encoder.behind(anchor, [space + answer for answer in answers]))
 
     return tokenise
+
+
+class ScoreCache:
+    """Lets the tasks of a run share the token scores of equal questions. Valid for one model."""
+
+    def __init__(self, *, takes_more: bool = True) -> None:
+        self.takes_more = takes_more
+        self._scores: dict[bytes, TokenScores] = {}
+        self._bytes = 0
+
+    def scores(self, answers: AnswerTokens, *around: Tokens) -> TokenScores:
+        """Return what is known of the answers' tokens, for the caller to fill in."""
+        blank = np.full(len(answers.flat), UNKNOWN, dtype=np.float32)
+        if not (self._scores or self.takes_more):
+            return blank
+        tokens = b"|".join(array("i", (len(side), *side)).tobytes() for side in around)
+        key = hashlib.blake2b(answers.key + tokens, digest_size=16).digest()
+        if self.takes_more and key not in self._scores:
+            self._scores[key] = blank
+            self._bytes += blank.nbytes + _BYTES_PER_ENTRY
+            if self._bytes > _MOST_BYTES:
+                log.debug("The score cache that tasks share is full, so it takes no more.")
+                self.takes_more = False
+        return self._scores.get(key, blank)

@@ -8,6 +8,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal
 
 from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.models.answers import ScoreCache
 from lm_eval_kprobe.models.generation import DEFAULT_MAX_TOKENS, Decoding, Generator
 from lm_eval_kprobe.models.queries import (
     NO_TOKENIZER,
@@ -25,7 +26,6 @@ from lm_eval_kprobe.models.queries import (
     Sentence,
     as_tuple,
 )
-from lm_eval_kprobe.models.score_cache import ScoreCache
 from lm_eval_kprobe.models.tokens import TextEncoder
 
 if TYPE_CHECKING:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from lm_eval_kprobe.common import KprobeError, digest
+from lm_eval_kprobe.models.answers import ScoreCache
 from lm_eval_kprobe.models.base import Capability, Model
 from lm_eval_kprobe.models.generation import Generator
 from lm_eval_kprobe.models.queries import (
@@ -18,7 +19,6 @@ from lm_eval_kprobe.models.queries import (
     Scores,
     Sentence,
 )
-from lm_eval_kprobe.models.score_cache import ScoreCache
 from lm_eval_kprobe.models.tokens import split_trailing_space
 
 if TYPE_CHECKING:

@@ -10,9 +10,8 @@ from itertools import chain, compress
 
 import numpy as np
 
-from lm_eval_kprobe.models.answers import ScoreRequest
+from lm_eval_kprobe.models.answers import UNKNOWN, ScoreRequest, TokenScores
 from lm_eval_kprobe.models.queries import Bools, Floats, Ranking
-from lm_eval_kprobe.models.score_cache import UNKNOWN, TokenScores
 
 Read = Callable[[Sequence[ScoreRequest]], list[Floats]]
 """Gives the log-probabilities of the tokens that each request asks for."""

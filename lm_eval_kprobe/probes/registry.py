@@ -10,8 +10,7 @@ from lm_eval_kprobe.probes.edits.counterfact import CounterFact, KnowEdit
 from lm_eval_kprobe.probes.edits.selectivity import Selectivity
 from lm_eval_kprobe.probes.edits.templama import TempLama
 from lm_eval_kprobe.probes.facts.ensemble import LamaEnsemble
-from lm_eval_kprobe.probes.facts.single import Bear, Lama
-from lm_eval_kprobe.probes.facts.wordings import BearWordings, LamaWordings
+from lm_eval_kprobe.probes.facts.lama_bear import Bear, BearWordings, Lama, LamaWordings
 from lm_eval_kprobe.probes.generation.counterparts import (
     GeneratedDual,
     GeneratedFacts,

@@ -21,7 +21,7 @@ from lm_eval_kprobe.grading.words import plain_words
 from lm_eval_kprobe.models.generation import Reply
 from lm_eval_kprobe.results.format import TaskRecord
 from lm_eval_kprobe.stats import standard
-from lm_eval_kprobe.stats.metrics import Outcome, estimate, total_counts, with_skill
+from lm_eval_kprobe.stats.metrics import Outcome, metrics_by_group, total_counts, with_skill
 
 # The counts that the earlier grader made. All others describe the prompts, and stay.
 _GRADERS_COUNTS = frozenset(
@@ -54,10 +54,7 @@ def regrade(record: TaskRecord, stored: Sequence[Outcome]) -> list[Outcome]:
     record.metrics = with_skill([*record.metrics, *gained])
     counts = Counter(record.counts) + total_counts(outcomes) - total_counts(stored)
     record.counts = dict(sorted(counts.items()))
-    for group, members in map_reduce(outcomes, lambda outcome: outcome.group).items():
-        for metric in record.metrics if group in record.groups else ():
-            value = estimate(metric, members).value
-            record.groups[group][metric.name] = None if math.isnan(value) else value
+    record.groups = metrics_by_group(record.metrics, outcomes)
     return outcomes
 
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from lm_eval_kprobe.common import KprobeError, digest, log
 from lm_eval_kprobe.data.sources import warn_of_restricted_licences
+from lm_eval_kprobe.models.answers import ScoreCache
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.generation import DEFAULT_MAX_TOKENS, Decoding, Generator, Reply
-from lm_eval_kprobe.models.score_cache import ScoreCache
 from lm_eval_kprobe.models.text_only import TextOnlyModel
 from lm_eval_kprobe.probes.base import Probe
 from lm_eval_kprobe.results.format import ModelRecord

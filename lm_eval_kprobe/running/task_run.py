@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
-from math import isnan
 from typing import Any, TypeVar
 
 from more_itertools import chunked, flatten, map_reduce
@@ -28,7 +27,7 @@ from lm_eval_kprobe.results.format import ModelRecord, TaskRecord
 from lm_eval_kprobe.results.result import Result
 from lm_eval_kprobe.running.outcome_cache import CacheSection, Store, TaskCache
 from lm_eval_kprobe.running.plan import Plan
-from lm_eval_kprobe.stats.metrics import Metric, Outcome, estimate, with_skill
+from lm_eval_kprobe.stats.metrics import Outcome, estimate, metrics_by_group, with_skill
 
 T = TypeVar("T")
 
@@ -84,7 +83,7 @@ def summarise(
         limit=_equivalent_limit(items, probe.items),
         own_files=plan.task.definition.own_files(),
         counts=dict(sorted((+counts).items())),
-        groups=_metrics_by_group(declared, outcomes),
+        groups=metrics_by_group(declared, outcomes),
         fits={part: values for part, values in chosen.items() if values},
         seconds=round(seconds, 2),
     )
@@ -99,18 +98,6 @@ def _equivalent_limit(tested: Sequence[Item[Any]], offered: Sequence[Item[Any]])
     count = len(tested)
     are_first = count < len(offered) and {i.id for i in tested} == {i.id for i in offered[:count]}
     return count if are_first else None
-
-
-def _metrics_by_group(
-    metrics: Sequence[Metric], outcomes: Sequence[Outcome]
-) -> dict[str, dict[str, float | None]]:
-    summaries: dict[str, dict[str, float | None]] = {}
-    for group, members in map_reduce(outcomes, lambda outcome: outcome.group).items():
-        if group:
-            values = {metric.name: estimate(metric, members).value for metric in metrics}
-            summaries[group] = {"items": len(members)}
-            summaries[group] |= {name: None if isnan(v) else v for name, v in values.items()}
-    return summaries
 
 
 class TaskRun:

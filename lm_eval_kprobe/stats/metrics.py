@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
+from more_itertools import map_reduce
 
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.stats.reducers import (
@@ -214,3 +215,16 @@ def _chances(metric: Metric, outcomes: Sequence[Outcome]) -> Floats | AnswerLabe
     ]
     weights = np.array([1 / len(own) if own and metric.averages_answers else 1.0 for own in given])
     return AnswerLabels(numbered(given), numbered([o.golds or [o.gold] for o in outcomes]), weights)
+
+
+def metrics_by_group(
+    metrics: Sequence[Metric], outcomes: Sequence[Outcome]
+) -> dict[str, dict[str, float | None]]:
+    """Give each group, such as a relation, its number of items and its metrics' values."""
+    summaries: dict[str, dict[str, float | None]] = {}
+    for group, members in map_reduce(outcomes, lambda outcome: outcome.group).items():
+        if group:
+            values = {metric.name: estimate(metric, members).value for metric in metrics}
+            summaries[group] = {"items": len(members)}
+            summaries[group] |= {name: None if math.isnan(v) else v for name, v in values.items()}
+    return summaries

@@ -20,7 +20,7 @@ from lm_eval_kprobe.models.engines.base import Engine, token_by_token
 from lm_eval_kprobe.models.engines.model import EngineModel
 from lm_eval_kprobe.models.tokens import TextEncoder
 from lm_eval_kprobe.probes.facts.ensemble import LamaEnsemble
-from lm_eval_kprobe.probes.facts.single import Lama
+from lm_eval_kprobe.probes.facts.lama_bear import Lama
 
 WORDS = st.lists(st.sampled_from("abcde"), min_size=1, max_size=4).map(" ".join)
 PROMPTS = [f"[X] {word} [Y]." for word in ("is", "was", "has", "does", "may", "can")]

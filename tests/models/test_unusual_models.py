@@ -97,4 +97,4 @@ def test_plain_passes_without_a_mask_equal_the_naive_loop(monkeypatch):
     lm = tiny.lm("qwen3_next")
     for sentence, scores in zip(SENTENCES, lm.score_sentences(SENTENCES), strict=True):
         naive.assert_matches(scores, [naive.causal_sentence(lm, sentence.text)])
-    assert open_model(lm).network.forward(causal=True).always_caches
+    assert open_model(lm).network.forward().always_caches

@@ -5,7 +5,7 @@ import tiny
 from probing import ScriptedModel, load_task, noise, relation, run_probe, run_task
 
 from lm_eval_kprobe.harness.adapters import open_model
-from lm_eval_kprobe.probes.facts.single import Lama
+from lm_eval_kprobe.probes.facts.lama_bear import Lama
 from lm_eval_kprobe.stats.standard import is_cued
 
 PREFERENCE = {"Asia": -1, "Europe": -2, "Africa": -3}

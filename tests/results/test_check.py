@@ -11,7 +11,7 @@ from support import ROOT
 
 from lm_eval_kprobe import evaluate
 from lm_eval_kprobe.harness.loading import NamedModel
-from lm_eval_kprobe.probes.facts.single import Lama, SinglePromptProbe
+from lm_eval_kprobe.probes.facts.lama_bear import Lama, SinglePromptProbe
 from lm_eval_kprobe.results.store import read_run
 
 PASS, FAIL, CANNOT_COMPARE, INCONCLUSIVE = range(4)

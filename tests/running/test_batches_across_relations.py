@@ -7,7 +7,7 @@ import tiny
 from probing import ScriptedModel, load_task, noise, relation, run_probe
 
 from lm_eval_kprobe.harness.adapters import open_model
-from lm_eval_kprobe.probes.facts.single import Lama
+from lm_eval_kprobe.probes.facts.lama_bear import Lama
 from lm_eval_kprobe.running.runner import Runner
 
 

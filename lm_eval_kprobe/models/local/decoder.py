@@ -12,21 +12,20 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from lm_eval_kprobe.common import log, warn_once
-from lm_eval_kprobe.models.answers import ScoreRequest
+from lm_eval_kprobe.models.answers import ScoreCache, ScoreRequest
 from lm_eval_kprobe.models.base import Capability, Origin
 from lm_eval_kprobe.models.causal import CausalModel
 from lm_eval_kprobe.models.local.forward import Readout
 from lm_eval_kprobe.models.local.network import Network, RowTooLongError
 from lm_eval_kprobe.models.local.prefix_tree import (
     Cut,
-    Packing,
     PrefixTree,
-    assess_packing,
+    attention_window,
     branching_obstacle,
+    packing_obstacle,
 )
 from lm_eval_kprobe.models.local.weights import Weights, why_unchangeable
 from lm_eval_kprobe.models.queries import Bools, Floats, Gap, Ints
-from lm_eval_kprobe.models.score_cache import ScoreCache
 from lm_eval_kprobe.models.tokens import Tokens, TransformersEncoder
 
 ReadOut = Callable[[Sequence[ScoreRequest]], list[Readout]]
@@ -110,6 +109,7 @@ class LocalCausalModel(CausalModel):
         self.tokens_per_call = _PASSES_PER_CALL * network.tokens_per_pass
         self.small_round = network.tokens_per_pass // 4
         self._plain_encoder = encoder
+        self._attention_window = attention_window(network.module)
         self._long_rope = LongRope(network.module)
         self._notes: dict[str, str] = {}
         self._longest_row_in_memory = sys.maxsize
@@ -118,7 +118,7 @@ class LocalCausalModel(CausalModel):
     def weights(self) -> Weights:
         self.require(["weights"], "This call")
         self._score_cache = ScoreCache(takes_more=False)  # the caller may change the weights
-        limit = 0 if self._packing.obstacle else self._packing.window or _LONG_ROW_TOKENS
+        limit = 0 if self._packing_obstacle else self._attention_window or _LONG_ROW_TOKENS
         return Weights(
             self.network.module,
             self.encoder,
@@ -147,7 +147,7 @@ class LocalCausalModel(CausalModel):
         return notes
 
     def weights_hash(self) -> str:
-        return self.network.weights_hash(causal=True)
+        return self.network.weights_hash()
 
     def parameters(self) -> int:
         return self.network.parameters()
@@ -177,7 +177,7 @@ class LocalCausalModel(CausalModel):
 
     def _cheapest_rows(self, tree: PrefixTree) -> Iterator[Cut]:
         """Cut a tree into packed rows, else into paths that share a cache, else plain ones."""
-        obstacle, window = self._packing.obstacle, self._packing.window or sys.maxsize
+        obstacle, window = self._packing_obstacle, self._attention_window or sys.maxsize
         if not obstacle and tree.longest_path > window:
             obstacle = f"some texts are longer than its attention window of {window} tokens"
         if not obstacle:
@@ -193,9 +193,9 @@ class LocalCausalModel(CausalModel):
         return tree.paths()
 
     @cached_property
-    def _packing(self) -> Packing:
-        """Whether the model can run packed rows, as a self-check finds on first use."""
-        return assess_packing(self.network, self._plain_encoder)
+    def _packing_obstacle(self) -> str | None:
+        """Why the model cannot run packed rows, or None if it can."""
+        return packing_obstacle(self.network, self._plain_encoder)
 
     @cached_property
     def _branching_obstacle(self) -> str | None:

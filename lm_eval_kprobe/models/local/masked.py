@@ -11,7 +11,7 @@ from transformers import PretrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from lm_eval_kprobe.common import KprobeError
-from lm_eval_kprobe.models.answers import AnswerTokens, answer_tokeniser
+from lm_eval_kprobe.models.answers import UNKNOWN, AnswerTokens, answer_tokeniser
 from lm_eval_kprobe.models.base import Model, Origin
 from lm_eval_kprobe.models.local.forward import Readout, Row
 from lm_eval_kprobe.models.local.network import Network
@@ -29,7 +29,6 @@ from lm_eval_kprobe.models.queries import (
     require_tokens,
     too_long,
 )
-from lm_eval_kprobe.models.score_cache import UNKNOWN
 from lm_eval_kprobe.models.tokens import ANCHOR, Tokens, TransformersEncoder, split_trailing_space
 
 
@@ -98,9 +97,7 @@ class MaskedModel(Model):
                     tokens = self._with_special_tokens(gap.before + gap.after, body)
                     rows.append(Row(tokens, columns, answers.flat[places]))
                     filling.append((known[frame], places))
-        for (own, places), found in zip(
-            filling, self.network.read(rows, causal=False), strict=True
-        ):
+        for (own, places), found in zip(filling, self.network.read(rows), strict=True):
             own[places] = found.logprobs
         scores = []
         for gap, (frames, order) in zip(gaps, tokenised, strict=True):
@@ -129,7 +126,7 @@ class MaskedModel(Model):
                 rest_of_word = [i for i in range(place, len(words)) if words[i] == words[place]]
                 rows.append(self._masked_row(text, tokens, scored=[place], hidden=rest_of_word))
             all_bounds.append(bounds)
-        readouts = iter(self.network.read(rows, causal=False))
+        readouts = iter(self.network.read(rows))
         return [
             (Readout.join([next(readouts) for _ in range(bounds[0], bounds[-1])]), bounds)
             for bounds in all_bounds
@@ -147,7 +144,7 @@ class MaskedModel(Model):
             rows = [
                 self._masked_row(queries[i].text, encoded[i], pending[i], hidden[i]) for i in active
             ]
-            for i, readout in zip(active, self.network.read(rows, causal=False), strict=True):
+            for i, readout in zip(active, self.network.read(rows), strict=True):
                 logprobs = checked(queries[i].text, readout.logprobs, None).totals
                 totals[i] += logprobs.max()
                 del pending[i][int(logprobs.argmax())]
@@ -163,7 +160,7 @@ class MaskedModel(Model):
         return own | super().settings() | self.network.settings()
 
     def weights_hash(self) -> str:
-        return self.network.weights_hash(causal=False)
+        return self.network.weights_hash()
 
     def parameters(self) -> int:
         return self.network.parameters()

@@ -88,10 +88,11 @@ class Network:
         self,
         module: PreTrainedModel,
         *,
+        causal: bool = True,
         tokens_per_pass: int = DEFAULT_TOKENS_PER_PASS,
         autocast: torch.dtype | None = None,
     ) -> None:
-        self.module = module
+        self.module, self._causal = module, causal
         self.dtype: torch.dtype = autocast or module.dtype
         self.has_sound_cache = False
         """Set once a self-check has shown that the model scores rightly with its cache."""
@@ -113,22 +114,22 @@ class Network:
             return unquantised_size(self.module)
         return int(self.module.num_parameters())
 
-    def weights_hash(self, *, causal: bool) -> str:
+    def weights_hash(self) -> str:
         """Hash the weights, after a pass that makes a quantised model unpack them."""
         if quantisation(self.module):  # some formats unpack their weights in the first pass
-            self.read([ANY_ROW], causal=causal)
+            self.read([ANY_ROW])
         return checksum(self.module)
 
     @torch.no_grad()
-    def read(self, rows: Sequence[Row], *, causal: bool) -> list[Readout]:
+    def read(self, rows: Sequence[Row]) -> list[Readout]:
         """Score the targets of the rows, which must be all packed or all plain."""
         if not rows:
             return []
         with evaluating(self.module):
             if self._shortcuts is None:
-                layers = self._checked_final_layers(causal)
+                layers = self._checked_final_layers()
                 self._shortcuts = Shortcuts(layers, self._returns_output_layer_unchanged())
-            forward = self.forward(causal, self._shortcuts)
+            forward = self.forward(self._shortcuts)
             following = map_reduce(range(len(rows)), lambda index: rows[index].parent)
             batches, scores = zip(
                 *self._run_passes(forward, rows, following, [None], None), strict=True
@@ -141,24 +142,24 @@ class Network:
 
     def logits(self, rows: Sequence[Row]) -> torch.Tensor:
         """Return a line for each read, with gradients. Each row's columns must rise."""
-        return (self._shared_forward or self.forward(causal=True))(rows).logits()
+        return (self._shared_forward or self.forward())(rows).logits()
 
     @contextmanager
     def fixed_output_layer(self) -> Iterator[None]:
         """Let the calls of `logits` in a `with` block share one copy of the output layer."""
-        self._shared_forward = self.forward(causal=True)
+        self._shared_forward = self.forward()
         try:
             yield
         finally:
             self._shared_forward = None
 
-    def forward(self, causal: bool, shortcuts: Shortcuts | None = None) -> Forward:
+    def forward(self, shortcuts: Shortcuts | None = None) -> Forward:
         """Return what runs forward passes on the weights as they are now."""
         # Only a causal pass with a cache and no mask makes transformers read nothing back.
         would_wait = runs_ahead(self.module) and waits_for_mask(self.module)
         return Forward(
             self.module,
-            causal=causal,
+            causal=self._causal,
             autocast=self._autocast,
             shortcuts=shortcuts or Shortcuts(),
             always_caches=would_wait and self.has_sound_cache and not torch.is_grad_enabled(),
@@ -178,7 +179,7 @@ class Network:
             waiting = sorted(alike, key=lambda index: -len(rows[index].tokens))
             # Padding on the right cannot reach a causal model's scores, but it spoils its state.
             # A masked model may leak.
-            least_share = 0.75 if forward.causal and not keep else 1
+            least_share = 0.75 if self._causal and not keep else 1
             has_state = kv_cache or keep or forward.always_caches
             while waiting:
                 width = len(rows[waiting[0]].tokens)
@@ -226,11 +227,11 @@ class Network:
             raise RowTooLongError(width)
         log.warning("Out of memory. Going on with %d tokens per pass.", self.tokens_per_pass)
 
-    def _checked_final_layers(self, causal: bool) -> list[torch.nn.Module]:
+    def _checked_final_layers(self) -> list[torch.nn.Module]:
         """Return the last layers that may skip unread positions, if a self-check agrees."""
-        whole = self.forward(causal)([ANY_ROW]).logits()
+        whole = self.forward()([ANY_ROW]).logits()
         layers = final_layers(self.module)
-        narrow = self.forward(causal, Shortcuts(layers))([ANY_ROW]).logits()
+        narrow = self.forward(Shortcuts(layers))([ANY_ROW]).logits()
         rounding = _ROUNDING.get(self.dtype, _FULL_PRECISION_ROUNDING) * whole.abs().max()
         if (whole - narrow).abs().max() <= rounding:
             return layers

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import reduce
 from itertools import count, pairwise
 from math import ceil
@@ -89,7 +88,7 @@ class PrefixTree:
             )
             for (nodes, parent, packed), (start, end) in zip(cuts, pairwise(bounds), strict=True)
         ]
-        in_row_order = Readout.join(network.read(rows, causal=True))
+        in_row_order = Readout.join(network.read(rows))
         return in_row_order.take(np.argsort(order)).split(self._request_sizes)
 
     def _insert(self, request: ScoreRequest) -> Ints:
@@ -186,26 +185,14 @@ def _even_row_length(tokens: int) -> float:
     return with_repeats / ceil(with_repeats / _PREFERRED_ROW_TOKENS)
 
 
-@dataclass(frozen=True)
-class Packing:
-    """Whether, and up to which length, a model can run packed rows."""
-
-    obstacle: str | None
-    """Why the model cannot run packed rows at all, if it cannot."""
-    window: int | None = None
-    """The longest packed row that is safe, if there is a limit."""
-
-
-def assess_packing(network: Network, encoder: TextEncoder) -> Packing:
-    """Find out whether a model scores packed rows correctly, and up to which length."""
-    model = network.module
-    window = _attention_window(model)
+def packing_obstacle(network: Network, encoder: TextEncoder) -> str | None:
+    """Tell why a model cannot score packed rows correctly, if it cannot."""
+    window = attention_window(network.module)
     length = min(_CHECK_TOKENS, max(2, window // 2)) if window else _CHECK_TOKENS
     texts = [tokens[:length] for tokens in encoder.encode(_CHECK_TEXTS)]
     tree = _tree_of_texts(encoder, texts)
     cuts = tree.subtrees(window or sys.maxsize)
-    obstacle = _design_obstacle(model) or _failed_check(network, tree, cuts, "packed rows")
-    return Packing(obstacle, window)
+    return _design_obstacle(network.module) or _failed_check(network, tree, cuts, "packed rows")
 
 
 def branching_obstacle(network: Network, encoder: TextEncoder) -> str | None:
@@ -222,7 +209,7 @@ def branching_obstacle(network: Network, encoder: TextEncoder) -> str | None:
 @torch.no_grad()
 def _forgotten_state(network: Network) -> str | None:
     """Say so if the model ignores its recurrent state, which we fill with NaN to see."""
-    forward, rows = network.forward(causal=True), [ANY_ROW]
+    forward, rows = network.forward(), [ANY_ROW]
     kv_cache = forward(rows, keep=True).kv_cache
     assert kv_cache
     spoilt = [tensor.fill_(torch.nan) for kind, tensor in kv_cache.tensors() if "recurrent" in kind]
@@ -246,7 +233,7 @@ def _design_obstacle(model: PreTrainedModel) -> str | None:
     return None
 
 
-def _attention_window(model: PreTrainedModel) -> int | None:
+def attention_window(model: PreTrainedModel) -> int | None:
     """Find the row length up to which no local attention or built-in mask has any effect."""
     config = model.config.get_text_config()
     limits = [buffer.shape[-1] for buffer in model.buffers() if buffer.dim() == 4]

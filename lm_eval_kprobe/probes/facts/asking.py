@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from more_itertools import chunked, split_into
+from more_itertools import chunked, split_into, unique_everseen
 
 from lm_eval_kprobe.data.facts import Prompt
 from lm_eval_kprobe.models.base import Model
@@ -44,17 +44,6 @@ class FactQuery:
 
 
 @dataclass(frozen=True)
-class UsablePrompts:
-    """The prompts that a model can be asked, and how many others were left out."""
-
-    prompts: tuple[Prompt, ...]
-    skipped: int
-    """Prompts whose subject the model would not get to see."""
-    merged: int
-    """Prompts that this model would see as an earlier one."""
-
-
-@dataclass(frozen=True)
 class Asker:
     """Scores candidate answers under prompts, as fillers of the gap or as whole statements."""
 
@@ -63,15 +52,14 @@ class Asker:
     capitalise: bool = False
     prunes: bool = False
 
-    def usable(self, prompts: Iterable[Prompt], kind: ModelKind) -> UsablePrompts:
+    def hides_subject(self, prompt: Prompt, kind: ModelKind) -> bool:
+        """Tell whether this kind of model would have to answer before it has read the subject."""
+        return self._sees_left_only(kind) and not prompt.subject_first
+
+    def usable(self, prompts: Iterable[Prompt], kind: ModelKind) -> list[Prompt]:
         """Return the prompts that show this kind of model the subject, without duplicates."""
-        offered = list(prompts)
-        allowed = [p for p in offered if p.subject_first or not self._sees_left_only(kind)]
-        distinct: dict[str, Prompt] = {}
-        for prompt in allowed:
-            distinct.setdefault(self.as_seen(prompt, kind), prompt)
-        skipped, merged = len(offered) - len(allowed), len(allowed) - len(distinct)
-        return UsablePrompts(tuple(distinct.values()), skipped, merged)
+        allowed = (prompt for prompt in prompts if not self.hides_subject(prompt, kind))
+        return list(unique_everseen(allowed, lambda prompt: self.as_seen(prompt, kind)))
 
     def as_seen(self, prompt: Prompt, kind: ModelKind) -> str:
         """Return the part of a prompt that this kind of model reads."""

@@ -104,20 +104,6 @@ class FactProbe(Probe[Fact]):
         by_relation = (hash_order(as_items(r, r.test), lambda item: item.id) for r in relations)
         self.items = round_robin(first(items, options.test_facts) for items in by_relation)
 
-    def _guess_among_own_answers(self) -> bool:
-        """If facts bring their own wrong answers, measure chance among those. Tell whether so.
-
-        Another fact's answer, or the commonest, may then not even be among an item's candidates.
-        """
-        if not any(item.record.wrong for item in self.items):
-            return False
-        self.metrics = [
-            replace(metric, chance="per_item") if metric.chance == "blind" else metric
-            for metric in self.metrics
-            if not metric.chance_of and metric.name != "acc_majority"
-        ]
-        return True
-
     def part(self, item: Item[Fact]) -> str:
         return item.group
 
@@ -137,7 +123,7 @@ class FactProbe(Probe[Fact]):
 
     def _usable(self, model: Model, prompts: Sequence[Prompt]) -> Sequence[Prompt]:
         """Leave out the prompts that this model cannot be asked, or would see as repeats."""
-        return self._asker.usable(prompts, model.kind).prompts
+        return self._asker.usable(prompts, model.kind)
 
     def _usable_for(self, model: Model, item: Item[Fact]) -> Sequence[Prompt]:
         """Return those of an item's prompts that this model can be asked."""

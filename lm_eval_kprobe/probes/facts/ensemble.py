@@ -127,11 +127,12 @@ class LamaEnsemble(FactProbe):
         """Rank and weight the prompts. With no training fact, they keep their order and tie."""
         if self.saved_fit:
             return self._from_saved_fit(self.saved_fit, model, part)
-        usable = self._asker.usable(self._relations[part].prompts, model.kind)
-        prompts = usable.prompts
+        offered = self._relations[part].prompts
+        prompts = self._usable(model, offered)
+        skipped = sum(self._asker.hides_subject(prompt, model.kind) for prompt in offered)
         counts = {
-            "prompts_skipped": usable.skipped,
-            "prompts_merged": usable.merged,
+            "prompts_skipped": skipped,
+            "prompts_merged": len(offered) - skipped - len(prompts),
             "relations_without_prompts": int(not prompts),
             "relations_with_one_prompt": int(len(prompts) == 1),
         }
@@ -161,7 +162,7 @@ class LamaEnsemble(FactProbe):
     def _from_saved_fit(self, saved: SavedFit, model: Model, part: str) -> Ensemble:
         """Take a relation's prompts and weights from a saved fit, unless they cannot be asked."""
         entries = saved.relations[part]
-        if self._asker.usable([Prompt(entry.prompt) for entry in entries], model.kind).skipped:
+        if any(self._asker.hides_subject(Prompt(entry.prompt), model.kind) for entry in entries):
             raise KprobeError(
                 f"The fit of {saved.model} has prompts for {part} with [Y] before [X], which a "
                 "causal model cannot continue. Run `kprobe fit` with a causal model, or set the "
