@@ -30,7 +30,7 @@ def test_other_tasks_get_the_scores_of_the_hf_backend():
     network, words = tiny.model("llama")
     ours, theirs = (make(network, tokenizer=words, max_length=20) for make in (load_model, HFLM))
     context = ours.tok_encode("Kenya is in")
-    greedy = int(naive._logprobs(ours, context)[-1].argmax())
+    greedy = int(naive.logprobs(ours, context)[-1].argmax())
     asked = requests([*PAIRS, ("A very long prompt. " * 9, "Yes")])
     tokenised = [(None, context, [greedy])]
     expected = theirs.loglikelihood(asked) + theirs._loglikelihood_tokens(tokenised)

@@ -134,6 +134,7 @@ def test_a_fit_that_was_broken_off_keeps_its_measurements(tiny_checkpoints, tmp_
         return original(self, scorer, training)
 
     monkeypatch.setattr(probe, "measure", measure)
+    monkeypatch.setattr(probe, "tokens_per_item", None)  # or all items would be one batch
     run = (tiny_checkpoints["causal"], {"relations": ["P30"]}, tmp_path / "cache")
     with pytest.raises(KeyboardInterrupt):
         counted_run(*run)

@@ -139,12 +139,13 @@ class OutputLayer:
                 logits = torch.mm(states.to(weight), weight[words].T, out_dtype=torch.float32)
             else:
                 logits = states.to(self._float32_weight) @ self._float32_weight[words].T
-        return logits if bias is None else logits.add_(bias[words])
+        return (logits if bias is None else logits.add_(bias[words])).float()
 
     @cached_property
     def _float32_weight(self) -> Tensor:
+        """The layer's matrix in float32, or as it is if it is in float64."""
         weight: Tensor = self._layer.weight
-        return weight.float()
+        return weight.to(torch.promote_types(weight.dtype, torch.float32))
 
 
 @cache
