@@ -13,17 +13,16 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
 
+_STEPS = {"lm_eval.models": "register_backend", "lm_eval.tasks": "register_tasks"}
+
 
 class _Watcher:
     """A finder that finds nothing itself, but follows up the import of two modules."""
 
-    def __init__(self) -> None:
-        self._steps = {"lm_eval.models": "register_backend", "lm_eval.tasks": "register_tasks"}
-
     def find_spec(
         self, name: str, path: "Sequence[str] | None", target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
-        if name not in self._steps:
+        if name not in _STEPS:
             return None
         others = (finder for finder in sys.meta_path if finder is not self)
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
@@ -33,7 +32,7 @@ class _Watcher:
 
         def execute_and_register(module: "ModuleType") -> None:
             execute(module)
-            _register(self._steps[name])
+            _register(_STEPS[name])
 
         spec.loader.exec_module = execute_and_register  # type: ignore[method-assign]
         return spec

@@ -16,6 +16,8 @@ from lm_eval_kprobe.common import (
     unusable_cache,
 )
 
+Method = Callable[..., Any]
+
 
 def register() -> None:
     """Add our tasks and backend to the harness, where the import hook is turned off.
@@ -37,105 +39,91 @@ def register_backend() -> None:
     if "kprobe" not in model_registry:
         model_registry.register("kprobe", target="lm_eval_kprobe.harness.backend:KprobeLM")
     # The harness does these two things before any code of ours runs.
-    _explain_errors(CachingLM, "__init__", (OSError, sqlite3.Error), _unusable_cache)
-    _explain_errors(RemoteTokenizer, "_validate_server", (RuntimeError,), _no_remote_tokenizer)
-
-
-def _explain_errors(
-    owner: type,
-    method: str,
-    errors: tuple[type[Exception], ...],
-    explained: Callable[..., KprobeError],
-) -> None:
-    """Make a method raise `explained(error, *its arguments)` in the place of its errors."""
-    original = getattr(owner, method)
-
-    def explaining(*args: Any, **kwargs: Any) -> None:
-        try:
-            original(*args, **kwargs)
-        except errors as error:
-            print_errors_plainly()
-            raise explained(error, *args, **kwargs) from error
-
-    _replace_once(owner, method, explaining)
-
-
-def _unusable_cache(error: Exception, _: object, lm: object, cache_db: str) -> KprobeError:
-    return unusable_cache(error, cache_db)
-
-
-def _no_remote_tokenizer(error: Exception, _: object) -> KprobeError:
-    return KprobeError(
-        f"The server does not offer its tokenizer ({first_line(error)}). Start it with `vllm serve "
-        "--enable-tokenizer-info-endpoint`, or give tokenizer_backend=huggingface in --model_args."
-    )
+    _wrap(CachingLM, "__init__", _explain_unusable_cache)
+    _wrap(RemoteTokenizer, "_validate_server", _explain_missing_tokenizer)
 
 
 def register_tasks() -> None:
     """Add our tasks to the harness."""
-    _include_our_folder()
-    _index_our_folder_once()
-    _load_before_the_model()
-    _store_options_only_with_our_tasks()
-
-
-def _include_our_folder() -> None:
-    """Index our folder after the built-in tasks, and before the user's `include_path`."""
-    from lm_eval.tasks import TaskManager
-
-    original = TaskManager.__init__
-    signature = inspect.signature(original)
-    folder = shipped_folder("tasks")
-
-    def init(*args: Any, **kwargs: Any) -> None:
-        call = signature.bind(*args, **kwargs)
-        given = call.arguments.get("include_path") or []
-        paths = list(given) if isinstance(given, list | tuple) else [given]
-        if call.arguments.get("include_defaults", True):
-            call.arguments["include_path"] = [folder, *paths]
-        original(*call.args, **call.kwargs)
-
-    _replace_once(TaskManager, "__init__", init)
-
-
-def _index_our_folder_once() -> None:
-    """Skip repeats of our folder, which the user may name too: each task would warn."""
-    from lm_eval.tasks.manager import TaskIndex
-
-    original = TaskIndex.build
-    folder = shipped_folder("tasks")
-
-    def build(paths: Iterable[Path], **kwargs: Any) -> Any:
-        paths = list(paths)
-        ours = [place for place, path in enumerate(paths) if Path(path).resolve() == folder]
-        return original([p for place, p in enumerate(paths) if place not in ours[:-1]], **kwargs)
-
-    _replace_once(TaskIndex, "build", build)
-
-
-def _load_before_the_model() -> None:
-    """Read our tasks' data before the model is loaded, so that a failed download shows at once."""
+    from lm_eval.api.task import Task
     from lm_eval.config.evaluate_config import EvaluatorConfig
+    from lm_eval.tasks.manager import TaskIndex, TaskManager
 
-    original = EvaluatorConfig.process_tasks
+    _wrap(TaskManager, "__init__", _include_our_folder)
+    _wrap(TaskIndex, "build", _index_our_folder_once)
+    _wrap(EvaluatorConfig, "process_tasks", _load_before_the_model)
+    _wrap(Task, "dump_config", _store_options_only_with_our_tasks)
 
-    def process_tasks(self: Any, *args: Any, **kwargs: Any) -> Any:
-        given = (self.tasks if isinstance(self.tasks, str) else ",".join(self.tasks)).split(",")
-        manager = original(self, *args, **kwargs)
-        suites = _index_suites(given, manager.task_index)
-        # The harness cannot build a group that is given by its path, only one that it knows.
-        self.tasks = [
-            task["group"] if isinstance(task, dict) and task.get("group") in suites else task
-            for task in self.tasks
-        ]
-        names = [task for task in self.tasks if isinstance(task, str)]
-        if ours := [name for name in names if name.startswith("kprobe") or name in suites]:
-            from lm_eval_kprobe.harness.task import load_early
 
-            load_early(manager.load(ours)["tasks"].values())
-        return manager
+def _wrap(owner: type, name: str, wrapper: Method) -> None:
+    """Make a class's method call `wrapper(original, *arguments)`, unless we have wrapped it."""
+    if hasattr(original := getattr(owner, name), "wrapped_by_kprobe"):
+        return
 
-    _replace_once(EvaluatorConfig, "process_tasks", process_tasks)
+    @functools.wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    vars(method)["wrapped_by_kprobe"] = True
+    is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
+    setattr(owner, name, staticmethod(method) if is_static else method)
+
+
+def _explain_unusable_cache(original: Method, caching: object, lm: object, cache_db: str) -> None:
+    """Open the file of `--use_cache`, or raise an error that says how to fix it."""
+    try:
+        original(caching, lm, cache_db)
+    except (OSError, sqlite3.Error) as error:
+        print_errors_plainly()
+        raise unusable_cache(error, cache_db) from error
+
+
+def _explain_missing_tokenizer(original: Method, tokenizer: object) -> None:
+    """Check that a server offers its tokenizer, or raise an error that says how to get one."""
+    try:
+        original(tokenizer)
+    except RuntimeError as error:
+        print_errors_plainly()
+        raise KprobeError(
+            f"The server does not offer its tokenizer ({first_line(error)}). Start it with "
+            "`vllm serve --enable-tokenizer-info-endpoint`, or give tokenizer_backend=huggingface "
+            "in --model_args."
+        ) from error
+
+
+def _include_our_folder(original: Method, *args: Any, **kwargs: Any) -> None:
+    """Index our folder after the built-in tasks, and before the user's `include_path`."""
+    call = inspect.signature(original).bind(*args, **kwargs)
+    given = call.arguments.get("include_path") or []
+    paths = list(given) if isinstance(given, list | tuple) else [given]
+    if call.arguments.get("include_defaults", True):
+        call.arguments["include_path"] = [shipped_folder("tasks"), *paths]
+    original(*call.args, **call.kwargs)
+
+
+def _index_our_folder_once(original: Method, paths: Iterable[Path], **kwargs: Any) -> Any:
+    """Skip repeats of our folder, which the user may name too: each task would warn."""
+    paths, folder = list(paths), shipped_folder("tasks")
+    ours = [place for place, path in enumerate(paths) if Path(path).resolve() == folder]
+    return original([p for place, p in enumerate(paths) if place not in ours[:-1]], **kwargs)
+
+
+def _load_before_the_model(original: Method, config: Any, *args: Any, **kwargs: Any) -> Any:
+    """Read our tasks' data before the model is loaded, so that a failed download shows at once."""
+    given = (config.tasks if isinstance(config.tasks, str) else ",".join(config.tasks)).split(",")
+    manager = original(config, *args, **kwargs)
+    suites = _index_suites(given, manager.task_index)
+    # The harness cannot build a group that is given by its path, only one that it knows.
+    config.tasks = [
+        task["group"] if isinstance(task, dict) and task.get("group") in suites else task
+        for task in config.tasks
+    ]
+    names = [task for task in config.tasks if isinstance(task, str)]
+    if ours := [name for name in names if name.startswith("kprobe") or name in suites]:
+        from lm_eval_kprobe.harness.task import load_early
+
+        load_early(manager.load(ours)["tasks"].values())
+    return manager
 
 
 def _index_suites(given: Iterable[str], index: dict[str, Any]) -> list[str]:
@@ -160,23 +148,8 @@ def _index_suites(given: Iterable[str], index: dict[str, Any]) -> list[str]:
     return names
 
 
-def _store_options_only_with_our_tasks() -> None:
+def _store_options_only_with_our_tasks(original: Method, task: object) -> Any:
     """Leave our options, which may hold a judge's key, out of other tasks' stored metadata."""
-    from lm_eval.api.task import Task
-
-    original = Task.dump_config
-
-    def dump_config(task: Task) -> Any:
-        config = original(task)  # a copy, to which `ProbeTask` adds its record
-        config.get("metadata", {}).pop("kprobe", None)
-        return config
-
-    _replace_once(Task, "dump_config", dump_config)
-
-
-def _replace_once(owner: type, method: str, wrapper: Callable[..., Any]) -> None:
-    """Put a wrapper in the place of a class's method, unless we have wrapped it already."""
-    if not hasattr(original := getattr(owner, method), "wrapped_by_kprobe"):
-        vars(functools.update_wrapper(wrapper, original))["wrapped_by_kprobe"] = True
-        is_static = isinstance(inspect.getattr_static(owner, method), staticmethod)
-        setattr(owner, method, staticmethod(wrapper) if is_static else wrapper)
+    config = original(task)  # a copy, to which `ProbeTask` adds its record
+    config.get("metadata", {}).pop("kprobe", None)
+    return config
