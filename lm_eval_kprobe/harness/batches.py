@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from accelerate.utils.memory import clear_device_cache
 from lm_eval.models.huggingface import HFLM
 
 from lm_eval_kprobe.common import log
@@ -13,7 +12,7 @@ from lm_eval_kprobe.models.generation import Decoding, Reply
 from lm_eval_kprobe.models.local.network import (
     DEFAULT_TOKENS_PER_PASS,
     RowTooLongError,
-    is_out_of_memory,
+    unless_out_of_memory,
 )
 
 Send = Callable[[Sequence[str], Decoding], Iterable[Reply]]
@@ -84,7 +83,6 @@ class BatchedGeneration:
                 replies.update(zip(batch, written, strict=True))
                 del waiting[: len(batch)]
                 continue
-            clear_device_cache(garbage_collection=True)
             if len(batch) == 1:
                 raise RowTooLongError(width)
             self._tokens = len(batch) * width // 2
@@ -95,10 +93,6 @@ class BatchedGeneration:
         """Generate for all the texts at once. Return None if memory runs out."""
         usual, self._lm.batch_size_per_gpu = self._lm.batch_size_per_gpu, len(texts)
         try:
-            return list(self._send(texts, decoding))
-        except RuntimeError as error:
-            if is_out_of_memory(error):
-                return None
-            raise
+            return unless_out_of_memory(lambda: list(self._send(texts, decoding)))
         finally:
             self._lm.batch_size_per_gpu = usual

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -160,39 +160,24 @@ class Pass:
         return torch.cat(list(self.logit_blocks), dim=-1)
 
 
-class Shortcuts(NamedTuple):
-    """The savings that self-checks have shown to be exact for a model."""
-
-    final_layers: Sequence[nn.Module] = ()
-    """Layers that may skip unread columns, since no other column depends on their results."""
-    output_layer_is_last: bool = False
-    """Whether the logits are the output layer's result, with no capping or scaling after it."""
-
-
+@dataclass(frozen=True)
 class Forward:
     """Runs forward passes on rows. Valid while the output layer stays as it is."""
 
-    def __init__(
-        self,
-        model: PreTrainedModel,
-        *,
-        causal: bool,
-        autocast: torch.dtype | None,
-        shortcuts: Shortcuts,
-        always_caches: bool = False,
-    ) -> None:
-        """With `always_caches`, plain rows are run with a cache, even if no row goes on from it."""
-        self.causal, self.always_caches = causal, always_caches
-        self._model, self._autocast, self._shortcuts = model, autocast, shortcuts
-        self._output_layer = OutputLayer(
-            model, autocast or model.dtype, is_last_step=shortcuts.output_layer_is_last
-        )
+    model: PreTrainedModel
+    output_layer: OutputLayer
+    causal: bool
+    autocast: torch.dtype | None
+    final_layers: Sequence[nn.Module]
+    """Layers that may skip unread columns, since no other column depends on their results."""
+    always_caches: bool
+    """Whether plain rows are run with a cache, even if no row goes on from it."""
 
     def __call__(
         self, rows: Sequence[Row], kv_cache: KvCache | None = None, keep: bool = False
     ) -> Pass:
         """Run one pass, going on from `kv_cache`. With `keep`, return the rows' new cache."""
-        model, width = self._model, max(len(row.tokens) for row in rows)
+        width, device = max(len(row.tokens) for row in rows), input_device(self.model)
         start = kv_cache.length if kv_cache else 0
         read = np.concatenate([number * width + row.columns for number, row in enumerate(rows)])
         cells, places = np.unique(read, return_inverse=True)
@@ -200,30 +185,43 @@ class Forward:
             cells = np.zeros(1, dtype=np.intp)
         selection = Selection(cells // width, cells % width - width)
         mostly_unread = 2 * len(cells) < len(rows) * width
-        tokens = _padded([row.tokens for row in rows], width, input_device(model))
+        tokens = _padded([row.tokens for row in rows], device)
         if kv_cache or keep or (self.always_caches and rows[0].depths is None):
-            inputs = _inputs_with_cache(model, len(rows), range(start, start + width), kv_cache)
-        elif self.causal:
-            inputs = _inputs_without_cache(model, rows, width) | {"use_cache": False}
-        elif waits_for_mask(model) and all(len(row.tokens) == width for row in rows):
-            inputs = {}
+            # Right padding needs no mask.
+            inputs = {"use_cache": True} | ({kv_cache.name: kv_cache.cache} if kv_cache else {})
+            if takes_positions(self.model):  # not every model counts on from its cache
+                positions = np.tile(range(start, start + width), (len(rows), 1))
+                inputs["position_ids"] = upload(positions, device)
         else:
-            inputs = _inputs_without_cache(model, rows, width)
+            inputs = self._inputs_without_cache(rows, width, device)
         with (
-            torch.autocast(input_device(model).type, self._autocast)
-            if self._autocast
-            else nullcontext(),
-            faster_kernels(model, len(rows) * width),
-            narrowed_layers(self._shortcuts.final_layers if mostly_unread else (), selection),
-            self._output_layer.narrowed(selection) as selected,
+            torch.autocast(device.type, self.autocast) if self.autocast else nullcontext(),
+            faster_kernels(self.model, len(rows) * width),
+            narrowed_layers(self.final_layers if mostly_unread else (), selection),
+            self.output_layer.narrowed(selection) as selected,
         ):
-            output = model(input_ids=tokens, **inputs)
+            output = self.model(input_ids=tokens, **inputs)
         blocks: Iterable[Tensor] = (
-            self._output_layer.logit_blocks(selected[0], output.logits)
+            self.output_layer.logit_blocks(selected[0], output.logits)
             if selected
             else [selection.of(output.logits).float()]
         )
         return Pass(blocks, places, KvCache.left_by(output, start + width) if keep else None)
+
+    def _inputs_without_cache(
+        self, rows: Sequence[Row], width: int, device: torch.device
+    ) -> dict[str, Any]:
+        """Return the attention mask, if a pass needs one, and for packed rows the position ids."""
+        inputs: dict[str, Any] = {"use_cache": False} if self.causal else {}
+        is_padded = any(len(row.tokens) < width for row in rows)
+        if rows[0].depths is not None:
+            depths = [row.depths or () for row in rows]
+            ends = _padded([_subtree_ends(own, width) for own in depths], device)
+            inputs["attention_mask"] = _ancestor_mask(ends, self.model.dtype)
+            inputs["position_ids"] = _padded(depths, device)
+        elif self.causal or is_padded or not waits_for_mask(self.model):
+            inputs["attention_mask"] = _padded([[1] * len(row.tokens) for row in rows], device)
+        return inputs
 
 
 def unwrapped(model: Any) -> Any:
@@ -246,35 +244,12 @@ def runs_ahead(model: PreTrainedModel) -> bool:
     return input_device(model).type != "cpu"
 
 
-def _padded(sequences: Sequence[Sequence[int]], width: int, device: torch.device) -> torch.Tensor:
+def _padded(sequences: Sequence[Sequence[int]], device: torch.device) -> torch.Tensor:
     """Return sequences as one tensor, padded with zeros on the right."""
-    lines = np.zeros((len(sequences), width), dtype=np.int64)
+    lines = np.zeros((len(sequences), max(map(len, sequences))), dtype=np.int64)
     for line, sequence in zip(lines, sequences, strict=True):
         line[: len(sequence)] = sequence
     return upload(lines, device)
-
-
-def _inputs_with_cache(
-    model: PreTrainedModel, rows: int, positions: range, kv_cache: KvCache | None
-) -> dict[str, Any]:
-    """Return the arguments of a pass that uses a cache. Right padding needs no mask."""
-    inputs = {"use_cache": True} | ({kv_cache.name: kv_cache.cache} if kv_cache else {})
-    if takes_positions(model):  # not every model counts on from its cache
-        inputs["position_ids"] = upload(np.tile(positions, (rows, 1)), input_device(model))
-    return inputs
-
-
-def _inputs_without_cache(
-    model: PreTrainedModel, rows: Sequence[Row], width: int
-) -> dict[str, Any]:
-    """Return the attention mask of a pass and, for packed rows, its position ids."""
-    if rows[0].depths is None:
-        ones = [[1] * len(row.tokens) for row in rows]
-        return {"attention_mask": _padded(ones, width, input_device(model))}
-    depths = [row.depths or () for row in rows]
-    ends = _padded([_subtree_ends(own, width) for own in depths], width, input_device(model))
-    positions = _padded(depths, width, input_device(model))
-    return {"attention_mask": _ancestor_mask(ends, model.dtype), "position_ids": positions}
 
 
 def _subtree_ends(depths: Sequence[int], width: int) -> list[int]:

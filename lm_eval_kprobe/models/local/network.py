@@ -1,9 +1,11 @@
 """Groups rows of tokens into passes that fit in memory, and reads their log-probabilities."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
+from functools import cached_property
 from itertools import chain
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -20,14 +22,15 @@ from lm_eval_kprobe.models.local.forward import (
     KvCache,
     Readout,
     Row,
-    Shortcuts,
     final_layers,
     input_device,
     runs_ahead,
     unwrapped,
     waits_for_mask,
 )
-from lm_eval_kprobe.models.local.logits import is_plain, target_scores
+from lm_eval_kprobe.models.local.logits import OutputLayer, is_plain, target_scores
+
+T = TypeVar("T")
 
 DEFAULT_TOKENS_PER_PASS = 1024
 _TOKENS_PER_RUNNING_STATE = 16
@@ -45,13 +48,6 @@ def quantisation(model: PreTrainedModel) -> str | None:
     return str(getattr(method, "value", method))
 
 
-def unquantised_size(model: PreTrainedModel) -> int:
-    """Count the original's parameters, since packed weights and their scales would miscount."""
-    base = unwrapped(model)
-    with torch.device("meta"):
-        return int(type(base)(deepcopy(base.config)).num_parameters())
-
-
 @contextmanager
 def evaluating(module: torch.nn.Module) -> Iterator[None]:
     """Turn dropout off, and afterwards give each part of the module the mode that it had."""
@@ -65,9 +61,15 @@ def evaluating(module: torch.nn.Module) -> Iterator[None]:
             part.training = True
 
 
-def is_out_of_memory(error: RuntimeError) -> bool:
-    """Tell whether an error says that a device, or the main memory, is full."""
-    return isinstance(error, torch.OutOfMemoryError) or should_reduce_batch_size(error)
+def unless_out_of_memory(work: Callable[..., T], *arguments: object) -> T | None:
+    """Return `work(*arguments)`. If memory runs out, free what it took and return None."""
+    try:
+        return work(*arguments)
+    except RuntimeError as error:
+        if not (isinstance(error, torch.OutOfMemoryError) or should_reduce_batch_size(error)):
+            raise
+    clear_device_cache(garbage_collection=True)
+    return None
 
 
 class RowTooLongError(KprobeError):
@@ -98,7 +100,6 @@ class Network:
         """Set once a self-check has shown that the model scores rightly with its cache."""
         self.tokens_per_pass = tokens_per_pass
         self._autocast = autocast
-        self._shortcuts: Shortcuts | None = None
         self._shared_forward: Forward | None = None
 
     def settings(self) -> dict[str, str]:
@@ -110,9 +111,11 @@ class Network:
 
     def parameters(self) -> int:
         """Count the parameters. A quantised model counts as its original."""
-        if quantisation(self.module):
-            return unquantised_size(self.module)
-        return int(self.module.num_parameters())
+        if not quantisation(self.module):
+            return int(self.module.num_parameters())
+        base = unwrapped(self.module)
+        with torch.device("meta"):  # packed weights and their scales would miscount
+            return int(type(base)(deepcopy(base.config)).num_parameters())
 
     def weights_hash(self) -> str:
         """Hash the weights, after a pass that makes a quantised model unpack them."""
@@ -126,10 +129,7 @@ class Network:
         if not rows:
             return []
         with evaluating(self.module):
-            if self._shortcuts is None:
-                layers = self._checked_final_layers()
-                self._shortcuts = Shortcuts(layers, self._returns_output_layer_unchanged())
-            forward = self.forward(self._shortcuts)
+            forward = self.forward(self._final_layers, self._output_layer_is_last)
             following = map_reduce(range(len(rows)), lambda index: rows[index].parent)
             batches, scores = zip(
                 *self._run_passes(forward, rows, following, [None], None), strict=True
@@ -153,16 +153,17 @@ class Network:
         finally:
             self._shared_forward = None
 
-    def forward(self, shortcuts: Shortcuts | None = None) -> Forward:
-        """Return what runs forward passes on the weights as they are now."""
+    def forward(
+        self, final_layers: Sequence[torch.nn.Module] = (), output_layer_is_last: bool = False
+    ) -> Forward:
+        """Return what runs passes on the present weights. The arguments come from self-checks."""
+        dtype = self._autocast or self.module.dtype
+        output_layer = OutputLayer(self.module, dtype, is_last_step=output_layer_is_last)
         # Only a causal pass with a cache and no mask makes transformers read nothing back.
         would_wait = runs_ahead(self.module) and waits_for_mask(self.module)
+        caches = would_wait and self.has_sound_cache and not torch.is_grad_enabled()
         return Forward(
-            self.module,
-            causal=self._causal,
-            autocast=self._autocast,
-            shortcuts=shortcuts or Shortcuts(),
-            always_caches=would_wait and self.has_sound_cache and not torch.is_grad_enabled(),
+            self.module, output_layer, self._causal, self._autocast, final_layers, caches
         )
 
     def _run_passes(
@@ -175,6 +176,18 @@ class Network:
     ) -> Iterator[tuple[list[int], torch.Tensor]]:
         """Run the rows that continue the parents in `kv_cache`, and yield their scores."""
         line_of = {row: line for line, parent in enumerate(parents) for row in following[parent]}
+        cached = kv_cache.length if kv_cache else 0
+        # The memory that a row's state takes, in tokens of a pass.
+        state_load = _TOKENS_PER_RUNNING_STATE + cached // _CACHED_TOKENS_PER_TOKEN
+
+        def score(batch: list[int], keep: bool) -> tuple[torch.Tensor, KvCache | None]:
+            """Run the rows of these numbers in one pass, and return their scores and cache."""
+            lines = [line_of[index] for index in batch]
+            branch = kv_cache and kv_cache.branch(lines, input_device(self.module))
+            done = forward([rows[index] for index in batch], branch, keep)
+            targets = np.concatenate([rows[index].targets for index in batch])
+            return target_scores(done.logit_blocks, done.places, targets), done.kv_cache
+
         for keep, alike in map_reduce(line_of, following.__contains__).items():
             waiting = sorted(alike, key=lambda index: -len(rows[index].tokens))
             # Padding on the right cannot reach a causal model's scores, but it spoils its state.
@@ -183,14 +196,10 @@ class Network:
             has_state = kv_cache or keep or forward.always_caches
             while waiting:
                 width = len(rows[waiting[0]].tokens)
-                load = width + (_state_load(kv_cache) if has_state else 0)
+                load = width + (state_load if has_state else 0)
                 fitting = waiting[: max(1, self.tokens_per_pass // load)]
                 batch = [i for i in fitting if len(rows[i].tokens) >= least_share * width]
-                lines = [line_of[index] for index in batch]
-                done = self._try_pass(
-                    forward, [rows[index] for index in batch], kv_cache, lines, keep
-                )
-                if done is None:
+                if (done := unless_out_of_memory(score, batch, keep)) is None:
                     self._halve_batch(len(batch), width, load)
                     continue
                 del waiting[: len(batch)]
@@ -199,47 +208,28 @@ class Network:
                     yield from self._run_passes(forward, rows, following, batch, done[1])
                 del done  # or its state would stay in memory during the next pass
 
-    def _try_pass(
-        self,
-        forward: Forward,
-        rows: list[Row],
-        kv_cache: KvCache | None,
-        lines: list[int],
-        keep: bool,
-    ) -> tuple[torch.Tensor, KvCache | None] | None:
-        """Return a pass's scores and its cache, or None if memory runs out."""
-        try:
-            done = forward(
-                rows, kv_cache and kv_cache.branch(lines, input_device(self.module)), keep
-            )
-            targets = np.concatenate([row.targets for row in rows])
-            return target_scores(done.logit_blocks, done.places, targets), done.kv_cache
-        except RuntimeError as error:
-            if is_out_of_memory(error):
-                return None
-            raise
-
     def _halve_batch(self, rows: int, width: int, load: int) -> None:
         """Halve the tokens per pass after memory ran out, or raise if it was one row."""
-        clear_device_cache(garbage_collection=True)
         self.tokens_per_pass = min(self.tokens_per_pass, rows * load // 2)
         if rows == 1:
             raise RowTooLongError(width)
         log.warning("Out of memory. Going on with %d tokens per pass.", self.tokens_per_pass)
 
-    def _checked_final_layers(self) -> list[torch.nn.Module]:
-        """Return the last layers that may skip unread positions, if a self-check agrees."""
+    @cached_property
+    def _final_layers(self) -> list[torch.nn.Module]:
+        """The last layers that may skip unread positions, if a self-check agrees."""
         whole = self.forward()([ANY_ROW]).logits()
         layers = final_layers(self.module)
-        narrow = self.forward(Shortcuts(layers))([ANY_ROW]).logits()
+        narrow = self.forward(layers)([ANY_ROW]).logits()
         rounding = _ROUNDING.get(self.dtype, _FULL_PRECISION_ROUNDING) * whole.abs().max()
         if (whole - narrow).abs().max() <= rounding:
             return layers
         log.debug("This model's last layer runs at every position: a self-check says that it must.")
         return []
 
-    def _returns_output_layer_unchanged(self) -> bool:
-        """Replace the output layer's result by large numbers, and see if they are the logits."""
+    @cached_property
+    def _output_layer_is_last(self) -> bool:
+        """Whether large numbers, put in the output layer's result, reach the logits unchanged."""
         if not is_plain(layer := self.module.get_output_embeddings()):
             return False
         marks = torch.linspace(-100, 100, len(layer.weight)).round()
@@ -248,10 +238,3 @@ class Network:
             tokens = torch.tensor([ANY_ROW.tokens], device=input_device(self.module))
             logits = self.module(input_ids=tokens).logits
         return torch.equal(logits[0, -1].float().cpu(), marks)
-
-
-def _state_load(kv_cache: KvCache | None) -> int:
-    """Estimate the memory that a row's cached state takes, in tokens of a pass."""
-    return (
-        _TOKENS_PER_RUNNING_STATE + (kv_cache.length if kv_cache else 0) // _CACHED_TOKENS_PER_TOKEN
-    )
