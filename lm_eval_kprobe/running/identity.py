@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,7 +12,8 @@ from lm_eval_kprobe.common import digest, warn_once
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.generation import Decoding, Reply
 from lm_eval_kprobe.models.queries import Gap
-from lm_eval_kprobe.results.format import ModelSource
+from lm_eval_kprobe.probes.base import Probe
+from lm_eval_kprobe.results.format import ModelRecord, ModelSource
 from lm_eval_kprobe.running.outcome_cache import CacheSection, Store
 
 T = TypeVar("T")
@@ -47,10 +48,19 @@ _ROUNDING = 1e-3
 _NOISE_ALLOWED = 3
 
 
-def model_source(model: Model) -> ModelSource | None:
-    """Return what a run stores to load the same model again, if a command can load it."""
+def describe_model(model: Model, probe: Probe[Any], store: Store | None) -> ModelRecord:
+    """Describe a model, in the way that a probe asks it, for the results file."""
+    decoding = probe.decoding(model)
     backend, arguments = model.origin.backend, model.origin.arguments
-    return None if arguments is None else ModelSource(backend=backend, arguments=arguments)
+    return ModelRecord(
+        name=model.name,
+        kind="generative" if decoding else model.kind,
+        fingerprint=fingerprint(model, store, decoding, probe.require_answers),
+        settings=model.settings() | (model.generator.settings(decoding) if decoding else {}),
+        parameters=model.parameters(),
+        makeup=model.origin.describe(),
+        source=None if arguments is None else ModelSource(backend=backend, arguments=arguments),
+    )
 
 
 def fingerprint(

@@ -6,7 +6,6 @@ from dataclasses import asdict, replace
 from functools import cache, partial
 from pkgutil import resolve_name
 from types import MappingProxyType
-from typing import Any
 
 from lm_eval_kprobe.common import KprobeError, digest, log
 from lm_eval_kprobe.data.sources import warn_of_restricted_licences
@@ -14,11 +13,10 @@ from lm_eval_kprobe.models.answers import ScoreCache
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.generation import DEFAULT_MAX_TOKENS, Decoding, Generator, Reply
 from lm_eval_kprobe.models.text_only import TextOnlyModel
-from lm_eval_kprobe.probes.base import Probe
 from lm_eval_kprobe.results.format import ModelRecord
 from lm_eval_kprobe.results.notes import cautions
 from lm_eval_kprobe.results.result import Result
-from lm_eval_kprobe.running.identity import fingerprint, model_source
+from lm_eval_kprobe.running.identity import describe_model, fingerprint
 from lm_eval_kprobe.running.outcome_cache import CacheSection, Store
 from lm_eval_kprobe.running.plan import Plan
 from lm_eval_kprobe.running.task_run import Progress, Ranks, StoredFits, TaskRun
@@ -64,7 +62,10 @@ class Runner:
     def start(self, plan: Plan, fits: StoredFits = MappingProxyType({})) -> TaskRun:
         """Begin a task. With the `fits` of another run's record, it fits nothing itself."""
         model = self.check(plan)
-        record = self._record(model, plan.task.probe)
+        asked_as = model, plan.task.probe.decoding(model)
+        if asked_as not in self._records:
+            self._records[asked_as] = describe_model(model, plan.task.probe, self._store)
+        record = self._records[asked_as]
         if self._store is None or not plan.task.probe.caches_replies or record.kind == "reader":
             return TaskRun(plan, model, record, self._store, self._ranks, fits)
         generator = self._with_cache(model.generator, record.model_dump(exclude={"source"}))
@@ -79,9 +80,11 @@ class Runner:
         models = [self.check(plan) for plan in plans]
         warn_of_restricted_licences({name for plan in plans for name in plan.task.input_hashes})
         costs = [plan.cost(model) for plan, model in zip(plans, models, strict=True) if progress]
+        is_first_process = self._ranks.rank == 0
         for plan, model in zip(plans, models, strict=True):
-            if not progress or plan.task.probe.only_generates:  # its requests may be paid for
-                self._log(plan.describe_cost(model))
+            # The requests of a task that generates may be paid for.
+            if is_first_process and (not progress or plan.task.probe.only_generates):
+                log.info("%s", plan.describe_cost(model))
         caches, results = {model: ScoreCache() for model in models}, []
         for place, (plan, model) in enumerate(zip(plans, models, strict=True)):
             caches[model].takes_more &= model in models[place + 1 :]
@@ -91,37 +94,9 @@ class Runner:
             with model.remembering(caches[model]):
                 run.score(plan.items)
             results.append(run.result())
-            if not progress:
-                self._log_result(results[-1], model.requests_sent - sent_before)
+            if is_first_process and not progress:
+                _log_result(results[-1], model.requests_sent - sent_before)
         return results
-
-    def _log_result(self, result: Result, requests_sent: int) -> None:
-        """Log what a task sent and counted, and warn of what makes its result doubtful."""
-        if requests_sent:
-            self._log(f"{result.task} sent {requests_sent:,} requests.")
-        if counts := result.record.counts:
-            listed = ", ".join(f"{reason} {count:,}" for reason, count in counts.items())
-            self._log(f"{result.task} counted: {listed}")
-        if self._ranks.rank == 0:
-            for caution in cautions(result.record, result.outcomes):
-                log.warning("%s: %s", result.task, caution)
-
-    def _record(self, model: Model, probe: Probe[Any]) -> ModelRecord:
-        """Describe the model for the results file, once for each way in which it is asked."""
-        decoding = probe.decoding(model)
-        if (model, decoding) not in self._records:
-            identity = fingerprint(model, self._store, decoding, probe.require_answers)
-            generation = model.generator.settings(decoding) if decoding else {}
-            self._records[model, decoding] = ModelRecord(
-                name=model.name,
-                kind="generative" if decoding else model.kind,
-                fingerprint=identity,
-                settings=model.settings() | generation,
-                parameters=model.parameters(),
-                makeup=model.origin.describe(),
-                source=model_source(model),
-            )
-        return self._records[model, decoding]
 
     def _open_helper(self, name: str) -> Generator:
         """Load a judge and try it, so that a fault of it shows before any reply is paid for."""
@@ -143,10 +118,16 @@ class Runner:
         )
         return replace(generator, cache=section)
 
-    def _log(self, message: str) -> None:
-        """Log a message in the first process only."""
-        if self._ranks.rank == 0:
-            log.info("%s", message)
+
+def _log_result(result: Result, requests_sent: int) -> None:
+    """Log what a task sent and counted, and warn of what makes its result doubtful."""
+    if requests_sent:
+        log.info("%s sent %s requests.", result.task, f"{requests_sent:,}")
+    if counts := result.record.counts:
+        listed = ", ".join(f"{reason} {count:,}" for reason, count in counts.items())
+        log.info("%s counted: %s", result.task, listed)
+    for caution in cautions(result.record, result.outcomes):
+        log.warning("%s: %s", result.task, caution)
 
 
 def _scaled(progress: Progress, share_of_run: float, share_of_task: float) -> None:

@@ -72,6 +72,8 @@ def summarise(
         counts.update(more)
     chosen = {part: fit.chosen() for part, fit in fits.items()}
     chosen["all"] = chosen.get("all", {}) | overall.chosen()
+    is_partial = len(items) < len(probe.items)
+    are_first = {item.id for item in items} == {item.id for item in probe.items[: len(items)]}
     record = TaskRecord(
         kprobe_version=version("lm-eval-kprobe"),
         signature=plan.signature(items),
@@ -79,8 +81,8 @@ def summarise(
         suite=plan.task.definition.suite,
         metrics=declared,
         tested=len(outcomes),
-        partial=len(items) < len(probe.items),
-        limit=_equivalent_limit(items, probe.items),
+        partial=is_partial,
+        limit=len(items) if is_partial and are_first else None,
         own_files=plan.task.definition.own_files(),
         counts=dict(sorted((+counts).items())),
         groups=metrics_by_group(declared, outcomes),
@@ -91,13 +93,6 @@ def summarise(
     if empty := [metric.name for metric in probe.metrics if not metrics[metric.name].items]:
         log.warning("%s: no item has a value for %s.", plan.name, ", ".join(empty))
     return Result(metrics, outcomes, record, plan.name)
-
-
-def _equivalent_limit(tested: Sequence[Item[Any]], offered: Sequence[Item[Any]]) -> int | None:
-    """Return the limit that would choose these items, if one is needed and any would."""
-    count = len(tested)
-    are_first = count < len(offered) and {i.id for i in tested} == {i.id for i in offered[:count]}
-    return count if are_first else None
 
 
 class TaskRun:

@@ -57,7 +57,7 @@ def test_a_change_in_place_shows_in_its_own_part_with_and_without_the_weights(fo
 @pytest.mark.parametrize("part", ["tokenizer", "config"])
 def test_a_change_in_place_is_not_answered_from_the_cache(folder, tmp_path, part, monkeypatch):
     # As where the few texts of a fingerprint are too short or too plain to show the change.
-    monkeypatch.setattr("lm_eval_kprobe.running.runner.fingerprint", lambda *_: "same")
+    monkeypatch.setattr("lm_eval_kprobe.running.identity.fingerprint", lambda *_: "same")
     if part == "config":
         monkeypatch.setitem(CHANGES, part, lambda f: change(f / "config.json", sliding_window=2))
 
