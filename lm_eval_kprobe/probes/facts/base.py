@@ -238,43 +238,37 @@ def load_relations(
         if own_prompts is None:
             return published(relations)
         named = None if "" in own_prompts.relations() else own_prompts.relations()
-        found = published(relations or named)
-        prompts = {r.name: _own_prompts(r.name, own_prompts) for r in found}
-        return [replace(r, manual=prompts[r.name][0], prompts=prompts[r.name][1]) for r in found]
+        return [_with_own_prompts(found, own_prompts) for found in published(relations or named)]
 
     facts = read_facts(options.facts, inputs, seed, layout.for_facts() if own_prompts else layout)
     names = select_relations(facts, relations)
     unworded = [name for name in names if not all(fact.prompt for fact in facts[name].test)]
     if own_prompts is None:
         found = _published_prompts(published, unworded) if unworded else []
-        prompts = {r.name: (r.manual, r.prompts) for r in found}
+        prompted = [replace(facts[r.name], manual=r.manual, prompts=r.prompts) for r in found]
     else:
         if idle := sorted(set(own_prompts.relations()) - {"", *facts}):
             log.warning(
                 "These relations have prompts but no facts, so their prompts are not used: %s.",
                 listing(idle),
             )
-        prompts = {name: _own_prompts(name, own_prompts) for name in unworded}
-    if worded := [name for name in names if name not in prompts]:
+        prompted = [_with_own_prompts(facts[name], own_prompts) for name in unworded]
+    if worded := [name for name in names if name not in unworded]:
         log.info(
             "No prompt is needed, since each fact has its own question (relations: %s).",
             listing(worded),
         )
-        prompts |= {name: (facts[name].manual, ()) for name in worded}
-    return [
-        replace(facts[name], manual=manual, prompts=all_prompts)
-        for name, (manual, all_prompts) in prompts.items()
-    ]
+    return prompted + [replace(facts[name], prompts=()) for name in worded]
 
 
-def _own_prompts(relation: str, prompt_set: PromptSet) -> tuple[Prompt, tuple[Prompt, ...]]:
-    """Return a relation's manual prompt, and all its prompts."""
-    if not (prompts := prompt_set.of(relation)):
+def _with_own_prompts(relation: Relation, prompt_set: PromptSet) -> Relation:
+    """Return a relation with the user's prompts, of which the first is its manual prompt."""
+    if not (prompts := prompt_set.of(relation.name)):
         raise KprobeError(
-            f"No prompt is given for the relation {relation!r}; there are some for "
+            f"No prompt is given for the relation {relation.name!r}; there are some for "
             f"{listing(prompt_set.relations())}. Add one, or leave it out with `relations`."
         )
-    return prompts[0], prompts
+    return replace(relation, manual=prompts[0], prompts=prompts)
 
 
 def _published_prompts(published: ReadPublished, names: Collection[str]) -> list[Relation]:
