@@ -21,8 +21,8 @@ from lm_eval_kprobe.models.queries import (
     Sentence,
     by_piece,
     checked,
+    require_fit,
     require_tokens,
-    too_long,
 )
 from lm_eval_kprobe.models.tokens import (
     ANCHOR,
@@ -145,7 +145,9 @@ class CausalModel(Model):
 
     def tokenise(self, gap: Gap) -> ScoreRequest:
         """Return the tokens that the model is given for a gap. They fit its window."""
-        return self._require_fit(gap.before, self._tokenise_gap(gap))
+        request = self._tokenise_gap(gap)
+        require_fit(gap.before, request.input_length, self.window)
+        return request
 
     def tokenise_sentence(self, sentence: Sentence) -> ScoreRequest:
         """Return the request that scores a sentence, and refuse one that is too long."""
@@ -170,7 +172,8 @@ class CausalModel(Model):
             given, scored = tokens[: bounds[0]], tokens[bounds[0] :]
             require_tokens(sentence.text, len(scored))
             request = ScoreRequest(self.prefix + given, AnswerTokens([scored]))
-            splits.append((self._require_fit(sentence.text, request), bounds))
+            require_fit(sentence.text, request.input_length, self.window)
+            splits.append((request, bounds))
         return splits
 
     def _requests_for_pieces(
@@ -184,12 +187,6 @@ class CausalModel(Model):
             ScoreRequest(sentence.context + tokens[:start], AnswerTokens([tokens[start:end]]))
             for start, end in pairwise(cuts)
         ]
-
-    def _require_fit(self, text: str, request: ScoreRequest) -> ScoreRequest:
-        """Return a request, or refuse its text if it is too long for the model's window."""
-        if request.input_length > self.window:
-            raise too_long(text, request.input_length, self.window)
-        return request
 
     def _tokenise_gap(self, gap: Gap) -> ScoreRequest:
         """Give each answer the tokens that it has in the whole text."""

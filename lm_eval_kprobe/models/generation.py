@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, Protocol, Self
 
 from lm_eval_kprobe.common import KprobeError, digest
-from lm_eval_kprobe.models.queries import UnscorableTextError, too_long
+from lm_eval_kprobe.models.queries import UnscorableTextError, require_fit
 
 DEFAULT_MAX_TOKENS = 32
 THINKING_STARTS = re.compile(
@@ -115,8 +115,8 @@ class Generator:
         missing = [place for place in range(len(prompts)) if place not in replies]
         texts = [self.as_sent(prompts[place], decoding) for place in missing]
         for place, text in zip(missing, texts, strict=True):
-            if self.window and (length := self._room_needed(text, decoding)) > self.window:
-                raise too_long(prompts[place], length, self.window)
+            if self.window:
+                require_fit(prompts[place], self._room_needed(text, decoding), self.window)
         sent = self.send(texts, decoding) if texts else ()
         for reply, place, text in zip(sent, missing, texts, strict=True):
             replies[place] = reply = _with_thinking_mark(text, reply)

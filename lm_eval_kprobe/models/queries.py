@@ -183,10 +183,11 @@ def require_tokens(text: str, count: int) -> None:
         raise UnscorableTextError(text, "the part to score has no tokens. Correct or remove it.")
 
 
-def too_long(text: str, length: int, window: int) -> UnscorableTextError:
-    """Return the error for a text that does not fit the model's window."""
-    return UnscorableTextError(
-        text,
-        f"it needs {length} tokens and the model's window holds {window}. "
-        "Shorten it, or raise max_length in --model_args, up to the model's or server's limit.",
-    )
+def require_fit(text: str, length: int, window: int | None) -> None:
+    """Refuse a text whose `length` in tokens exceeds the model's window, if that is known."""
+    if window is not None and length > window:
+        raise UnscorableTextError(
+            text,
+            f"it needs {length} tokens and the model's window holds {window}. Shorten it, "
+            "or raise max_length in --model_args, up to the model's or server's limit.",
+        )

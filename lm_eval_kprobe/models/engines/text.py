@@ -19,8 +19,8 @@ from lm_eval_kprobe.models.queries import (
     Scores,
     Sentence,
     checked,
+    require_fit,
     require_tokens,
-    too_long,
 )
 from lm_eval_kprobe.models.tokens import (
     TextEncoder,
@@ -58,7 +58,7 @@ class TextRequestModel(Model):
     def score_answers(self, gaps: Sequence[Gap]) -> list[Scores]:
         planned = [self._requests_for(gap) for gap in gaps]
         for gap, (_, _, length) in zip(gaps, planned, strict=True):
-            self._require_window(gap.before, length)
+            require_fit(gap.before, length, self._window)
         totals = self._score([pairs for pairs, _, _ in planned])
         return [
             checked(gap.before, gap_totals, None if counts is None else np.array(counts))
@@ -104,13 +104,9 @@ class TextRequestModel(Model):
             return None
         tokens, bounds = self.encoder.split(sentence.prefixes())
         require_tokens(sentence.text, len(tokens) - bounds[0])
-        self._require_window(sentence.text, max(1, len(self.encoder.opening)) + len(tokens) - 1)
+        length = max(1, len(self.encoder.opening)) + len(tokens) - 1
+        require_fit(sentence.text, length, self._window)
         return np.diff(bounds)
-
-    def _require_window(self, text: str, length: int) -> None:
-        """Refuse a text whose `length` in tokens exceeds the window."""
-        if self._window is not None and length > self._window:
-            raise too_long(text, length, self._window)
 
     def _score(self, groups: Sequence[Sequence[ContextAndAnswer]]) -> list[Floats]:
         """Score each distinct pair once, after checking it for special tokens."""

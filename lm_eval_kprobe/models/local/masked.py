@@ -26,8 +26,8 @@ from lm_eval_kprobe.models.queries import (
     Span,
     by_piece,
     checked,
+    require_fit,
     require_tokens,
-    too_long,
 )
 from lm_eval_kprobe.models.tokens import ANCHOR, Tokens, TransformersEncoder, split_trailing_space
 
@@ -107,11 +107,10 @@ class MaskedModel(Model):
         return scores
 
     def score_sentences(self, sentences: Sequence[Sentence], pll: Pll = "original") -> list[Scores]:
+        found = self.read(sentences, pll)
         return [
             by_piece(sentence, readout.logprobs, bounds)
-            for sentence, (readout, bounds) in zip(
-                sentences, self.read(sentences, pll), strict=True
-            )
+            for sentence, (readout, bounds) in zip(sentences, found, strict=True)
         ]
 
     def read(self, sentences: Sequence[Sentence], pll: Pll) -> list[tuple[Readout, list[int]]]:
@@ -207,8 +206,7 @@ class MaskedModel(Model):
     def _with_special_tokens(self, text: str, body: Tokens) -> Tokens:
         """Add the tokenizer's opening and closing tokens, and refuse a row that is too long."""
         tokens = self.encoder.opening + body + self.encoder.closing
-        if len(tokens) > self._window:
-            raise too_long(text, len(tokens), self._window)
+        require_fit(text, len(tokens), self._window)
         return tokens
 
 
