@@ -53,7 +53,7 @@ def open_model(
     if holds_reader(lm):
         _require_head(lm, "question-answering model", READER_HEAD, f"{READER_HEAD}Simple")
         return local_model(lm)
-    if _holds_masked_model(lm):
+    if _has_transformers_config(lm) and is_masked(lm.config):
         expected = MODEL_FOR_MASKED_LM_MAPPING_NAMES.get(lm.config.model_type, "ForMaskedLM")
         _require_head(lm, "masked language model", "ForMaskedLM", expected)
         if force_harness or chat:
@@ -65,9 +65,8 @@ def open_model(
         return local_model(lm)
     if is_chat_api(lm) or is_seq2seq(lm) or (only_generates and not _runs_directly(lm)):
         return _text_only_model(lm)
-    model = (
-        local_model(lm) if _runs_directly(lm) and not force_harness else _served(lm, force_harness)
-    )
+    is_direct = _runs_directly(lm) and not force_harness
+    model = local_model(lm) if is_direct else _served(lm, force_harness)
     if not chat:
         return model
     if not isinstance(model, CausalModel):
@@ -96,10 +95,6 @@ def _text_only_model(lm: LM) -> Model:
 
 def _has_transformers_config(lm: LM) -> bool:
     return isinstance(lm, HFLM) and isinstance(lm.config, PretrainedConfig)  # mamba_ssm's is a dict
-
-
-def _holds_masked_model(lm: LM) -> bool:
-    return _has_transformers_config(lm) and is_masked(lm.config)
 
 
 def holds_reader(lm: LM) -> bool:

@@ -218,12 +218,8 @@ class TransformersEncoder(TextEncoder):
     @cached_property
     def _merging_characters(self) -> frozenset[str]:
         """The characters that some token of the vocabulary has just before a space."""
-        vocabulary = self.tokenizer.get_vocab()
-        return frozenset(
-            character
-            for token in vocabulary
-            for character in _BEFORE_INNER_SPACE.findall(str(token))
-        )
+        found = (_BEFORE_INNER_SPACE.findall(str(token)) for token in self.tokenizer.get_vocab())
+        return frozenset(chain.from_iterable(found))
 
     def _tokenise(self, texts: Sequence[str]) -> BatchEncoding:
         return self.tokenizer(

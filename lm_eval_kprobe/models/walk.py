@@ -61,11 +61,7 @@ class AnswerTree:
     def _request_for(self, tokens: Bools) -> ScoreRequest | None:
         """Return the request for the marked tokens, or None if none is marked."""
         (places,) = tokens.nonzero()
-        return (
-            ScoreRequest(self.request.context, self.request.answers, places)
-            if len(places)
-            else None
-        )
+        return self.request._replace(places=places) if len(places) else None
 
 
 def score_all(trees: Sequence[AnswerTree], read: Read) -> None:

@@ -111,8 +111,8 @@ class TaskRun:
         self._probe, self._model, self._ranks = plan.task.probe, model, ranks
         check_declarations(self._probe)
         self._cache, self._is_cached = TaskCache(store, plan, record), store is not None
-        self._given_fits = fits
-        self._fits: dict[str, Fit] = {}
+        given = [part for part, training in plan.training.items() if training and part in fits]
+        self._fits = {part: self._probe.fit_type.model_validate(fits[part]) for part in given}
         self._outcomes: dict[str, Outcome] = {}
         self._asked: set[str] = set()
         self._notes: dict[str, str] = {}
@@ -145,9 +145,6 @@ class TaskRun:
         started, share = time.perf_counter(), self._ranks.share
         self._model.take_notes()  # those belong to whoever asked before
         training = {part: self.plan.training[part] for part in parts if part not in self._fits}
-        for part in [part for part in training if training[part] and part in self._given_fits]:
-            self._fits[part] = self._probe.fit_type.model_validate(self._given_fits[part])
-            del training[part]
         wanted = {item.id for item in items}
         sets = [own for own in self.plan.linked if any(item.id in wanted for item in own)]
         lone = () if self.plan.linked else self._probe.in_scoring_order(items)
