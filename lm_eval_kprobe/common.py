@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
@@ -55,6 +55,11 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     if len(names) > _MOST_NAMES_LISTED:
         return f"The nearest are: {', '.join(get_close_matches(name, names, n=5, cutoff=0))}."
     return f"Choose from: {', '.join(names)}."
+
+
+def task_patterns(tasks: str | Sequence[str]) -> list[str]:
+    """Return the names and globs of a list, or of a string with commas between them."""
+    return [name.strip() for name in (tasks.split(",") if isinstance(tasks, str) else tasks)]
 
 
 def digest(value: object) -> str:

@@ -13,8 +13,7 @@ from pandas import DataFrame, Series, isna
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.cache import write_atomically
 from lm_eval_kprobe.data.parsing import PYTHON_OBJECT
-from lm_eval_kprobe.editors.base import EDITORS
-from lm_eval_kprobe.probes.registry import PROBES
+from lm_eval_kprobe.running.definition import all_options_types
 
 RunOptions = Mapping[str, Any] | None
 
@@ -49,9 +48,7 @@ def records_as_files(options: Mapping[str, Any]) -> Iterator[tuple[Any, dict[str
 
 
 def _is_file_option(option: str) -> bool:
-    types = [probe.options_for({}) for probe in PROBES.known()]
-    types += [editor.options_type for editor in EDITORS.known()]
-    return any(option in options_type.file_names() for options_type in types)
+    return any(option in options_type.file_names() for options_type in all_options_types())
 
 
 def _json_lines(option: str, value: Any) -> Iterator[str]:

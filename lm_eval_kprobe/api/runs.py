@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.common import KprobeError, task_patterns
 from lm_eval_kprobe.data.cache import write_atomically
 from lm_eval_kprobe.results.compare.comparison import Comparison, compare_runs
 from lm_eval_kprobe.results.compare.comparison_text import as_markdown
@@ -46,7 +46,7 @@ def compare(
     """
     rules = chosen_policy(Path(policy).expanduser() if policy else None, tolerance, min_gain)
     runs = _as_run(baseline, "baseline"), _as_run(candidate, "candidate")
-    comparison = compare_runs(*runs, rules, _patterns(tasks), _EXAMPLES)
+    comparison = compare_runs(*runs, rules, task_patterns(tasks), _EXAMPLES)
     return ReadableComparison(**vars(summarised(comparison)))
 
 
@@ -65,7 +65,7 @@ def report(
     """
     listed = [runs] if isinstance(runs, Result | Results | str | os.PathLike) else runs
     found = [_as_run(run, f"run {number}") for number, run in enumerate(listed, start=1)]
-    page = report_page(found, _patterns(tasks), title, labels)
+    page = report_page(found, task_patterns(tasks), title, labels)
     write_atomically(path := Path(output).expanduser(), page.encode())
     return path
 
@@ -79,8 +79,3 @@ def _as_run(run: AnyRun, label: str) -> Run:
     if not isinstance(run, str | os.PathLike):
         raise KprobeError(f"{run!r:.80} is no run. Give what `evaluate` returned, or a folder.")
     return read_run(Path(run).expanduser())
-
-
-def _patterns(tasks: str | Sequence[str]) -> list[str]:
-    """Return the names and globs of a list, or of a string with commas between them."""
-    return [name.strip() for name in (tasks.split(",") if isinstance(tasks, str) else tasks)]

@@ -88,11 +88,6 @@ def file_options(
         raise KprobeError(f"The option {explain(error)}") from error
 
 
-def patterns(tasks: str) -> list[str]:
-    """Split the value of `--tasks` at its commas."""
-    return [pattern.strip() for pattern in tasks.split(",")]
-
-
 def write_out(text: str) -> None:
     """Write to standard output in UTF-8, whatever the locale."""
     try:

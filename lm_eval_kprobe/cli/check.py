@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from filelock import FileLock, Timeout
 
-from lm_eval_kprobe.cli.arguments import TaskOptions, parse_options, patterns
+from lm_eval_kprobe.cli.arguments import TaskOptions, parse_options
 from lm_eval_kprobe.cli.compare import Examples, Format, MinGain, PolicyFile, Tolerance, announce
-from lm_eval_kprobe.common import KprobeError, digest
+from lm_eval_kprobe.common import KprobeError, digest, task_patterns
 from lm_eval_kprobe.data.cache import cache_folder, writing
 from lm_eval_kprobe.results.compare.policy import chosen_policy
 from lm_eval_kprobe.results.store import Run, read_run
@@ -72,7 +72,7 @@ def check(
         from lm_eval_kprobe.running.outcome_cache import open_store
         from lm_eval_kprobe.running.plan import LoadedTask
 
-        shared = stores.enter_context(open_store(cache_folder() / "checks.db"))
+        shared = stores.enter_context(open_store())
 
         def side(role: str, text: str) -> ModelSide:
             """Check a model's files and choose its cache, without loading its weights."""
@@ -111,13 +111,13 @@ def _find_definitions(
     from lm_eval_kprobe.harness.catalog import find_tasks, shipped_tasks
 
     if not stored:
-        return find_tasks(patterns(tasks or "kprobe_*"), options)
+        return find_tasks(task_patterns(tasks or "kprobe_*"), options)
     if not tasks and (own := sorted(stored.tasks.keys() - shipped_tasks())):
         raise KprobeError(
             f"The baseline's run has the task {own[0]}, which does not come with the package. "
             "Pass its YAML, or its suite's, to --tasks."
         )
-    names = patterns(tasks) if tasks else list(stored.tasks)
+    names = task_patterns(tasks) if tasks else list(stored.tasks)
     definitions = []
     for task in find_tasks(names, options):
         is_named = task.suite and (task.suite.name in names or task.suite not in shipped_suites())

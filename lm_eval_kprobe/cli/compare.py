@@ -8,9 +8,9 @@ from typing import Annotated, Literal, NoReturn
 import typer
 from rich.console import Console
 
-from lm_eval_kprobe.cli.arguments import Tasks, patterns, write_out
+from lm_eval_kprobe.cli.arguments import Tasks, write_out
 from lm_eval_kprobe.cli.output import plain_console, table
-from lm_eval_kprobe.common import KprobeError
+from lm_eval_kprobe.common import KprobeError, task_patterns
 from lm_eval_kprobe.results.compare.comparison import Comparison, compare_runs, compare_tasks
 from lm_eval_kprobe.results.compare.comparison_text import as_markdown, details, statistics, tally
 from lm_eval_kprobe.results.compare.policy import chosen_policy
@@ -70,8 +70,8 @@ def compare(
     rules = chosen_policy(policy, tolerance, min_gain)
     runs = read_run(baseline), read_run(candidate or baseline)
     if pair is None:
-        announce(compare_runs(*runs, rules, patterns(tasks), examples), output_format)
-    announce(compare_tasks(*runs, rules, patterns(pair), examples), output_format)
+        announce(compare_runs(*runs, rules, task_patterns(tasks), examples), output_format)
+    announce(compare_tasks(*runs, rules, task_patterns(pair), examples), output_format)
 
 
 def announce(comparison: Comparison, output_format: str) -> NoReturn:

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from lm_eval_kprobe.cli.arguments import Tasks, patterns, write_out
-from lm_eval_kprobe.common import KprobeError, log
+from lm_eval_kprobe.cli.arguments import Tasks, write_out
+from lm_eval_kprobe.common import KprobeError, log, task_patterns
 from lm_eval_kprobe.data.cache import write_atomically
 from lm_eval_kprobe.results.report import leaderboard_text
 from lm_eval_kprobe.results.report.entries import read_report_data
@@ -66,10 +66,11 @@ def report(
         )
     found = [read_run(path) for path in runs]
     labels = dict(_run_and_label(argument, found) for argument in label or [])
+    patterns = task_patterns(tasks)
     if chosen == "html":
-        text, output = report_page(found, patterns(tasks), title, labels), output or _DEFAULT_PAGE
+        text, output = report_page(found, patterns, title, labels), output or _DEFAULT_PAGE
     else:
-        leaderboard = rank_models(read_report_data(found, patterns(tasks), labels=labels))
+        leaderboard = rank_models(read_report_data(found, patterns, labels=labels))
         text = _WRITERS[chosen](leaderboard)
         if chosen == "csv":  # It has no place for the notes.
             for note in leaderboard.notes:

@@ -9,9 +9,9 @@ from typing import Annotated, Literal
 
 import typer
 
-from lm_eval_kprobe.cli.arguments import ModelArgs, TaskOptions, parse_options, patterns, write_out
-from lm_eval_kprobe.common import KprobeError, log
-from lm_eval_kprobe.data.cache import cache_folder, writing
+from lm_eval_kprobe.cli.arguments import ModelArgs, TaskOptions, parse_options, write_out
+from lm_eval_kprobe.common import KprobeError, log, task_patterns
+from lm_eval_kprobe.data.cache import writing
 from lm_eval_kprobe.results.result import Results
 from lm_eval_kprobe.results.summary import RunSummary, summarise_run, summary_blocks
 from lm_eval_kprobe.results.text import printable, versioned_json
@@ -48,7 +48,7 @@ def run(
         _prepare_folder(output)
     # Backends print as they load, and standard output is the summary's.
     with redirect_stdout(sys.stderr):
-        results = _load_and_score(model, model_args, patterns(tasks), run_options)
+        results = _load_and_score(model, model_args, task_patterns(tasks), run_options)
     if output:
         log.info("The run is in %s.", results.save(output))
     summary = summarise_run(results)
@@ -81,8 +81,7 @@ def _load_and_score(
     enable_progress_bars()  # a download may take long, and keeps its bar
     named = NamedModel.parse(model, model_args)
     plans = [LoadedTask(definition).plan() for definition in find_tasks(tasks, options)]
-    # `kprobe check` has the same store, so it need not ask this model again.
-    with open_store(cache_folder() / "checks.db") as store:
+    with open_store() as store:
         runner = runner_for(named.load(), store)
         with tqdm_logging_redirect(total=1, bar_format=_BAR, loggers=[log], leave=False) as bar:
             # Rounding can take the sum of the shares past 1, of which tqdm would warn.

@@ -200,7 +200,11 @@ def _refuse_other_editors(wanted: object, tasks: Sequence[TaskDefinition]) -> No
             )
 
 
+def all_options_types() -> list[type[Options]]:
+    """Return the options classes of all probes and editors that are known so far."""
+    of_probes = [probe.options_for({}) for probe in PROBES.known()]
+    return of_probes + [editor.options_type for editor in EDITORS.known()]
+
+
 def _all_option_names() -> set[str]:
-    types = [probe.options_for({}) for probe in PROBES.known()]
-    types += [editor.options_type for editor in EDITORS.known()]
-    return {name for options_type in types for name in options_type.names()}
+    return {name for options_type in all_options_types() for name in options_type.names()}

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from lm_eval_kprobe.common import KprobeError, digest, unusable_cache
-from lm_eval_kprobe.data.cache import array_from_bytes, array_to_bytes
+from lm_eval_kprobe.data.cache import array_from_bytes, array_to_bytes, cache_folder
 from lm_eval_kprobe.plugins import source_hash
 from lm_eval_kprobe.probes.base import Fit, Measurement
 from lm_eval_kprobe.results.format import FORMAT_VERSION, ModelRecord
@@ -26,10 +26,14 @@ _PACKAGE = Path(__file__).parents[1]
 
 
 @contextmanager
-def open_store(path: Path) -> Iterator[Store]:
-    """Open or create a cache file, so that a run resumes and a later one reuses its outcomes."""
+def open_store(path: Path | None = None) -> Iterator[Store]:
+    """Open or create a cache file, so that a run resumes and a later one reuses its outcomes.
+
+    By default, it is the file that `kprobe run` and `kprobe check` share.
+    """
     from sqlitedict import SqliteDict
 
+    path = path or cache_folder() / "checks.db"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         # SqliteDict would meet a damaged file in a thread, which prints a traceback.
