@@ -3,8 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
-from itertools import compress
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -47,13 +46,11 @@ class LongRope:
         """Score the tokens of short and of long texts in separate passes."""
         limit = self.encoders[0].config.rope_parameters["original_max_position_embeddings"]
         are_long = [_text_lengths(request) > limit for request in requests]
-        short = _read_chosen(requests, [~is_long for is_long in are_long], read_out)
+        short = read_out(_narrowed(requests, [~is_long for is_long in are_long]))
         with self._as_if_long(limit):
-            long = _read_chosen(requests, are_long, read_out)
-        return [
-            Readout.join(first + second).take(is_long.argsort(kind="stable").argsort())
-            for first, second, is_long in zip(short, long, are_long, strict=True)
-        ]
+            long = read_out(_narrowed(requests, are_long))
+        short_first = np.concatenate(are_long).argsort(kind="stable")
+        return Readout.join(short + long).take(short_first.argsort()).split([*map(len, are_long)])
 
     @contextmanager
     def _as_if_long(self, position: int) -> Iterator[None]:
@@ -79,17 +76,13 @@ def _text_lengths(request: ScoreRequest) -> Ints:
     return np.repeat(len(request.context) + lengths - 1, lengths)[request.places]
 
 
-def _read_chosen(
-    requests: Sequence[ScoreRequest], chosen: Sequence[Bools], read_out: ReadOut
-) -> list[list[Readout]]:
-    """Return for each request the readout of its chosen tokens, in a list that may be empty."""
-    narrowed = (
+def _narrowed(requests: Sequence[ScoreRequest], chosen: Sequence[Bools]) -> list[ScoreRequest]:
+    """Narrow each request to its chosen tokens, and leave out those that have none."""
+    return [
         request._replace(places=np.arange(len(request.answers.flat))[request.places][own])
         for request, own in zip(requests, chosen, strict=True)
-    )
-    is_asked = [own.any() for own in chosen]
-    found = iter(read_out(list(compress(narrowed, is_asked))))
-    return [[next(found)] if asked else [] for asked in is_asked]
+        if own.any()
+    ]
 
 
 class LocalCausalModel(CausalModel):
@@ -110,6 +103,9 @@ class LocalCausalModel(CausalModel):
         self.small_round = network.tokens_per_pass // 4
         self._plain_encoder = encoder
         self._attention_window = attention_window(network.module)
+        # Self-checks, run when first needed. Each tells why a faster way is ruled out, or None.
+        self._packing_obstacle = cache(partial(packing_obstacle, network, encoder))
+        self._branching_obstacle = cache(partial(branching_obstacle, network, encoder))
         self._long_rope = LongRope(network.module)
         self._notes: dict[str, str] = {}
         self._longest_row_in_memory = sys.maxsize
@@ -118,7 +114,7 @@ class LocalCausalModel(CausalModel):
     def weights(self) -> Weights:
         self.require(["weights"], "This call")
         self._score_cache = ScoreCache(takes_more=False)  # the caller may change the weights
-        limit = 0 if self._packing_obstacle else self._attention_window or _LONG_ROW_TOKENS
+        limit = 0 if self._packing_obstacle() else self._attention_window or _LONG_ROW_TOKENS
         return Weights(
             self.network.module,
             self.encoder,
@@ -157,7 +153,7 @@ class LocalCausalModel(CausalModel):
 
     def read_out(self, requests: Sequence[ScoreRequest]) -> list[Readout]:
         """Score the requested tokens, and tell whether each is the model's first choice."""
-        if self._long_rope.encoders:
+        if requests and self._long_rope.encoders:
             return self._long_rope.read_out(requests, self._read_tree)
         return self._read_tree(requests)
 
@@ -177,27 +173,17 @@ class LocalCausalModel(CausalModel):
 
     def _cheapest_rows(self, tree: PrefixTree) -> Iterator[Cut]:
         """Cut a tree into packed rows, else into paths that share a cache, else plain ones."""
-        obstacle, window = self._packing_obstacle, self._attention_window or sys.maxsize
+        obstacle, window = self._packing_obstacle(), self._attention_window or sys.maxsize
         if not obstacle and tree.longest_path > window:
             obstacle = f"some texts are longer than its attention window of {window} tokens"
         if not obstacle:
             wanted = min(window, max(_LONG_ROW_TOKENS, 2 * tree.longest_path))
             return tree.subtrees(max(tree.longest_path, min(wanted, self._longest_row_in_memory)))
-        if not self._branching_obstacle:
+        if not self._branching_obstacle():
             self._notes["cached_prefixes_because"] = obstacle
             self.network.has_sound_cache = True
             return tree.paths(tree.forks())
-        obstacle += f", and {self._branching_obstacle}"
+        obstacle += f", and {self._branching_obstacle()}"
         warn_once(f"Scoring this model in plain batches (exact, but slower): {obstacle}.")
         self._notes["plain_batches_because"] = obstacle
         return tree.paths()
-
-    @cached_property
-    def _packing_obstacle(self) -> str | None:
-        """Why the model cannot run packed rows, or None if it can."""
-        return packing_obstacle(self.network, self._plain_encoder)
-
-    @cached_property
-    def _branching_obstacle(self) -> str | None:
-        """Why rows cannot go on from the model's cached state, or None if they can."""
-        return branching_obstacle(self.network, self._plain_encoder)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from unicodedata import category
 
 import numpy as np
-from more_itertools import map_reduce
+from more_itertools import map_reduce, split_into
 from transformers import PretrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
@@ -125,11 +125,9 @@ class MaskedModel(Model):
                 rest_of_word = [i for i in range(place, len(words)) if words[i] == words[place]]
                 rows.append(self._masked_row(text, tokens, scored=[place], hidden=rest_of_word))
             all_bounds.append(bounds)
-        readouts = iter(self.network.read(rows))
-        return [
-            (Readout.join([next(readouts) for _ in range(bounds[0], bounds[-1])]), bounds)
-            for bounds in all_bounds
-        ]
+        sizes = (bounds[-1] - bounds[0] for bounds in all_bounds)
+        readouts = map(Readout.join, split_into(self.network.read(rows), sizes))
+        return list(zip(readouts, all_bounds, strict=True))
 
     def unmask(self, queries: Sequence[HiddenSpan]) -> Floats:
         encoded = self.encoder.encode([query.text for query in queries])

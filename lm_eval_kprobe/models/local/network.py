@@ -131,9 +131,8 @@ class Network:
         with evaluating(self.module):
             forward = self.forward(self._final_layers, self._output_layer_is_last)
             following = map_reduce(range(len(rows)), lambda index: rows[index].parent)
-            batches, scores = zip(
-                *self._run_passes(forward, rows, following, [None], None), strict=True
-            )
+            passes = self._run_passes(forward, rows, following, [None], None)
+            batches, scores = zip(*passes, strict=True)
         # Only this waits for the device. So far, each pass was prepared while the last one ran.
         logprobs, below_best = torch.cat(scores, dim=1).cpu().numpy().astype(np.float64)
         order = list(chain.from_iterable(batches))
