@@ -145,10 +145,8 @@ class ProbeTask(Task):
         return {name: _constant(value) for name, value in as_reported(self.result.metrics).items()}
 
     def higher_is_better(self) -> dict[str, bool]:
-        return {
-            metric.name: metric.higher_is_better
-            for metric in with_skill(self._loaded.probe.metrics)
-        }
+        metrics = with_skill(self._loaded.probe.metrics)
+        return {metric.name: metric.higher_is_better for metric in metrics}
 
     def dump_config(self) -> dict[str, Any]:
         config: dict[str, Any] = super().dump_config()

@@ -69,11 +69,9 @@ class DryRun(Model):
             self.queries.extend(GenerationRequest(text, decoding) for text in texts)
             return [Reply("") for _ in texts]
 
-        return (
-            replace(self._model.generator, send=send)
-            if self._model
-            else Generator(send, as_turn=str)
-        )
+        if self._model:
+            return replace(self._model.generator, send=send)
+        return Generator(send, as_turn=str)
 
     def fits(self, gap: Gap) -> bool:
         return self._model is None or self._model.fits(gap)

@@ -95,6 +95,13 @@ class CacheSection(Generic[T]):
         return f"kprobe/{digest(self.scope)}/{digest(name)}"
 
 
+def dataclass_section(store: Store | None, scope: object, kind: type) -> CacheSection[Any]:
+    """Return a section that keeps instances of the dataclass `kind` as JSON."""
+    return CacheSection(
+        store, scope, lambda value: json.dumps(asdict(value)), lambda text: kind(**json.loads(text))
+    )
+
+
 class TaskCache:
     """The cached measurements, fits and outcomes of one model on one task."""
 
@@ -124,9 +131,5 @@ class TaskCache:
 
     def outcomes(self, fit: Fit, linked: Sequence[str] = ()) -> CacheSection[Outcome]:
         """Return the section of outcomes, keyed by item id. They depend on the `linked` items."""
-        return CacheSection(
-            self._store,
-            digest([self._scope, "outcomes", fit.chosen(), *linked]),
-            encode=lambda outcome: json.dumps(asdict(outcome)),
-            decode=lambda text: Outcome(**json.loads(text)),
-        )
+        scope = digest([self._scope, "outcomes", fit.chosen(), *linked])
+        return dataclass_section(self._store, scope, Outcome)

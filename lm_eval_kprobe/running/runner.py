@@ -1,8 +1,7 @@
 """Runs tasks on one model, with its cache and its processes."""
 
-import json
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cache, partial
 from pkgutil import resolve_name
 from types import MappingProxyType
@@ -17,7 +16,7 @@ from lm_eval_kprobe.results.format import ModelRecord
 from lm_eval_kprobe.results.notes import cautions
 from lm_eval_kprobe.results.result import Result
 from lm_eval_kprobe.running.identity import describe_model, fingerprint
-from lm_eval_kprobe.running.outcome_cache import CacheSection, Store
+from lm_eval_kprobe.running.outcome_cache import Store, dataclass_section
 from lm_eval_kprobe.running.plan import Plan
 from lm_eval_kprobe.running.task_run import Progress, Ranks, StoredFits, TaskRun
 
@@ -110,13 +109,8 @@ class Runner:
 
     def _with_cache(self, generator: Generator, identity: object) -> Generator:
         """Cache replies by model and prompt alone, so that a new grader or judge reuses them."""
-        section = CacheSection(
-            self._store,
-            digest(["replies", _REPLIES_VERSION, identity]),
-            encode=lambda reply: json.dumps(asdict(reply)),
-            decode=lambda text: Reply(**json.loads(text)),
-        )
-        return replace(generator, cache=section)
+        scope = digest(["replies", _REPLIES_VERSION, identity])
+        return replace(generator, cache=dataclass_section(self._store, scope, Reply))
 
 
 def _log_result(result: Result, requests_sent: int) -> None:

@@ -204,13 +204,9 @@ def _judge(
     """Turn a fact's (prompt x candidate) scores into its outcome under each kind of ensemble."""
     ranked = table[: len(weights)]
     combined = weighted_sum(ranked, weights)
-    predictions = {
-        "acc": candidates.prediction(combined),
-        **{
-            f"acc_top{k}": candidates.prediction(ranked[:k].mean(axis=0))
-            for k in standard.TOP_PROMPTS
-        },
-    }
+    predictions = {"acc": candidates.prediction(combined)}
+    for k in standard.TOP_PROMPTS:
+        predictions[f"acc_top{k}"] = candidates.prediction(ranked[:k].mean(axis=0))
     details: dict[str, object] = {"top": leaders(candidates.words, combined)}
     if manual_row is not None:
         predictions["acc_manual"] = details["manual"] = candidates.prediction(table[manual_row])
