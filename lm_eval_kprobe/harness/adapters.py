@@ -85,11 +85,9 @@ def _served(lm: LM, force_harness: bool) -> Model:
 def _text_only_model(lm: LM) -> Model:
     """Wrap a model as one that generates, and gives no scores."""
     origin = served_origin(lm, _origin(lm))
-    what = (
-        "a sequence-to-sequence model, which does not continue a text"
-        if is_seq2seq(lm)
-        else "behind an API that gives none"
-    )
+    what = "behind an API that gives none"
+    if is_seq2seq(lm):
+        what = "a sequence-to-sequence model, which does not continue a text"
     return TextOnlyModel(origin, f"{origin.name} is {what}", lm.model if has_module(lm) else None)
 
 

@@ -89,7 +89,7 @@ class Runner:
             caches[model].takes_more &= model in models[place + 1 :]
             run, sent_before = self.start(plan), model.requests_sent
             if progress:
-                run.progress = partial(_scaled, progress, costs[place] / sum(costs))
+                run.progress, run.share_of_run = progress, costs[place] / sum(costs)
             with model.remembering(caches[model]):
                 run.score(plan.items)
             results.append(run.result())
@@ -122,11 +122,6 @@ def _log_result(result: Result, requests_sent: int) -> None:
         log.info("%s counted: %s", result.task, listed)
     for caution in cautions(result.record, result.outcomes):
         log.warning("%s: %s", result.task, caution)
-
-
-def _scaled(progress: Progress, share_of_run: float, share_of_task: float) -> None:
-    """Report a step of one task as its share of the whole run."""
-    progress(share_of_run * share_of_task)
 
 
 def _already_open(

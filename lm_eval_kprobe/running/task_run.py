@@ -119,6 +119,8 @@ class TaskRun:
         self._seconds = 0.0
         self.progress: Progress | None = None
         """If it is set, it takes the place of the task's own progress bar."""
+        self.share_of_run = 1.0
+        """How much of the work that `progress` shows is this task's."""
 
     def fit(self) -> dict[str, Fit]:
         """Fit every part, and score nothing."""
@@ -165,7 +167,7 @@ class TaskRun:
         self._done += items
         self._bar.update(items)
         if self.progress and items:
-            self.progress(items / self._total)
+            self.progress(self.share_of_run * (items / self._total))
 
     def _items_per_batch(self, total: int) -> int:
         """Choose how many of a task's `total` items are asked, and then cached, at a time."""

@@ -50,7 +50,8 @@ class LongRope:
         with self._as_if_long(limit):
             long = read_out(_narrowed(requests, are_long))
         short_first = np.concatenate(are_long).argsort(kind="stable")
-        return Readout.join(short + long).take(short_first.argsort()).split([*map(len, are_long)])
+        in_order = Readout.join(short + long).take(short_first.argsort())
+        return in_order.split(list(map(len, are_long)))
 
     @contextmanager
     def _as_if_long(self, position: int) -> Iterator[None]:
