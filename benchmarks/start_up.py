@@ -2,7 +2,8 @@
 
 python benchmarks/start_up.py [MODEL]
 
-The model and the data must be at hand already. The two take turns, each in a new process.
+The model must be at hand, and KPROBE_DATA must name the data.
+The two take turns, each in a new process.
 """
 
 import argparse

@@ -53,7 +53,7 @@ def measure(model, plan, clock):
     # With a cache, as under `kprobe run` and `check`, batches are at their smallest.
     module, run = model.network.module, Runner(model, store={}).start(plan)
     with (
-        module.register_forward_hook(lambda *_: counts.update(passes=1)),
+        module.register_forward_pre_hook(lambda *_: counts.update(passes=1)),
         clocked(model.network, "read", "network"),
         clocked(module, "forward", "model"),
         clocked(network, "target_scores", "model"),

@@ -13,7 +13,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 from measuring import Arithmetic
-from more_itertools import chunked, flatten, map_reduce, repeat_each, split_into
+from more_itertools import chunked, repeat_each, split_into
 
 from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.harness.catalog import find_task
@@ -86,13 +86,12 @@ def bear(lm, scale, _):
 
 
 def core_facts(lm, scale, _):
-    """Every sixteenth fact of the core suite, under all three templates."""
+    """Every tenth fact of the core suite, by relation, under all three templates."""
     task = LoadedTask(find_task("kprobex_core_facts", {}))
-    plan = task.plan(samples=range(0, len(task.probe.items), max(1, 16 // scale)))
+    by_relation = sorted(range(len(task.probe.items)), key=lambda n: task.probe.items[n].group)
+    plan = task.plan(samples=by_relation[:: max(1, 10 // scale)])
     texts, scorer = [sentence.text for sentence in _questions(lm, plan)], open_model(lm)
-    # A relation's facts are asked one after the other, each under one template after the other.
-    in_order = flatten(map_reduce(plan.items, task.probe.part).values())
-    sizes = (task.probe.cost(item, scorer) // TEMPLATES for item in in_order)
+    sizes = (task.probe.cost(item, scorer) // TEMPLATES for item in plan.items)
     groups = list(split_into(texts, repeat_each(sizes, TEMPLATES)))
     return _against_hf(
         lm,

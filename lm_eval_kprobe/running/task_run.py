@@ -175,8 +175,10 @@ class TaskRun:
         if self._is_cached:
             size = min(size, total // _FEWEST_CACHED_BATCHES)
         if tokens := self._probe.tokens_per_item:
-            size = max(size, self._model.tokens_per_call // tokens)
-        return max(1, size)
+            size = max(size, int(self._model.tokens_per_call / tokens))
+        # The processes fit in step, though their devices and their shares may differ.
+        smallest: int = min(self._ranks.gather([size]))
+        return max(1, smallest)
 
     def _score_batch(self, items: Items) -> list[Outcome]:
         outcomes = self._probe.score_across_parts(self._model, items, self._fits)
@@ -198,7 +200,8 @@ class TaskRun:
         section = self._cache.outcomes(fit, [item.id for item in items])
         outcomes = [outcome for item in items if (outcome := section.get(item.id))]
         if len(outcomes) < len(items):
-            for outcome in (outcomes := self._score_batch(items)):
+            scored = self._probe.score(self._model, items, fit)
+            for outcome in (outcomes := checked_outcomes(self._probe, items, scored)):
                 section.put(outcome.id, outcome)
         self._advance(len(items))
         return outcomes
@@ -256,6 +259,7 @@ class TaskRun:
         """Cut items into batches. If someone watches, one of typical cost goes first by itself."""
         if items and self.progress and not self._done:  # the bar can then tell how long it takes
             by_cost = sorted(items, key=lambda item: self._probe.cost(item, self._model))
+            self.progress(0)  # so that the time before is not taken for this item's
             yield [typical := by_cost[len(items) // 2]]
             items = [item for item in items if item is not typical]
         yield from chunked(items, self._batch_size)

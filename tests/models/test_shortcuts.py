@@ -1,8 +1,10 @@
 """Each way of saving time or memory, against the naive loop."""
 
+from dataclasses import replace
 from unittest.mock import patch
 
 import naive
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -97,6 +99,31 @@ def test_a_hook_on_the_output_layer_keeps_its_effect():
     model.score_answers(LONG)  # the self-checks see no hook
     with lm.model.lm_head.register_forward_hook(lambda *call: 3 * call[-1]):
         assert_equals_naive(lm, MANY[:2], model.score_answers(MANY[:2]))
+
+
+def test_a_hook_on_the_whole_model_and_a_replaced_layer_keep_their_effects():
+    model = open_model(lm := tiny.lm("gpt2"))
+    model.score_answers(LONG)
+    with lm.model.register_forward_hook(
+        lambda *call: replace(call[-1], logits=3 * call[-1].logits)
+    ):
+        assert_equals_naive(lm, MANY[:2], model.score_answers(MANY[:2]))
+    plain = lm.model.lm_head.forward
+    lm.model.lm_head.forward = lambda states: 3 * plain(states)
+    assert_equals_naive(lm, MANY[:2], model.score_answers(MANY[:2]))
+
+
+def test_a_block_of_impossible_words_changes_no_score():
+    blocks = [torch.tensor([[0.0, 0.0]]), torch.full((1, 2), -torch.inf)]
+    scores = logits.target_scores(blocks, np.array([0]), np.array([1]))
+    assert scores[:, 0].tolist() == pytest.approx([np.log(0.5), 0])
+
+
+def test_a_float32_output_layer_on_a_half_precision_model_runs_under_mixed_precision():
+    network, words = tiny.model("llama", tie_word_embeddings=False)
+    network.model.bfloat16()
+    lm = load_model(network, tokenizer=words, mixed_precision_dtype="bfloat16")
+    assert np.isfinite(open_model(lm).score_answers(MANY[:1])[0].totals).all()
 
 
 def test_a_model_that_loops_over_its_layers_keeps_its_last_mlp_whole(logged):

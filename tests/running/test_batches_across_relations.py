@@ -9,6 +9,7 @@ from probing import ScriptedModel, load_task, noise, relation, run_probe
 from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.probes.facts.lama_bear import Lama
 from lm_eval_kprobe.running.runner import Runner
+from lm_eval_kprobe.running.task_run import Ranks
 
 
 def passes_of(task, lm, limit):
@@ -56,5 +57,24 @@ def test_a_relation_with_aliases_is_scored_whole_beside_a_pruned_one(fact_probe)
 def test_a_progress_bar_moves_after_one_item_and_ends_whole():
     plan, shares = load_task("kprobex_mini_facts").plan(), []
     (watched,) = Runner(ScriptedModel(noise)).run([plan], shares.append)
-    assert (shares[0], sum(shares)) == pytest.approx((1 / len(plan.items), 1))
+    assert (*shares[:2], sum(shares)) == pytest.approx((0, 1 / len(plan.items), 1))
     assert watched.outcomes == Runner(ScriptedModel(noise)).run([plan])[0].outcomes
+
+
+def test_processes_with_different_devices_take_batches_of_one_size(monkeypatch):
+    plan, sizes = load_task("kprobex_mini_dual").plan(), []
+    score = plan.task.probe.score
+    monkeypatch.setattr(plan.task.probe, "score", lambda *a: sizes.append(len(a[1])) or score(*a))
+    ranks = Ranks(gather=lambda mine: [*mine, 3] if mine and isinstance(mine[0], int) else mine)
+    Runner(tiny.scorer("gpt2"), ranks=ranks).run([plan])
+    assert max(sizes) == 3
+
+
+def test_a_linked_set_is_scored_whole_even_if_it_spans_parts(monkeypatch):
+    plan, calls = load_task("kprobex_mini_dual").plan(limit=4), []
+    probe, score = plan.task.probe, plan.task.probe.score
+    monkeypatch.setattr(probe, "part", lambda item: item.id)
+    monkeypatch.setattr(probe, "linked", lambda items: [items])
+    monkeypatch.setattr(probe, "score", lambda *a: calls.append(len(a[1])) or score(*a))
+    Runner(ScriptedModel(noise)).run([plan])
+    assert calls == [4]

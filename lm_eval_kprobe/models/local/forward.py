@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
@@ -195,7 +195,7 @@ class Forward:
         else:
             inputs = self._inputs_without_cache(rows, width, device)
         with (
-            torch.autocast(device.type, self.autocast) if self.autocast else nullcontext(),
+            autocasting(self.model, self.autocast),
             faster_kernels(self.model, len(rows) * width),
             narrowed_layers(self.final_layers if mostly_unread else (), selection),
             self.output_layer.narrowed(selection) as selected,
@@ -222,6 +222,11 @@ class Forward:
         elif self.causal or is_padded or not waits_for_mask(self.model):
             inputs["attention_mask"] = _padded([[1] * len(row.tokens) for row in rows], device)
         return inputs
+
+
+def autocasting(model: PreTrainedModel, dtype: torch.dtype | None) -> AbstractContextManager[Any]:
+    """Run a model in mixed precision inside a `with` block, if a `dtype` is given."""
+    return torch.autocast(input_device(model).type, dtype) if dtype else nullcontext()
 
 
 def unwrapped(model: Any) -> Any:

@@ -94,7 +94,7 @@ class OutputLayer:
             and not self._layer.weight.is_meta
             and len(self._layer.weight) == model.config.get_text_config().vocab_size
         )
-        self._in_blocks = is_ours and is_last_step and not self._layer._forward_hooks
+        self._in_blocks = is_ours and is_last_step and not _is_hooked(model, self._layer)
         self._widens = is_ours and dtype in _HALF  # half-precision logits often tie
 
     @contextmanager
@@ -148,6 +148,12 @@ class OutputLayer:
         return weight.to(torch.promote_types(weight.dtype, torch.float32))
 
 
+def _is_hooked(model: nn.Module, layer: nn.Module) -> bool:
+    """Tell whether someone's code may read or change a layer's result on its way out of a model."""
+    hooked = (part for part in model.modules() if part._forward_hooks)
+    return "forward" in vars(layer) or any(layer in part.modules() for part in hooked)
+
+
 @cache
 def _gives_float32(device: torch.device, dtype: torch.dtype) -> bool:
     """Tell whether a half-precision product can keep its float32 sums, as CUDA's can."""
@@ -172,7 +178,8 @@ def target_scores(logit_blocks: Iterable[Tensor], places: Ints, targets: Ints) -
         # A target takes a value from each block up to its own, and keeps the last.
         found = block[lines, (tokens - start).clamp(0, block.shape[1] - 1)]
         chosen = torch.where(tokens >= start, found, chosen)
-        maxima.append(block.amax(dim=-1))
+        # The floor is for a block of padding words that are all minus infinity.
+        maxima.append(block.amax(dim=-1).clamp(min=torch.finfo(block.dtype).min))
         sums.append(block.sub_(maxima[-1][:, None]).exp_().sum(dim=-1))
         start += block.shape[1]
     best = torch.stack(maxima).amax(dim=0)

@@ -22,6 +22,7 @@ from lm_eval_kprobe.models.local.forward import (
     KvCache,
     Readout,
     Row,
+    autocasting,
     final_layers,
     input_device,
     runs_ahead,
@@ -233,7 +234,8 @@ class Network:
             return False
         marks = torch.linspace(-100, 100, len(layer.weight)).round()
         marking = layer.register_forward_hook(lambda *call: call[-1].copy_(marks))
-        with marking, faster_kernels(self.module):
-            tokens = torch.tensor([ANY_ROW.tokens], device=input_device(self.module))
-            logits = self.module(input_ids=tokens).logits
+        tokens = torch.tensor([ANY_ROW.tokens], device=input_device(self.module))
+        no_cache = {"use_cache": False} if self._causal else {}
+        with marking, autocasting(self.module, self._autocast), faster_kernels(self.module):
+            logits = self.module(input_ids=tokens, **no_cache).logits
         return torch.equal(logits[0, -1].float().cpu(), marks)

@@ -141,6 +141,8 @@ class Lama(SinglePromptProbe):
         relations = load_relations(partial(read, inputs), inputs, options)
         if any(map(_has_objects_of_other_splits, relations)):
             inputs.logs["facts"].features.add("objects_in_other_splits")
+        if options.scoring == "statement" or not options.prunes:
+            self.tokens_per_item = 400
         super().__init__(relations, options, inputs)
 
 
