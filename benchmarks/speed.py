@@ -26,7 +26,7 @@ WORKLOADS = {
 }
 REPEATS = 5
 # Below this ratio, the drift between two moments can decide, so the rivals run in turns.
-CLOSE_RATIO, TURNS = 2, 3
+CLOSE_RATIO, TURNS = 4, 3
 
 
 def compare(name, workload, lm):
