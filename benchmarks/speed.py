@@ -20,7 +20,6 @@ WORKLOADS = {
     "ike": (workloads.ike, CAUSAL),
     "trex": (workloads.trex, CAUSAL),
     "bear": (workloads.bear, CAUSAL),
-    "core_facts": (workloads.core_facts, CAUSAL),
     "five_shot": (workloads.multiple_choice, CAUSAL),
     "pll": (workloads.pseudo_likelihood, MASKED),
 }

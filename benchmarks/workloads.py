@@ -13,7 +13,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 from measuring import Arithmetic
-from more_itertools import chunked, repeat_each, split_into
+from more_itertools import chunked, divide, repeat_each, split_into
 
 from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.harness.catalog import find_task
@@ -85,11 +85,15 @@ def bear(lm, scale, _):
     )
 
 
-def core_facts(lm, scale, _):
-    """Every tenth fact of the core suite, by relation, under all three templates."""
+def core_facts(lm, parts):
+    """Yield all facts of the core suite, under all three templates, in parts of equal size."""
     task = LoadedTask(find_task("kprobex_core_facts", {}))
     by_relation = sorted(range(len(task.probe.items)), key=lambda n: task.probe.items[n].group)
-    plan = task.plan(samples=by_relation[:: max(1, 10 // scale)])
+    for places in divide(parts, by_relation):
+        yield _statements(lm, task, task.plan(samples=list(places)))
+
+
+def _statements(lm, task, plan):
     texts, scorer = [sentence.text for sentence in _questions(lm, plan)], open_model(lm)
     sizes = (task.probe.cost(item, scorer) // TEMPLATES for item in plan.items)
     groups = list(split_into(texts, repeat_each(sizes, TEMPLATES)))

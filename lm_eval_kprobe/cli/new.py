@@ -101,7 +101,7 @@ def new(
         path, (head + yaml.safe_dump(config, sort_keys=False, allow_unicode=True)).encode()
     )
 
-    _print_examples_and_metrics(task.probe, _TASK_KINDS[probe])
+    _print_task_preview(task.probe, _TASK_KINDS[probe])
     console.print(
         f"Wrote {path}. Run it with:\n  kprobe run MODEL --tasks {shlex.quote(str(path))}",
         soft_wrap=True,
@@ -117,7 +117,8 @@ def _some_relation_has_several_prompts(prompts: Path, options: dict[str, Any]) -
     return any(len(found.of(relation)) > 1 for relation in found.relations())
 
 
-def _print_examples_and_metrics(probe: Probe[Any], task_kind: str) -> None:
+def _print_task_preview(probe: Probe[Any], task_kind: str) -> None:
+    """Print the number of items, a few of them, the text `task_kind`, the metrics and counts."""
     console.print(f"Understood {len(probe.items):,} items to test, such as:\n")
     rows = [(item.group, item.question, item.gold) for item in probe.items[:_EXAMPLES]]
     console.print(table(["Relation", "Question", "Gold"], rows))

@@ -58,6 +58,7 @@ class ReplyEncoder(TextEncoder):
         self._anchor = next(alike, anchors[0])
 
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
+        """Tokenise each text as the start of a reply. The template's tokens are in `opening`."""
         return self._plain.behind(self._anchor, [text and self._space + text for text in texts])
 
     def may_merge_with_space(self, token: int) -> bool:

@@ -48,6 +48,7 @@ class TextOnlyModel(ModelWithoutScores):
         return f"{self._why}. Run kprobex_generate, whose tasks ask for answers in words."
 
     def fits(self, gap: Gap) -> bool:
+        """Tell whether the text before the gap, as a prompt, fits the generator's window."""
         return self.generator.fits(gap.before, Decoding(chat=self.generator.only_chats))
 
     def settings(self) -> dict[str, str]:

@@ -24,7 +24,7 @@ def checksum(module: nn.Module) -> str:
     content = hashlib.sha256()
     for part in module.modules():
         with align_module_device(part):  # loads weights that are offloaded
-            for weight in chain(part.parameters(recurse=False), _saved_buffers(part)):
+            for weight in chain(part.parameters(recurse=False), _own_saved_buffers(part)):
                 for tensor in _plain_tensors(weight.detach()):
                     content.update(_row_and_column_sums(tensor).cpu().numpy().tobytes())
     return content.hexdigest()[:16]
@@ -38,8 +38,8 @@ def signature_hash(module: nn.Module) -> str:
     return content.hexdigest()
 
 
-def _saved_buffers(module: nn.Module) -> Iterator[Tensor]:
-    """Yield the buffers that a checkpoint holds."""
+def _own_saved_buffers(module: nn.Module) -> Iterator[Tensor]:
+    """Yield the buffers that a checkpoint holds of this module, without its submodules'."""
     # They hold some quantised weights. Those that are not saved are caches, and change with use.
     unsaved = module._non_persistent_buffers_set
     return (buffer for name, buffer in module.named_buffers(recurse=False) if name not in unsaved)

@@ -141,7 +141,7 @@ class FactProbe(Probe[Fact]):
         return len(self._words(fact.relation)) + self._alias_counts[fact.relation]
 
     def _candidates(self, model: Model, relation: str, own: tuple[str, ...] = ()) -> Candidates:
-        """Return the relation's candidates, or else a fact's `own`."""
+        """Return a fact's `own` candidates if there are any, or else the relation's."""
         answers: CandidateSource = "vocab" if self._vocabulary and not own else "typed"
         words, known = own or self._words(relation), self._relations[relation].aliases
         aliases = tuple((word, known[word]) for word in words if word in known) if known else ()
