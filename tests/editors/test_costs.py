@@ -24,7 +24,7 @@ class Conversions(TorchFunctionMode):
         self.tensor, self.count = tensor, 0
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
-        self.count += func is torch.Tensor.float and args[0] is self.tensor
+        self.count += func in (torch.Tensor.float, torch.Tensor.to) and args[0] is self.tensor
         return func(*args, **(kwargs or {}))
 
 
