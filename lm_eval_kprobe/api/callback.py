@@ -60,7 +60,7 @@ class KprobeCallback(TrainerCallback):
         self._is_training = False
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """Refuse a task that the model cannot run, before any training."""
+        """Enable saving runs, move this callback first, and raise if a task cannot be run."""
         self._is_training = True
         # Go first, so that callbacks such as EarlyStoppingCallback find our metrics.
         handler = self._trainer.callback_handler
@@ -77,7 +77,7 @@ class KprobeCallback(TrainerCallback):
     def on_evaluate(
         self, args: Any, state: Any, control: Any, metrics: dict[str, float], **_: Any
     ) -> None:
-        """Score the tasks, log their metrics, and add them to the Trainer's."""
+        """Score the tasks, log the scores and add them to `metrics`, on the first eval set."""
         # The Trainer calls once for each of its evaluation sets. Our metrics go with the first.
         sets = self._trainer.eval_dataset
         later_sets = list(sets)[1:] if isinstance(sets, dict) else []
@@ -104,7 +104,7 @@ class KprobeCallback(TrainerCallback):
         }
 
     def _new_runner(self) -> Runner:
-        """Wrap the model in training as it is now, with the Trainer's processes."""
+        """Return a new Runner for the model's current weights, across the Trainer's processes."""
         args = self._trainer.args
         module = self._trainer.accelerator.unwrap_model(self._trainer.model)
         lm = load_model(module, tokenizer=self._tokenizer)
@@ -114,7 +114,7 @@ class KprobeCallback(TrainerCallback):
         )
 
     def _save_step(self, results: Results, output: Path, step: int) -> None:
-        """Save a step's run, in the place of any earlier one of that step."""
+        """Save the results in `output/step-N`, tagged with the step, replacing any run there."""
         args = self._trainer.args
         for result in results.values():
             result.record.training = TrainingStep(run=args.run_name or args.output_dir, step=step)
@@ -146,7 +146,7 @@ def _require_usable(trainer: Trainer) -> None:
 
 @contextmanager
 def _preserving_random_state() -> Iterator[None]:
-    """Leave every global generator as it was, so that dropout and shuffling do not notice."""
+    """Restore the global random states of Python, NumPy and torch when the `with` block ends."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     accelerator = (
         torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None

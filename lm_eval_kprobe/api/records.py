@@ -27,6 +27,7 @@ def records_as_files(options: Mapping[str, Any]) -> Iterator[tuple[Any, dict[str
     labels: dict[str, str] = {}
 
     def with_files(name: str, value: Any) -> Any:
+        """Return `value` with each file option's records, at any depth, saved as a file."""
         if name and isinstance(value, DataFrame | Mapping | list | tuple) and _is_file_option(name):
             file = Path(folder) / f"{len(labels)}" / f"{name}.jsonl"
             labels[str(file)] = f"the given {name}"
@@ -65,7 +66,7 @@ def _json_lines(option: str, value: Any) -> Iterator[str]:
 
 
 def _column_values(column: Series) -> Iterable[Any]:
-    """Return a column's values. Those of a float32 column keep their type, and so their digits."""
+    """Return a column's values as Python objects, but float16 and float32 as NumPy scalars."""
     array = column.to_numpy()
     return list(array if array.dtype in (np.float16, np.float32) else column.tolist())
 

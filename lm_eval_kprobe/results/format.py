@@ -77,7 +77,7 @@ class EditCount:
 
     @property
     def way(self) -> str:
-        """How the edits were made, in words. It is empty if they were made one at a time."""
+        """The mode: "at once", "in batches of N", "in sequence", or "" for single edits."""
         if self.together == self.at_once:
             return "at once" if self.together > 1 else ""
         return f"in batches of {self.at_once:,}" if self.at_once > 1 else "in sequence"
@@ -151,7 +151,7 @@ class TaskRecord(BaseModel):
 
     @field_serializer("run_options")
     def _without_keys(self, options: dict[str, Any] | None) -> dict[str, Any] | None:
-        """Store a judge by its name alone, since its arguments may hold a key."""
+        """Copy the options, with each `judge` cut to its name so that no API key is stored."""
         if options is None:
             return None
         kept = {k: self._without_keys(v) if isinstance(v, dict) else v for k, v in options.items()}

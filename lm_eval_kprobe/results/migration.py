@@ -73,7 +73,7 @@ def canonical_signature(signature: Signature) -> Signature:
 
 
 def migrated_record(task: str, record: TaskRecord) -> TaskRecord:
-    """Bring a task's record from any format version to the present one."""
+    """Upgrade a task's record, in place, to the current format version, and return it."""
     if record.format_version < 2:
         record.signature = canonical_signature(record.signature)
         record.metrics = _metrics_of_version_2(record)
@@ -98,7 +98,7 @@ def migrated_outcome(probe: str, outcome: Outcome, version: int) -> Outcome:
 
 
 def _with_corrected_skill(record: TaskRecord) -> list[Metric]:
-    """Take the skill of dual tests from `acc_contrast`, and of edits from `selectivity`."""
+    """Return the metrics, with skill from `acc_contrast` (dual) or `selectivity` (edits)."""
     probe, main = record.signature.probe, headline(record.metrics)
     if probe == "dual":
         return with_skill([*record.metrics, standard.ACC_CONTRAST])
@@ -108,7 +108,7 @@ def _with_corrected_skill(record: TaskRecord) -> list[Metric]:
 
 
 def _metrics_of_version_2(record: TaskRecord) -> list[Metric]:
-    """Give a record of version 1 the descriptions, the metrics and the skill of version 2."""
+    """Return a version 1 record's metrics as version 2 has them: described, and with new ones."""
     probe = record.signature.probe
     declared = {metric.name: metric for metric in METRICS_OF_PROBE.get(probe, ())}
     metrics = [_described(metric, declared.get(metric.name, metric)) for metric in record.metrics]
@@ -116,7 +116,7 @@ def _metrics_of_version_2(record: TaskRecord) -> list[Metric]:
 
 
 def _described(stored: Metric, declared: Metric) -> Metric:
-    """Give a metric of version 1 the range, chance level and wording that it has today."""
+    """Copy `stored`, with the range, chance level, label and description of `declared`."""
     return replace(
         stored,
         range=declared.range,
@@ -127,7 +127,7 @@ def _described(stored: Metric, declared: Metric) -> Metric:
 
 
 def _gained_values(probe: str, outcome: Outcome) -> dict[str, float]:
-    """Work out, from a sample of version 1, the values that version 2 added."""
+    """Compute the metric values that format version 2 added, from an outcome of version 1."""
     values, details = outcome.values, outcome.details
     if probe in _FACT_PROBES and "acc" in values:
         # An id is "relation/subject/object", with a number behind it if the fact is repeated.

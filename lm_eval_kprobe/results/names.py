@@ -32,12 +32,12 @@ def _names() -> Any:
 
 
 def about_board(kind: str, chat: bool) -> About:
-    """Describe the board of one kind of model."""
+    """Return the title and description of the report's leaderboard for one kind of model."""
     return About(**_names()["boards"][f"{kind} chat" if chat else kind])
 
 
 def about_family(family: str) -> About:
-    """Describe a family. One that a user's suite has invented gets only a title."""
+    """Return a task family's title and description. One not in names.yaml gets only a title."""
     return About(**_names()["families"].get(family, {"title": _as_title(family)}))
 
 
@@ -63,7 +63,7 @@ def about_task(task: str, record: TaskRecord, item: Outcome) -> About:
 
 
 def variant(record: TaskRecord) -> str:
-    """Describe a task's editor and number of edits, as "rome, 100 in sequence". It may be empty."""
+    """Describe a task's editor and number of edits, as "rome, 100 in sequence", or return ""."""
     count = record.edit_count
     parts = [record.signature.options.get("editor"), str(count) if count.way else ""]
     return ", ".join(filter(None, parts))
@@ -75,7 +75,7 @@ def task_of(name: str) -> str:
 
 
 def graded_by(record: TaskRecord) -> str:
-    """Say whether a rule or a model graded a task's replies. Empty if it has no verdicts."""
+    """Return a sentence on who graded the replies, a judge model or a rule, or "" if neither."""
     if judge := record.signature.options.get("judge"):
         return f"A model judged the replies: {judge}."
     has_verdicts = record.metric("declined") is not None
@@ -88,7 +88,7 @@ def example_of(item: Outcome) -> str:
 
 
 def answer_of(item: Outcome) -> str:
-    """Return an item's right answer, and say so if it is an edit and not the truth."""
+    """Return an item's gold answer, followed by "(the new fact...)" if the item is an edit."""
     if not is_edit(item):
         return item.gold
     old = item.details.get("old")
@@ -114,7 +114,7 @@ def _unprintable_words() -> re.Pattern[str]:
 
 
 def relation_name(group: str) -> str:
-    """Name a relation, or a pair such as "Synonym/Antonym". Unknown ones keep their names."""
+    """Return the plain name of a relation or an "A/B" pair, or `group` if a part is unknown."""
     known = _names()["relations"]
     parts = group.split("/")
     return " / ".join(known[part] for part in parts) if known.keys() >= set(parts) else group

@@ -37,7 +37,7 @@ _CAUSES = {
 
 
 def data_notes(run: Run, tasks: Sequence[str]) -> list[str]:
-    """Say which tasks ran on something other than all of their own data."""
+    """Return notes on which of `tasks` tested only some items, or ran on the user's files."""
     notes = own_file_notes(run, tasks)
     if cut := [task for task in tasks if task in run.tasks and run.tasks[task].partial]:
         notes.insert(0, f"Only some items were tested (--limit or --samples): {', '.join(cut)}.")
@@ -45,7 +45,7 @@ def data_notes(run: Run, tasks: Sequence[str]) -> list[str]:
 
 
 def own_file_notes(run: Run, tasks: Sequence[str]) -> list[str]:
-    """Say which tasks ran on the user's files."""
+    """Return a sentence for each of `tasks` that ran on the user's files, naming the files."""
     return [
         f"{task} ran on {', '.join(files)}, in place of its own data."
         for task in tasks
@@ -74,7 +74,7 @@ def cautions(record: TaskRecord, outcomes: Sequence[Outcome]) -> list[str]:
 
 
 def _same_answer_warnings(scored: Sequence[Outcome]) -> Iterator[str]:
-    """Warn if the model nearly always gives one answer, overall or within each relation."""
+    """Yield a warning if nearly all predictions are the same, overall or within relations."""
     if alike := _count_alike([scored]):
         ((answer, _),) = Counter(outcome.prediction for outcome in scored).most_common(1)
         same = "ties" if answer is None else f"one answer, {answer!r}"
@@ -102,7 +102,7 @@ def _count_alike(groups: Sequence[Sequence[Outcome]]) -> str | None:
 
 
 def _skill_warnings(metric: Metric, basis: Metric, outcomes: Sequence[Outcome]) -> Iterator[str]:
-    """Warn if the skill is undefined, or not clearly above chance."""
+    """Yield a warning if the skill `metric` is undefined, or not significantly above chance."""
     skill = estimate(metric, outcomes)
     if math.isnan(skill.value):
         need = " It needs a relation with two items whose answers differ."
@@ -116,7 +116,7 @@ def _skill_warnings(metric: Metric, basis: Metric, outcomes: Sequence[Outcome]) 
 
 
 def form_label(outcomes: Sequence[Outcome]) -> str | None:
-    """Name the main problem with the replies' form for a table, as in "31% no reply", or None."""
+    """Label the replies' commonest format problem, as "31% no reply". None if it is under 5%."""
     if not (problem := _main_problem(outcomes)):
         return None
     name, count, replies = problem
@@ -124,7 +124,7 @@ def form_label(outcomes: Sequence[Outcome]) -> str | None:
 
 
 def form_warning(outcomes: Sequence[Outcome]) -> str | None:
-    """Return a warning if 5% of the replies or more were missing, cut off or badly formed."""
+    """Return a warning if one format problem, such as being cut off, affects 5% of replies."""
     if not (problem := _main_problem(outcomes)):
         return None
     name, count, replies = problem
@@ -137,7 +137,7 @@ def form_warning(outcomes: Sequence[Outcome]) -> str | None:
 
 
 def _main_problem(outcomes: Sequence[Outcome]) -> tuple[str, int, int] | None:
-    """Return the commonest problem of form, how many replies have it, and how many there are."""
+    """Return the commonest format problem as (name, count, all replies), or None if under 5%."""
     replies = sum(len(outcome.details.get("verdicts", ())) for outcome in outcomes)
     counts = total_counts(outcomes)
     name = max(_PROBLEMS, key=counts.__getitem__)

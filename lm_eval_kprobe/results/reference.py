@@ -78,7 +78,7 @@ def reference_models(records: Mapping[str, TaskRecord]) -> list[ReferenceModel]:
 
 
 def tasks_asked_otherwise(records: Mapping[str, TaskRecord]) -> list[str]:
-    """Return the tasks of a run that the reference models have too, under another signature."""
+    """Return the run's tasks whose signature differs from that of their reference scores."""
     known = reference_board().signatures
     return [task for task in known if task in records and not _is_asked_alike(task, records[task])]
 
@@ -94,5 +94,5 @@ def published_scores(task: str, record: TaskRecord) -> dict[str, float]:
 
 
 def _is_asked_alike(task: str, record: TaskRecord) -> bool:
-    """Tell whether a run's task has the signature that it has for the reference models."""
+    """Tell whether a task's signature equals the one with which the reference models were run."""
     return record.signature == reference_board().signatures.get(task)

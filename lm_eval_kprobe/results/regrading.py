@@ -38,13 +38,13 @@ _PARAPHRASES_IN_COUNTERFACT = 2
 
 
 def has_old_verdicts(record: TaskRecord, stored_version: int) -> bool:
-    """Tell whether a stored task was answered in words and graded by an earlier release."""
+    """Tell whether a task's generated replies need regrading: those stored before format 3."""
     in_words = record.model.kind == "generative" and record.signature.probe in _REGRADERS
     return in_words and stored_version < 3
 
 
 def regrade(record: TaskRecord, stored: Sequence[Outcome]) -> list[Outcome]:
-    """Return a task's outcomes under today's grader, and bring its record in line with them."""
+    """Return the outcomes graded again, and update the record's metrics, counts and groups."""
     probe = record.signature.probe
     graded = _REGRADERS[probe](record, [o for o in stored if o.details.get("replies")])
     by_id = {outcome.id: outcome for outcome in graded}
@@ -59,7 +59,7 @@ def regrade(record: TaskRecord, stored: Sequence[Outcome]) -> list[Outcome]:
 
 
 def _with_stored_notes(graded: Outcome, stored: Outcome) -> Outcome:
-    """Keep the counts and details of a stored outcome that did not come from its grader."""
+    """Return `graded`, plus the counts and details of `stored` that regrading doesn't replace."""
     counts = {name: n for name, n in stored.counts.items() if name not in _GRADERS_COUNTS}
     return replace(graded, counts=counts | graded.counts, details=stored.details | graded.details)
 
@@ -111,7 +111,7 @@ def _alias(stored: Outcome) -> str | None:
 
 
 def _regrade_edits(record: TaskRecord, stored: Sequence[Outcome]) -> list[Outcome]:
-    """Grade edits again. Where a sample's paraphrases end is inferred from the whole run."""
+    """Regrade the replies of an editing task, inferring how many in each are to paraphrases."""
     possible = [_possible_paraphrases(outcome, record) for outcome in stored]
     votes = Counter(
         (len(outcome.details["replies"]), count)
@@ -145,6 +145,7 @@ def _possible_paraphrases(stored: Outcome, record: TaskRecord) -> list[int]:
     has_new = [new <= set(plain_words(text)) for text in texts]
 
     def agrees(share: float, flags: Sequence[bool]) -> bool:
+        """Tell whether `share` of the flags is a whole number, and at most the true ones."""
         hits = share * len(flags)
         return math.isclose(hits, round(hits), abs_tol=1e-6) and round(hits) <= sum(flags)
 
@@ -160,7 +161,7 @@ def _regrade_pairs(record: TaskRecord, stored: Sequence[Outcome]) -> list[Outcom
 
 
 def _pair_of(stored: Outcome) -> list[Choice]:
-    """Recover a dual test's two questions from a sample, which joins them into one text."""
+    """Parse a stored dual test's joined question and gold texts back into its two `Choice`s."""
     for question in _splits(stored.question, " / "):
         for golds in _splits(stored.gold, " / "):
             halves = [
@@ -180,7 +181,7 @@ def _splits(text: str, separator: str) -> list[tuple[str, str]]:
 
 
 def _regrade_readings(record: TaskRecord, stored: Sequence[Outcome]) -> list[Outcome]:
-    """Score answers again. Samples keep one gold answer, so old right answers count as gold too."""
+    """Regrade SQuAD replies. Samples keep one gold answer, so past exact matches count as gold."""
     graded = []
     for outcome in stored:
         wordings = outcome.details.get("answers", {})

@@ -32,7 +32,7 @@ def as_reported(metrics: Mapping[str, Estimate]) -> dict[str, float | str]:
 
 
 def table_row(metrics: Mapping[str, Estimate]) -> dict[str, float | str]:
-    """Return metrics as a row of the harness's results file holds them."""
+    """Return values and standard errors under lm-eval's keys: "NAME,none", "NAME_stderr,none"."""
     return {f"{name},none": cell for name, cell in as_reported(metrics).items()}
 
 
@@ -105,12 +105,12 @@ class Results(Mapping[str, Result]):
         return file
 
     def as_run(self, label: str) -> Run:
-        """Return the results as a stored run, as if they had been read from the file `label`."""
+        """Wrap the results as a `Run` in memory, with `label` as its file name."""
         records = {task: self[task].record for task in sorted(self)}
         return Run(Path(label), records, lambda task: self[task].outcomes)
 
     def skills(self, members: Collection[str]) -> dict[str, Skill]:
-        """Return the skills of these members of a suite, as far as the results define them."""
+        """Return the skill of each of `members` ("TASK" or "TASK/METRIC") that has one here."""
         tasks = self.keys() & map(task_of_member, members)
         return skills_by_task(
             {t: (self[t].record.metrics, self[t].outcomes) for t in tasks}, members
@@ -118,7 +118,7 @@ class Results(Mapping[str, Result]):
 
     @property
     def summaries(self) -> dict[str, dict[str, Estimate]]:
-        """For each suite that has a whole family here, those families and, if all are, "index"."""
+        """By suite, the mean skill of each complete family, and "index" if all are complete."""
         found = {s.name: s.summary(self.skills(s.index)) for s in self.as_run("").suites}
         return {suite: summary for suite, summary in found.items() if summary}
 
@@ -129,7 +129,7 @@ class Results(Mapping[str, Result]):
 
     @property
     def families(self) -> dict[str, Estimate]:
-        """The mean skill of each of the suite's families that has all its tasks here."""
+        """The mean skill of each family of the suite whose tasks all have a skill here."""
         return {name: mean for name, mean in self._only_summary().items() if name != "index"}
 
     def _only_summary(self) -> dict[str, Estimate]:

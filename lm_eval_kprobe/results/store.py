@@ -75,12 +75,12 @@ class Run:
         return next(iter(self.tasks.values())).model
 
     def outcomes(self, task: str) -> list[Outcome]:
-        """Return a task's outcomes by id, so that those of runs with one signature line up."""
+        """Return a task's outcomes sorted by id, so that those of comparable runs line up."""
         return sorted(self.read_outcomes(task), key=lambda outcome: outcome.id)
 
 
 def read_run(path: Path) -> Run:
-    """Read the run that a folder holds, or that a results file describes."""
+    """Load a run from its results file or folder, and upgrade it to the current format."""
     with _explaining_os_errors(path):
         file = _only_results_file(path) if path.is_dir() else path
     if file.suffix == ".jsonl":
@@ -130,7 +130,7 @@ def _read_samples(file: Path, task: str, record: TaskRecord) -> list[Outcome]:
 
 
 def _regraded(file: Path, task: str, record: TaskRecord) -> list[Outcome]:
-    """Grade an old task's replies again, and update its record. Empty if there are no samples."""
+    """Return an old task's outcomes regraded, updating `record`. [] if samples cannot be read."""
     try:
         stored = _read_samples(file, task, record)
     except KprobeError:
@@ -217,7 +217,7 @@ def too_new(place: str, version: int, known: int) -> KprobeError:
 
 @contextmanager
 def _explaining_os_errors(path: Path) -> Iterator[None]:
-    """Turn an OSError in the `with` block into a message that `path` cannot be read."""
+    """Re-raise an OSError in the `with` block as a KprobeError that `path` cannot be read."""
     try:
         yield
     except OSError as error:

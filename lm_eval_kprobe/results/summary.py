@@ -75,7 +75,7 @@ class RunSummary:
 
 
 def summarise_run(results: Results) -> RunSummary:
-    """Sum up a run. If it has tasks of several suites, the one with the most families leads."""
+    """Summarise a run's tasks, and the index and families of its suite with the most families."""
     run = results.as_run("")
     summaries = results.summaries
     suite = max(summaries, key=lambda name: len(summaries[name]), default=None)
@@ -84,6 +84,7 @@ def summarise_run(results: Results) -> RunSummary:
     known = [model for model in reference_models(in_suite) if model.name != run.model.name]
 
     def placed(part: str) -> PlacedScore:
+        """Return a family's or the index's score, with the nearest reference models' scores."""
         theirs = {m.name: m.index if part == "index" else m.families.get(part) for m in known}
         values = {name: found.value for name, found in theirs.items() if found}
         return _placed(means[part], mean_interval(means[part]), values)
@@ -101,7 +102,7 @@ def summarise_run(results: Results) -> RunSummary:
 
 
 def _summarise_task(result: Result) -> TaskSummary:
-    """Sum up one task, and place its main metric among any published values."""
+    """Summarise a task's metrics and warnings, with the published scores nearest its headline."""
     record = result.record
     lead = record.headline or record.metrics[0]
     published = {lead.name: published_scores(result.task, record)}
@@ -122,7 +123,7 @@ def _summarise_task(result: Result) -> TaskSummary:
 def _placed(
     found: Estimate, interval: tuple[float, float], known: Mapping[str, float]
 ) -> PlacedScore:
-    """Find a value's neighbours among the values of known models."""
+    """Return an estimate with its interval and the nearest `known` scores below and above it."""
     ranked = [KnownScore(model, known[model]) for model in sorted(known, key=known.__getitem__)]
     below = next((other for other in reversed(ranked) if other.value <= found.value), None)
     above = next((other for other in ranked if other.value > found.value), None)
@@ -145,6 +146,7 @@ def summary_blocks(summary: RunSummary) -> Iterator[Block]:
 
 
 def _table_of_means(means: Mapping[str, PlacedScore]) -> Grid:
+    """Tabulate the index's and families' skills, with intervals and nearest reference models."""
     has_neighbours = any(mean.below or mean.above for mean in means.values())
     columns = slice(None if has_neighbours else 3)
     rows = [
@@ -155,7 +157,7 @@ def _table_of_means(means: Mapping[str, PlacedScore]) -> Grid:
 
 
 def _table_of_tasks(tasks: Mapping[str, TaskSummary]) -> Grid:
-    """Give each task a row, with only the columns that some task has."""
+    """Return a table with a row of scores per task, without the columns that are all empty."""
     rows = [_task_row(name, task) for name, task in tasks.items()]
     headers = [header for header in rows[0] if any(row[header] for row in rows)]
     return Grid(headers, [[row[header] for header in headers] for row in rows])
@@ -179,15 +181,18 @@ def _task_row(name: str, task: TaskSummary) -> dict[str, str]:
 
 
 def _value_cells(score: PlacedScore) -> tuple[str, str]:
+    """Format a score as two table cells: its value, and its interval as "LOW to HIGH"."""
     interval = "n/a" if math.isnan(score.low) else f"{score.low:z.2f} to {score.high:z.2f}"
     return number(score.value, "z.2f"), interval
 
 
 def _known(score: KnownScore | None) -> str:
+    """Format a reference model's score as "gpt2 (0.12)", or return "-" for None."""
     return f"{score.model.rpartition('/')[2]} ({score.value:.2f})" if score else "-"
 
 
 def _notes(summary: RunSummary, means: Mapping[str, PlacedScore]) -> Iterator[str]:
+    """Yield the summary's footnotes: the skill scale, reference scores, and first warnings."""
     scale = "A skill of 0 is guessing, and 1 is perfect."
     yield f"{scale} The index is a weighted mean of the families." if summary.index else scale
     if changed := ", ".join(summary.asked_otherwise):

@@ -16,7 +16,7 @@ _MENTION_MARKS = re.compile(r"[@#]")
 
 
 def printable(text: str) -> str:
-    """Spell out line breaks, terminal escapes and other characters that do not show."""
+    """Replace each unprintable character, such as a line break, with its backslash escape."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
@@ -49,7 +49,7 @@ def join_first(phrases: Sequence[str], most: int, separator: str = "; ") -> str:
 
 
 def shortened(text: str) -> str:
-    """Cut the middle out of a long text. Its end is what tells two sentences apart."""
+    """Shorten a text of over 120 characters to its first and last 60, joined by "..."."""
     half = _LONGEST_TEXT // 2
     return text if len(text) <= _LONGEST_TEXT else f"{text[:half]}...{text[-half:]}"
 
@@ -70,6 +70,6 @@ def markdown(blocks: Iterable[Block]) -> str:
 
 
 def versioned_json(record: object) -> str:
-    """Write a dataclass as strict JSON, in which an undefined number is null."""
+    """Return a dataclass as indented JSON, with `format_version` added and NaN or inf as null."""
     fields = {"format_version": _OUTPUT_VERSION, **to_jsonable_python(record)}
     return to_json(fields, indent=2, inf_nan_mode="null").decode() + "\n"

@@ -14,7 +14,7 @@ _NO_ERROR = 1e-12
 
 
 def critical_z(alpha: float = ALPHA) -> float:
-    """Return how many standard errors a two-sided interval reaches: 1.96 for 95%."""
+    """Return the two-sided critical z value for the significance level `alpha`: 1.96 for 0.05."""
     return NormalDist().inv_cdf(1 - alpha / 2)
 
 
@@ -36,7 +36,7 @@ def value_interval(estimate: Estimate, alpha: float = ALPHA) -> tuple[float, flo
 
 
 def is_above_chance(metrics: Sequence[Metric], outcomes: Sequence[Outcome]) -> bool | None:
-    """Tell whether a task's skill has an interval above 0. None if it has no skill."""
+    """Tell whether the 95% interval of a task's skill lies above 0. None if it has no skill."""
     metric = next((metric for metric in metrics if metric.skill_of), None)
     if metric is None or math.isnan((skill := estimate(metric, outcomes)).value):
         return None
@@ -44,7 +44,7 @@ def is_above_chance(metrics: Sequence[Metric], outcomes: Sequence[Outcome]) -> b
 
 
 def _wilson_interval(share: float, stderr: float, counted: int, z: float) -> tuple[float, float]:
-    """Return Wilson's interval for as many items as give this error, or `counted` if it is 0."""
+    """Return Wilson's interval, with the sample size that `stderr` implies, or else `counted`."""
     spread = share * (1 - share)
     items = spread / stderr**2 if min(stderr, spread) > _NO_ERROR else counted
     centre = share * items + z**2 / 2
@@ -80,7 +80,7 @@ def difference_interval(
 
 
 def _item_variance(truth: float, difference: float, changed: float) -> float:
-    """Return the variance of one item's change, at the likeliest rate of loss given `truth`."""
+    """Return the maximum-likelihood variance of an item's change, if the true mean is `truth`."""
     lost = (changed - difference) / 2
     linear, constant = (2 - difference) * truth - changed, -lost * truth * (1 - truth)
     likeliest_lost = (math.sqrt(max(0.0, linear**2 - 8 * constant)) - linear) / 4

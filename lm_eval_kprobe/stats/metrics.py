@@ -87,6 +87,7 @@ class Metric:
     each wording. Otherwise any one of them may be right. It matters for the chance "blind"."""
 
     def __post_init__(self) -> None:
+        """Default `columns` and `label` from `name`, and reject an unsupported `chance`."""
         object.__setattr__(self, "columns", self.columns or (self.name,))
         object.__setattr__(self, "label", self.label or self.name.replace("_", " "))
         by_item = self.chance in ("per_item", "blind") and self.reducer in ("mean", "group_mean")
@@ -127,12 +128,12 @@ def headline(metrics: Sequence[Metric]) -> Metric | None:
 
 
 def with_headline(metrics: Sequence[Metric], name: str | None) -> list[Metric]:
-    """Make the metric of this name the only headline."""
+    """Return copies of the metrics in which only the one called `name` is the headline."""
     return [replace(metric, headline=metric.name == name) for metric in metrics]
 
 
 def with_skill(metrics: Sequence[Metric]) -> list[Metric]:
-    """Add the metric `skill`, if its basis has a chance level and a best possible value.
+    """Return the metrics plus `skill`, if its basis has a chance level and a best value.
 
     The basis is the metric that `gives_skill`, or else the headline.
     """
@@ -153,7 +154,7 @@ def with_skill(metrics: Sequence[Metric]) -> list[Metric]:
 
 
 def chance_metric(basis: Metric, name: str, label: str = "", description: str = "") -> Metric:
-    """Declare what guessing would score in `basis` as a metric of its own."""
+    """Return a metric called `name` whose value is the chance level of the metric `basis`."""
     named = replace(basis, name=name, label=label, description=description)
     return replace(named, headline=False, gives_skill=False, chance=None, chance_of=basis)
 
@@ -166,7 +167,7 @@ def chance_level(metric: Metric, outcomes: Sequence[Outcome]) -> float:
 
 
 def applies_to(metric: Metric, outcome: Outcome) -> bool:
-    """Tell whether an item counts towards a metric."""
+    """Tell whether an outcome has a value for at least one of the metric's columns."""
     return any(column in outcome.values for column in metric.columns)
 
 
@@ -203,6 +204,7 @@ def _chances(metric: Metric, outcomes: Sequence[Outcome]) -> Floats | AnswerLabe
     numbers: dict[tuple[str, str], int] = {}
 
     def numbered(lists: Sequence[Sequence[str]]) -> Labels:
+        """Encode each outcome's answers as a row of integer labels, padded with -1."""
         matrix = np.full((len(lists), max([1, *map(len, lists)])), -1, dtype=np.intp)
         for row, (outcome, words) in enumerate(zip(outcomes, lists, strict=True)):
             for column, word in enumerate(words):
@@ -220,7 +222,7 @@ def _chances(metric: Metric, outcomes: Sequence[Outcome]) -> Floats | AnswerLabe
 def metrics_by_group(
     metrics: Sequence[Metric], outcomes: Sequence[Outcome]
 ) -> dict[str, dict[str, float | None]]:
-    """Give each group, such as a relation, its number of items and its metrics' values."""
+    """Return each named group's (relation's) item count and metric values, None if undefined."""
     summaries: dict[str, dict[str, float | None]] = {}
     for group, members in map_reduce(outcomes, lambda outcome: outcome.group).items():
         if group:

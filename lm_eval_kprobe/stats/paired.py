@@ -49,7 +49,7 @@ class Difference:
         return self.candidate - self.baseline
 
     def smallest_detectable(self, tests: int) -> float:
-        """Estimate the smallest difference that would be significant as one of so many tests."""
+        """Estimate the smallest significant difference, Bonferroni-corrected for `tests`."""
         alpha = ALPHA / tests
         # Even with no noise it takes several items, since k losses in a row have p = 2 / 2^k.
         fewest_items = math.ceil(math.log2(2 / alpha))
@@ -61,7 +61,7 @@ class Difference:
 def paired_difference(
     reducer: Reducer, baseline: Table, candidate: Table, alpha: float = ALPHA
 ) -> Difference:
-    """Compare two runs that list the same items in one order, with a 1 - `alpha` interval."""
+    """Return candidate minus baseline on paired items, with its interval and permutation p."""
     unpaired = int((np.isnan(baseline.values) != np.isnan(candidate.values)).any(axis=1).sum())
     baseline, candidate = _shared_with(baseline, candidate), _shared_with(candidate, baseline)
     paired = len(baseline.values)
@@ -97,7 +97,7 @@ def paired_difference(
 
 
 def _span(reducer: Reducer, metric: Linearised) -> float:
-    """Return the most that one item can change: the range's width, or else a typical scale."""
+    """Return the scale of one item's change: the width of the metric's range, else 1 or more."""
     lowest, highest = metric.range
     if lowest is not None and highest is not None:
         return highest - lowest
@@ -106,7 +106,7 @@ def _span(reducer: Reducer, metric: Linearised) -> float:
 
 
 def _harmonic_p(before: Floats, after: Floats) -> float:
-    """Return the permutation test's p for a harmonic mean, which is too curved to linearise."""
+    """Return the paired permutation test's p-value for the difference of two harmonic means."""
     centres = np.nanmean(before + after, axis=0) / 2
     halves = np.nan_to_num(after - before) / (2 * np.count_nonzero(~np.isnan(before), axis=0))
 
@@ -114,6 +114,7 @@ def _harmonic_p(before: Floats, after: Floats) -> float:
         return np.asarray(len(centres) / (1 / np.maximum(means, _ROUNDING**2)).sum(axis=1))
 
     def difference(sums: Floats) -> Floats:
+        """Return the gap between two runs' harmonic means, at column means centres ± sums."""
         return score(centres + sums) - score(centres - sums)
 
     (observed,) = difference(halves.sum(axis=0, keepdims=True))
@@ -183,7 +184,7 @@ def sign_flip_p(changes: Floats, observed: float) -> float:
 
 
 def _exact_p(sizes: Floats, counts: Labels, threshold: float) -> float:
-    """Compute the sign-flip p exactly. Among changes of one size, the signs are binomial."""
+    """Return the exact sign-flip p-value, for `counts[i]` changes of the size `sizes[i]`."""
     sums, chances = np.zeros(1), np.ones(1)
     for size, count in zip(sizes, counts, strict=True):
         positive = np.arange(count + 1)
@@ -195,7 +196,7 @@ def _exact_p(sizes: Floats, counts: Labels, threshold: float) -> float:
 
 
 def _resampled_p(changes: Floats, statistic: Callable[[Floats], Floats], threshold: float) -> float:
-    """Return the chance that a statistic of the signed column sums reaches ±`threshold`.
+    """Estimate by random sign flips how often |statistic(column sums)| reaches `threshold`.
 
     Signs are drawn per row, until the chance is plainly large (Besag and Clifford 1991).
     """
@@ -213,7 +214,7 @@ def _resampled_p(changes: Floats, statistic: Callable[[Floats], Floats], thresho
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Apply Holm's correction for multiple tests. A NaN does not count as a test."""
+    """Return the p-values with Holm's correction applied. NaNs stay, and count as no test."""
     raw = np.array(p_values, dtype=np.float64)
     order = np.argsort(raw)[: np.count_nonzero(~np.isnan(raw))]
     adjusted = np.full(len(raw), math.nan)

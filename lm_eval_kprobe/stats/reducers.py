@@ -71,7 +71,7 @@ class Table:
         return replace(self, values=values, groups=groups, golds=golds, chance=chance)
 
     def counted_rows(self) -> Labels:
-        """Find the items that have a value. Blind chance also needs two of them in a group."""
+        """Return the indices of rows with a value. Blind chance omits rows alone in a group."""
         rows = np.flatnonzero(~np.isnan(self.values).all(axis=1))
         is_blind = isinstance(self.chance, AnswerLabels)
         return rows[_stratum_sizes(self.groups[rows]) > 1] if is_blind else rows
@@ -93,7 +93,7 @@ class Linearised:
         return float(np.linalg.norm(self.errors()))
 
     def errors(self) -> Floats:
-        """Return each item's part in the error: w (term - its stratum's mean) sqrt(n / (n - 1)).
+        """Return each item's contribution to the standard error, which is their L2 norm.
 
         An item alone in its stratum says nothing of the spread there, so it is measured against
         the next coarser stratum. That errs on the side of a larger error.
@@ -107,7 +107,7 @@ class Linearised:
 
 
 def labels(keys: Iterable[Hashable]) -> Labels:
-    """Number the distinct keys from zero."""
+    """Return an integer label for each key: equal keys get the same one, counting from 0."""
     numbers: dict[Hashable, int] = {}
     return np.array([numbers.setdefault(key, len(numbers)) for key in keys], dtype=np.intp)
 
@@ -129,7 +129,7 @@ def _mean(table: Table) -> Linearised:
 
 
 def _group_mean(table: Table) -> Linearised:
-    """The mean over groups of the mean within each."""
+    """Return the macro average: the mean over groups (relations) of each group's mean."""
     values = table.values[:, 0]
     weights = 1 / _stratum_sizes(table.groups)
     weights /= weights.sum()
@@ -137,7 +137,7 @@ def _group_mean(table: Table) -> Linearised:
 
 
 def _gold_mean(table: Table) -> Linearised:
-    """The mean over groups, of the mean over each group's gold answers, of the mean for each."""
+    """Average the values per gold answer, then over each group's answers, then over groups."""
     values = table.values[:, 0]
     within_gold = 1 / _stratum_sizes(table.golds)
     weights = within_gold / np.bincount(table.groups, within_gold)[table.groups]
@@ -147,7 +147,7 @@ def _gold_mean(table: Table) -> Linearised:
 
 
 def _harmonic(table: Table) -> Linearised | None:
-    """The harmonic mean of the columns' means."""
+    """Return the harmonic mean of the columns' means, or None if a column has no values."""
     shares = (~np.isnan(table.values)).mean(axis=0)
     if not shares.all():
         return None
@@ -177,7 +177,7 @@ def _geometric(table: Table) -> Linearised:
 
 
 def _ratio(table: Table) -> Linearised | None:
-    """The mean of the first column over the mean of the second."""
+    """Return the first column's mean divided by the second's, or None if the second's is 0."""
     above, below = table.values.T
     if not below.mean():
         return None
@@ -205,7 +205,7 @@ def _share_below(scores: Floats, others: Floats) -> Floats:
 
 
 def _f1(table: Table) -> Linearised | None:
-    """2 TP / (predicted true + true), of the columns (predicted, label)."""
+    """Return the F1 score of the columns (predicted, label), or None if it is undefined."""
     if np.isnan(table.values).any():
         return None
     predicted, label = table.values.T
@@ -215,7 +215,7 @@ def _f1(table: Table) -> Linearised | None:
 
 
 def _calibration_error(table: Table) -> Linearised | None:
-    """The mean gap between confidence and accuracy, over ten bins with equally many answers."""
+    """Return the expected calibration error (ECE), over ten equal-frequency confidence bins."""
     items, confidence, is_right = _rated_answers(table)
     if not len(items):
         return None
@@ -227,21 +227,21 @@ def _calibration_error(table: Table) -> Linearised | None:
 
 
 def _confidence_auc(table: Table) -> Linearised | None:
-    """The AUC of confidence. Its labels, right or wrong, are the model's, and so not fixed."""
+    """Return the ROC AUC of confidence as a predictor of a right answer, or None if undefined."""
     items, confidence, is_right = _rated_answers(table)
     auc = _auc(replace(table, values=np.column_stack([confidence, is_right])))
     return auc and _summed_by_item(auc.value, auc.weights * (auc.terms - auc.value), items, table)
 
 
 def _rated_answers(table: Table) -> tuple[Labels, Floats, Floats]:
-    """Return each answer's row, confidence and rightness. The columns are pairs of the last two."""
+    """Flatten (confidence, is_right) column pairs into arrays: row, confidence and is_right."""
     confidence, is_right = table.values[:, 0::2], table.values[:, 1::2]
     is_given = ~np.isnan(confidence)
     return is_given.nonzero()[0], confidence[is_given], is_right[is_given]
 
 
 def _summed_by_item(value: float, effects: Floats, items: Labels, table: Table) -> Linearised:
-    """Linearise a metric of answers, by summing the effects of each item's answers on it."""
+    """Linearise a metric computed over answers, by summing the answers' `effects` per item."""
     count = len(table.values)
     terms = np.asarray(value + count * np.bincount(items, effects, count), dtype=np.float64)
     return _evenly_weighted(value, terms, table.groups)
@@ -263,7 +263,7 @@ REDUCERS: dict[Reducer, Callable[[Table], Linearised | None]] = {
 
 
 def linearise(reducer: Reducer, table: Table) -> Linearised | None:
-    """Reduce a table of counted rows to its metric. None if these items do not define it."""
+    """Compute a metric, its chance level or its skill, with per-item terms. None if undefined."""
     plain = REDUCERS[reducer](table) if len(table.values) else None
     if plain is None or table.chance is None:
         return plain and replace(plain, range=table.range)
@@ -286,7 +286,7 @@ def linearise(reducer: Reducer, table: Table) -> Linearised | None:
 
 
 def item_chances(table: Table) -> tuple[Floats, Floats]:
-    """Return each item's chance, and its term in the error of their mean."""
+    """Return two arrays: each item's chance level, and its term in their mean's standard error."""
     assert table.chance is not None
     if not isinstance(table.chance, AnswerLabels):
         return table.chance, table.chance

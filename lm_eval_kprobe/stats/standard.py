@@ -24,7 +24,7 @@ def _logp(unit: str, text: str = "answer") -> Metric:
 
 
 def fact_accuracy(acc: Metric) -> tuple[Metric, ...]:
-    """Make `acc` the headline, and add the metrics that expose guessing and copying."""
+    """Return `acc` as headline, `acc_blind` (its chance level) and `acc_uncued` (no name cues)."""
     acc = replace(acc, headline=True, chance="blind")
     blind = "The accuracy of guessing: the model's answers, shuffled within each relation."
     uncued = "Accuracy on the facts whose answer is not part of the subject's name."
@@ -100,7 +100,7 @@ WORDINGS = (
 
 
 def _calibration(*columns: str) -> tuple[Metric, ...]:
-    """Declare the metrics of confidence. `columns` name each answer's confidence and rightness."""
+    """Declare calibration error and confidence AUC, over (confidence, is_right) column pairs."""
     return (
         _fact(
             "calibration_error",
@@ -129,7 +129,7 @@ BEAR = (
 
 
 def bear_wordings(count: int) -> tuple[Metric, ...]:
-    """Declare the metrics of whole statements under up to `count` wordings."""
+    """Return BEAR's metrics for a task that scores each fact under up to `count` templates."""
     acc_mean, *others, _ = WORDINGS
     columns = (f"{name}_{n}" for n in range(1, count + 1) for name in ("confidence", "acc"))
     return (
@@ -340,12 +340,12 @@ PARAPHRASE = (
 
 
 def _variant(ranked: Sequence[Metric], name: str, **changes: Any) -> Metric:
-    """Copy a ranked task's metric for a task that is answered in words, with some changes."""
+    """Return a copy of the metric called `name` in `ranked`, with the fields in `changes` set."""
     return replace(next(metric for metric in ranked if metric.name == name), **changes)
 
 
 def _misses(unit: str, reducer: Reducer = "mean") -> tuple[Metric, Metric]:
-    """Declare `wrong` and `declined`, which stand beside the accuracy of replies in words."""
+    """Declare the metrics `wrong` and `declined`: the shares of wrong and of declined replies."""
     miss = partial(_metric, unit=unit, reducer=reducer, higher_is_better=False)
     return (
         miss("wrong", "wrong", "How often the reply commits to a wrong answer, or hedges."),

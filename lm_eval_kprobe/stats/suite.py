@@ -88,7 +88,7 @@ class Suite(BaseModel, frozen=True):
         )
 
     def check_metrics(self, task: str, metrics: Sequence[Metric]) -> None:
-        """Refuse a member "TASK/METRIC" of this task that names no metric with a skill."""
+        """Raise an error if the suite names a "`task`/METRIC" that is unknown or has no skill."""
         by_member = {f"{task}/{metric.name}": metric for metric in metrics}
         named = [member for member in self.index if member.startswith(f"{task}/")]
         _require_among(by_member, "metrics", self.name, named)
@@ -100,7 +100,7 @@ class Suite(BaseModel, frozen=True):
                 )
 
     def summary(self, skills: Mapping[str, "Skill"]) -> dict[str, Estimate]:
-        """Return the families that have all their skills and, if all do, the index."""
+        """Return the mean skill of each family, and of "index", that lacks none of its skills."""
         return {
             name: mean_skill(weights, skills)
             for name, weights in (self.families | {"index": self.index}).items()
@@ -161,7 +161,7 @@ def _listed_tasks(entries: Iterable[Any]) -> list[str]:
 
 
 def _require_among(known: Collection[str], kind: str, suite: str, names: Iterable[str]) -> None:
-    """Raise an error if a suite names something that is not among its `known` tasks or the like."""
+    """Raise an error if one of `names` is not in `known`, the suite's `kind` (such as tasks)."""
     for name in names:
         if name not in known:
             raise KprobeError(
@@ -189,7 +189,7 @@ class Skill:
 
 
 def task_skill(metric: Metric, outcomes: Sequence[Outcome]) -> Skill | None:
-    """Estimate a metric that is a skill. Return None if the outcomes do not define it."""
+    """Estimate the skill `metric`, with each item's share and error. None if it is undefined."""
     table = tabulate(metric, outcomes)
     rows = table.counted_rows()
     found = linearise(metric.reducer, table.take(rows))
@@ -208,7 +208,7 @@ def task_skill(metric: Metric, outcomes: Sequence[Outcome]) -> Skill | None:
 def skills_by_task(
     tasks: Mapping[str, tuple[Sequence[Metric], Sequence[Outcome]]], members: Collection[str] = ()
 ) -> dict[str, Skill]:
-    """Return the skill of each task that defines one, and of the `members` that name a metric."""
+    """Return each task's skill by its name, plus those of the "TASK/METRIC" in `members`."""
     skills = {}
     for task, (metrics, outcomes) in tasks.items():
         for metric in metrics:
@@ -241,7 +241,7 @@ def mean_interval(mean: Estimate) -> tuple[float, float]:
 
 
 def shows_skill(weights: TaskWeights, skills: Mapping[str, Skill]) -> bool:
-    """Tell whether one of the tasks, or their mean, is clearly above chance."""
+    """Tell whether any task's skill, or the weighted mean, is significant and exceeds 0.05."""
     lows = [value_interval(skills[task].estimate, ALPHA / len(weights))[0] for task in weights]
     mean = mean_skill(weights, skills)
     # The floor keeps good luck and drops bad luck, which lifts a task at chance by 0.4 errors.
@@ -251,7 +251,7 @@ def shows_skill(weights: TaskWeights, skills: Mapping[str, Skill]) -> bool:
 
 
 def paired_p(weights: TaskWeights, one: Mapping[str, Skill], other: Mapping[str, Skill]) -> float:
-    """Test whether two runs differ in mean skill, by swapping them item by item."""
+    """Return the paired permutation test's p-value for two runs' difference in mean skill."""
     changes = _sum_by_item(
         (run[task].items, sign * weight * run[task].shares)
         for task, weight in weights.items()
