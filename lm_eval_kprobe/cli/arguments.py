@@ -50,7 +50,7 @@ def load_lm(model: str, model_args: str, **defaults: object) -> "KprobeLM":
 
 
 def open_named_model(model: str, model_args: str, task: "LoadedTask | None" = None) -> Model:
-    """Load a model, to be asked as the task's options say."""
+    """Load the model of `--model`, and wrap it as a `Model` with `task`'s options, if given."""
     from lm_eval_kprobe.harness.adapters import model_for, open_model
 
     lm = load_lm(model, model_args)

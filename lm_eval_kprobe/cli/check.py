@@ -136,7 +136,7 @@ def _is_stored_run(text: str) -> bool:
 
 
 def _prepare_output(output: Path, stored: Run | None) -> None:
-    """Create the output folder now, so that a bad one is refused before any scoring."""
+    """Create the output folder. Raise if the check would write into the stored run's folder."""
     folders = [output / "baseline", output / "candidate"]
     if stored and any(stored.file.resolve().is_relative_to(f.resolve()) for f in folders):
         raise KprobeError(

@@ -154,6 +154,7 @@ def paraphrase(
 
 
 def _require_new_jsonl(output: Path) -> None:
+    """Raise an error unless the output path ends in .jsonl and does not exist yet."""
     if output.suffix != ".jsonl":
         raise KprobeError(f"Prompts are written as JSON Lines. End the name {output} in .jsonl.")
     require_new(output)

@@ -83,7 +83,7 @@ def report(
 
 
 def _run_and_label(argument: str, runs: Sequence[Run]) -> tuple[str, str]:
-    """Split RUN=LABEL after the longest start that names a run. Both may hold "=", as in lr=0.1."""
+    """Split "RUN=LABEL" at the last "=" that follows a path or model name, else the last "="."""
     run, _, label = argument.rpartition("=")
     for start in (argument[:place] for place, sign in enumerate(argument) if sign == "="):
         if start and (Path(start).exists() or start in (found.model.name for found in runs)):

@@ -56,7 +56,7 @@ def run(
 
 
 def _prepare_folder(output: Path) -> None:
-    """Find out before the work whether the run can be kept there."""
+    """Create the output folder, raise if it is not writable, and warn if it holds a run."""
     with writing(output):
         output.mkdir(parents=True, exist_ok=True)
         TemporaryFile(dir=output).close()
@@ -92,7 +92,7 @@ def _load_and_score(
 
 
 def _for_terminal(summary: RunSummary) -> str:
-    """Lay the summary out with no regard to the terminal's width, so that no line is folded."""
+    """Render the run's summary as plain text and tables, without wrapping lines."""
     lines = []
     for block in summary_blocks(summary):
         if isinstance(block, str):

@@ -28,7 +28,7 @@ def cache_folder() -> Path:
 
 
 def cached(kind: str, key: object, compute: Callable[[], NDArray[Any]]) -> NDArray[Any]:
-    """Compute an array once for all runs. `key` is JSON data: all that the array depends on."""
+    """Return the array cached on disk under `kind` and the JSON `key`, or compute and store it."""
     return cached_each(kind, [key], lambda _: [compute()])[0]
 
 
@@ -81,7 +81,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def locked(path: Path) -> AbstractContextManager[object]:
-    """Wait for the lock on `path`, for a `with` block in which only this process makes the file."""
+    """Acquire an inter-process lock for `path`, and return a context manager that releases it."""
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         return FileLock(path.with_name(f"{path.name}.lock")).acquire()
@@ -108,7 +108,7 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 
 def require_new(path: Path) -> None:
-    """Refuse an output path that exists. Call it before long work."""
+    """Raise an error if the output path already exists."""
     if os.path.lexists(path):
         raise KprobeError(f"{path} exists already. Remove it, or choose another name.")
 

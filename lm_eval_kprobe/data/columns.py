@@ -35,7 +35,7 @@ _SPELLINGS = {
 
 
 def column(*names: str, default: Any = ...) -> Any:
-    """Declare a field that the first of these columns fills. "wrong#" means wrong1, wrong2, ..."""
+    """Declare a pydantic field read from the first column in `names`. "a#" means a1, a2, ..."""
     return Field(default, validation_alias=AliasChoices(*names))
 
 
@@ -77,7 +77,7 @@ class Columns(Generic[ModelT]):
     """Matches a file's columns to the fields of record types, by name or by the user's mapping."""
 
     def __init__(self, models: Sequence[type[ModelT]], mapping: ColumnMap | None) -> None:
-        """`mapping` is None where users have no option to give one."""
+        """Validate `mapping`, the user's `columns` option. It is None if no such option exists."""
         self._models, self._mapping = models, mapping
         self._fields = list(
             dict.fromkeys(field for model in models for field in _column_names(model))
@@ -100,7 +100,7 @@ class Columns(Generic[ModelT]):
         self.match = lru_cache(maxsize=256)(self._best_match)
 
     def flat(self, record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-        """Yield a record's names and values, with any wanted nested value under a dotted name."""
+        """Yield a record's (name, value) pairs, flattening nested fields in use to "a.b" names."""
         for key, value in record.items():
             step = self._steps.get(plain(name := prefix + key))
             if step and isinstance(value, list) and step.isdigit():
@@ -129,7 +129,7 @@ class Columns(Generic[ModelT]):
         return Columns(self._models, None if self._mapping is None else inner)
 
     def _best_match(self, columns: tuple[str, ...]) -> ColumnMatch[ModelT]:
-        """Match the columns to the record type that lacks the least of its required fields."""
+        """Return the match of the record type with the lowest share of missing required fields."""
         matches = (self._match(model, {plain(c): c for c in columns}) for model in self._models)
         return min(matches, key=lambda match: len(match.missing) / match.required)
 
@@ -169,7 +169,7 @@ class Columns(Generic[ModelT]):
         )
 
     def _guess(self, match: ColumnMatch[ModelT], columns: Collection[str]) -> dict[str, str]:
-        """Guess the missing fields' columns: by a like name, or because no others are left."""
+        """Map missing fields to unused columns: by similar name, else in order if counts match."""
         used = {name for source in match.sources for name in source.columns}
         free = (c for c in columns if c and c not in used and not _NUMBERING.fullmatch(plain(c)))
         spare, guess = {_sorted_words(plain(c)): c for c in free}, {}
@@ -191,7 +191,7 @@ def _sorted_words(name: str) -> str:
 
 
 def leaves(record: Mapping[str, Any], depth: int = 3) -> Iterable[str]:
-    """List the dotted paths of all values in a nested record, such as "answer.text"."""
+    """Yield a record's dotted key paths, such as "answer.text", down to `depth` nested levels."""
     for key, value in record.items():
         inner = value[0] if value and isinstance(value, list) else value
         below = list(leaves(inner, depth - 1)) if depth and isinstance(inner, dict) else []

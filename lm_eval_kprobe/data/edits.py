@@ -81,6 +81,7 @@ class Chain:
     """(year, answer) pairs."""
 
     def prompt(self, year: str) -> str:
+        """Return the question with "In YEAR, " in front."""
         return f"In {year}, {self.question}"
 
     def subject_span(self, year: str) -> tuple[int, int]:
@@ -153,7 +154,7 @@ def _require_subject_slot(pattern: str) -> str:
 
 
 def _first_answer(value: object) -> object:
-    """Take the usual name from KnowEdit's lists of answers and aliases, which is the first."""
+    """Return the first entry of nested answer lists, and of a dict its "str" value if any."""
     while isinstance(value, list) and value:
         value = value[0]
     return value.get("str", value) if isinstance(value, dict) else value
@@ -203,7 +204,7 @@ class _Portability(BaseModel):
 
 
 def _by_kind(value: object) -> object:
-    """Turn QAEdit's plain list of questions into KnowEdit's form, a list for each kind."""
+    """Wrap a list of questions as {"all": list}, KnowEdit's form. Return other values as is."""
     return {"all": value} if isinstance(value, list) else value
 
 
@@ -243,6 +244,7 @@ class _FlatRow(BaseModel):
         return self
 
     def as_edit(self, edit_id: str) -> EditRecord:
+        """Convert the row to an edit. Neighbours default to the old answer if it lists none."""
         prompt, *paraphrases = (
             fill(text, self.subject) if self.subject else text
             for text in (self.prompt, *self.paraphrases)

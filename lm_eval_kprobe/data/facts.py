@@ -30,7 +30,7 @@ class Prompt:
 
     @property
     def subject_first(self) -> bool:
-        """Whether the subject stands before the object, as a causal model needs it to."""
+        """Whether [X] precedes [Y] or, in a prompt without [X], any text precedes [Y]."""
         before, _, after = self.text.partition("[Y]")
         return "[X]" in before or (bool(before.strip()) and "[X]" not in after)
 
@@ -91,6 +91,7 @@ class Relation:
         return {question: {fact.object for fact in facts} for question, facts in asked.items()}
 
     def prompt_of(self, fact: Fact) -> Prompt:
+        """Return the fact's own prompt if it has one, or else the relation's manual prompt."""
         return fact.prompt or self.manual
 
 
@@ -102,7 +103,7 @@ def with_both_slots(text: str) -> str:
 
 
 def select_relations(available: Iterable[str], wanted: Collection[str] | None) -> list[str]:
-    """Return the wanted relations in the data's own order."""
+    """Return the `wanted` relations (all if None) in `available`'s order. Raise if unknown."""
     names = list(available)
     if wanted is None:
         return names

@@ -48,7 +48,7 @@ class Inputs:
         self._hashes[role].add(content_hash)
 
     def sign_as_reread(self, role: str) -> None:
-        """Change the hash of the input `role`, because it is now read in another way."""
+        """Mark the input `role` as parsed in a new way, which changes its signature hash."""
         self.logs[role].features.add("reread")
 
     def hashes(self) -> dict[str, str]:
@@ -59,6 +59,6 @@ class Inputs:
         }
 
     def counts(self) -> dict[str, int]:
-        """Return what the readers left out, by reason."""
+        """Count the records, aliases and neighbours that the readers dropped, by reason."""
         total = sum(self._tallies.values(), Counter())
         return {reason: total[reason] for reason in _LEFT_OUT if total[reason]}

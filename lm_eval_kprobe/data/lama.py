@@ -147,7 +147,7 @@ def read_entity_names(inputs: Inputs) -> Names:
 
 
 def aliases_among(candidates: Sequence[str], entity_names: Names) -> dict[str, tuple[str, ...]]:
-    """Return each candidate's aliases, without those that might mean another."""
+    """Map each candidate to its aliases of 3 or more characters that no other candidate has."""
     uses = Counter(name for own in candidates for name in {own, *entity_names.get(own, ())})
     return {
         own: tuple(

@@ -49,7 +49,7 @@ def interleave_groups(items: Iterable[GroupedT]) -> list[GroupedT]:
 
 
 def in_proportion(groups: Iterable[Sequence[T]]) -> list[T]:
-    """Merge groups so that each is spread evenly over the list, with every first item in front."""
+    """Interleave groups in proportion to their sizes, starting with each group's first item."""
     placed = [(n / len(group), item) for group in groups for n, item in enumerate(group)]
     return [item for _, item in sorted(placed, key=lambda pair: pair[0])]
 

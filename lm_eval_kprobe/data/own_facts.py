@@ -65,6 +65,7 @@ class _FactRow(BaseModel):
 
     @model_validator(mode="after")
     def _require_consistent_fields(self) -> Self:
+        """Raise if aliases are ambiguous, all `wrong` answers are true, or [X] has no subject."""
         if len(self.alias_lists()) != len(self.object):
             raise ValueError(
                 "'aliases' could belong to any of the objects. Give each object a row of its "
@@ -86,7 +87,7 @@ class _FactRow(BaseModel):
         return [(names,) if isinstance(names, str) else names for names in self.aliases]
 
     def prompt(self) -> Prompt | None:
-        """Return the fact's own sentence if that has one gap, or else its question."""
+        """Make a prompt from the row's one-gap sentence, else from its question, else None."""
         for text in (self.sentence, self.question):
             if len(sides := _GAP.split(text)) == 2:
                 before, after = sides
@@ -218,7 +219,7 @@ def _unambiguous_aliases(
 def _rows(
     file: InputFile, path_relation: str, layout: Layout
 ) -> Iterator[tuple[str, _FactRow, Prompt | None]]:
-    """Yield each row's place, fields and own prompt. Refuse rows that disagree in their form."""
+    """Yield each row's place, fields and prompt. Raise if only some have a relation or a gap."""
     name = file.folder or file.name
     table = RecordReader(file, _FactRow, _SentenceRow, _QuestionRow, layout=layout)
     # The first place of each kind of row.
@@ -268,7 +269,7 @@ def _rows(
 
 
 def _require_one_spelling(relations: Mapping[str, _RelationRows]) -> None:
-    """Refuse a relation that is typed in two ways, which would silently become two relations."""
+    """Raise if two relation names differ only in case, spacing, Unicode form or a final dot."""
     spellings: dict[str, str] = {}
     for name, found in relations.items():
         plain = " ".join(normalize("NFKC", name).casefold().rstrip(".").split())

@@ -119,7 +119,7 @@ class InputFile:
 
     @cached_property
     def opening(self) -> str:
-        """The start of the text, which is enough to tell its format."""
+        """The text of the first 8 KB, without leading whitespace, for detecting the format."""
         return self.unzipped[:8192].decode(json.detect_encoding(self.unzipped), "ignore").lstrip()
 
     @property
@@ -145,7 +145,7 @@ class InputFile:
         return parse_json(self.name, self.text)
 
     def validate(self, model: type[ModelT], fields: object, place: str, /, **names: str) -> ModelT:
-        """Check a record's fields against `model`. `names` are the file's own names for them."""
+        """Build `model` from a record, or raise. `names` maps fields to columns for errors."""
         if not isinstance(fields, dict):
             raise self.error(place, "expected an object with named fields.")
         try:

@@ -53,7 +53,7 @@ class PromptSet:
         return list(self._indices)
 
     def of(self, relation: str) -> tuple[Prompt, ...]:
-        """Return the prompts that apply to a relation. The first is its manual prompt."""
+        """Return the relation's prompts and those for all relations, in the file's order."""
         places = sorted({*self._indices.get(relation, ()), *self._indices.get("", ())})
         return tuple(Prompt(self.entries[place].prompt) for place in places)
 

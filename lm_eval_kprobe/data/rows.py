@@ -55,7 +55,7 @@ def delimited(file: InputFile, delimiter: str) -> CellRows:
 
 
 def _csv_quoted(cell: re.Match[str]) -> str:
-    """Quote a cell that begins with a quotation, so that the CSV reader keeps its quotes."""
+    """CSV-escape a cell with text after a leading quotation. Only trim a wholly quoted cell."""
     return cell[0].rstrip() if cell[1].isspace() else '"{}"'.format(cell[0].replace('"', '""'))
 
 
@@ -83,7 +83,7 @@ def _sheet_rows(sheet: Any) -> CellRows:
 
 
 def _shown_text(cell: Any) -> str:
-    """Return a spreadsheet cell as text, unless it is an error, a date or a formatted number."""
+    """Return a cell's text, or an `UnreadableCell` for an error, date or formatted number."""
     if cell.data_type == "e":
         return UnreadableCell(f"holds the error {cell.value}")
     is_plain = cell.data_type == "n" and cell.number_format in ("General", "0", "@")
@@ -100,6 +100,7 @@ def as_csv(rows: Iterable[Sequence[object]]) -> str:
 
 
 def _escaped_formula(cell: object) -> object:
+    """Prefix "'" to a text cell that a spreadsheet would run as a formula. Keep other cells."""
     is_formula = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
     return f"'{cell}" if is_formula else cell
 
@@ -154,7 +155,7 @@ def rows(file: InputFile, columns: Columns[Any], positional: Sequence[str]) -> R
 
 
 def _likely_header(top: Sequence[tuple[str, list[str]]]) -> tuple[str, list[str]]:
-    """Guess the header for an error message: the first row that is as wide as most rows."""
+    """Guess the header for an error message: the first row of at least the median width."""
     widths = [max(n for n, cell in enumerate(cells, start=1) if cell.strip()) for _, cells in top]
     usual = median_high([width for width in widths if width > 1] or widths)
     return next(row for row, width in zip(top, widths, strict=True) if width >= usual)
@@ -168,7 +169,7 @@ def _split_score(cells: list[str]) -> float:
 def _rows_by_column(
     file: InputFile, columns: Columns[Any], grid: CellRows, names: Sequence[str]
 ) -> Rows:
-    """Turn rows of cells into dicts with the keys `names`, and check each row's length."""
+    """Yield each row's place and its dict keyed by `names`, or an error if its length is wrong."""
     is_text, header = format_of(file) == "text", [plain(name) for name in names]
     width = max(place for place, name in enumerate(header, start=1) if name)
     # A row may end early only if the required columns come first: else they may have shifted.
@@ -193,6 +194,7 @@ def _rows_by_column(
 
 
 def _json_rows(file: InputFile) -> Rows:
+    """Yield (place, record) from a JSON list, one object or JSON Lines. A bad line is an error."""
     if file.opening.startswith("["):
         if len(records := file.json()) > MAX_RECORDS:
             raise too_large(file.name, f"{MAX_RECORDS:,} records")

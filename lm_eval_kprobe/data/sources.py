@@ -69,7 +69,7 @@ def sources() -> dict[str, Source]:
 
 
 def warn_of_restricted_licences(inputs: Collection[str]) -> None:
-    """Say once which of a run's inputs are sources that a company may not be allowed to use."""
+    """Warn once of the sources in `inputs` whose licence is non-commercial or not stated."""
     used = {name: source for name, source in sources().items() if name in inputs}
     problems = {False: "may not be used commercially", None: "state no licence"}
     found = [
@@ -129,7 +129,7 @@ def fetch(file: PinnedFile) -> Path:
 
 
 def _download(file: PinnedFile) -> Path:
-    """Try the file's URLs in turn. Nothing is fetched if another process has just done so."""
+    """Download the file from the first URL that works, unless it is there, and return its path."""
     import pooch
     import requests
 

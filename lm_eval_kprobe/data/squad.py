@@ -83,6 +83,7 @@ class _FlatRow(BaseModel):
     is_impossible: bool | None = None
 
     def as_entry(self) -> _QuestionEntry:
+        """Convert the row to SQuAD's nested form of a question, pairing answers with starts."""
         placed = zip_longest(self.answers, self.starts[: len(self.answers)])
         answers = tuple(Answer(text=text, answer_start=start) for text, start in placed)
         return _QuestionEntry(
@@ -125,7 +126,7 @@ def read_questions(file: InputFile) -> list[Question]:
 
 
 def _entries(file: InputFile) -> Iterator[tuple[str, _QuestionEntry]]:
-    """Yield each question with its passage, from a file of either form."""
+    """Yield (passage, question) pairs from SQuAD's nested JSON or from a flat table."""
     expected = (
         f"SQuAD's format is one JSON object, {_FORMAT}, or else a table or records with the "
         "columns id, context, question and answers."

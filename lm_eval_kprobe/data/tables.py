@@ -32,12 +32,12 @@ class Layout:
     """Whether `columns` may name columns that this file lacks, since another file has them."""
 
     def for_prompts(self) -> "Layout":
-        """Return the layout of the prompts file, when these options describe a facts file too."""
+        """Return a lenient copy that maps only `prompt` and `relation`, for a prompts file."""
         columns = {key: to for key, to in self.columns.items() if key in ("prompt", "relation")}
         return replace(self, columns=columns, lenient=True)
 
     def for_facts(self) -> "Layout":
-        """Return the layout of a facts file that comes with prompts, and ignore its questions."""
+        """Return a copy for a facts file: no `prompt` mapping, and `question` only if mapped."""
         columns = {key: to for key, to in self.columns.items() if key != "prompt"}
         return replace(self, columns={"question": None, **columns})
 
@@ -135,7 +135,7 @@ class RecordReader(Generic[ModelT]):
         return bool(self._filled) or self._columns.fits_any(ahead)
 
     def count(self, records: int) -> None:
-        """Count more records as read, and refuse a file that has grown too large."""
+        """Add `records` to the tally, and raise if the record or text limit is exceeded."""
         tally, name = self._file.tally, self._file.folder or self._file.name
         tally["records"] += records
         if tally["records"] > MAX_RECORDS:
@@ -144,7 +144,7 @@ class RecordReader(Generic[ModelT]):
             raise too_large(name, f"{MAX_HELD_BYTES >> 20} MB of text in the columns that are used")
 
     def reject(self, error: KprobeError) -> None:
-        """Leave out a bad record if the user allows one more, and else raise its error."""
+        """Count a bad record and warn, or raise its error if `max_bad_records` is exceeded."""
         self._file.tally["bad_records"] += 1
         allowed, bad = self._layout.max_bad_records, self._file.tally["bad_records"]
         if allowed is None:

@@ -34,7 +34,7 @@ def tidy(text: str) -> str:
 
 
 def _tidy_unless_published(text: str, info: ValidationInfo) -> str:
-    """Refuse control characters and printed lists, and tidy any text but published data."""
+    """Raise on NUL, ESC or a printed list. Return the text normalised, unless it is published."""
     if "\0" in text or "\x1b" in text:
         raise ValueError("should hold no control characters")
     if _PRINTED_LIST.fullmatch(text):
@@ -68,5 +68,5 @@ def has_unspaced_text(text: str) -> bool:
 
 
 def space_after(prompt: str) -> str:
-    """Return the space between a prompt and its answer: none after a script such as Chinese."""
+    """Return the separator before an answer: "" if the prompt ends in Chinese etc., else " "."""
     return " " if prompt.isascii() or not _ENDING.search(prompt) else ""

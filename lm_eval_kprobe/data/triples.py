@@ -35,7 +35,7 @@ class Triple:
 
 
 def _truth(value: object) -> object:
-    """Read a label or one of ConceptNet's confidence scores: 0 is false, and 1 or more true."""
+    """Convert a label or score: 0 to False, 1 or more to True, blank to None, the rest to text."""
     if value is None or not (text := str(value).strip()):
         return None
     try:
@@ -111,7 +111,7 @@ def read_own_triples(
 
 
 def read_knowledge(own: Path | None, layout: Layout, inputs: Inputs) -> list[Triple]:
-    """Return ConceptNet's triples, or those of a file that are not marked as false."""
+    """Return the triples of the file `own` that are not marked false, or ConceptNet's if None."""
     if own is None:
         return read_known_triples(inputs)
     triples = read_own_triples(inputs.open("triples", own), relations=None, layout=layout)
@@ -142,7 +142,7 @@ class TripleIndex:
         self._by_head = map_reduce(self.triples, lambda triple: triple.head)
 
     def within(self, question: str, passage: str) -> list[Triple]:
-        """Return the triples found in the two texts, with those that link the two texts first."""
+        """Return the triples whose head and tail occur in the texts, those linking both first."""
         asked, told = _phrases(question), _phrases(passage)
         both = asked | told
         found = [t for head in both for t in self._by_head.get(head, ()) if t.tail in both]
@@ -161,7 +161,7 @@ def _lower_words(text: str) -> str:
 
 
 def _can_match(phrase: str) -> bool:
-    """Tell whether a phrase is short enough to look up, and more than stop words."""
+    """Tell whether a phrase has at most four words, of which at least one is no stop word."""
     words = phrase.split()
     return len(words) <= _LONGEST_PHRASE and not all(word in stop_words() for word in words)
 

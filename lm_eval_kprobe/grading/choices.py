@@ -30,7 +30,7 @@ _REACH = 30
 
 
 def in_both_orders(pair: Sequence[Choice]) -> list[Sequence[str]]:
-    """Return the sentences of a pair's four prompts: each choice in its order, and reversed."""
+    """Return each choice's sentences in their given order and then reversed: four lists a pair."""
     return [order for half in pair for order in (half.sentences, half.sentences[::-1])]
 
 
@@ -64,7 +64,7 @@ def pair_outcome(blank: Outcome, replies: Sequence[Reply], pair: Sequence[Choice
 
 
 def chosen_sentence(answer: str, sentences: Sequence[str]) -> str | None:
-    """Return the sentence that an answer names by its letter or place, or else repeats."""
+    """Return which of two sentences an answer picks, by letter, ordinal or quoting, or None."""
     if _UNDECIDED.match(answer):
         return None
     unquoted = answer
@@ -87,5 +87,5 @@ def chosen_sentence(answer: str, sentences: Sequence[str]) -> str | None:
 
 
 def _spaced(text: str) -> str:
-    """Return a text's plain words between spaces, so that `in` finds only whole words."""
+    """Return a text's normalised words, joined and padded by spaces, for whole-word matching."""
     return f" {' '.join(plain_words(text))} "

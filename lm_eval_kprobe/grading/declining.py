@@ -48,7 +48,7 @@ GUESS = re.compile(
 
 
 def split_refusal(answer: str, question: str) -> tuple[bool, str]:
-    """Tell whether an answer holds a refusal, and return what it claims besides.
+    """Return whether an answer opens with a refusal, and its text without the refusal.
 
     Words that repeat the question are no refusal: "Who sang 'I Don't Want to Miss a Thing'?"
     """
@@ -73,6 +73,6 @@ def split_refusal(answer: str, question: str) -> tuple[bool, str]:
 
 
 def _is_title(refusal: re.Match[str], question: str) -> bool:
-    """Tell whether what looks like a refusal is a title, by its capitals or by the question."""
+    """Tell whether a matched refusal is really a title: in title case, or in the question too."""
     following = refusal.string[refusal.start() : refusal.end() + len(" know")]
     return bool(_TITLE_CASE.search(refusal[0])) or following.lower() in question.lower()

@@ -36,7 +36,7 @@ class Grade:
 
 
 def grade(question: str, answers: Sequence[str], reply: Reply) -> Grade:
-    """Grade a reply by rule. Any of `answers` is right."""
+    """Grade a reply by rule: right if it commits to one of `answers`, else wrong or unanswered."""
     statement = Statement(question, reply)
     return statement.grade(statement.gives(answers))
 
@@ -55,7 +55,7 @@ class Statement:
         """The stems of the words that the reply claims, to look candidates up by."""
 
     def grade(self, is_right: bool) -> Grade:
-        """Give the verdict, once it is known whether the reply gives a true answer."""
+        """Grade the reply "right" if `is_right`, and else "declined", "no_reply" or "wrong"."""
         verdict: Verdict = "wrong"
         if is_right:
             verdict = "right"
@@ -81,14 +81,14 @@ class Statement:
         return is_given or self._is_verbatim(answers)
 
     def place_of(self, answer: str) -> int | None:
-        """Find the first word at which the reply offers an answer, alone or among others."""
+        """Return the word index at which the reply first offers `answer`, even hedged, or None."""
         if self._is_verbatim([answer]):
             return 0
         spans = map(self._stance.find, names_of(answer))
         return min((span[0] for span in spans if span), default=None)
 
     def _is_verbatim(self, answers: Sequence[str]) -> bool:
-        """Tell whether the reply is exactly one of `answers`, even one that looks like markup."""
+        """Tell whether the raw or extracted reply equals an answer, ignoring case and spacing."""
         texts = {_verbatim(self.answer), _verbatim(self._reply.without_thinking)}
         return bool(self.answer) and not texts.isdisjoint(map(_verbatim, answers))
 
@@ -104,5 +104,5 @@ class Statement:
 
 
 def _verbatim(text: str) -> str:
-    """Return a text without case, extra spaces and a final full stop."""
+    """Return the text case-folded, with whitespace collapsed and trailing full stops removed."""
     return " ".join(text.casefold().split()).rstrip(".")

@@ -39,7 +39,7 @@ class Name:
 
 @lru_cache(maxsize=2**14)
 def names_of(answer: str) -> tuple[Name, ...]:
-    """Split an answer into words: once without any part in brackets, and once with it."""
+    """Parse an answer into the `Name`s to look for: without its bracketed parts, and with them."""
     names = []
     for text in dict.fromkeys([_IN_BRACKETS.sub("", answer), answer]):
         split = split_words(text)
@@ -78,12 +78,12 @@ class NameFinder:
         return word.is_content and word.stem not in self.asked
 
     def may_hold(self, name: Name) -> bool:
-        """Tell quickly whether the reply has any of a name's words, as it must to give the name."""
+        """Tell whether the reply shares a stem with the name: a cheap filter before a search."""
         stems = [word.stem for word in name.words]
         return not (self.stems.isdisjoint(stems) and self.stems.isdisjoint(name.joined_stems))
 
     def find_outside(self, name: Name, ignored: Collection[int], *, whole: bool) -> Span | None:
-        """Find where the reply first gives a name, other than at the `ignored` places."""
+        """Return a name's first span outside `ignored`, or None. `whole` bars partial matches."""
         wanted = [word for word in name.words if word.stem not in self.asked]
         spans = [span for span in self._whole_matches(name) if span[0] not in ignored]
         for span in spans:
@@ -134,7 +134,7 @@ class NameFinder:
         return any(tuple(self._words[place].stem for place in pair) in asked for pair in pairs)
 
     def _is_other_place(self, span: Span) -> bool:
-        """Tell whether a word such as "New" or "West" makes the name that of another place."""
+        """Tell whether "New", "West" etc., not from the question, directly precedes the span."""
         before, first = self.at(span[0] - 1), self.at(span[0])
         are_capitalised = before.capitalised and first.capitalised
         return before.key in _OTHER_PLACE and are_capitalised and self.is_own(before)
@@ -142,7 +142,7 @@ class NameFinder:
     def _partial_match(
         self, name: Name, wanted: Sequence[Word], ignored: Collection[int]
     ) -> Span | None:
-        """Find a name by enough of its words, unless another word replaces a missing one."""
+        """Return the span of a partial name, or None if too few words match or one is replaced."""
         found = {}
         for word in wanted:
             places = (p for p in self._places.get(word.stem, ()) if p not in ignored)
@@ -158,7 +158,7 @@ class NameFinder:
         return min(found.values()), max(found.values())
 
     def _are_enough(self, found: Mapping[str, int], wanted: Sequence[Word], name: Name) -> bool:
-        """Tell whether the words that were found, by their stems, identify a name."""
+        """Tell whether `found` (stem to place) has enough `wanted` words to identify the name."""
         first, last = name.words[0], name.words[-1]
         exact = self._as_precise_as_asked([word for word in wanted if word.kind != "word"])
         loose = [word for word in wanted if word.kind == "word" and len(word.key) > 1]
@@ -178,7 +178,7 @@ class NameFinder:
         return hits >= len(loose) / (2 if last.capitalised else 4)  # a name, or a description
 
     def _as_precise_as_asked(self, parts: list[Word]) -> list[Word]:
-        """Reduce a date to its year, if neither the question nor the reply has a month or day."""
+        """Return only a date's year if no day, month or date is asked or given, else `parts`."""
         years = [word for word in parts if word.kind == "number" and len(word.key) > 2]
         if not years or not self.asked.isdisjoint(("day", "month", "date")):
             return parts
@@ -220,6 +220,6 @@ class NameFinder:
 
 
 def _abbreviates(short: str, long: str) -> bool:
-    """Tell whether a word has the first letter of another and some more of them, as "km"."""
+    """Tell whether `short` has the initial of `long` and only its letters, in order, as "km"."""
     letters = iter(long)
     return short[:1] == long[:1] and all(letter in letters for letter in short.rstrip("s"))

@@ -16,7 +16,7 @@ from lm_eval_kprobe.stats.metrics import Outcome
 
 
 def with_verdicts(outcome: Outcome, replies: Sequence[Reply], grades: Sequence[Grade]) -> Outcome:
-    """Add the replies, their verdicts and the reasons for missing ones to an outcome."""
+    """Return the outcome with replies and verdicts in its details, and miss reasons counted."""
     counts = Counter(outcome.counts)
     for reply, grade in zip(replies, grades, strict=True):
         counts["cut_off"] += reply.cut_off and grade.verdict != "right"
@@ -67,7 +67,7 @@ class Candidates:
                     self._by_first_word[parsed.words[0].stem].append(name)
 
     def given_by(self, statement: Statement, true: Collection[str]) -> list[str]:
-        """Return the candidates that a reply commits to. Only `true` ones may be given in part."""
+        """Return the candidates a reply commits to in full or, if none, `true` ones in part."""
         near = {name for stem in statement.stems for name in self._by_first_word.get(stem, ())}
         also_true = [spelling for name in true for spelling in self._spellings(name)]
         given = [
@@ -93,7 +93,7 @@ def _stems(answer: str) -> set[str]:
 def fact_outcome(
     blank: Outcome, reply: Reply, candidates: Candidates, true: Collection[str], *, is_cued: bool
 ) -> Outcome:
-    """Grade the reply to a fact. `true` are all objects that its subject has."""
+    """Grade the reply to a fact and return its outcome. `true` holds all correct objects."""
     statement = Statement(blank.question, reply)
     given = candidates.given_by(statement, true)
     grade = statement.grade(any(name in true for name in given))

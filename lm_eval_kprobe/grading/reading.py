@@ -59,6 +59,7 @@ class AnswerKey:
         return max(against(Counter(gold)) for gold in self._gold_words())
 
     def _gold_words(self) -> list[tuple[str, ...]]:
+        """Return the words of each non-empty gold answer, or one empty tuple if there is none."""
         return [words for gold in self.golds if (words := self.words(gold))] or [()]
 
 
@@ -102,7 +103,7 @@ def answer_outcome(blank: Outcome, extracts: Sequence[Extract], key: AnswerKey) 
 def wordings_outcome(
     blank: Outcome, extracts: Sequence[Extract], key: AnswerKey, wordings: Sequence[str]
 ) -> Outcome:
-    """Score the answers to several wordings of a question, of which the first is its own."""
+    """Score the most confident answer among a question's wordings, the original's, and the best."""
     right = [key.exact_match(extract.text) for extract in extracts]
     surest = max(range(len(extracts)), key=lambda place: extracts[place].confidence)
     values = {

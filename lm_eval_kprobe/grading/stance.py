@@ -49,7 +49,7 @@ class Stance(NameFinder):
         self._keys = {word.key for word in self._words}
 
     def find(self, name: Name, *, whole: bool = False) -> Span | None:
-        """Find where the reply first offers a name, alone or among others."""
+        """Return the span where the reply first offers a name, hedged but not denied, or None."""
         if not self.may_hold(name):
             return None
         return self.find_outside(name, self._ignored_for(name), whole=whole)
@@ -75,7 +75,7 @@ class Stance(NameFinder):
         )
 
     def _ignored_for(self, name: Name) -> Collection[int]:
-        """Return the places at which a name does not count as the reply's answer."""
+        """Return the word indices to skip when seeking `name`: denials, explanations, asides."""
         if not name.keys.isdisjoint(_NEGATIONS):
             return self._explanation
         if "or" in self.asked and not any(map(self.is_own, name.words)):
@@ -83,7 +83,7 @@ class Stance(NameFinder):
         return self._ignored | self._side_clause(name)
 
     def _side_clause(self, name: Name) -> set[int]:
-        """Return the places of an aside after a rival answer: "It is Sydney, near Canberra"."""
+        """Return the word indices of an aside after a rival answer: "It is X, near NAME"."""
         clause = list(takewhile(lambda word: word.key not in ",;(", self._first_sentence))
         own = list(filter(self.is_own, clause))
         after = [self.at(len(clause) + step) for step in (1, 2, 3)]
@@ -111,7 +111,7 @@ class Stance(NameFinder):
 
     @cached_property
     def _explanation(self) -> range:
-        """The places after the first sentence, if that is a short answer that the rest explains."""
+        """The word indices after the first sentence if that is a short answer, else none."""
         sentence = self._first_sentence
         after_question = dropwhile(lambda word: not self.is_own(word), sentence)
         own = [word for word in after_question if word.kind != "punctuation"]
@@ -147,7 +147,7 @@ class Stance(NameFinder):
         return denied
 
     def _denies_subject(self, place: int) -> bool:
-        """Tell "Paris is not the capital" from "Paris is not large", given the place of "not"."""
+        """Tell whether the "not" at `place` rejects the name before it: "X is not the answer"."""
         if not self.asked.isdisjoint(_NEGATIONS):
             return False
         following = map(self.at, range(place + 1, place + _NEGATION_REACH))
@@ -155,7 +155,7 @@ class Stance(NameFinder):
         return not said or not self.is_own(said) or said.key in _ABOUT_THE_ANSWER
 
     def _after_other_option(self, name: Name) -> set[int]:
-        """If the question offers "X or Y", find the places after the reply has named the other."""
+        """For an "X or Y" question, return the word indices from the option that is not `name`."""
         sides = split_at(self._question_words, lambda word: word.key == "or")
         stems = [[word.stem for word in side if word.is_content] for side in sides]
         options = {*stems[0][-1:], *(stem for side in stems[1:] for stem in side[:1])}
@@ -170,7 +170,7 @@ class Stance(NameFinder):
         return both
 
     def _says_yes(self) -> bool | None:
-        """Read the reply as a yes or a no. Return None if it is neither."""
+        """Return True if the reply's first sentence says yes, False if no, and None if unclear."""
         keys = [word.key for word in self._first_sentence]
         said = {_SAYS_YES[key] for key in keys if key in _SAYS_YES}
         if keys and keys[0] in _SAYS_YES and keys[1:2] not in (["or"], ["not"]):
@@ -197,7 +197,7 @@ class Stance(NameFinder):
         return len(wrong) >= _SHORT_ANSWER
 
     def _alternative(self, end: int, step: int, name: Name) -> Word | None:
-        """Return a rival word joined by "or", "/" or "maybe" to a name's `end`, going by `step`."""
+        """Return a rival answer's word ("X or Y") before (`step` -1) or after `end`, or None."""
         own = self.at(end)
         is_number = own.kind == "number"
         if self._keys.isdisjoint(_RANGE_OR_HEDGE if is_number else _HEDGES):
@@ -226,7 +226,7 @@ class Stance(NameFinder):
         return other if doubts or (offers and is_answering and not is_renaming) else None
 
     def _differ_in_unit(self, place: int, other: Word) -> bool:
-        """Tell whether two numbers may be one amount, as in "8,849 m, or 29,032 feet"."""
+        """Tell whether different words (units) follow the number at `place` and number `other`."""
         units = [self.at(p + 1) for p in (place, self._words.index(other))]
         return all(unit.kind == "word" for unit in units) and units[0].key != units[1].key
 

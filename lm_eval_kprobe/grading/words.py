@@ -31,7 +31,7 @@ class Word(NamedTuple):
 
 
 def _numbered(names: str, start: int, step: int = 1) -> dict[str, int]:
-    """Map each of the names in a text to a number, counting from `start`."""
+    """Map the space-separated `names` to the numbers `start`, `start + step`, and so on."""
     return {name: start + step * place for place, name in enumerate(names.split())}
 
 
@@ -191,13 +191,14 @@ def _in_digits(token: str) -> str:
 
 
 def _singular(key: str) -> str:
+    """Strip an English plural ending from a word, unless it is under 4 letters or ends in "ss"."""
     if len(key) <= len("gas") or key.endswith("ss"):
         return key
     return re.sub(r"(?<=[sxho])es$|s$", "", re.sub(r"(?<=..)ies$", "y", key))
 
 
 def _date_in_words(date: re.Match[str]) -> str:
-    """Write a date with its month's name, unless its day could also be the month."""
+    """Rewrite a matched numeric date as "9 november 1989". Keep an ambiguous or invalid one."""
     year, month, day = date.group(1, 2, 3)
     if not year:
         year, (month, day) = date[6], sorted(date.group(4, 5), key=int)
@@ -207,7 +208,7 @@ def _date_in_words(date: re.Match[str]) -> str:
 
 
 def _spelled_in_digits(spelled: re.Match[str]) -> str:
-    """Write "minus twenty-one" as -21, and "1.5 million" as 1500000."""
+    """Return a matched spelled-out number in digits: "minus twenty-one" becomes "-21"."""
     total = group = Decimal(0)
     for name in re.split("[ -]", spelled["number"].casefold()):
         if name == "hundred":

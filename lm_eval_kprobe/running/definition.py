@@ -52,7 +52,7 @@ class TaskDefinition:
     suite: Suite | None
 
     def own_files(self) -> dict[str, str]:
-        """Return the user's files that the options name."""
+        """Map each option whose value is a file path to that path."""
         signed = self.options.model_dump()
         return {name: str(value) for name, value in signed.items() if isinstance(value, Path)}
 
@@ -70,7 +70,7 @@ class TaskDefinition:
 def define_task(
     config: Mapping[str, Any], tags: Collection[str], run_options: object
 ) -> TaskDefinition:
-    """Resolve a task's options. Later ones win: the YAML's, plain ones, a tag's, the task's."""
+    """Validate a task's YAML and options. Priority rises: YAML, run-wide, per tag, per task."""
     declared = validated(_TaskYaml, config, f"{config.get('task', 'A task')}: the YAML's key")
     name, (plain, scoped) = declared.task, _split_scopes(run_options)
     # A mapping under another name than the task's or a tag's may be the value of an option.
@@ -122,7 +122,7 @@ def define_task(
 def _split_scopes(
     run_options: object, tasks: Sequence[TaskDefinition] = ()
 ) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
-    """Separate plain options from those under the name of a task or tag."""
+    """Split run options into (those for all tasks, those keyed by a task's or tag's name)."""
     if not isinstance(run_options, Mapping):
         raise KprobeError(
             f"Options must be a JSON object, not {run_options!r}. "
@@ -145,7 +145,7 @@ def validated(model: type[ModelT], fields: object, place: str) -> ModelT:
 
 
 def check_names(run_options: object, tasks: Sequence[TaskDefinition]) -> None:
-    """Refuse an option that no probe and no editor has, and offer the nearest that `tasks` have."""
+    """Raise on an option name that no probe or editor has, suggesting the closest in `tasks`."""
     plain, scoped = _split_scopes(run_options, tasks)
     ours = _options_of(tasks)
     for option in (option for layer in (plain, *scoped.values()) for option in layer):
@@ -159,7 +159,7 @@ def _options_of(tasks: Sequence[TaskDefinition]) -> set[str]:
 
 
 def check_use(run_options: object, tasks: Sequence[TaskDefinition], known: Collection[str]) -> None:
-    """Point out what applies to none of a run's tasks. `known` names other tasks and tags."""
+    """Warn of options that no task uses. Raise on an unknown scope or a conflicting editor."""
     plain, scoped = _split_scopes(run_options, tasks)
     running = {name for task in tasks for name in (task.name, *task.tags)}
     if unknown := sorted(scoped.keys() - running - set(known)):
@@ -179,7 +179,7 @@ def check_use(run_options: object, tasks: Sequence[TaskDefinition], known: Colle
 
 
 def check_wrapping(metadata: Mapping[str, Any]) -> None:
-    """Catch options that stand beside "kprobe" in the harness's metadata, not inside it."""
+    """Warn of task options outside the metadata's key "kprobe". Raise on keys like "kprobe_x"."""
     # The metadata also holds the model's arguments, of which `seed` is one.
     options = _all_option_names() - {"seed"}
     for key in metadata:
@@ -191,7 +191,7 @@ def check_wrapping(metadata: Mapping[str, Any]) -> None:
 
 
 def _refuse_other_editors(wanted: object, tasks: Sequence[TaskDefinition]) -> None:
-    """Refuse a task with another, fixed editor: its numbers would pass for the wanted one's."""
+    """Raise an error if any task has a fixed editor other than `wanted`."""
     for task in tasks:
         if (fixed := getattr(task.probe_type, "fixed_editor", None)) not in (None, wanted):
             raise KprobeError(

@@ -49,7 +49,7 @@ _NOISE_ALLOWED = 3
 
 
 def describe_model(model: Model, probe: Probe[Any], store: Store | None) -> ModelRecord:
-    """Describe a model, in the way that a probe asks it, for the results file."""
+    """Build the results file's `ModelRecord`: name, fingerprint and settings for this probe."""
     decoding = probe.decoding(model)
     backend, arguments = model.origin.backend, model.origin.arguments
     return ModelRecord(
@@ -118,7 +118,7 @@ def _as_first_seen(
     distance: Callable[[list[T], list[T]], float],
     allowed: float,
 ) -> list[T]:
-    """Return earlier answers of this model that differ only by noise, or else store these."""
+    """Return the nearest stored answers within `allowed`, or else store and return `answers`."""
     section: CacheSection[list[list[T]]] = CacheSection(store, "models", json.dumps, json.loads)
     seen = section.get(name) or []
     nearest = min(seen, key=partial(distance, answers), default=None)
@@ -142,5 +142,5 @@ def _rms_difference(one: list[float], other: list[float]) -> float:
 
 
 def _count_differing(one: list[str], other: list[str]) -> int:
-    """Count the prompts with different replies. A request that once failed is no difference."""
+    """Count the positions at which two lists of replies differ, skipping empty replies."""
     return sum(bool(a and b and a != b) for a, b in zip(one, other, strict=True))

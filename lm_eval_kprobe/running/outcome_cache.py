@@ -27,7 +27,7 @@ _PACKAGE = Path(__file__).parents[1]
 
 @contextmanager
 def open_store(path: Path | None = None) -> Iterator[Store]:
-    """Open or create a cache file, so that a run resumes and a later one reuses its outcomes.
+    """Open or create the SQLite cache of outcomes at `path`, and yield it as a mapping.
 
     By default, it is the file that `kprobe run` and `kprobe check` share.
     """
@@ -50,7 +50,7 @@ def open_store(path: Path | None = None) -> Iterator[Store]:
 
 @cache
 def _package_hash() -> str:
-    """Hash all of our source, so that no corrected score is answered from an old cache."""
+    """Hash this package's Python files, so that any code change invalidates cached outcomes."""
     sources = (file.read_bytes() for file in sorted(_PACKAGE.rglob("*.py")))
     return hashlib.sha256(b"".join(sources)).hexdigest()
 
@@ -130,6 +130,6 @@ class TaskCache:
         )
 
     def outcomes(self, fit: Fit, linked: Sequence[str] = ()) -> CacheSection[Outcome]:
-        """Return the section of outcomes, keyed by item id. They depend on the `linked` items."""
+        """Return the cache section of outcomes by item id, for this fit and these `linked` ids."""
         scope = digest([self._scope, "outcomes", fit.chosen(), *linked])
         return dataclass_section(self._store, scope, Outcome)

@@ -45,7 +45,7 @@ class LoadedTask:
         self.input_hashes = inputs.hashes()
 
     def _narrow(self, setup: Setup) -> None:
-        """Give the probe the sample of items and the headline that the task's YAML asks for."""
+        """Cut the probe's items to the first `setup.sample`, and set its headline metric."""
         self.probe.items = self.probe.items[: setup.sample]
         if setup.headline:
             names = [metric.name for metric in self.probe.metrics]
@@ -57,7 +57,7 @@ class LoadedTask:
             self.probe.metrics = with_headline(self.probe.metrics, setup.headline)
 
     def plan(self, *, limit: int | None = None, samples: Sequence[int] | None = None) -> "Plan":
-        """Choose all items, the first `limit`, or those at the places `samples`, in that order."""
+        """Return a plan of the items at the indices `samples`, else the first `limit`, or all."""
         items = self.probe.items
         if not samples:
             if limit is not None and limit < 1:

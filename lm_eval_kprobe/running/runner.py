@@ -43,7 +43,7 @@ class Runner:
         self._records: dict[tuple[Model, Decoding | None], ModelRecord] = {}
 
     def check(self, plan: Plan) -> Model:
-        """Open the model as a task needs it, and raise an error if it cannot run that task."""
+        """Open and return the model for a task, and load any judge. Raise if it cannot run."""
         options, probe = plan.task.definition.options, plan.task.probe
         if probe.only_generates:
             model = self._open(only_generates=True)
@@ -59,7 +59,7 @@ class Runner:
         return self._open(only_generates=True).origin.generator
 
     def start(self, plan: Plan, fits: StoredFits = MappingProxyType({})) -> TaskRun:
-        """Begin a task. With the `fits` of another run's record, it fits nothing itself."""
+        """Check the model and return a `TaskRun` for the plan, which reuses any given `fits`."""
         model = self.check(plan)
         asked_as = model, plan.task.probe.decoding(model)
         if asked_as not in self._records:
@@ -98,7 +98,7 @@ class Runner:
         return results
 
     def _open_helper(self, name: str) -> Generator:
-        """Load a judge and try it, so that a fault of it shows before any reply is paid for."""
+        """Load and fingerprint the judge model `name`, and return its caching generator."""
         try:
             model = resolve_name(_LOADER)(name)
             decoding = model.generator.for_answers(DEFAULT_MAX_TOKENS, None)
@@ -108,7 +108,7 @@ class Runner:
         return self._with_cache(model.generator, [model.name, model.settings(), identity])
 
     def _with_cache(self, generator: Generator, identity: object) -> Generator:
-        """Cache replies by model and prompt alone, so that a new grader or judge reuses them."""
+        """Return a copy of the generator that caches its replies under the model's `identity`."""
         scope = digest(["replies", _REPLIES_VERSION, identity])
         return replace(generator, cache=dataclass_section(self._store, scope, Reply))
 
@@ -127,7 +127,7 @@ def _log_result(result: Result, requests_sent: int) -> None:
 def _already_open(
     model: Model, *, force_harness: bool = False, chat: bool = False, only_generates: bool = False
 ) -> Model:
-    """Stand in for `OpenModel` where the model is given, and check that it suits the options."""
+    """Return `model`, or raise if it was opened with other `chat` or scorer settings."""
     if only_generates:
         return model
     settings = model.settings()

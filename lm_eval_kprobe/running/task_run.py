@@ -51,7 +51,7 @@ class Ranks:
     """Joins the lists of all ranks. Every rank must call it equally often."""
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
-        """Return the items that this process is to work on."""
+        """Return this process's share of the items: every `count`-th one, starting at `rank`."""
         return items[self.rank :: self.count]
 
 
@@ -63,7 +63,7 @@ def summarise(
     model: ModelRecord,
     seconds: float,
 ) -> Result:
-    """Reduce the outcomes of some of a plan's items to metrics, and record how they were got."""
+    """Build a task's `Result`, with its metrics and record, from the outcomes of `items`."""
     probe = plan.task.probe
     declared = with_skill(probe.metrics)
     outcomes, overall = finished(probe, outcomes)
@@ -123,7 +123,7 @@ class TaskRun:
         """How much of the work that `progress` shows is this task's."""
 
     def fit(self) -> dict[str, Fit]:
-        """Fit every part, and score nothing."""
+        """Fit each part of the task that has no fit yet, and return all fits by part."""
         self._fit_and_score(list(self.plan.training), ())
         return self._fits
 
@@ -135,7 +135,7 @@ class TaskRun:
         return [self._outcomes[item.id] for item in items]
 
     def result(self) -> Result:
-        """Sum up the items that were scored so far."""
+        """Return the `Result`, with metrics, of the items that `score` was given so far."""
         scored = [item for item in self.plan.items if item.id in self._asked]
         settings = self.model_record.settings | self._notes
         model = self.model_record.model_copy(update={"settings": settings})
@@ -163,7 +163,7 @@ class TaskRun:
         self._seconds += time.perf_counter() - started
 
     def _advance(self, items: int) -> None:
-        """Show that so many more items are done."""
+        """Advance the progress bar and the progress callback by `items` finished items."""
         self._done += items
         self._bar.update(items)
         if self.progress and items:
@@ -195,7 +195,7 @@ class TaskRun:
         )
 
     def _score_linked(self, items: Items) -> list[Outcome]:
-        """Score a set whole, unless the cache has all of this very set."""
+        """Score interdependent items together, or return their outcomes if all are cached."""
         fit = self._fits[self._probe.part(items[0])]
         section = self._cache.outcomes(fit, [item.id for item in items])
         outcomes = [outcome for item in items if (outcome := section.get(item.id))]
@@ -224,7 +224,7 @@ class TaskRun:
     def _measured(
         self, training: Items, section: CacheSection[Measurement]
     ) -> Iterator[tuple[Item[Any], Measurement]]:
-        """Measure a batch on each rank at a time, so that a part never has to fit in memory."""
+        """Yield each training item with its measurement, cached or computed batch by batch."""
         measure = partial(self._probe.measure, self._model)
         for step in chunked(training, self._batch_size * self._ranks.count):
             items = self._ranks.share(step)
@@ -256,7 +256,7 @@ class TaskRun:
         return [found[item.id] for item in items]
 
     def _batches(self, items: Items) -> Iterator[Items]:
-        """Cut items into batches. If someone watches, one of typical cost goes first by itself."""
+        """Yield batches of items. With `progress` set, a median-cost item goes first, alone."""
         if items and self.progress and not self._done:  # the bar can then tell how long it takes
             by_cost = sorted(items, key=lambda item: self._probe.cost(item, self._model))
             self.progress(0)  # so that the time before is not taken for this item's

@@ -35,17 +35,17 @@ class ChatSample:
 
     @property
     def can_chat(self) -> bool:
-        """Whether it answered at least half of the questions, and stopped as often."""
+        """Whether the model got at least half the questions right, and ended half its replies."""
         return min(self.answered, self.stopped) >= _HALF
 
     def describe(self) -> str:
-        """Say how often it answered and stopped, as the rest of a sentence."""
+        """Return a phrase that says how many questions were answered and how many replies ended."""
         answered = f"answered {self.answered} of {len(_ANSWERS)} plain questions"
         return f"{answered}, and ended {self.stopped} of its replies"
 
 
 def sample_chat(generator: Generator | None) -> ChatSample:
-    """Ask a model the plain questions in its chat template."""
+    """Ask six easy questions in the chat template, and count right answers and ended replies."""
     if generator is None or generator.as_turn is None:
         return ChatSample(fault="it has no chat template")
     questions = list(_ANSWERS)
@@ -99,7 +99,7 @@ def judge_chat(
 
 
 def _find_decline(before: ChatSample, after: ChatSample) -> ChatCheck | None:
-    """Return the verdict if the candidate answers or stops clearly less often than the baseline."""
+    """Return "fail" or "inconclusive" if `after` answers or stops clearly less, else None."""
     reason = f"the candidate {after.describe()}. The baseline {before.describe()}."
     for old, new in ((before.answered, after.answered), (before.stopped, after.stopped)):
         if old >= _HALF and 2 * new < old:

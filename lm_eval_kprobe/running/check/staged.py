@@ -63,7 +63,7 @@ class ModelSide:
         return task.probe.items
 
     def require_runnable(self, plans: Sequence[StagedPlan]) -> None:
-        """Refuse a model that does not load, does not reply or does not suit a task."""
+        """Load and fingerprint the model, and raise an error if it cannot run one of the plans."""
         for plan in plans:
             if plan.task.probe.only_generates:  # its requests may be paid for
                 log.info("%s", plan.describe_cost(self.runner().check(plan)))
@@ -125,7 +125,7 @@ class StoredSide:
         self.results: dict[str, Result] = {}
 
     def available_items(self, task: LoadedTask) -> Sequence[Item[Any]]:
-        """Return the task's items that the run has. Refuse a run that was asked differently."""
+        """Return the task's items that the stored run has. Raise if the signatures differ."""
         name = task.definition.name
         if name not in self.run.tasks:
             raise KprobeError(
@@ -142,7 +142,7 @@ class StoredSide:
         return items
 
     def score(self, sizes: Sequence[tuple[StagedPlan, int]]) -> None:
-        """Summarise the stored outcomes of each plan's first so many items."""
+        """Put in `results` a summary of the stored outcomes of each plan's first `size` items."""
         for plan, size in sizes:
             stored, items = self.run.tasks[plan.name], plan.items[:size]
             by_id = {outcome.id: outcome for outcome in self.run.outcomes(plan.name)}
@@ -191,7 +191,7 @@ class StagedCheck:
         self._stage = 0
 
     def run(self, examples: int, output: Path | None, *, test_chat: bool) -> Comparison:
-        """Reach the verdict, and leave the two runs under `output`."""
+        """Test chat, score both models in stages, save to `output`, and return the comparison."""
         differences = makeup_changes(self._baseline.makeup, self._candidate.makeup)
         if differences:
             log.info("The two models differ in: %s.", describe_changes(differences))
@@ -213,7 +213,7 @@ class StagedCheck:
         return comparison
 
     def _inspect_models(self, test_chat: bool) -> ChatCheck | None:
-        """Load each model before any scoring, to find its faults and to test its chat."""
+        """Check that the models can run the tasks. Return the chat test's result, if it ran."""
         baseline, candidate = self._baseline, self._candidate
         plans = list(self._plans.values())
         before = chat = None
@@ -237,7 +237,7 @@ class StagedCheck:
     def _conclude(
         self, stages: Mapping[str, Stage], examples: int, output: Path | None
     ) -> Comparison:
-        """Save both runs, and compare them as far as they were scored."""
+        """Compare both sides' scored items, saving the runs to any `output`. Raise if no gate."""
         results = [self._mark_shared_fits(side.results) for side in self._sides]
         runs = [own.as_run(role) for own, role in zip(results, _ROLES, strict=True)]
         sides = [
@@ -277,7 +277,7 @@ class StagedCheck:
         return {name: _gated_evidence(self._pair(name, stage)) for name, stage in stages.items()}
 
     def _pair(self, name: str, stage: Stage) -> TaskPair:
-        """Pair what both sides have scored of a task so far."""
+        """Return both sides' outcomes so far on the task `name`, with its rules, for comparison."""
         before, after = (
             TaskOutcomes(result.record, sorted(result.outcomes, key=lambda outcome: outcome.id))
             for result in (self._baseline.results[name], self._candidate.results[name])
@@ -300,6 +300,6 @@ class StagedCheck:
 
 
 def _gated_evidence(pair: TaskPair) -> list[Evidence]:
-    """Measure the differences in only the metrics that have a rule, which decide a stage."""
+    """Return the baseline-to-candidate difference (`Evidence`) for each metric that has a rule."""
     gated = {target: rule for target, rule in pair.rules.items() if rule.given()}
     return list(weigh_task(replace(pair, rules=gated)))

@@ -52,7 +52,7 @@ class StagedPlan(Plan):
 def plan_task(
     task: LoadedTask, items: Sequence[Item[Any]], rules: TaskRules, seed: int
 ) -> StagedPlan:
-    """Give a task its default tolerance, the order of its items and its stages."""
+    """Build a task's `StagedPlan`: its default tolerance, shuffled items and stage sizes."""
     name, metrics = task.definition.name, task.probe.metrics
     lead = headline(metrics) or metrics[0]
     notes = []
@@ -85,7 +85,7 @@ def _weighs_relations_alike(metric: Metric) -> bool:
 
 
 def mixed_order(items: Sequence[GroupedT], metric: Metric, seed: int) -> list[GroupedT]:
-    """Shuffle the items, so that any first n hold the relations as the metric weighs them."""
+    """Shuffle items so that each prefix samples relations in proportion to their metric weight."""
     places = {}
     for relation, members in map_reduce(items, lambda item: item.group).items():
         start = int(digest([seed, relation]), 16) / 16**16
@@ -134,7 +134,7 @@ def settle(
     plans: Mapping[str, Sequence[Stage]],
     weigh: Callable[[Mapping[str, Stage]], Mapping[str, Sequence[Evidence]]],
 ) -> tuple[Verdict, dict[str, Stage]]:
-    """Take each task from stage to stage until it has a verdict, and return where each stopped.
+    """Run stages until each task is decided. Return the overall verdict and their last stages.
 
     `weigh` scores the given tasks as far as their stages, and returns the evidence on each.
     """
