@@ -22,7 +22,7 @@ class KprobeError(Exception):
 
 @cache
 def print_errors_plainly() -> None:
-    """Let a `KprobeError` that ends the program print its message and no traceback."""
+    """Install an exception hook that prints an uncaught `KprobeError` without a traceback."""
     previous = sys.excepthook
 
     def report(
@@ -48,7 +48,7 @@ def first_line(error: BaseException) -> str:
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """Return a sentence that offers the known name nearest to `name`, or else a short list."""
+    """Return "Did you mean ...?" for a misspelt `name`, or list known names if none is close."""
     names = sorted(known)
     if nearest := get_close_matches(name, names, n=1):
         return f"Did you mean {nearest[0]!r}?"
@@ -68,7 +68,7 @@ def digest(value: object) -> str:
 
 
 def shipped_folder(name: Literal["tasks", "templates"]) -> Path:
-    """Locate a folder that a wheel holds inside the package, and a checkout beside it."""
+    """Return the path of the bundled tasks or templates folder, in a wheel or in a checkout."""
     package = Path(__file__).resolve().parent
     return package / name if (package / name).is_dir() else package.parent / name
 

@@ -49,7 +49,7 @@ HowMany = Annotated[Positive | Literal["all"], expecting('a positive number or "
 
 
 def first(items: Sequence[T], how_many: int | Literal["all"]) -> Sequence[T]:
-    """Return the first so many items, or all of them."""
+    """Return the first `how_many` items, or every item if `how_many` is "all"."""
     return items if how_many == "all" else items[:how_many]
 
 
@@ -86,7 +86,7 @@ class Options(BaseModel):
 
     @classmethod
     def file_names(cls) -> set[str]:
-        """Return the options that take a file, which are those whose type is `Path`."""
+        """Return the names of the options that take a file: those whose type allows `Path`."""
         kinds = {field.alias or name: field.annotation for name, field in cls.model_fields.items()}
         return {name for name, kind in kinds.items() if _type_allows_path(kind)}
 
@@ -102,5 +102,5 @@ class FileOptions(Options):
     max_bad_records: Annotated[int, Field(ge=0, strict=True)] | None = None
 
     def layout(self) -> Layout:
-        """Return these options in the form that the readers of tables take."""
+        """Return `columns`, `separator` and `max_bad_records` as a `Layout`, for file readers."""
         return Layout(self.columns or {}, self.separator, self.max_bad_records or 0)

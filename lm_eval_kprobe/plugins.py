@@ -41,7 +41,7 @@ class Registry(Generic[T]):
         return name
 
     def known(self) -> list[type[T]]:
-        """Return the built-in plugins, the installed ones and those used. Warn of broken ones."""
+        """Return the built-in, installed and already used plugin classes. Warn of broken ones."""
         for name, entries in self._installed.items():
             if name in self._built_in:
                 warn_once(f"{_label(entries[0])} is ignored: a built-in {self._kind} has its name.")
@@ -79,7 +79,7 @@ class Registry(Generic[T]):
         return self._load(entry.load, _label(entry))
 
     def _load(self, load: Callable[[], object], label: str) -> type[T]:
-        """Call `load` to import a plugin, and check it. Errors name it by `label`."""
+        """Import a plugin class with `load`, validate it and return it. Errors call it `label`."""
         try:
             plugin = load()
         except (Exception, SystemExit) as error:  # importing it runs code that can raise anything
@@ -90,6 +90,7 @@ class Registry(Generic[T]):
         return self._require_valid(plugin, label)
 
     def _require_valid(self, plugin: object, label: str) -> type[T]:
+        """Return `plugin`, or raise unless it is a concrete subclass with valid declarations."""
         if not (isinstance(plugin, type) and issubclass(plugin, self._base)):
             problem = f"is not a subclass of lm_eval_kprobe.{self._base.__name__}"
         elif missing := sorted(getattr(plugin, "__abstractmethods__", ())):
@@ -114,7 +115,7 @@ def importable(folder: Path) -> Iterator[None]:
 
 
 def source_hash(plugin: type) -> str:
-    """Hash the file that defines a class, so that a change to it is not answered from the cache."""
+    """Hash a class's source file, for cache keys. Without a file, hash the class's identity."""
     file = Path(getattr(sys.modules.get(plugin.__module__), "__file__", None) or "")
     # A class from a notebook has no file, and is a new object each time that its cell runs.
     return digest(file.read_bytes().hex() if file.is_file() else [os.getpid(), id(plugin)])

@@ -69,7 +69,7 @@ class Wording:
         return end - len(getattr(self, role).words), end
 
     def gap_for_tail(self, answers: tuple[str, ...]) -> Gap:
-        """Return the sentence with a gap for these answers in place of its tail."""
+        """Return the sentence as a cloze: the tail is the gap, and `answers` are candidates."""
         start, end = self.span("tail")
         return Gap(self.text[:start], answers, self.text[end:])
 
@@ -120,7 +120,7 @@ def forms(phrase: str) -> tuple[Form, ...]:
 
 
 def known_relations(method: Method, inputs: Inputs) -> Collection[str] | None:
-    """Return the relations that a method can word, or None if it can word any."""
+    """Return the relations that have sentence templates, or None for "concat", which needs none."""
     return None if method == "concat" else read_patterns(inputs)
 
 
@@ -140,7 +140,7 @@ class SentenceMaker:
             )
 
     def word(self, triples: Sequence[Triple]) -> list[Wording]:
-        """Return the chosen wording of each triple."""
+        """Turn each triple into a sentence: the likeliest with "coherency", else the first one."""
         candidates = [self._candidates(triple) for triple in triples]
         if self._method != "coherency":
             return [wordings[0] for wordings in candidates]
@@ -168,7 +168,7 @@ class SentenceMaker:
         return forms(phrase) if inflects else [Form(phrase)]
 
     def _likeliest(self, groups: Sequence[Sequence[str]]) -> list[Ints]:
-        """Return the index of each group's most coherent sentence."""
+        """Return the index of each group's likeliest sentence under the coherency model."""
         sentences = [Sentence((text,)) for texts in groups for text in texts]
         coherencies = (
             float(scores.totals[0] / scores.lengths[0] ** _LENGTH_EXPONENT)

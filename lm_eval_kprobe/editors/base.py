@@ -71,15 +71,15 @@ class Editor(ABC):
 
     @abstractmethod
     def apply(self, model: Model, edit: Edit) -> AbstractContextManager[EditedModel]:
-        """Make the edit hold inside the `with` block, and leave no trace of it after."""
+        """Return a context manager that yields the edited model, and undoes the edit on exit."""
 
     def check(self, model: Model) -> None:  # noqa: B027
-        """Refuse a model that has what the editor `needs`, and still cannot be edited."""
+        """Raise an error if this editor cannot edit the model. By default, accept any model."""
 
     @final
     @contextmanager
     def applied(self, model: Model, edit: Edit) -> Iterator[EditedModel]:
-        """Hold an edit for a `with` block: call `apply`, and check that it restores the weights."""
+        """Yield the edited model from `apply`. On first use, verify that weights are restored."""
         if model.is_dry_run and "weights" in self.needs:
             yield EditedModel(model)  # it only lists the questions, which such an edit leaves alone
             return

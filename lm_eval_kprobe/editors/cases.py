@@ -55,9 +55,9 @@ class Cases:
     """Whether the edits of several cases will hold together."""
 
     def demonstrable(self, ratio: Ratio) -> tuple[list[EditRecord], Ratio]:
-        """Return the pool records that can show every kind of demonstration that the file has.
+        """Return the pool records usable as demonstrations, and the ratio without absent kinds.
 
-        Also return the ratio, without the kinds for which the file has no prompts at all.
+        A record needs paraphrases and neighbours, except for a kind that the whole pool lacks.
         """
         copy, update, retain = ratio
         has_paraphrases = any(record.paraphrases for record in self.pool)
@@ -91,7 +91,7 @@ def load_cases(
     published_split: bool = True,
     portability: bool = False,
 ) -> Cases:
-    """Read the user's edits, or else the mini or published ones, and divide them.
+    """Load the mini, the user's or the published edits, split into tested cases and a pool.
 
     `published_split` divides a file in CounterFact's schema as CounterFact is divided.
     """
@@ -161,7 +161,7 @@ def _divided(
 
 
 def shuffled(items: Iterable[T], salt: str) -> list[T]:
-    """Shuffle items by hashing `salt`, which unlike `random` gives one order in every Python."""
+    """Return the items in a pseudo-random order, seeded by `salt` and the same in every Python."""
     return [item for _, item in hash_order(enumerate(items), lambda pair: f"{salt}/{pair[0]}")]
 
 

@@ -90,7 +90,7 @@ class EditTemplate:
         )
 
     def _require_variables(self, has_demonstrations: bool) -> None:
-        """Refuse a template that does not print the question, the facts or any demonstrations."""
+        """Raise unless the template prints the question, facts and (if used) demonstrations."""
         # The marks are digits, which survive filters such as upper and escape.
         marks = {"question": "90001", "new_facts": "90002"}
         if has_demonstrations:
@@ -145,7 +145,7 @@ class PromptEditor(Editor):
     def _questions_fit(
         self, model: Model, edit: Edit, facts: Sequence[NewFact], shown: Sequence[Demonstration]
     ) -> bool:
-        """Tell whether all of an edit's questions fit the window behind facts and `shown`."""
+        """Tell whether each question fits the context window after `facts` and demonstrations."""
         edited = EditedModel(model, context=self._context(facts, shown))
         return all(map(edited.fits, edit.questions))
 
@@ -166,10 +166,10 @@ class PromptEditor(Editor):
     def _facts_that_fit(
         self, model: Model, edit: Edit, offered: Sequence[Demonstration]
     ) -> list[NewFact]:
-        """Return as many of an edit's facts as fit the window, taking the longest first.
+        """Return as many of an edit's facts as fit the window, longest first, and at least one.
 
-        As many of any others then fit too. They may displace half of the demonstrations, and no
-        more, or IKE would turn into PROMPT.
+        Any other set of that many facts then fits too. Facts may displace at most half of the
+        demonstrations, or IKE would turn into PROMPT.
         """
         facts = _longest_first(tuple(edit.facts), model.encoder)
         beside_one = self._demonstrations_that_fit(model, edit, facts[:1], offered)
@@ -188,7 +188,7 @@ class PromptEditor(Editor):
     def _nearest_context(
         self, facts: Sequence[NewFact], count: int, shown: Sequence[Demonstration]
     ) -> Callable[[str], str]:
-        """Return a function that puts the `count` facts nearest to a question before it."""
+        """Return a function that prefixes a question with `shown` and its `count` nearest facts."""
         nearest_first = nearest_facts(tuple(facts), self._encoder)
 
         def context(question: str) -> str:

@@ -31,6 +31,7 @@ class FineTuning(WeightEditor):
     options_type = FineTuningOptions
 
     def edited_weights(self, weights: Weights, facts: Sequence[NewFact]) -> list[Tensor]:
+        """Return, in a list, a copy of the MLP output matrix fine-tuned on the facts with Adam."""
         (projection,) = self.projections(weights)
         rows = [weights.answer_row(fact.prompt, fact.answer) for fact in facts]
         batches = [weights.batch(part) for part in chunked(rows, EDITS_PER_PASS)]
@@ -59,6 +60,7 @@ class ConstrainedFineTuning(FineTuning):
     options_type = ConstrainedOptions
 
     def edited_weights(self, weights: Weights, facts: Sequence[NewFact]) -> list[Tensor]:
+        """Return the fine-tuned matrix in the model's dtype, each weight moved at most `radius`."""
         before = self.projections(weights)[0].weight
         after = super().edited_weights(weights, facts)[0].to(before.dtype)
         # Rounding to the weights' own precision can carry one just out of the ball.
@@ -67,4 +69,5 @@ class ConstrainedFineTuning(FineTuning):
         return [torch.where(outside, after.nextafter(before), after)]
 
     def _constrain(self, change: Tensor) -> None:
+        """Clamp each entry of the weight change to plus or minus `radius`, in place."""
         change.clamp_(-self.options.radius, self.options.radius)

@@ -28,7 +28,7 @@ _Part = Annotated[int, Field(ge=0)]
 
 
 def _not_all_zero(ratio: Ratio) -> Ratio:
-    """Refuse a ratio whose parts are all 0."""
+    """Return the ratio unchanged, or raise ValueError if all its parts are 0."""
     if not any(ratio):
         raise ValueError
     return ratio
@@ -63,7 +63,7 @@ class DemonstratingEditor(PromptEditor):
 
     @abstractmethod
     def demonstrations(self, record: EditRecord) -> list[Demonstration]:
-        """Choose a case's demonstrations, in the prompt's order, from the seed and case alone."""
+        """Return a case's in-context examples, in prompt order. The choice is deterministic."""
 
     @contextmanager
     def apply(self, model: Model, edit: Edit) -> Iterator[EditedModel]:
@@ -131,6 +131,7 @@ class AuthorsIke(DemonstratingEditor):
             )
 
     def demonstrations(self, record: EditRecord) -> list[Demonstration]:
+        """Return demonstrations of the authors' listed neighbours, then of the tested fact."""
         listed = (self._by_id[i] for i in self._neighbours.get(record.id, ()) if i in self._by_id)
         salt = f"{self.options.seed}/{record.id}"
         chosen = self._demonstrate_first_k(eligible(record, listed), salt)
@@ -159,7 +160,7 @@ class Embeddings:
         self._row = {record.id: row for row, record in enumerate(records)}
 
     def nearest_first(self, record: EditRecord, others: Sequence[EditRecord]) -> list[EditRecord]:
-        """Sort `others` by cosine similarity to `record`."""
+        """Return `others` sorted by their embeddings' cosine with `record`'s, highest first."""
         rows, own = [self._row[other.id] for other in others], self._vectors[self._row[record.id]]
         # Picking rows copies them, which pays only for a few.
         is_few = 4 * len(rows) < len(self._vectors)
@@ -183,7 +184,7 @@ def apportion(count: int, ratio: Ratio) -> list[Kind]:
 
 
 def eligible(record: EditRecord, pool: Iterable[EditRecord]) -> list[EditRecord]:
-    """Return the pool's records that do not give away this record's answer."""
+    """Return the pool without the records that share both subject and relation with `record`."""
     return [
         other
         for other in pool
@@ -192,7 +193,7 @@ def eligible(record: EditRecord, pool: Iterable[EditRecord]) -> list[EditRecord]
 
 
 def drawn(record: EditRecord, pool: Sequence[EditRecord], k: int, salt: str) -> list[EditRecord]:
-    """Draw k random pool records that do not give away `record`'s answer, at a bounded cost."""
+    """Draw up to k pool records, seeded by `salt`, none with `record`'s subject and relation."""
     if len(pool) > _LARGEST_SHUFFLED_POOL:
         places = (int(digest([salt, draw]), 16) % len(pool) for draw in range(2 * k))
         chosen = eligible(record, (pool[place] for place in dict.fromkeys(places)))

@@ -60,7 +60,7 @@ class OrdinaryText:
         return torch.Generator().manual_seed(self.seed % 2**64)
 
     def require(self, weights: Weights, fewest: int, editor: str) -> None:
-        """Raise an error, which names `editor`, if the text has fewer than `fewest` tokens."""
+        """Raise an error naming `editor` if the text has under `fewest` tokens. Warn if short."""
         count = self.tokens if self.passages is None else sum(map(len, self.texts(weights)))
         if count < fewest:
             raise KprobeError(
@@ -71,7 +71,7 @@ class OrdinaryText:
             warn_once(f"The corpus gives {count} of the {self.tokens} tokens asked for.")
 
     def texts(self, weights: Weights) -> list[Sequence[int]]:
-        """Return the text as tokens, in short pieces."""
+        """Return the corpus, or text sampled from the model, as token ids in pieces of up to 64."""
         length = min(_TOKENS_PER_TEXT, weights.window - len(weights.prefix))
         if self.passages is None:
             key = [weights.identity(), weights.prefix, self.tokens, self.seed, length]
@@ -82,7 +82,7 @@ class OrdinaryText:
         return list(sliced(stream[: self.tokens], length))
 
     def _sample_from_model(self, weights: Weights, length: int) -> Ints:
-        """Let the model write the text, in pieces of `length` tokens, and join them."""
+        """Sample texts of `length` tokens from the model, and return all token ids in one array."""
         generator, texts = self.generator(), []
         count = math.ceil(self.tokens / length)
         for done in tqdm(range(0, count, _TEXTS_SAMPLED_AT_ONCE), "Sampling text", leave=False):
@@ -109,7 +109,7 @@ def moment_factor(weights: Weights, projection: Projection, text: OrdinaryText) 
 
 
 def mapped_factor(key: object, factorise: Callable[[], NDArray[np.float64]]) -> Tensor:
-    """Return a Cholesky factor as a memory-mapped cache file, which `factorise` fills once."""
+    """Return the array cached on disk under `key`, memory-mapped. On a miss, call `factorise`."""
     path = cache_folder() / _FACTORS_FOLDER / f"{digest(key)}.npy"
     load = partial(np.load, path, mmap_mode="c")  # torch takes no read-only array
     if path.exists():
@@ -159,7 +159,7 @@ def sample_tokens(
     start: Tokens = (),
     top_k: int | None = None,
 ) -> list[list[int]]:
-    """Draw texts from the model's own distribution, or from its `top_k` tokens at each step.
+    """Sample token ids for `texts` continuations of `start`, each `length` long (with `top_k`).
 
     Not `generate`, which obeys the checkpoint's settings and uses the global random generator.
     """

@@ -67,12 +67,12 @@ class Contexts:
     """Where the subject ends in each."""
 
     def keys(self, projection: Projection) -> Tensor:
-        """Return a projection's input at the subject, behind each prefix."""
+        """Return a projection's input at the subject's last token, one row for each prefix."""
         keys, _ = read_states(self.batch, projection)
         return keys[self.cells[:-1]]
 
     def output(self, projection: Projection) -> Tensor:
-        """Return the output of a projection's whole layer at the subject, in the bare prompt."""
+        """Return the transformer block's output at the subject's last token, with no prefix."""
         _, outputs = read_states(self.batch, projection)
         return outputs[self.cells[0]]
 
@@ -103,7 +103,7 @@ class SubjectEditor(WeightEditor):
         self.text = OrdinaryText(options, inputs)
 
     def check(self, model: Model) -> None:
-        """Also refuse too short a corpus, and warn of a precision that is slow on this CPU."""
+        """Raise an error for missing matrices or too short a corpus. Warn of a slow CPU dtype."""
         super().check(model)
         width = max(p.weight.shape[1] for p in self.projections(model.weights))
         self.text.require(model.weights, width, self.name)
@@ -210,7 +210,7 @@ class Memit(SubjectEditor):
         return [find_projection(weights.module, layer) for layer in layers]
 
     def check(self, model: Model) -> None:
-        """Also refuse a model that normalises or scales its MLPs' output."""
+        """Run the base checks, and raise an error if the model normalises or scales MLP outputs."""
         super().check(model)
         weights = model.weights
         with evaluating(weights.module):
@@ -270,7 +270,7 @@ def least_change(keys: Tensor, gains: Tensor, moment_factor: Tensor, weight: flo
 
 
 def _mean_key(keys: Tensor) -> Tensor:
-    """Average a fact's keys, so that the bare prompt's counts as much as all others together."""
+    """Average a fact's keys: half the unprefixed prompt's (row 0), half the mean of the others."""
     return (keys[0] + keys[1:].mean(dim=0)) / 2
 
 

@@ -68,7 +68,7 @@ class Projection:
     def intercepted(self, change: Callable[[Tensor, Tensor], Tensor]) -> Iterator[None]:
         """Replace the layer's outputs by `change(inputs, outputs)` in a `with` block.
 
-        Both have one line per token.
+        The inputs and the outputs are matrices with one row per token.
         """
 
         def hook(_: nn.Module, inputs: tuple[Tensor, ...], values: Tensor) -> Tensor:
@@ -101,7 +101,7 @@ def layer_number(model: PreTrainedModel, place: int | str) -> int:
 
 
 def mlp_matrices(model: PreTrainedModel, place: int | str) -> list[Projection]:
-    """Return the matrices that lead into a layer's MLP, and last the one that leads out."""
+    """Return a layer's MLP input projections, then its output projection. Raise for MoE layers."""
     config, layer = model.config.get_text_config(), layer_number(model, place)
     block = stack[layer] if (stack := blocks(model)) else nn.Module()
     named = f"Layer {layer} of this {config.model_type} model"
@@ -148,7 +148,7 @@ def _outside_attention(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def gradients(loss: Tensor, variables: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Return a loss's gradients for these tensors, and leave the model's own alone."""
+    """Return d loss / d variables, without setting any `.grad`. Raise if the loss is not finite."""
     if not loss.isfinite():
         raise KprobeError("An edit's loss is not finite. Lower learning_rate, or avoid float16.")
     return torch.autograd.grad(loss, variables)
@@ -160,9 +160,9 @@ class _LayerDoneError(Exception):
 
 @torch.no_grad()
 def read_states(batch: Batch, projection: Projection) -> tuple[Tensor, Tensor]:
-    """Run a batch up to a projection's layer. Return its keys and the whole layer's output.
+    """Run a batch up to a projection's block. Return the projection's input and the block's output.
 
-    Both have one line per token, in float32.
+    Both have one row per token, in float32.
     """
     seen: list[Tensor] = []
 
@@ -181,7 +181,7 @@ def read_states(batch: Batch, projection: Projection) -> tuple[Tensor, Tensor]:
 
 
 def _first_and_last(layers: tuple[int | str, ...]) -> tuple[int | str, ...]:
-    """Reduce a list of consecutive layers to its first and its last."""
+    """Return the first and last layer. Raise ValueError if three or more are not consecutive."""
     start = layers[0]
     is_run = isinstance(start, int) and layers == tuple(range(start, start + len(layers)))
     if len(layers) > 2 and not is_run:
@@ -214,17 +214,17 @@ class WeightEditor(Editor):
 
     @abstractmethod
     def edited_weights(self, weights: Weights, facts: Sequence[NewFact]) -> list[Tensor]:
-        """Return a matrix for each of `projections`, under which the facts hold. Change nothing."""
+        """Return new matrices that teach the facts, one per projection. Leave the model as is."""
 
     def projections(self, weights: Weights) -> list[Projection]:
         """Return the matrices that the editor changes."""
         return [find_projection(weights.module, self.options.layer)]
 
     def prepare(self, weights: Weights) -> None:
-        """Measure what the editor needs of the unedited model. It is called once for each model."""
+        """Precompute what edits need from the unedited model, before a run's first edit of it."""
 
     def check(self, model: Model) -> None:
-        """Refuse a model that lacks the matrices to be edited."""
+        """Raise an error if the model lacks the matrices to edit. Make `prepare` run again."""
         self.projections(model.weights)
         self._prepared_for = None  # a run begins, and the weights may have changed since the last
 

@@ -45,7 +45,7 @@ class _Mention(NamedTuple):
     """Each relation that holds between the two names, and whether the second is its subject."""
 
     def in_its_sentence(self) -> "_Mention":
-        """Cut the text down to the sentence that holds the names."""
+        """Return this mention with its text cut to the sentence, and the names' spans shifted."""
         earlier = _SENTENCE_END.finditer(self.text, 0, self.first[0] + 1)
         start = max((boundary.end() for boundary in earlier), default=0)
         later = _SENTENCE_END.search(self.text, self.second[1])
@@ -68,7 +68,7 @@ class _PairFinder:
         self._automaton.make_automaton()
 
     def mentions(self, passage: str) -> Iterator[_Mention]:
-        """Yield the pairs of names that stand close together in one sentence."""
+        """Yield each mention of a fact's subject and object within 10 words, in one sentence."""
         words = _spaced(passage)
         seen: deque[tuple[str, int]] = deque(maxlen=_NAMES_IN_REACH)
         names: set[str] = set()
@@ -152,7 +152,7 @@ def _path_extent(parse: Any, mention: _Mention) -> Span:
 
 @lru_cache(maxsize=2**14)
 def _prompts(before: str, between: str, after: str) -> tuple[str, str] | None:
-    """Make two prompts from the text around two names: subject first, and subject second.
+    """Make two prompts from the text around two names: one with [X] first, one with [Y] first.
 
     Return None if the text is too long, or has only stop words.
     """
@@ -168,7 +168,7 @@ def _prompts(before: str, between: str, after: str) -> tuple[str, str] | None:
 def mine(
     passages: Iterable[str], facts: Sequence[Fact], pipeline: str | None, processes: int = 1
 ) -> Counts:
-    """Count the prompts that a corpus gives for the facts' relations."""
+    """Mine prompts from the passages that mention a fact. Return counts by (relation, prompt)."""
     counts: Counts = Counter()
     chunks = chunked(passages, _PASSAGES_PER_CHUNK)
     if processes == 1:

@@ -28,14 +28,14 @@ _MAX_TOKENS = 48
 def paraphrases(
     prompts: Sequence[str], translate: Translate, pivots: Sequence[str]
 ) -> list[tuple[str, float]]:
-    """Paraphrase prompts by translation into each pivot language and back, likeliest first."""
+    """Back-translate prompts via each pivot. Return (new prompt, log-probability), best first."""
     trips = (_round_trips(prompt, translate, pivot) for prompt in prompts for pivot in pivots)
     ranked = sorted(flatten(trips), key=lambda trip: (-trip[1], trip[0]))
     return [trip for trip in unique_everseen(ranked, key=itemgetter(0)) if trip[0] not in prompts]
 
 
 def _round_trips(prompt: str, translate: Translate, pivot: str) -> Iterator[tuple[str, float]]:
-    """Translate a prompt into `pivot` and back. Yield the results, with log-probabilities."""
+    """Yield (back-translation via `pivot`, log-probability) for those that keep [X] and [Y]."""
     plain = prompt.replace("[X]", "X").replace("[Y]", "Y")
     if not _has_one_x_and_one_y(plain):
         raise KprobeError(

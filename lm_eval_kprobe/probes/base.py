@@ -122,11 +122,11 @@ class Probe(ABC, Generic[RecordT]):
 
     @classmethod
     def options_for(cls, given: Mapping[str, Any]) -> type[Options]:
-        """Return the class of the options, where some options decide which others there are."""
+        """Return the class that validates the `given` options. By default it is `options_type`."""
         return cls.options_type
 
     def plugins(self) -> list[type]:
-        """Return the classes whose code decides the outcomes."""
+        """Return the classes whose code decides the outcomes: the probe's, and any editor's."""
         return [type(self)]
 
     def cost(self, item: Item[RecordT], model: Model) -> int:
@@ -148,14 +148,14 @@ class Probe(ABC, Generic[RecordT]):
         return Decoding(chat=model.generator.only_chats) if self.only_generates else None
 
     def open_helpers(self, open_generator: Callable[[str], Generator]) -> None:
-        """Load other models that the probe asks, each named as for `kprobe check`."""
+        """Load any helper models, such as a judge, by passing their names to `open_generator`."""
 
     def require_answers(self, replies: Sequence[Reply]) -> None:
-        """Raise an error if a model's first few replies show that a run would be wasted."""
+        """Raise an error if a model's first replies hold no answer. By default, do nothing."""
 
     @abstractmethod
     def score(self, model: Model, items: Sequence[Item[RecordT]], fit: Any) -> list[Outcome]:
-        """Give each of one part's items its outcome, which must not depend on the other items."""
+        """Evaluate the model on one part's items. Return an independent outcome each, in order."""
 
     def score_across_parts(
         self, model: Model, items: Sequence[Item[RecordT]], fits: Mapping[str, Any]
@@ -169,7 +169,7 @@ class Probe(ABC, Generic[RecordT]):
         ]
 
     def check(self, model: Model) -> None:
-        """Raise an error if a model has what the probe `needs` and still cannot be run."""
+        """Raise an error before the run if the probe cannot test this model. By default, pass."""
 
     def part(self, item: Item[RecordT]) -> str:
         """Name the part that an item belongs to. Each part is fitted by itself."""
@@ -183,7 +183,7 @@ class Probe(ABC, Generic[RecordT]):
         return items
 
     def linked(self, items: Sequence[Item[RecordT]]) -> Sequence[Sequence[Item[RecordT]]]:
-        """Divide a run's items into sets whose outcomes depend on each other, if any do.
+        """Return the groups of items that must be scored together. By default there are none.
 
         `score` then gets one whole set at a time, whatever the processes and the cache.
         """
@@ -198,11 +198,11 @@ class Probe(ABC, Generic[RecordT]):
         return [np.empty(0) for _ in training]
 
     def fit(self, model: Model, part: str, measured: Measured[RecordT]) -> Fit:
-        """Fit one part from the measurements alone. It must read all of them."""
+        """Learn a part's parameters, such as a threshold, from `measured`. Read all of it."""
         return Fit()
 
     def finish(self, outcomes: list[Outcome]) -> tuple[list[Outcome], Fit]:
-        """Complete the outcomes with whatever depends on all tested items together."""
+        """Post-process all outcomes together. Return them, and a `Fit` of what was chosen here."""
         return outcomes, Fit()
 
 
@@ -221,7 +221,7 @@ def check_declarations(probe: Probe[Any]) -> None:
 
 
 def checked_fit(probe: Probe[Any], fit: Fit) -> Fit:
-    """Return what a probe's `fit` returned, if it has the declared type."""
+    """Return `fit` unchanged, or raise an error if its fields are not those of `probe.fit_type`."""
     declared = probe.fit_type.model_fields.keys()
     if not isinstance(fit, Fit) or type(fit).model_fields.keys() != declared:
         raise _misuse(probe, "fit", "return an instance of the class that `fit_type` names")
@@ -231,7 +231,7 @@ def checked_fit(probe: Probe[Any], fit: Fit) -> Fit:
 def checked_outcomes(
     probe: Probe[Any], items: Sequence[Item[Any]], returned: Iterable[Outcome]
 ) -> list[Outcome]:
-    """Return what a probe's `score` returned, if it is one valid outcome for each item."""
+    """Return `returned` as a list, or raise unless it is one valid outcome per item, in order."""
     outcomes = list(returned or ())
     if [getattr(outcome, "id", None) for outcome in outcomes] != [item.id for item in items]:
         raise _misuse(probe, "score", "return each item's outcome, in their order")

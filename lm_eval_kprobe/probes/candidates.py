@@ -75,7 +75,7 @@ class Candidates:
         return lambda model, *arguments: build(ref(model), *arguments)
 
     def by_word(self, scores: Floats, means: Floats) -> tuple[Floats, Floats]:
-        """Turn two (prompt x name) tables into (prompt x word): a word counts by its best name."""
+        """Reduce both (prompt x name) tables to (prompt x word), by each word's top-scored name."""
         if not self.has_aliases:
             return scores, means
         best = np.maximum.reduceat(scores, self._starts, axis=1)
@@ -89,11 +89,11 @@ class Candidates:
         return None if best is None else self.words[best]
 
     def excuses(self, gold: str) -> bool:
-        """Tell whether a gold answer goes unasked, because the model has no one token for it."""
+        """Tell whether to skip a gold answer: in "vocab" mode, if it is no one-token candidate."""
         return self._one_token_only and gold not in self.index
 
     def counts(self, golds: Collection[str]) -> dict[str, int]:
-        """Count the gold answers that cannot win, by reason."""
+        """Count the gold answers that are not among the candidates, or share another's tokens."""
         missing = "gold_not_in_vocabulary" if self._one_token_only else "gold_unreadable"
         return {
             missing: sum(gold not in self.index for gold in golds),
@@ -109,7 +109,7 @@ def readable(model: Model, words: Sequence[str]) -> list[bool]:
 
 
 def answer_scores(scores: Scores, kind: ModelKind) -> Floats:
-    """Score each answer: the sum over its tokens, or their mean under a masked model."""
+    """Return each answer's summed token log-probability, or the mean for a masked model."""
     return scores.means if kind == "masked" else scores.totals
 
 
@@ -119,7 +119,7 @@ def per_token(scores: Scores) -> Floats:
 
 
 def logp(right_texts: ArrayLike) -> dict[str, float]:
-    """Return an item's `logp`: the mean of its right texts' log-probabilities per token, if any."""
+    """Return {"logp": the mean of these log-probabilities}, or {} if empty or any is NaN."""
     means = np.asarray(right_texts, dtype=np.float64)
     return {"logp": float(means.mean())} if means.size and not np.isnan(means).any() else {}
 
@@ -136,12 +136,12 @@ def confidence(scores: Floats) -> float:
 
 
 def ranks(scores: Floats) -> Ints:
-    """Rank from 1. Tied scores all get the worst of their places."""
+    """Return each score's rank, where 1 is the highest. Tied scores all get their worst rank."""
     return len(scores) - np.searchsorted(np.sort(scores), scores, side="left")
 
 
 def leaders(words: Sequence[str], scores: Floats, count: int = LEADERS) -> list[tuple[str, float]]:
-    """Return the best few words with their scores, rounded for a log."""
+    """Return the `count` highest-scoring (word, rounded score) pairs, best first."""
     order = np.argsort(-scores, kind="stable")[:count]
     return [(words[place], round(float(scores[place]), 4)) for place in order]
 
@@ -161,7 +161,7 @@ def rivals(bounds: Floats, answer: int) -> Bools:
 
 
 def contenders_of_sum(bounds: Floats, exact: Bools, weights: Floats, best: int) -> Bools:
-    """Mark the contenders under a sum of the first rows, with weights that are not negative."""
+    """Mark the answers that may be in the top `best` of a weighted sum of the first rows."""
     rows, marked = slice(len(weights)), np.zeros_like(exact)
     marked[rows] = contenders(weights @ bounds[rows], np.asarray(exact[rows].all(axis=0)), best)
     return marked

@@ -197,7 +197,7 @@ class Squad(ReplyProbe[Reading]):
         return replace(self._blank(item), counts={"too_long": 1})
 
     def _blank(self, item: Item[Reading]) -> Outcome:
-        """Build an item's outcome before it is scored."""
+        """Return an outcome with no prediction or values, only the question's TF-IDF cosine."""
         return item.outcome(details={"cosine": round(item.record.cosine, 4)})
 
     def _wordings(self, item: Item[Reading]) -> list[str]:
@@ -246,7 +246,7 @@ class ParaphrasedSquad(Squad):
         self.counts = {**self.counts, **inputs.counts()}
 
     def _wordings(self, item: Item[Reading]) -> list[str]:
-        """Return the question, and then each variant with one word replaced."""
+        """Return the question, then variants with one word swapped for a related passage word."""
         text, told = item.question, set(_WORD.findall(item.record.passage.lower()))
         variants = [
             text[: found.start()] + other + text[found.end() :]

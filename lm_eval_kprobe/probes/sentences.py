@@ -118,16 +118,16 @@ class SentenceChoice(SentenceProbe[Choice]):
 def published_tests(
     inputs: Inputs, folder: str, tests: str | Sequence[str]
 ) -> dict[str, InputFile]:
-    """Open CATS files, by the group that their items get. A single test needs no group."""
+    """Open the named CATS test files, keyed by test name, or by "" if `tests` is one string."""
     groups = {"": tests} if isinstance(tests, str) else {test: test for test in tests}
     return {group: inputs.published(f"{folder}/{test}.txt") for group, test in groups.items()}
 
 
 def in_turns(items: Iterable[Item[RecordT]]) -> list[Item[RecordT]]:
-    """Shuffle items by hash, and let their files take turns.
+    """Shuffle items by hash, interleave their groups, and prefix each id with its group.
 
-    An id is a line number. The item's group, which names its file if there are several, is put
-    before it.
+    The ids come in as line numbers. An item whose group is empty, as when there is only one file,
+    keeps its id.
     """
     return [
         replace(item, id=f"{item.group}/{item.id}") if item.group else item
@@ -163,7 +163,7 @@ def by_word(text: str) -> Sentence:
 
 
 def contributions(sentences: Sequence[Sentence], scores: Sequence[Scores]) -> list[Contribution]:
-    """Split the gap between a right and a wrong sentence's scores over their aligned words."""
+    """Split the log-probability difference of a right and a wrong sentence over aligned words."""
     right, wrong = ([piece.strip() for piece in sentence.pieces] for sentence in sentences)
     blocks, matcher = [], SequenceMatcher(None, right, wrong, autojunk=False)
     for tag, i, i_end, j, j_end in matcher.get_opcodes():
@@ -271,7 +271,7 @@ class Dual(SentenceProbe[DualPair]):
 def _judge(
     choice: Choice, sentences: dict[str, Sentence], scores: dict[str, Scores]
 ) -> dict[str, Any]:
-    """Choose between two scored sentences, and return the choice with each word's share in it."""
+    """Pick the likelier of two sentences. Return the pick, if it is right, and per-word scores."""
     texts = (choice.sentences[choice.gold], choice.sentences[1 - choice.gold])
     best, means = choose([scores[text] for text in texts])
     parts = contributions([sentences[text] for text in texts], [scores[text] for text in texts])

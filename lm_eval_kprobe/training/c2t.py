@@ -80,7 +80,7 @@ def new_layers(reader: ReaderModel, triples: Sequence[Triple], seed: int) -> Kno
 def _into_batches(
     reader: ReaderModel, questions: Sequence[Question], size: int
 ) -> list[Sequence[Example]]:
-    """Cut the passages into windows and batch those of equal length, as the LSTM needs."""
+    """Cut the passages into windows, and return batches of up to `size` equally long ones."""
     examples, left_out = [], 0
     for question in questions:
         passage, answer = Passage(question.text, question.passage), _answer_span(question)
@@ -105,7 +105,7 @@ def _into_batches(
 
 
 def _answer_span(question: Question) -> Span | None:
-    """Return the characters of the first answer that occurs in the passage, or None."""
+    """Return the (start, end) offsets of the first answer found in the passage, or None."""
     for answer in question.answers:
         start = answer.answer_start
         if start is None or not question.passage.startswith(answer.text, max(0, start)):

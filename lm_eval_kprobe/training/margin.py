@@ -32,7 +32,7 @@ _WARM_UP_SHARE = 0.1
 def true_triples(
     path: Path | None, sentences: Method, inputs: Inputs, layout: Layout | None = None
 ) -> tuple[list[Triple], set[Triple]]:
-    """Return a file's true training triples, or ConceptNet's, and those held out for testing."""
+    """Return the true triples to train on, from `path` or ConceptNet, and the dev and test set."""
     if path is None:
         offered = read_training_triples(inputs)
         held_out = read_labelled_triples(inputs, "dev1", mini=False)
@@ -71,7 +71,7 @@ def with_corruptions(
     generator, known = random.Random(seed), {*triples, *held_out}
 
     def corrupted(triple: Triple) -> Triple:
-        """Take one part from another triple, as Li et al. 2016 made the false test triples."""
+        """Return a false triple, made by taking the head, relation or tail from another triple."""
         for _ in range(_ATTEMPTS):
             part = generator.choice(_PARTS)
             changed = replace(triple, **{part: getattr(generator.choice(triples), part)})

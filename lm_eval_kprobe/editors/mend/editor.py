@@ -68,7 +68,7 @@ class Checkpoint:
         write_atomically(self.path, content.getvalue())
 
     def read(self) -> dict[str, Any] | None:
-        """Load the checkpoint, or None if there is none yet. Refuse another training's."""
+        """Load the checkpoint, or None if absent. Raise if damaged or from another training."""
         if not self.path.exists():
             return None
         try:
@@ -110,17 +110,18 @@ class Mend(WeightEditor):
         self._text = OrdinaryText(options, inputs)
 
     def projections(self, weights: Weights) -> list[Projection]:
+        """Return the input and output matrices of the MLPs in the range of the option `layers`."""
         layers = layer_range(weights.module, self.options.layers)
         return [matrix for layer in layers for matrix in mlp_matrices(weights.module, layer)]
 
     def check(self, model: Model) -> None:
-        """Also refuse too short a corpus, or a checkpoint of another training."""
+        """Raise an error for missing matrices, too short a corpus or a mismatched checkpoint."""
         super().check(model)
         self._text.require(model.weights, UNRELATED_TOKENS, "MEND")
         self._find_checkpoint(model.weights).read()
 
     def prepare(self, weights: Weights) -> None:
-        """Load or train the network."""
+        """Load MEND's network from its checkpoint, and run any training steps still missing."""
         checkpoint = self._find_checkpoint(weights)
         with locked(checkpoint.path):  # one process trains, and the others get its result
             self._rewriter = self._load_or_train(weights, checkpoint)
@@ -191,7 +192,7 @@ class Mend(WeightEditor):
 
 
 def _warn_of_rounding(projections: Sequence[Projection], matrices: Sequence[Tensor]) -> None:
-    """Warn if the model's precision rounds many weights of the edited matrices back."""
+    """Warn if rounding to the model's dtype undoes over 5% of the weight changes of an edit."""
     changed = kept = 0
     for projection, matrix in zip(projections, matrices, strict=True):
         changed += int((matrix != projection.weight).count_nonzero())

@@ -116,7 +116,7 @@ class Rewriter(nn.Module):
         self.to(projections[-1].weight.device)
 
     def optimiser(self, learning_rate: float) -> torch.optim.Adam:
-        """Return an Adam optimiser that changes the edits' step sizes more slowly."""
+        """Return Adam for this network, with a lower learning rate for the edits' step sizes."""
         rates = [part.rate for part in self._parts]
         others = [weight for name, weight in self.named_parameters() if not name.endswith("rate")]
         slower: dict[str, Any] = {"params": rates, "lr": _SLOWER_FOR_RATES * learning_rate}
@@ -199,7 +199,7 @@ class Training:
         return [self._numbered_example(step * EDITS_PER_STEP + n) for n in range(EDITS_PER_STEP)]
 
     def _numbered_example(self, number: int) -> _Example:
-        """Build the training example of this number, which the seed and the number decide."""
+        """Build the `number`-th training example: an edit, a rewording, neighbours and text."""
         record, ask = self._records[number % len(self._records)], self._weights.answer_row
         salt = f"{self._seed}/{number}"
         neighbours = shuffled(record.neighbours, salt)[:_NEIGHBOURS]
@@ -218,7 +218,7 @@ class Training:
         return gradient_factors(batch, self._projections)
 
     def _losses(self, rewriter: Rewriter, examples: Sequence[_Example]) -> tuple[Tensor, Tensor]:
-        """Return the new answers' loss, and how far the edits move other predictions."""
+        """Return the edited model's loss on the new answers, and its KL drift on unrelated text."""
         changes = rewriter.changes(self._edit_gradients(examples))
         reworded = self._weights.batch([example.reworded for example in examples])
         answers = self._edited_logits(reworded, range(len(examples)), changes)

@@ -168,7 +168,7 @@ class TailProbe(Probe[Queries]):
         return items
 
     def _typed(self, relation: str) -> list[str]:
-        """Return a relation's typed candidates: its commonest tails, then all relations'."""
+        """Return up to 1000 candidate tails: the relation's commonest, then all relations'."""
         words = dict.fromkeys([*_commonest_words(self._uses[relation]), *self._commonest_overall])
         return list(words)[:_CANDIDATES]
 
@@ -181,18 +181,18 @@ def _ranking(query: TailQuery, candidates: Candidates) -> Ranking:
 
 
 def _commonest_words(uses: Counter[str]) -> list[str]:
-    """Return the most used words, as many as there are to be candidates."""
+    """Return the 1000 most frequent words, most frequent first. Ties go alphabetically."""
     return sorted(uses, key=lambda word: (-uses[word], word))[:_CANDIDATES]
 
 
 def _top(candidates: Candidates, scores: Floats, k: int, *, with_ties: bool = False) -> set[str]:
-    """Return the best k words. Those that tie across the cut are all in, or all out."""
+    """Return the k highest-scoring words. Words tied at the cut are included only `with_ties`."""
     places = len(scores) + 1 - ranks(-scores) if with_ties else ranks(scores)
     return {candidates.words[place] for place in np.flatnonzero(places <= k)}
 
 
 def _recall(golds: Sequence[str], candidates: Candidates, top: set[str]) -> float:
-    """Return the share of the right words that are in `top`, of those that can be asked."""
+    """Return the share of `golds` in `top`, ignoring those that "vocab" mode has no token for."""
     asked = {gold for gold in golds if not candidates.excuses(gold)}
     return len(asked & top) / len(asked)
 

@@ -89,7 +89,7 @@ def as_items(triples: Sequence[Triple]) -> list[Item[Triple]]:
 
 
 def verdict(is_true: bool | None) -> str:
-    """Return a triple's label as the word that samples show."""
+    """Return "true" if `is_true` is true, and otherwise (also for None) "false"."""
     return "true" if is_true else "false"
 
 
@@ -228,6 +228,7 @@ class Pmi(TripleProbe):
         return 4
 
     def score(self, model: Model, items: Sequence[Item[Triple]], fit: Fit) -> list[Outcome]:
+        """Return outcomes with each triple's PMI terms and label. `finish` adds the predictions."""
         wordings = self._maker.word([item.record for item in items])
         return [
             item.outcome(
@@ -246,7 +247,7 @@ class Pmi(TripleProbe):
         ]
 
     def finish(self, outcomes: list[Outcome]) -> tuple[list[Outcome], Fit]:
-        """Weigh the two terms, and split the scores into true and false without their labels."""
+        """Score each triple as lambda * conditional - marginal, and classify by two Gaussians."""
         conditional = np.array([outcome.values["conditional"] for outcome in outcomes])
         marginal = np.array([outcome.values["marginal"] for outcome in outcomes])
         weights = _AIC_LAMBDAS if isinstance(self._lambda, str) else [self._lambda]

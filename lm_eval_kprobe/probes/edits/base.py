@@ -23,7 +23,7 @@ DEFAULT_EDITOR = "ike"
 
 
 def editor_name(editor: object) -> str:
-    """Return the name of an editor that is given by name or, from Python, as a class."""
+    """Return an editor's name. A class is registered first, and a string is returned as it is."""
     if isinstance(editor, type):
         return EDITORS.add(editor)
     if not isinstance(editor, str):
@@ -121,7 +121,7 @@ class EditingProbe(Probe[RecordT]):
     def ask_under_edits(
         self, model: Model, asked: Sequence[tuple[Edit, Sequence[Quiz]]]
     ) -> list[EditedAnswers]:
-        """Apply each edit in turn, and answer its quizzes while it holds."""
+        """Apply each edit in turn, and return the edited model's answers, one entry per quiz."""
         found: list[tuple[Sequence[Gap], Findings]] = []
         scored: list[Scores] = []
         in_context: list[Gap] = []
@@ -149,7 +149,7 @@ def _can_read(model: Model, gaps: Sequence[Gap]) -> dict[str, bool]:
 
 
 def question(prompt: str, *answers: str) -> Gap:
-    """Return the gap that asks for answers behind a prompt."""
+    """Build a cloze `Gap`: the prompt, a gap with these candidate answers, and a full stop."""
     # Without a full stop behind the gap, a masked model would spend it on one.
     space = space_after(prompt)
     return Gap(prompt + space, answers, "." if space else "\N{IDEOGRAPHIC FULL STOP}")

@@ -41,12 +41,12 @@ class CounterFact(EditingProbe[EditRecord]):
 
     @classmethod
     def options_for(cls, given: Mapping[str, Any]) -> type[Options]:
-        """Add the options of side effects, unless nothing is edited."""
+        """Return the class of the probe's and editor's options, plus side effects' if it edits."""
         options = super().options_for(given)
         return options if cls.editor_type(given) is NoEdit else joined(options, SideEffectOptions)
 
     def __init__(self, setup: Setup, options: Any, inputs: Inputs, path: str = COUNTERFACT) -> None:
-        """`path` names the published edits. Only CounterFact's have known wrong relations."""
+        """Load the cases and build the editor. `path` names the published file of edits."""
         mini, portability = setup.data == "mini", "portability" in options.measures
         cases = load_cases(options, inputs, mini=mini, published=path, portability=portability)
         self._combines = bool(options.edits_at_once or options.sequential)
@@ -212,7 +212,7 @@ class KnowEdit(CounterFact):
 
 
 def _contradicted(records: Sequence[EditRecord]) -> set[str]:
-    """Find the cases whose prompt another of these cases gives another new answer."""
+    """Return the ids of the records that share a prompt but disagree on its new answer."""
     alike = map_reduce(records, lambda record: record.prompt).values()
     return {r.id for own in alike if len({r.new for r in own}) > 1 for r in own}
 

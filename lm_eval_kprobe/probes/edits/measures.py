@@ -92,13 +92,13 @@ class SideEffectOptions(Options):
 
 
 def forgetting(old_before: float, old_after: float) -> dict[str, float]:
-    """Measure how far the old answer's probability fell, from its mean log-probabilities."""
+    """Return the old answer's drop in probability and whether it halved, from log-probabilities."""
     before, after = math.exp(old_before), math.exp(old_after)
     return {"prob_drop": before - after, "forgotten": float(after < before / 2)}
 
 
 def over_editing(new: float, under_wrong: Sequence[Floats], threshold: float) -> dict[str, float]:
-    """Measure over-editing (CKA): the new answer's score against those under wrong relations."""
+    """Return log CKA (new answer, right vs wrong relations), and if CKA is under `threshold`."""
     if not under_wrong:
         return {}
     log_mean = np.logaddexp.reduce(np.concatenate(under_wrong)) - math.log(len(under_wrong))
@@ -152,7 +152,7 @@ class Measures:
         return [question(stated + n.prompt, n.answer, record.new) for n in record.neighbours]
 
     def room(self, record: EditRecord) -> list[Gap]:
-        """Return gaps as long as all that the measures ask, for an editor to leave room for."""
+        """Return dummy gaps as long as the measures' queries, to reserve context window space."""
         gaps = self.primed(record)
         if "portability" in self._names:
             gaps += [question(c.prompt, c.answer) for c in _answerable_consequences(record)]
@@ -164,7 +164,7 @@ class Measures:
         return gaps
 
     def _examine(self, record: EditRecord, model: EditedModel) -> Findings:
-        """Take the measures that need more than the scores of gaps."""
+        """Compute the chosen ones of es_generated, ps_generated, portability and fluency."""
         found = Findings()
         for name, prompts in self._prompts_to_continue(record).items():
             found |= _judge_generated(name, prompts, record.new, model)

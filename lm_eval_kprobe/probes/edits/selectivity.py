@@ -48,7 +48,7 @@ class Selectivity(EditingProbe[EditRecord]):
 
 
 def _shortened(record: EditRecord) -> EditRecord:
-    """Keep only the paraphrase and the neighbours that are asked."""
+    """Return the record with only one paraphrase and up to two neighbours, chosen by hash."""
     return replace(
         record,
         paraphrases=tuple(hash_order(record.paraphrases, str)[:1]),

@@ -67,7 +67,7 @@ def _judge(item: Item[Chain], after_first: EditedAnswers, after_all: EditedAnswe
 
 
 def _edits(chain: Chain) -> list[tuple[Edit, Sequence[Quiz]]]:
-    """Ask for the oldest answer after the first edit, and for every year after all edits."""
+    """Return two edits with quizzes: one teaches and asks the first year, the other all years."""
     record, answers = chain.as_record(), dict.fromkeys(gold for _, gold in chain.answers)
     facts = [NewFact(chain.prompt(y), gold, chain.subject_span(y)) for y, gold in chain.answers]
     questions = [question(fact.prompt, *answers) for fact in facts]

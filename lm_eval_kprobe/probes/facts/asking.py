@@ -57,16 +57,16 @@ class Asker:
         return self._sees_left_only(kind) and not prompt.subject_first
 
     def usable(self, prompts: Iterable[Prompt], kind: ModelKind) -> list[Prompt]:
-        """Return the prompts that show this kind of model the subject, without duplicates."""
+        """Drop the prompts that hide the subject from this kind of model, or look alike to it."""
         allowed = (prompt for prompt in prompts if not self.hides_subject(prompt, kind))
         return list(unique_everseen(allowed, lambda prompt: self.as_seen(prompt, kind)))
 
     def as_seen(self, prompt: Prompt, kind: ModelKind) -> str:
-        """Return the part of a prompt that this kind of model reads."""
+        """Return a prompt's text, cut off before [Y] for a causal model under cloze scoring."""
         return prompt.text.partition("[Y]")[0] if self._sees_left_only(kind) else prompt.text
 
     def tables(self, model: Model, queries: Sequence[FactQuery]) -> Iterator[tuple[Floats, Floats]]:
-        """Yield each query's (prompt x candidate) scores, and its log-probabilities per token."""
+        """Yield two (prompt x candidate) tables per query: scores, and mean token log-probs."""
         largest = max((len(q.prompts) * len(q.candidates.names) for q in queries), default=1)
         for batch in chunked(queries, max(1, _SCORES_PER_CALL[self.scoring] // largest)):
             scored = split_into(self._score(model, batch), (len(q.prompts) for q in batch))

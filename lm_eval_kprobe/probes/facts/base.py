@@ -46,11 +46,11 @@ class RelationOptions(FileOptions):
     pll: Pll = "original"
 
     def asker(self) -> Asker:
-        """Return what scores the candidates: as BEAR does, in whole, capitalised statements."""
+        """Return the `Asker` that scores candidates. By default it scores whole statements."""
         return Asker("statement", self.pll, capitalise=True)
 
     def vocabulary(self, inputs: Inputs) -> tuple[str, ...] | None:
-        """Return the words that are the candidates of all relations, or None for their own."""
+        """Return a candidate vocabulary for all relations, or None if each uses its own objects."""
         return None
 
 
@@ -61,7 +61,7 @@ class LamaOptions(RelationOptions):
     scoring: Scoring = "cloze"
 
     def asker(self) -> Asker:
-        """Return what scores the candidates in the way that these options say."""
+        """Return an `Asker` that follows the options `scoring`, `pll` and `scorer`."""
         return Asker(self.scoring, self.pll, prunes=self.prunes)
 
     def vocabulary(self, inputs: Inputs) -> tuple[str, ...] | None:
@@ -119,7 +119,7 @@ class FactProbe(Probe[Fact]):
 
     @abstractmethod
     def _prompts(self, item: Item[Fact]) -> Sequence[Prompt]:
-        """Return the prompts that are on offer for an item."""
+        """Return an item's prompts, before those that a model cannot use are filtered out."""
 
     def _usable(self, model: Model, prompts: Sequence[Prompt]) -> Sequence[Prompt]:
         """Leave out the prompts that this model cannot be asked, or would see as repeats."""
@@ -161,7 +161,7 @@ class FactProbe(Probe[Fact]):
     def score_across_parts(
         self, model: Model, items: Sequence[Item[Fact]], fits: Mapping[str, Any]
     ) -> list[Outcome]:
-        """Ask all relations' facts together. One that cannot be asked gets a count of why not."""
+        """Score facts of several relations in shared batches. Skipped facts get a count of why."""
         relations = {item.group for item in items}
         protocols = {name: self._protocol(model, name, fits[name]) for name in relations}
         candidates_of = cache(partial(self._candidates, model))
@@ -188,21 +188,21 @@ class FactProbe(Probe[Fact]):
 
     @abstractmethod
     def _protocol(self, model: Model, relation: str, fit: Any) -> RelationProtocol:
-        """Say how a relation's tested facts are asked and judged."""
+        """Return the prompts, pruning rule and judging function for a relation's tested facts."""
 
 
 def _own_candidates(fact: Fact) -> tuple[str, ...]:
-    """Return a fact's object and wrong answers, if it brings wrong answers of its own."""
+    """Return a fact's object and its listed wrong answers, sorted, or () if it lists none."""
     return tuple(sorted((fact.object, *fact.wrong))) if fact.wrong else ()
 
 
 def accuracy_by_wording(gold: str, answers: Sequence[str | None]) -> tuple[float, list[str]]:
-    """Return `acc_mean`, and the answers that it judges: one for each wording, empty for a tie."""
+    """Return the share of `answers` that equal `gold`, and the answers with "" for None (a tie)."""
     return answers.count(gold) / len(answers), [answer or "" for answer in answers]
 
 
 def _finished(outcome: Outcome, fact: Fact, candidates: Candidates, means: Floats) -> Outcome:
-    """Add `acc_uncued` and `logp`, which all fact probes have. In `logp` prompts weigh alike."""
+    """Add the gold's mean `logp` and, unless the subject gives the object away, `acc_uncued`."""
     values = dict(outcome.values)
     if not is_cued(fact.subject, fact.object):
         values["acc_uncued"] = values["acc"]

@@ -124,7 +124,7 @@ class LamaEnsemble(FactProbe):
         return [tables.get(item.id, np.empty(0)) for item in training]
 
     def fit(self, model: Model, part: str, measured: Measured[Fact]) -> Ensemble:
-        """Rank and weight the prompts. With no training fact, they keep their order and tie."""
+        """Rank prompts by training accuracy and fit their weights, or reuse a saved fit."""
         if self.saved_fit:
             return self._from_saved_fit(self.saved_fit, model, part)
         offered = self._relations[part].prompts
@@ -160,7 +160,7 @@ class LamaEnsemble(FactProbe):
         return Ensemble(prompts=ranked, train_facts=len(scores), counts=counts, **coverage)
 
     def _from_saved_fit(self, saved: SavedFit, model: Model, part: str) -> Ensemble:
-        """Take a relation's prompts and weights from a saved fit, unless they cannot be asked."""
+        """Return a relation's saved ensemble. Raise if the model would not see the subject."""
         entries = saved.relations[part]
         if any(self._asker.hides_subject(Prompt(entry.prompt), model.kind) for entry in entries):
             raise KprobeError(

@@ -53,13 +53,13 @@ class TrainingScores:
 
 
 def accuracies(scores: TrainingScores) -> Floats:
-    """Return each prompt's accuracy. There must be at least one fact."""
+    """Return each prompt's top-1 accuracy on the training facts, of which there must be some."""
     hits = [[winner(row) == gold for row in table] for table, gold in scores]
     return np.asarray(np.mean(hits, axis=0), dtype=np.float64)
 
 
 def optimal_weights(scores: TrainingScores) -> Floats:
-    """Find the softmax weights whose sum of log-probabilities has the least cross-entropy."""
+    """Fit prompt weights, summing to 1, that minimise the ensemble's training cross-entropy."""
     from scipy.optimize import minimize
     from scipy.special import log_softmax, softmax
 
@@ -105,7 +105,7 @@ class WeightedPrompt(RankedPrompt):
 
 
 def _summing_to_one(prompts: list[WeightedPrompt]) -> list[WeightedPrompt]:
-    """Refuse prompts whose weights do not sum to 1."""
+    """Return the prompts, or raise ValueError if there are any and weights do not sum to 1."""
     if prompts and not math.isclose(sum(entry.weight for entry in prompts), 1, abs_tol=1e-3):
         raise ValueError("should have weights that sum to 1")
     return prompts

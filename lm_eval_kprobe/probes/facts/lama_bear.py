@@ -72,6 +72,7 @@ class SinglePromptProbe(UnfittedProbe):
         return [self._relations[item.group].prompt_of(item.record)]
 
     def fit(self, model: Model, part: str, measured: Measured[Fact]) -> Fit:
+        """Learn nothing: record the relation's prompt and how many candidates are readable."""
         relation = self._relations[part]
         counts = {"prompts_unused": max(0, len(relation.prompts) - 1)}
         return OnePrompt(prompt=relation.manual.text, counts=counts, **self._coverage(model, part))
@@ -116,7 +117,7 @@ class SinglePromptProbe(UnfittedProbe):
 
 
 def _pruning_rule(gold: int | None) -> PruningRule:
-    """Return the rule that keeps the best few answers exact, and the gold's rank."""
+    """Return a rule that marks for exact scoring the top 5 answers and any that may beat `gold`."""
     if gold is None:
         return partial(contenders, best=LEADERS)
     return lambda bounds, exact: contenders(bounds, exact, LEADERS) | rivals(bounds, gold)
@@ -183,6 +184,7 @@ class WordingsProbe(UnfittedProbe):
         return [own] if own else self._relations[item.group].prompts
 
     def fit(self, model: Model, part: str, measured: Measured[Fact]) -> Fit:
+        """Learn nothing: record the usable prompts, and how many candidates the model can read."""
         offered = self._relations[part].prompts
         prompts = [prompt.text for prompt in self._usable(model, offered)]
         counts = {"prompts_unused": len(offered) - len(prompts)}
@@ -235,11 +237,11 @@ class BearWordings(WordingsProbe):
         super().__init__(relations, options, inputs)
 
     def _usable(self, model: Model, prompts: Sequence[Prompt]) -> Sequence[Prompt]:
-        """Keep all prompts. One relation repeats a template, and the leaderboard counts both."""
+        """Return all prompts unfiltered, as BEAR's leaderboard counts a repeated one twice."""
         return prompts
 
     def _judge(self, item: Item[Fact], candidates: Candidates, table: Floats) -> Outcome:
-        """Add each wording's confidence and rightness, which the calibration metrics read."""
+        """Return the base outcome, plus `confidence_N` and `acc_N` for each template N."""
         outcome = super()._judge(item, candidates, table)
         values = dict(outcome.values)
         for number, scores in enumerate(table, start=1):

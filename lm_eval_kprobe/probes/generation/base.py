@@ -82,7 +82,7 @@ class ReplyProbe(Probe[RecordT]):
     def grade_all(
         self, items: Sequence[Item[RecordT]], replies: Sequence[Sequence[Reply]]
     ) -> list[Outcome]:
-        """Grade a batch of items."""
+        """Return each item's outcome from its replies. By default, call `grade` on each."""
         return list(map(self.grade, items, replies))
 
     def decoding(self, model: Model) -> Decoding | None:
@@ -135,7 +135,7 @@ class ReplyProbe(Probe[RecordT]):
         return outcomes
 
     def finish(self, outcomes: list[Outcome]) -> tuple[list[Outcome], Fit]:
-        """Raise an error if no reply of the whole task holds any text."""
+        """Return the outcomes unchanged, or raise if there are 4 or more replies, all empty."""
         texts = [text for outcome in outcomes for text in outcome.details.get("replies", ())]
         missing = sum(outcome.counts.get("no_reply", 0) for outcome in outcomes)
         if missing == len(texts) >= _TELLING_REPLIES and all(Reply(t).is_missing for t in texts):

@@ -154,6 +154,7 @@ class _WithRoomToReply(EditedModel):
         self._decoding = decoding
 
     def fits(self, gap: Gap) -> bool:
+        """Tell whether the text before the gap, the chat template and a reply fit the window."""
         return self.generator.fits(gap.before, self._decoding)
 
 

@@ -130,7 +130,7 @@ class SimpleQa(ReplyProbe[PlainQuestion]):
         return outcomes
 
     def finish(self, outcomes: list[Outcome]) -> tuple[list[Outcome], Fit]:
-        """Warn of verdicts that could not be read."""
+        """Warn of unreadable verdicts from the judge, then finish as the base class does."""
         if unread := [o.details["judge"] for o in outcomes if "unreadable_verdict" in o.counts]:
             log.warning(
                 "The judge gave no readable verdict on %d of %d replies, so the rule graded "
@@ -179,13 +179,13 @@ class Judge:
         self._generator: Generator | None = None
 
     def open(self, load: Callable[[], Generator]) -> None:
-        """Load the judge, once for all the models that it is to judge."""
+        """Load the judge model by calling `load`, unless it is loaded already."""
         self._generator = self._generator or load()
 
     def rule(
         self, cases: Sequence[tuple[PlainQuestion, Reply]]
     ) -> list[tuple[Verdict | None, Reply]]:
-        """Ask the judge about each reply. Return its verdict, or None, and what it wrote."""
+        """Ask the judge model about each reply. Return its verdict (or None) and what it wrote."""
         if not cases:
             return []
         if not (generator := self._generator):
@@ -213,7 +213,7 @@ class Judge:
 
 
 def _quoted(value: str | Sequence[str]) -> str:
-    """Write text as one line of JSON, which cannot close its quotes or hold a special token."""
+    """Return a text as a JSON string with "<" and "[" escaped, or several joined by commas."""
 
     def escaped(text: str) -> str:
         return json.dumps(text, ensure_ascii=False).replace("<", r"\u003c").replace("[", r"\u005b")
