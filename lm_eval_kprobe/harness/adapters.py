@@ -38,14 +38,14 @@ from lm_eval_kprobe.running.task_run import Ranks
 
 
 def model_for(lm: LM, options: Options) -> Model:
-    """Wrap a model as a task's options `scorer` and `chat` say."""
+    """Wrap a harness model as a `Model`, following a task's options `scorer` and `chat`."""
     return open_model(lm, force_harness=options.scorer == "harness", chat=bool(options.chat))
 
 
 def open_model(
     lm: LM, *, force_harness: bool = False, chat: bool = False, only_generates: bool = False
 ) -> Model:
-    """Wrap a model of the harness.
+    """Wrap a harness model as the `Model` that suits its kind and backend.
 
     With `force_harness`, it only gets the harness's requests. With `chat`, it scores texts as its
     replies to a user. With `only_generates`, a server's scores are neither checked nor used.
@@ -75,7 +75,7 @@ def open_model(
 
 
 def _served(lm: LM, force_harness: bool) -> Model:
-    """Return the model that sends requests. It is built, and checked, once."""
+    """Return a `Model` that scores through the backend's requests, cached on `lm`."""
     opened: dict[bool, Model] = vars(lm).setdefault("_kprobe_served", {})
     if force_harness not in opened:
         opened[force_harness] = served_model(lm, _origin(lm), force_harness=force_harness)
@@ -96,7 +96,7 @@ def _has_transformers_config(lm: LM) -> bool:
 
 
 def holds_reader(lm: LM) -> bool:
-    """Tell a reader by its config, or by its class, which the config names only once saved."""
+    """Tell whether `lm` holds an extractive question-answering model, by config or class."""
     loaded = type(unwrapped(vars(lm).get("_model"))).__name__
     return _has_transformers_config(lm) and (is_reader(lm.config) or READER_HEAD in loaded)
 
@@ -112,7 +112,7 @@ def _runs_directly(lm: LM) -> bool:
 
 
 def local_model(lm: HFLM) -> Model:
-    """Return the model that runs the weights directly. It is built, and checked, once."""
+    """Return the `Model` that runs `lm`'s weights directly, built once and cached on `lm`."""
     if not hasattr(lm, "_kprobe_model"):
         lm._kprobe_model = _build_local_model(lm)
     model: Model = lm._kprobe_model
@@ -141,7 +141,7 @@ def _build_local_model(lm: HFLM) -> Model:
 
 
 def _require_head(lm: HFLM, kind: str, *endings: str) -> None:
-    """Refuse a model whose class name has none of the `endings`: it has the wrong head."""
+    """Raise an error unless the loaded model's class name ends in one of `endings`."""
     head = type(unwrapped(lm.model)).__name__
     if not head.endswith(endings):
         raise KprobeError(
@@ -160,7 +160,7 @@ def _origin(lm: LM) -> Origin:
 
 
 def makeup_of(lm: LM) -> Makeup:
-    """Describe a model of the harness, as far as its backend lets us see."""
+    """Return a model's config, adapter, tokenizer and chat template, as far as visible."""
     if template := (served := llama_properties(lm)).get("chat_template"):
         return {
             "chat template": {"text": template},
@@ -178,7 +178,7 @@ def makeup_of(lm: LM) -> Makeup:
 
 
 def _backend_name(lm: LM) -> str:
-    """Return what `--model` takes. The registry names most classes without loading them."""
+    """Return the name of `lm`'s backend as `--model` takes it, or else its class name."""
     kind = type(lm)
     names = (
         name

@@ -87,7 +87,7 @@ class ApiSender:
         return {"request": json.dumps(sent, sort_keys=True), **refused}
 
     def _reply_or_fault(self, text: str, decoding: Decoding) -> Reply:
-        """Ask one prompt. A failure becomes a missing reply, and may mark the run as ended."""
+        """Return one prompt's reply, or an empty one with a fault. Record any fatal error."""
         if self._fatal:
             return Reply("", fault="failed")
         try:
@@ -107,7 +107,7 @@ class ApiSender:
         return reply
 
     def _without_key(self, text: str) -> str:
-        """Hide the key in a server's message, which samples keep."""
+        """Return `text` with the API key replaced by "...", so that it is safe to log."""
         for name, value in self._lm.header.items():
             if re.search("auth|key", name, re.I) and len(key := value.split(" ")[-1]) > 3:
                 text = text.replace(key, "...")
@@ -125,7 +125,7 @@ class ApiSender:
         return False
 
     def _ask(self, text: str, decoding: Decoding) -> Reply:
-        """Send a prompt, and again without the fields that the provider says it refuses."""
+        """Return the reply to a prompt, with retries, dropping optional fields that are refused."""
         refused = self._refused
         retrying = Retrying(
             retry=retry_if_exception(lambda e: isinstance(e, _RequestError) and e.may_pass),
@@ -235,13 +235,13 @@ def _http_error(status: int, text: str, response: Any) -> _RequestError:
 
 
 def _told_to_wait(state: RetryCallState) -> float | None:
-    """Return the seconds that the last failed attempt was told to wait, if it was."""
+    """Return the Retry-After seconds of the last failed attempt, or None if it had none."""
     error = state.outcome and state.outcome.exception()
     return error.wait if isinstance(error, _RequestError) else None
 
 
 def _read_response(lm: TemplateAPI, response: Body) -> Reply:
-    """Read a response in OpenAI's or Anthropic's format. Any other raises an error."""
+    """Parse a response in OpenAI's, Anthropic's or a plugin's format, or raise an error."""
     if not type(lm).parse_generations.__module__.startswith("lm_eval."):  # a plugin's own format
         return Reply(lm.parse_generations(outputs=response)[0] or "")
     if response.get("error"):

@@ -22,6 +22,7 @@ class _Watcher:
     def find_spec(
         self, name: str, path: "Sequence[str] | None", target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
+        """Return a spec that registers the plugin after import, for lm_eval.models and .tasks."""
         if name not in _STEPS:
             return None
         others = (finder for finder in sys.meta_path if finder is not self)

@@ -113,7 +113,7 @@ class KprobeLM(HFLM):
             self._device = input_device(self.model)
 
     def __getattr__(self, name: str) -> Any:
-        """Offer the public attributes of `Model` too. `rank` stays the harness's."""
+        """Forward `Model`'s public attributes to the wrapped `Model`, if `HFLM` lacks them."""
         if name in _MODEL_API:
             return getattr(open_model(self), name)
         return self.__getattribute__(name)
@@ -128,14 +128,14 @@ class KprobeLM(HFLM):
         require_vocabulary(self.tokenizer)
 
     def _get_accelerate_args(self, **kwargs: Any) -> dict[str, Any]:
-        """Keep a `device_map`, which the harness drops unless the model is spread over GPUs."""
+        """Return `HFLM`'s placement arguments, keeping a user's `device_map` and offload folder."""
         chosen: dict[str, Any] = super()._get_accelerate_args(**kwargs)
         if kwargs["device_map"]:
             chosen |= {key: kwargs[key] for key in ("device_map", "offload_folder")}
         return chosen
 
     def _detect_batch_size(self, *args: Any, **kwargs: Any) -> int:
-        """Skip the harness's search on a CPU, where a batch that is too large kills the process."""
+        """Return 1 on a CPU, and otherwise the largest batch size that `HFLM` finds to fit."""
         return 1 if self.device.type == "cpu" else int(super()._detect_batch_size(*args, **kwargs))
 
     def _get_backend(self, config: PretrainedConfig, *args: Any, **kwargs: Any) -> None:
@@ -189,12 +189,12 @@ class KprobeLM(HFLM):
         return self._score_in_steps(pairs, [texts for texts, _, _ in requests], read, disable_tqdm)
 
     def loglikelihood_rolling(self, *args: Any, **kwargs: Any) -> list[float]:
-        """Score whole texts as `HFLM` does, but refuse a model that is not causal."""
+        """Score whole texts as `HFLM` does, but refuse a masked model or a reader."""
         self._require_causal("perplexity")
         return list(super().loglikelihood_rolling(*args, **kwargs))
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        """Generate as `HFLM` does, but refuse a model that is not causal."""
+        """Generate as `HFLM` does, but refuse a masked model or a reader."""
         self._require_causal("generation")
         return list(super().generate_until(requests, disable_tqdm))
 
@@ -210,7 +210,7 @@ class KprobeLM(HFLM):
     def _cut_to_window(
         self, context: list[int], answer: list[int]
     ) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Cut other tasks' prompts on the left as `--model hf` does, so that the two agree."""
+        """Return (context, answer), with the context truncated on the left to fit the window."""
         room = self.max_length + 1 - len(answer)
         if not answer or room < 1:
             raise KprobeError(
@@ -228,7 +228,7 @@ class KprobeLM(HFLM):
         read: Callable[[Sequence[tuple[T, T]]], list[Readout]],
         quiet: bool,
     ) -> list[tuple[float, bool]]:
-        """Score pairs in sorted chunks, and put each result into the harness's cache."""
+        """Return each pair's (log-probability, is greedy), scored in chunks and then cached."""
         # Sorting brings the requests that share a prefix into the same step.
         order = sorted(range(len(pairs)), key=pairs.__getitem__)
         answers = {}
@@ -243,7 +243,7 @@ class KprobeLM(HFLM):
 
 
 def _also_reads_images(config: PretrainedConfig) -> bool:
-    """Tell a causal model that, like Mistral 3, loads only together with its image encoder."""
+    """Tell whether a causal model loads only as an image-text-to-text model, like Mistral 3."""
     return (
         config.model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
         and config.model_type not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES

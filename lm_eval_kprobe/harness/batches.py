@@ -23,7 +23,7 @@ _BYTES_PER_LOGIT = 3 * 4
 
 
 def placed(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Complete the arguments of the `hf` backend that say where a model runs."""
+    """Return `hf` arguments with a device chosen, and `parallelize` for a CUDA `device_map`."""
     chosen = dict(arguments)
     if chosen.get("device", "auto") == "auto":
         chosen["device"] = _best_device()
@@ -50,7 +50,7 @@ def tokens_per_pass(lm: HFLM) -> int:
 
 
 def _free_bytes(device: torch.device) -> int:
-    """Return the memory that torch could still use. Other devices show it by running out."""
+    """Return the free memory of a CUDA or MPS device, or `sys.maxsize` for any other."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached

@@ -32,7 +32,7 @@ def shipped_tasks() -> list[str]:
 
 
 def tags_of(config: Mapping[str, Any]) -> list[str]:
-    """Return a task's tags. The harness removes them from the configuration that it passes on."""
+    """Return a task's tags, from its YAML file if there is one, or else from `config`."""
     source = Path((config.get("metadata") or {}).get("config_source", ""))
     if source.is_file():
         config = load_yaml(source, resolve_func=False)
@@ -47,7 +47,7 @@ def check_options(run_options: object, tasks: Sequence[TaskDefinition]) -> None:
 
 
 def is_one_task(task: object) -> bool:
-    """Tell a task's name, YAML or probe from a tag, a group, a suite, a glob or a list."""
+    """Tell whether `task` names one task, and not a tag, group, suite, glob or list."""
     if not isinstance(task, str | os.PathLike):
         return isinstance(task, type)
     if task not in _shipped_index().task_index and Path(task).is_file():
@@ -64,7 +64,7 @@ def import_plugins(tasks: Sequence[TaskName], editor: object = None) -> None:
 
 
 def find_tasks(tasks: Sequence[TaskName], run_options: Mapping[str, Any]) -> list[TaskDefinition]:
-    """Define each task that the names, tags, suites, globs, YAMLs and probes stand for, once."""
+    """Return the definitions of the named tasks, with tags, suites and globs expanded."""
     suites: dict[Path | type, Suite | None] = {}
     for source, suite in (found for task in tasks for found in _sources(task)):
         if (other := suites.get(source)) and suite and suite != other:
@@ -84,7 +84,7 @@ def find_tasks(tasks: Sequence[TaskName], run_options: Mapping[str, Any]) -> lis
 
 
 def find_task(task: str, run_options: Mapping[str, Any]) -> TaskDefinition:
-    """Define a shipped task by its name, or the user's own by the path of its YAML."""
+    """Return the definition of one task, by name or YAML path. Refuse a name for several."""
     if not is_one_task(task):
         first = _read_task_config(_sources(task)[0][0])["task"]
         raise KprobeError(f"{task} stands for several tasks. Name one, such as {first}.")
@@ -149,7 +149,7 @@ def _member_file(task: str, suite: Path) -> Path:
 
 
 def _read_task_config(source: Path | type) -> dict[str, Any]:
-    """Read a task's YAML, or make up the like for a probe's class."""
+    """Read a task's or suite's YAML, or register a probe's class and return a config for it."""
     if isinstance(source, type):
         return {"task": source.__name__, "probe": PROBES.add(source)}
     try:

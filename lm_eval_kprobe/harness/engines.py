@@ -40,7 +40,7 @@ _FEWEST_IN_FLIGHT = 4
 
 
 def served_origin(lm: LM, origin: Origin) -> Origin:
-    """Add to a model's origin the name and the generator that a GGUF server provides.
+    """Return `origin`, with the server's model name and generator if the backend is gguf.
 
     Also refuse vLLM with data_parallel_size.
     """
@@ -58,7 +58,7 @@ def served_origin(lm: LM, origin: Origin) -> Origin:
 
 
 def llama_properties(lm: LM) -> dict[str, Any]:
-    """Return what llama-server tells of its model, or nothing for any other backend."""
+    """Return a gguf backend's server properties (/props), or {} for any other backend."""
     return _client(lm).optional("/props") if isinstance(lm, GGUFLM) else {}
 
 
@@ -117,7 +117,7 @@ def _takes_tokens(lm: LM) -> bool:
 
 
 def _llama_model(lm: LM, client: Client, listed_name: str, origin: Origin) -> EngineModel:
-    """Open a model that llama-server runs. `listed_name` counts where the server has only one."""
+    """Wrap llama-server's model: the user's choice on a router, or else `listed_name`."""
     client = routed(client, _wanted_model(lm))
     card = _model_card(client, client.model or listed_name)
     try:
@@ -153,7 +153,7 @@ def _client(lm: LM) -> Client:
 
 
 def _wanted_model(lm: LM) -> str | None:
-    """Return the name that the user gave a served model. Not every backend keeps it."""
+    """Return the model name that the user gave the backend, or None if none is known."""
     given = getattr(lm, "stored_arguments", None) or {}
     name = getattr(lm, "model", None) or given.get("model") or given.get("pretrained")
     return str(name) if name else None
@@ -184,7 +184,7 @@ def _max_length(lm: LM) -> int:
 
 
 def _prefix_tokens(lm: LM) -> Tokens:
-    """Return the token that starts a text, or raise an error if the tokenizer has none."""
+    """Return the token that stands in for an empty context, or raise if there is none."""
     if lm.prefix_token_id is None:
         raise KprobeError(
             "The tokenizer has no token to start a text with. Name one with prefix_token_id, or "
@@ -246,18 +246,19 @@ class _HarnessEngine(Engine):
         self._lm = lm
 
     def answer_logprobs(self, questions: Sequence[TokenQuery]) -> list[Floats]:
+        """Return each answer's total log-probability at its last token, and 0 at the others."""
         self.requests_sent += len(questions)
         scored = zip(questions, _score_tokens(self._lm, questions), strict=True)
         return [np.append(np.zeros(len(answer) - 1), total) for (_, answer), (total, _) in scored]
 
 
 def _is_greedy(lm: TemplateLM, questions: Sequence[TokenQuery]) -> list[bool]:
-    """Tell for each query whether the model would itself write that answer."""
+    """Tell for each query whether greedy decoding of its prefix gives its answer."""
     return [is_greedy for _, is_greedy in _score_tokens(lm, questions)]
 
 
 def _score_tokens(lm: TemplateLM, questions: Sequence[TokenQuery]) -> list[tuple[float, bool]]:
-    """Score token ids through the harness, which caches no request that lacks its texts."""
+    """Return each query's (log-probability, is greedy) from the harness, without caching."""
     requests = [(None, list(context), list(answer)) for context, answer in questions]
     try:
         with without_dropout(lm):

@@ -30,7 +30,7 @@ _PLAIN_GREEDY = {"repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "num_beam
 
 
 def restore_output_layer(lm: HFLM) -> None:
-    """Undo the harness's `tie_weights()`, after which Flan-T5 and T5 1.1 write nonsense.
+    """Reload a T5's output layer if the harness has wrongly tied it to the embeddings.
 
     transformers 5 marks every T5 as tied, and unties it on loading if the checkpoint differs.
     """
@@ -99,7 +99,7 @@ def _render_chat(lm: LM, turns: Turns) -> str:
 
 
 def _generate_locally(lm: LM, texts: Sequence[str], decoding: Decoding) -> list[Reply]:
-    """Generate in this process. A reply that has `max_tokens` tokens counts as cut off."""
+    """Generate through the backend's `generate_until`, and mark replies that were cut off."""
     settings = decoding.overriding(
         {
             "max_gen_toks": decoding.max_tokens,

@@ -94,7 +94,7 @@ class NamedModel:
         return lm
 
     def _hf_arguments(self) -> dict[str, Any]:
-        """Choose the device and the batch, and name an adapter in the way that `hf` takes it."""
+        """Return the `hf` backend's arguments, with device, batch size and adapter filled in."""
         if self.arguments.get("parallelize") and not torch.accelerator.is_available():
             # hf would put it all on the disk.
             raise KprobeError("parallelize=True needs a GPU, and there is none. Remove it.")

@@ -50,7 +50,7 @@ CHECK_THE_NAME = "Check the name or the folder, the model's arguments, and the n
 
 @contextmanager
 def explaining_errors(what: str, advice: str = CHECK_THE_NAME) -> Iterator[None]:
-    """Turn whatever goes wrong while loading `what` into one message."""
+    """Re-raise errors from loading `what` in a `with` block as a `KprobeError` with `advice`."""
     try:
         yield
     except _LOADING_ERRORS as error:
@@ -88,7 +88,7 @@ class ModelFiles:
         return cls(arguments, adapter, folder)
 
     def describe(self) -> Makeup:
-        """Read the model's makeup, and none of its weights."""
+        """Return the makeup (configs, tokenizer, chat template) without loading weights."""
         arguments, name = self.arguments, self.arguments["pretrained"]
         hub = _hub_arguments(arguments)
         reading = hub | {"trust_remote_code": arguments.get("trust_remote_code", False)}
@@ -123,12 +123,12 @@ class ModelFiles:
 
 
 def explaining_tokenizer_errors(name: object) -> AbstractContextManager[None]:
-    """Turn whatever goes wrong while loading a tokenizer into one message."""
+    """Return a context manager that re-raises tokenizer loading errors as `KprobeError`."""
     return explaining_errors(f"the tokenizer of {name}", SAVE_THE_TOKENIZER)
 
 
 def _hub_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the arguments that say which of a repository's files are meant."""
+    """Pick the Hub's `revision`, `subfolder` and `token` out of a model's arguments."""
     places = {key: str(arguments[key]) for key in ("revision", "subfolder") if arguments.get(key)}
     return places | {"token": arguments.get("token")}
 

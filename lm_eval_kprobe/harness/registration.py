@@ -20,7 +20,7 @@ Method = Callable[..., Any]
 
 
 def register() -> None:
-    """Add our tasks and backend to the harness, where the import hook is turned off.
+    """Add our tasks and backend to the harness by hand, for when the import hook is off.
 
     Call it before a `TaskManager` is built.
     """
@@ -92,7 +92,7 @@ def _explain_missing_tokenizer(original: Method, tokenizer: object) -> None:
 
 
 def _include_our_folder(original: Method, *args: Any, **kwargs: Any) -> None:
-    """Index our folder after the built-in tasks, and before the user's `include_path`."""
+    """Run `TaskManager.__init__` with our tasks first in `include_path`, if defaults are on."""
     call = inspect.signature(original).bind(*args, **kwargs)
     given = call.arguments.get("include_path") or []
     paths = list(given) if isinstance(given, list | tuple) else [given]
@@ -102,14 +102,14 @@ def _include_our_folder(original: Method, *args: Any, **kwargs: Any) -> None:
 
 
 def _index_our_folder_once(original: Method, paths: Iterable[Path], **kwargs: Any) -> Any:
-    """Skip repeats of our folder, which the user may name too: each task would warn."""
+    """Run `TaskIndex.build` on `paths`, keeping only the last mention of our task folder."""
     paths, folder = list(paths), shipped_folder("tasks")
     ours = [place for place, path in enumerate(paths) if Path(path).resolve() == folder]
     return original([p for place, p in enumerate(paths) if place not in ours[:-1]], **kwargs)
 
 
 def _load_before_the_model(original: Method, config: Any, *args: Any, **kwargs: Any) -> Any:
-    """Read our tasks' data before the model is loaded, so that a failed download shows at once."""
+    """Run `process_tasks`, then index any suites and load our tasks' data before the model."""
     given = (config.tasks if isinstance(config.tasks, str) else ",".join(config.tasks)).split(",")
     manager = original(config, *args, **kwargs)
     suites = _index_suites(given, manager.task_index)
@@ -127,7 +127,7 @@ def _load_before_the_model(original: Method, config: Any, *args: Any, **kwargs: 
 
 
 def _index_suites(given: Iterable[str], index: dict[str, Any]) -> list[str]:
-    """Check the suites among some names and paths, add their YAMLs to `index`, and name them."""
+    """Add the suites among `given`, and their tasks, to `index`. Return the suites' names."""
     from lm_eval.tasks._yaml_loader import load_yaml
     from lm_eval.tasks.manager import TaskIndex
 
@@ -149,7 +149,7 @@ def _index_suites(given: Iterable[str], index: dict[str, Any]) -> list[str]:
 
 
 def _store_options_only_with_our_tasks(original: Method, task: object) -> Any:
-    """Leave our options, which may hold a judge's key, out of other tasks' stored metadata."""
+    """Return a task's dumped config without `metadata.kprobe`, which may hold an API key."""
     config = original(task)  # a copy, to which `ProbeTask` adds its record
     config.get("metadata", {}).pop("kprobe", None)
     return config

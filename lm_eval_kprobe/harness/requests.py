@@ -24,7 +24,7 @@ def without_dropout(lm: LM) -> AbstractContextManager[None]:
 
 
 def send(lm: LM, kind: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-    """Send requests of one of the harness's types to a model, past its cache and progress bar."""
+    """Call `lm`'s method `kind` on requests, with no cache, progress bar or dropout."""
     method = getattr(lm, kind)
     quiet = {"disable_tqdm": True} if "disable_tqdm" in inspect.signature(method).parameters else {}
     # The harness would cache every answer, under keys that ignore which model gave it.

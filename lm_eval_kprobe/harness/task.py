@@ -65,13 +65,13 @@ class ProbeTask(Task):
         return _loaded_early.pop(repr(self.definition), None) or LoadedTask(self.definition)
 
     def get_config(self, key: str) -> Any:
-        """Pass for a generating task where that makes the harness hand over `--gen_kwargs`."""
+        """Return a config value. `output_type` is "generate_until" if `gen_kwargs` is accepted."""
         if key == "output_type" and "gen_kwargs" in self.definition.accepted:
             return "generate_until"
         return super().get_config(key)
 
     def set_config(self, key: str, value: Any, update: bool = False) -> None:
-        """Take `--gen_kwargs` as the option of that name."""
+        """Set a config value, and merge `generation_kwargs` into the option `gen_kwargs` too."""
         if key == "generation_kwargs":
             self._set_option("gen_kwargs", dict(self.definition.options)["gen_kwargs"] | value)
             update = False
@@ -97,7 +97,7 @@ class ProbeTask(Task):
         apply_chat_template: bool = False,
         **_: Any,
     ) -> None:
-        """Choose the items to test, and make a request of each that this process is to log."""
+        """Apply any system instruction, choose the items, and build this rank's requests."""
         if "system" in self.definition.accepted:
             if system_instruction:
                 if dict(self.definition.options)["system"] not in (None, system_instruction):
@@ -135,6 +135,7 @@ class ProbeTask(Task):
         return self._outcomes[doc["id"]].prediction
 
     def process_results(self, doc: dict[str, Any], results: object) -> dict[str, float | None]:
+        """Return a doc's metric values from the stored result, and add its details to `doc`."""
         outcome = self._outcomes[doc["id"]]
         # The doc is the one part of a logged sample that the harness stores as structured JSON.
         doc.update(sample_doc(outcome))
@@ -142,6 +143,7 @@ class ProbeTask(Task):
         return {name: outcome.values.get(name) for name in as_reported(self.result.metrics)}
 
     def aggregation(self) -> dict[str, Callable[[object], float | str]]:
+        """Return, for each metric, a function that gives its already computed value."""
         return {name: _constant(value) for name, value in as_reported(self.result.metrics).items()}
 
     def higher_is_better(self) -> dict[str, bool]:
@@ -149,6 +151,7 @@ class ProbeTask(Task):
         return {metric.name: metric.higher_is_better for metric in metrics}
 
     def dump_config(self) -> dict[str, Any]:
+        """Return the task's config, with the run's record and metric list once it has run."""
         config: dict[str, Any] = super().dump_config()
         if hasattr(self, "result"):
             record = self.result.record.model_copy(update={"run_options": self.run_options})
@@ -160,6 +163,7 @@ class ProbeTask(Task):
         return config
 
     def override_metric(self, metric_name: str) -> None:
+        """Ignore the harness's request to replace the metrics, and log that they still run."""
         log.info("%s computes its metrics even under --predict_only.", self.task_name)
 
     def has_training_docs(self) -> bool:
@@ -185,7 +189,7 @@ class ProbeTask(Task):
 
 
 def load_early(tasks: Iterable[Task]) -> None:
-    """Read the data of tasks that the harness is going to build again, and keep it for those."""
+    """Check our tasks' option names and load their data now, for reuse when they are rebuilt."""
     # Helper models start threads, after which vLLM's default, a fork, can hang.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     ours = [task for task in tasks if isinstance(task, ProbeTask)]
@@ -201,7 +205,7 @@ class _Request(Instance):
 
 
 def _answer_requests(lm: LM, requests: list[_Request]) -> list[str | None]:
-    """Run the requests' tasks. The harness calls this as the method `lm.kprobe`."""
+    """Run the requests' tasks, and return each request's prediction. This is `LM.kprobe`."""
     tasks = list(dict.fromkeys(request.task for request in requests))
     definitions = [task.definition for task in tasks]
     for run_options in {repr(task.run_options): task.run_options for task in tasks}.values():
@@ -212,7 +216,7 @@ def _answer_requests(lm: LM, requests: list[_Request]) -> list[str | None]:
 
 
 def _constant(value: float | str) -> Callable[[object], float | str]:
-    """Return an aggregation for the harness that gives a value which we have computed."""
+    """Return an aggregation function that ignores its input and returns `value`."""
     return lambda _: value
 
 

@@ -36,7 +36,7 @@ class AnswerTokens:
 
     @cached_property
     def stems(self) -> tuple[list[tuple[int, int]], Ints]:
-        """The distinct beginnings of answers, and for each token of `flat` the one before it.
+        """The answers' distinct proper prefixes (stems), and the stem before each token.
 
         Stem 0 is empty. Stem i is the i-th of the listed (earlier stem, token) pairs.
         """
@@ -52,7 +52,7 @@ class AnswerTokens:
 
     @cached_property
     def stem_tokens(self) -> list[Tokens]:
-        """The tokens of each stem."""
+        """The token ids of each stem (a proper prefix of an answer), by stem number."""
         spelled: list[Tokens] = [()]
         for earlier, token in self.stems[0]:
             spelled.append((*spelled[earlier], token))
@@ -114,7 +114,7 @@ class ScoreCache:
         self._bytes = 0
 
     def scores(self, answers: AnswerTokens, *around: Tokens) -> TokenScores:
-        """Return what is known of the answers' tokens, for the caller to fill in."""
+        """Return the answers' cached token scores in a context, with UNKNOWN ones to fill in."""
         blank = np.full(len(answers.flat), UNKNOWN, dtype=np.float32)
         if not (self._scores or self.takes_more):
             return blank

@@ -85,7 +85,7 @@ class Model(ABC):
         """Tell whether the gap, with its longest answer, fits the model's window."""
 
     def score_statements(self, groups: Sequence[Sequence[str]], pll: Pll) -> list[Scores]:
-        """Score whole sentences, with one entry for each text of a group."""
+        """Return one `Scores` per group, with the log-probability of each whole text in it."""
         sentences = [Sentence((text,)) for texts in groups for text in texts]
         scored = iter(self.score_sentences(sentences, pll))
         return [Scores.join(list(islice(scored, len(texts)))) for texts in groups]
@@ -99,11 +99,11 @@ class Model(ABC):
         raise KprobeError(f"Only a masked model restores hidden words, and {self.name} is none.")
 
     def ranks_first(self, gaps: Sequence[Gap]) -> list[Bools]:
-        """Tell for each token of a gap's one answer whether no other token is likelier there."""
+        """Tell for each token of each gap's one answer whether it is the model's top choice."""
         raise self.refusal("token_ranks", "This call")
 
     def extract(self, passages: Sequence[Passage]) -> list[Extract]:
-        """Mark each question's answer in its passage."""
+        """Return the answer span that a reader extracts from each passage for its question."""
         raise self.refusal("reading", "This call")
 
     def generate(
@@ -129,7 +129,7 @@ class Model(ABC):
 
     @property
     def writer(self) -> Generator:
-        """The name that `generator` has in earlier releases."""
+        """An alias of `generator`, kept for code written for earlier releases."""
         return self.generator
 
     @property
@@ -187,15 +187,15 @@ class Model(ABC):
             self._score_cache = usual
 
     def weights_hash(self) -> str | None:
-        """Hash the weights as they are now, if they can be seen."""
+        """Return a hash of the current weights, or None if they are not accessible."""
         return None
 
     def parameters(self) -> int | None:
-        """Count the parameters, if the weights can be seen."""
+        """Return the number of parameters, or None if the weights are not accessible."""
         return None
 
     def one_token(self, words: Sequence[str]) -> list[bool]:
-        """Tell for each word whether the model's vocabulary has it whole, behind a space."""
+        """Tell for each word whether it is a single known token when a space precedes it."""
         self.require(["tokenizer"], "This task")
         assert self.encoder
         return [tokens is not None and len(tokens) == 1 for tokens in self.encoder.spell(words)]

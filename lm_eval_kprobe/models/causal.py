@@ -108,7 +108,7 @@ class CausalModel(Model):
         """Give the log-probabilities of the tokens that each request asks for."""
 
     def in_chat(self, template_args: Mapping[str, Any]) -> Self:
-        """Return the model that scores each text as the start of its reply to a user."""
+        """Return a copy of this model that scores texts as the start of an assistant's reply."""
         chat, encoder = copy(self), ReplyEncoder(self.encoder, template_args)
         CausalModel.__init__(chat, encoder, self.origin, prefix=encoder.opening, window=self.window)
         return chat
@@ -145,7 +145,7 @@ class CausalModel(Model):
         ]
 
     def tokenise(self, gap: Gap) -> ScoreRequest:
-        """Return the tokens that the model is given for a gap. They fit its window."""
+        """Return a gap's context and answer tokens, or raise if they exceed the window."""
         request = self._tokenise_gap(gap)
         require_fit(gap.before, request.input_length, self.window)
         return request
@@ -167,7 +167,7 @@ class CausalModel(Model):
     def _tokenise_sentences(
         self, sentences: Sequence[Sentence]
     ) -> list[tuple[ScoreRequest, list[int]]]:
-        """Tokenise sentences, and find the bounds of their pieces."""
+        """Return each sentence's request and its pieces' token bounds. Refuse overlong ones."""
         found, splits = self.encoder.split_each([s.prefixes() for s in sentences]), []
         for sentence, (tokens, bounds) in zip(sentences, found, strict=True):
             given, scored = tokens[: bounds[0]], tokens[bounds[0] :]
@@ -190,7 +190,7 @@ class CausalModel(Model):
         ]
 
     def _tokenise_gap(self, gap: Gap) -> ScoreRequest:
-        """Give each answer the tokens that it has in the whole text."""
+        """Tokenise a gap's context and answers as in the joined text, with no length check."""
         text, space = split_trailing_space(gap.before)
         context = self._context_tokens(text)
         if not context:

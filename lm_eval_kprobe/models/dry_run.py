@@ -80,6 +80,7 @@ class DryRun(Model):
         return self._model.one_token(words) if self._model else [True] * len(words)
 
     def lacks(self, capability: Capability) -> str | None:
+        """Return why a capability is missing, judged by `kind`. Weights are always missing."""
         lacking = {
             "causal": ["reading"],
             "masked": ["reading", "generation"],

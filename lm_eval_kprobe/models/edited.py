@@ -104,7 +104,7 @@ class EditedModel(Model):
 
     @property
     def _inner(self) -> Model:
-        """The model under the edit. Asking for it after the edit is undone raises an error."""
+        """The wrapped model. Reading this after `close` raises an error."""
         if self._model is None:
             raise KprobeError("This edit is undone. Ask the edited model inside its `with` block.")
         return self._model

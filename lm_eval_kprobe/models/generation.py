@@ -41,7 +41,7 @@ class Decoding:
     """The user's own settings, which replace ours. A value of None removes a setting."""
 
     def turns(self, prompt: str) -> Turns:
-        """Return the chat that asks a prompt."""
+        """Return the chat messages for a prompt: any system message, then the user's."""
         system = [{"role": "system", "content": self.system}] if self.system else []
         return [*system, {"role": "user", "content": prompt}]
 
@@ -109,7 +109,7 @@ class Generator:
     cache: ReplyCache | None = None
 
     def write(self, prompts: Sequence[str], decoding: Decoding) -> list[Reply]:
-        """Generate a reply to each prompt that the cache lacks, and cache it as it arrives."""
+        """Return a reply to each prompt, from the cache or else newly generated and cached."""
         keys = [self._cache_key(prompt, decoding) for prompt in prompts] if self.cache else []
         replies = {n: r for n, key in enumerate(keys) if self.cache and (r := self.cache.get(key))}
         missing = [place for place in range(len(prompts)) if place not in replies]
@@ -136,7 +136,7 @@ class Generator:
         )
 
     def for_answers(self, max_tokens: int, chat: bool | None) -> Decoding:
-        """Choose the decoding for short answers. By default, it uses any chat template."""
+        """Return the `Decoding` for short answers: chat if possible and allowed, else one line."""
         if chat and not self.as_turn:
             raise KprobeError("chat is true, but this model has no chat template. Remove it.")
         if chat is False and self.only_chats:
@@ -190,7 +190,7 @@ class Generator:
 
 
 def _with_thinking_mark(text: str, reply: Reply) -> Reply:
-    """Mark a cut-off reply as thinking, if the chat template began the thinking for the model."""
+    """Prepend the prompt's final opening tag, such as <think>, to a reply that was cut off."""
     if reply.cut_off and THINKING_STARTS.fullmatch(
         opening := "<" + text.rstrip().rpartition("<")[2]
     ):

@@ -61,7 +61,7 @@ def text_makeup(tokenizer: PreTrainedTokenizerBase, generation: GenerationConfig
 
 
 def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Return the settings that matter as JSON values, with dotted keys for nested ones."""
+    """Flatten nested settings to dotted keys and JSON values, without None or incidental ones."""
     flat: dict[str, Any] = {}
     for key, value in settings.items():
         if key in _INCIDENTAL or value is None:
@@ -95,7 +95,7 @@ def _after_reply(tokenizer: PreTrainedTokenizerBase) -> str | None:
 
 
 def _token_texts(tokenizer: PreTrainedTokenizerBase, ids: int | list[int] | None) -> list[str]:
-    """Spell token ids. One that the vocabulary lacks is given as its number."""
+    """Return each token id's vocabulary string, or the id as text if it is out of range."""
     listed = [ids] if isinstance(ids, int) else ids or []
     return [
         str(tokenizer.convert_ids_to_tokens(i) if 0 <= i < len(tokenizer) else i) for i in listed

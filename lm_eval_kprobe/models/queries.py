@@ -171,7 +171,7 @@ def checked(text: str, totals: Floats, token_counts: Ints | None) -> Scores:
 
 
 def by_piece(sentence: Sentence, logprobs: Floats, bounds: Sequence[int]) -> Scores:
-    """Sum token scores into pieces. `bounds` and `logprobs` both start at the first piece."""
+    """Sum token log-probabilities into one score per piece, cut at the token `bounds`."""
     sums = np.concatenate([[0.0], logprobs.cumsum()])
     edges = np.array(bounds, dtype=np.intp) - bounds[0]
     return checked(sentence.text, np.diff(sums[edges]), np.diff(edges))

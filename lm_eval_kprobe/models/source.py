@@ -19,7 +19,7 @@ _NAMING_ARGUMENTS = ("model", "pretrained", "revision", "peft", "dtype")
 
 
 def public_name(model: str) -> str:
-    """Return [BACKEND:]NAME[,KEY=VALUE...] without keys, and without an address unless needed."""
+    """Return a model spec with only the arguments that name the model, and no credentials."""
     backend, _, rest = model.partition(":") if re.match(r"[\w-]{2,}:", model) else ("", "", model)
     first, *others = re.sub(r"(?<=//)[^/,]*@|\?[^,]*", "", rest).split(",")
     naming = [part for part in (first, *others) if part.partition("=")[0] in _NAMING_ARGUMENTS]
@@ -41,7 +41,7 @@ def without_secrets(value: Any) -> Any:
 
 
 def storable_arguments(arguments: Mapping[str, Any]) -> dict[str, Any] | None:
-    """Return the arguments that load a model again, or None if one is an object in memory."""
+    """Return arguments as JSON, without secrets, device or batch size. None if impossible."""
     kept = {name: value for name, value in arguments.items() if name not in _MACHINE_ARGUMENTS}
     try:
         storable: dict[str, Any] = json.loads(json.dumps(without_secrets(kept), default=_as_text))
@@ -51,7 +51,7 @@ def storable_arguments(arguments: Mapping[str, Any]) -> dict[str, Any] | None:
 
 
 def _as_text(value: object) -> str:
-    """Spell a path or a torch dtype as a command takes it. Any other object has no spelling."""
+    """Return a path or a torch dtype as a string, and raise TypeError for anything else."""
     if isinstance(value, os.PathLike) or type(value).__name__ == "dtype":
         return str(value).removeprefix("torch.")
     raise TypeError

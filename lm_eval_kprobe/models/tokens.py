@@ -57,7 +57,7 @@ class TextEncoder(ABC):
         return {"bos": opens, "tokenizer": digest(self.encode(TELLING_TEXTS))}
 
     def find_special_tokens(self, wrapped_anchor: Sequence[int]) -> None:
-        """Learn `opening` and `closing` from the anchor as the tokenizer wraps it."""
+        """Set `opening` and `closing` from the ids of ANCHOR encoded with special tokens."""
         (bare,), wrapped = self.encode([ANCHOR]), tuple(wrapped_anchor)
         start = wrapped.index(bare[0])
         self.opening, self.closing = wrapped[:start], wrapped[start + len(bare) :]
@@ -98,7 +98,7 @@ class TextEncoder(ABC):
         return [found[text] for text in texts]
 
     def spell(self, words: Sequence[str]) -> list[Tokens | None]:
-        """Return each word's tokens behind a space, or None if the model cannot read it."""
+        """Return each word's tokens after a space, or None if it has none or an unknown one."""
         spellings = self.behind(ANCHOR, [f" {word}" for word in words])
         return [
             tokens if tokens and self.unknown_id not in tokens else None for tokens in spellings
@@ -112,7 +112,7 @@ class TextEncoder(ABC):
         return self.split_each([prefixes])[0]
 
     def split_each(self, texts: Sequence[Sequence[str]]) -> list[tuple[Tokens, list[int]]]:
-        """Split many texts in one call of the tokenizer, which is far faster."""
+        """Return `split`'s tokens and bounds for each list of prefixes, in one tokenizer call."""
         distinct = list(dict.fromkeys(chain.from_iterable(texts)))
         encoded, splits = dict(zip(distinct, self.encode(distinct), strict=True)), []
         for prefixes in texts:
@@ -123,7 +123,7 @@ class TextEncoder(ABC):
 
 
 def context_tokeniser(encoder: TextEncoder) -> Callable[[str], Tokens]:
-    """Return a function like `encode`, which tokenises the lines that texts share only once."""
+    """Return a function that tokenises one text, and caches the leading lines that texts share."""
 
     @lru_cache(maxsize=16)
     def head_tokens(head: str) -> Tokens:
@@ -158,7 +158,7 @@ def shared_length(first: Tokens, second: Tokens) -> int:
 
 
 def split_trailing_space(text: str) -> tuple[str, str]:
-    """Split off the final space, which tokenizers attach to the next word."""
+    """Return the text without its trailing whitespace, and that whitespace."""
     stripped = text.rstrip()
     return stripped, text[len(stripped) :]
 
@@ -206,7 +206,7 @@ class TransformersEncoder(TextEncoder):
         return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
 
     def layout(self, text: str) -> list[tuple[int, int, int]]:
-        """Return each token's first and last character offset, and the number of its word."""
+        """Return each token's start and end character offsets, and the index of its word."""
         encoding = self._tokenise([text]).encodings[0]
         return [
             (*span, word) for span, word in zip(encoding.offsets, encoding.word_ids, strict=True)

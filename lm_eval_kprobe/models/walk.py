@@ -27,7 +27,7 @@ class AnswerTree:
     scores: TokenScores
 
     def logprobs(self) -> Floats:
-        """Return each token's score, or its upper bound of 0."""
+        """Return each answer token's log-probability, with 0 for those not yet scored."""
         return np.where(self.scores == UNKNOWN, 0.0, self.scores).astype(np.float64)
 
     def bounds(self) -> Floats:
@@ -46,7 +46,7 @@ class AnswerTree:
     def next_tokens(
         self, wanted: Bools, *, to_the_end: bool, root: bool = False
     ) -> ScoreRequest | None:
-        """Ask for the next unknown token of the wanted answers, or for all of them."""
+        """Return a request for the wanted answers' next unscored tokens, or all if `to_the_end`."""
         answers, unknown = self.request.answers, self.scores == UNKNOWN
         stem_list, stem_before = answers.stems
         ahead = unknown & wanted.repeat(answers.lengths)
@@ -97,7 +97,7 @@ _Step = tuple[AnswerTree, ScoreRequest | None]
 
 
 def _first_steps(ranking: Ranking, trees: Sequence[AnswerTree], keeps_context: bool) -> list[_Step]:
-    """Request every answer's first token, and the whole of those that are always needed."""
+    """Return each tree's first request: first tokens and required answers, or all if cheaper."""
     always = np.zeros(len(ranking.gaps[0].answers), dtype=bool)
     always[list(ranking.always)] = True
     steps = []
@@ -112,7 +112,7 @@ def _first_steps(ranking: Ranking, trees: Sequence[AnswerTree], keeps_context: b
 
 
 def _still_needed(ranking: Ranking, trees: Sequence[AnswerTree]) -> list[tuple[AnswerTree, Bools]]:
-    """Return the trees in which the pruning rule needs more tokens, each with those answers."""
+    """Return (tree, answer mask) for the answers whose exact scores the ranking still needs."""
     exact = np.array([tree.exact() for tree in trees])
     wanted = ranking.unsettled(np.array([tree.bounds() for tree in trees]), exact) & ~exact
     return [(tree, own) for tree, own in zip(trees, wanted, strict=True) if own.any()]

@@ -43,11 +43,11 @@ class Engine:
     requests_sent = 0
 
     def next_logprobs(self, questions: Sequence[TokenQuery]) -> list[Floats]:
-        """Give each token's log-probability right behind the prefix, or NaN if it is left out."""
+        """Return each candidate's log-probability as the next token, or NaN if not reported."""
         raise BadReplyError("it has no call for chosen tokens")
 
     def answer_logprobs(self, questions: Sequence[TokenQuery]) -> list[Floats]:
-        """Give each token's log-probability behind the prefix and the tokens before it."""
+        """Return each answer token's log-probability, given the prefix and earlier tokens."""
         raise BadReplyError("it does not echo a prompt's log-probabilities")
 
     def reference_logprobs(self, questions: Sequence[TokenQuery]) -> list[Floats]:
@@ -111,7 +111,7 @@ def require_log_probabilities(totals: Sequence[float]) -> None:
 
 
 def require_no_positive(scores: Floats) -> None:
-    """Raise an error if a score is above 0, and so is no log-probability."""
+    """Raise `BadReplyError` if a score is above 0 by more than rounding."""
     if (scores > _ROUNDING).any():
         raise BadReplyError("its scores are no log-probabilities: some are above 0")
 

@@ -75,7 +75,7 @@ class Client:
             return list(pool.map(work, jobs))  # after an error, it cancels the jobs that wait
 
     def optional(self, path: str, body: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """Request a path that only some servers have. Return its JSON, or {} if it is refused."""
+        """Request an endpoint that may not exist. Return its JSON object, or {} on HTTP errors."""
         reply = self._send(self.root + path, body)
         with suppress(ValueError):
             if reply.ok and isinstance(found := reply.json(), dict):

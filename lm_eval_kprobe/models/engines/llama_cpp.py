@@ -30,7 +30,7 @@ _STAND_IN_TEMPLATE = "{%- for message in messages -%}\n  {{- '<|im_start|>' + me
 
 
 def routed(client: Client, name: str | None) -> Client:
-    """Return a client for the named model if the server has several, as with --models-dir."""
+    """Return a client bound to model `name` if the server is a router, or else `client`."""
     client.require_access("/props")
     if client.optional("/props").get("role") != "router":
         return client
@@ -99,7 +99,7 @@ class LlamaServer(Engine):
         ]
 
     def _score(self, prefix: Tokens, tokens: Tokens) -> Floats:
-        """Score some next tokens, by forcing each if they are few, and else by listing all."""
+        """Return next-token log-probabilities, by forcing each token or listing the vocabulary."""
         if not self._can_force(tokens):
             return self._score_by_listing(prefix, tokens)
         return np.array([self._force_token(prefix, token, 1)["logprob"] for token in tokens])
@@ -115,7 +115,7 @@ class LlamaServer(Engine):
         return np.array([scores[token] for token in tokens])
 
     def _force_token(self, prefix: Tokens, forced: int, listed: int) -> dict[str, Any]:
-        """Make the server write one token, and return its score and the `listed` best ones."""
+        """Force the next token by `logit_bias`. Return its entry, with the top `listed` tokens."""
         body = {
             "prompt": prefix,
             "n_predict": 1,

@@ -93,7 +93,7 @@ class EngineModel(CausalModel):
         return [next(nodes if is_by_node else answers) for is_by_node in by_node]
 
     def _is_cheaper_by_node(self, request: ScoreRequest) -> bool:
-        """Tell whether to score a request token by token, or else each answer whole."""
+        """Tell whether to score a request by next-token queries instead of whole answers."""
         if not (self.can_prune and self._engine.scores_answers):
             return self.can_prune
         if request.input_length + 2 > self._length:
@@ -104,7 +104,7 @@ class EngineModel(CausalModel):
         return context + len(np.unique(request.stems)) * node < by_answer
 
     def _score_by_node(self, requests: Sequence[ScoreRequest]) -> list[Floats]:
-        """Score with one query for each distinct prefix of the answers."""
+        """Return the requested tokens' log-probabilities, from next-token queries by prefix."""
         wanted: defaultdict[Tokens, dict[int, float]] = defaultdict(dict)
         cells = []
         for request in requests:
@@ -134,7 +134,7 @@ class EngineModel(CausalModel):
         return [np.array([node[token] for node, token in own]) for own in cells]
 
     def _score_by_answer(self, requests: Sequence[ScoreRequest]) -> list[Floats]:
-        """Score with one query for each distinct answer."""
+        """Return the requested tokens' log-probabilities, from one query per whole answer."""
         pairs = [[(r.context, answer) for answer in r.answers.answers] for r in requests]
         questions = sorted(set(chain.from_iterable(pairs)))
         found = dict(_ask_in_chunks(self._engine.answer_logprobs, questions))
@@ -147,7 +147,7 @@ class EngineModel(CausalModel):
 def _ask_in_chunks(
     call: Callable[[Sequence[TokenQuery]], list[Floats]], questions: Sequence[TokenQuery]
 ) -> Iterator[tuple[TokenQuery, Floats]]:
-    """Yield each query with its scores, and raise an error if the engine stops giving any."""
+    """Run `call` on chunks of queries, and yield (query, scores). Raise on a bad reply."""
     for part in chunked(questions, _QUESTIONS_PER_CALL):
         try:
             found = call(part)

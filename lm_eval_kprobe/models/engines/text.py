@@ -81,7 +81,7 @@ class TextRequestModel(Model):
         return {"scorer": "harness", "window": str(self._window), **super().settings()}
 
     def _requests_for(self, gap: Gap) -> tuple[list[ContextAndAnswer], list[int] | None, int]:
-        """Return the gap's requests, its answers' token counts and its longest input."""
+        """Return a gap's text pairs, its answers' token counts and its longest input's length."""
         text, space = split_trailing_space(gap.before)
         if self.encoder is None:
             # Without a space between them, any answer may share a token with the last word.
@@ -109,7 +109,7 @@ class TextRequestModel(Model):
         return np.diff(bounds)
 
     def _score(self, groups: Sequence[Sequence[ContextAndAnswer]]) -> list[Floats]:
-        """Score each distinct pair once, after checking it for special tokens."""
+        """Return each group's log-probabilities, sending each distinct pair only once."""
         distinct = list(dict.fromkeys(pair for group in groups for pair in group))
         for pair in distinct:
             require_plain_text("".join(pair), self._special_tokens)

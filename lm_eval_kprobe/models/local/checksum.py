@@ -31,7 +31,7 @@ def checksum(module: nn.Module) -> str:
 
 
 def signature_hash(module: nn.Module) -> str:
-    """Hash every number of a small helper model. Stored signatures hold this very hash."""
+    """Return the SHA-256 of all parameters in float32, for a helper model's task signature."""
     content = hashlib.sha256()
     for parameter in module.parameters():
         content.update(parameter.detach().float().contiguous().numpy().data)
@@ -39,14 +39,14 @@ def signature_hash(module: nn.Module) -> str:
 
 
 def _own_saved_buffers(module: nn.Module) -> Iterator[Tensor]:
-    """Yield the buffers that a checkpoint holds of this module, without its submodules'."""
+    """Yield the persistent buffers registered directly on `module`, not on its submodules."""
     # They hold some quantised weights. Those that are not saved are caches, and change with use.
     unsaved = module._non_persistent_buffers_set
     return (buffer for name, buffer in module.named_buffers(recurse=False) if name not in unsaved)
 
 
 def _plain_tensors(tensor: Any) -> Iterator[Tensor]:
-    """Unwrap a sharded or quantised tensor."""
+    """Yield the non-empty ordinary tensors inside a sharded or quantised one, or itself."""
     if hasattr(tensor, "__tensor_flatten__"):
         for name in tensor.__tensor_flatten__()[0]:
             yield from _plain_tensors(getattr(tensor, name))

@@ -50,6 +50,7 @@ class _Widening(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        """Run matrix products and attention in float32 and cast back. Pass other calls on."""
         kwargs = kwargs or {}
         if func in _PRODUCTS and all(map(self._is_plain, (*args, *kwargs.values()))):
             wide = {name: _widened(value) for name, value in kwargs.items()}
@@ -57,7 +58,7 @@ class _Widening(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _is_plain(self, value: object) -> bool:
-        """A quantised tensor, or one in another precision, keeps its own code."""
+        """Tell whether a value is no tensor, or a non-empty plain one of our dtype or bool."""
         if not isinstance(value, Tensor):
             return True
         if not value.numel():  # as the output layer's own call, whose work is done elsewhere
@@ -80,6 +81,6 @@ def _is_emulated(dtype: torch.dtype) -> bool:
 
 @cache
 def _is_emulated_with_avx512(dtype: torch.dtype) -> bool:
-    """torch counts that as support, though it runs at a quarter of float32's rate."""
+    """Tell whether `dtype` is bfloat16 on an AVX-512 CPU without native bfloat16 support."""
     has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
     return dtype == torch.bfloat16 and has_avx512 and not torch.cpu._is_avx512_bf16_supported()

@@ -55,7 +55,7 @@ class LongRope:
 
     @contextmanager
     def _as_if_long(self, position: int) -> Iterator[None]:
-        """Show the encoders one far position, since a pass may hold only a long text's start."""
+        """Make the rotary embeddings use their long-context scaling, inside a `with` block."""
 
         def before(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             states, positions = *args, *kwargs.values()
@@ -173,7 +173,7 @@ class LocalCausalModel(CausalModel):
                 log.warning("Out of memory. Going on with rows of %d tokens.", error.length // 2)
 
     def _cheapest_rows(self, tree: PrefixTree) -> Iterator[Cut]:
-        """Cut a tree into packed rows, else into paths that share a cache, else plain ones."""
+        """Cut a tree into packed rows if possible, else cache-sharing paths, else plain paths."""
         obstacle, window = self._packing_obstacle(), self._attention_window or sys.maxsize
         if not obstacle and tree.longest_path > window:
             obstacle = f"some texts are longer than its attention window of {window} tokens"

@@ -54,12 +54,12 @@ class Row:
 
     @staticmethod
     def continuing(context: Tokens, answer: Tokens) -> "Row":
-        """Ask a causal model for each token of an answer."""
+        """Build the row that scores each token of `answer` after `context` in a causal model."""
         columns = len(context) - 1 + np.arange(len(answer))
         return Row(context + answer[:-1], columns, np.array(answer))
 
     def first_read(self) -> "Row":
-        """Keep only the first question of a plain row, and the tokens that it needs."""
+        """Return a plain row cut down to its first target and the tokens that predict it."""
         return Row(self.tokens[: self.columns[0] + 1], self.columns[:1], self.targets[:1])
 
 
@@ -110,7 +110,7 @@ class KvCache:
         raise ValueError("the model returns no cache")
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Yield what the cache's layers hold for their lines, each under the name of its kind."""
+        """Yield (attribute name, tensor) for each layer's keys, values and recurrent states."""
         for layer in getattr(self.cache, "layers", ()):
             for kind, field in vars(layer).items():
                 for value in field.values() if isinstance(field, dict) else (field,):
@@ -118,7 +118,7 @@ class KvCache:
                         yield kind, value
 
     def branch(self, lines: Sequence[int], device: torch.device) -> Self:
-        """Return a copy with the given lines, which may repeat. A pass uses up its copy."""
+        """Return a copy of the cache with only the batch rows `lines`, which may repeat."""
         # Reordering replaces these tensors, so they need not be copied first.
         cache = deepcopy(self.cache, {id(tensor): tensor for _, tensor in self.tensors()})
         cache.reorder_cache(upload(np.array(lines), device))
@@ -240,12 +240,12 @@ def takes_positions(model: PreTrainedModel) -> bool:
 
 
 def waits_for_mask(model: PreTrainedModel) -> bool:
-    """Tell whether transformers waits for the device, to see if a padding mask is all ones."""
+    """Tell whether attention is not eager, so that checking a padding mask syncs the device."""
     return bool(model.config.get_text_config()._attn_implementation != "eager")
 
 
 def runs_ahead(model: PreTrainedModel) -> bool:
-    """Tell whether a model's device works on while the next pass is prepared."""
+    """Tell whether the model runs asynchronously, that is, on any device but the CPU."""
     return input_device(model).type != "cpu"
 
 
@@ -268,7 +268,7 @@ def _subtree_ends(depths: Sequence[int], width: int) -> list[int]:
 
 
 def _ancestor_mask(ends: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Let each token attend to itself and its ancestors only."""
+    """Build the additive 4D mask in which each token sees only itself and its ancestors."""
     order = torch.arange(ends.shape[1], device=ends.device)
     hidden = (order[:, None] < order) | (order[:, None] >= ends[:, None, :])
     mask = torch.zeros(hidden.shape, dtype=dtype, device=ends.device)

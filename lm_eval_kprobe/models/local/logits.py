@@ -47,7 +47,7 @@ class Selection:
 
 
 def is_plain(layer: nn.Module | None) -> bool:
-    """Tell a linear layer from a quantised or adapted one, which may not even have a `weight`."""
+    """Tell whether a layer is an ordinary Linear or Conv1D, neither quantised nor adapted."""
     weight = getattr(layer, "weight", None)
     return (
         type(layer) in (nn.Linear, Conv1D)
@@ -123,7 +123,7 @@ class OutputLayer:
             yield selected
 
     def logit_blocks(self, states: Tensor, model_logits: Tensor) -> Iterator[Tensor]:
-        """Yield the logits of a narrowed pass, if possible for some words at a time."""
+        """Yield the selected positions' float32 logits, in vocabulary slices where possible."""
         if not self._in_blocks:
             yield model_logits[0].float()
             return
@@ -149,14 +149,14 @@ class OutputLayer:
 
 
 def _is_hooked(model: nn.Module, layer: nn.Module) -> bool:
-    """Tell whether someone's code may read or change a layer's result on its way out of a model."""
+    """Tell whether `layer` has a patched `forward`, or it or a parent has a forward hook."""
     hooked = (part for part in model.modules() if part._forward_hooks)
     return "forward" in vars(layer) or any(layer in part.modules() for part in hooked)
 
 
 @cache
 def _gives_float32(device: torch.device, dtype: torch.dtype) -> bool:
-    """Tell whether a half-precision product can keep its float32 sums, as CUDA's can."""
+    """Tell whether `dtype` is half precision and `torch.mm` on `device` can output float32."""
     ones = torch.ones((8, 8), device=device, dtype=dtype)
     try:
         torch.mm(ones, ones, out_dtype=torch.float32)

@@ -82,7 +82,7 @@ class MaskedModel(Model):
         self._joined_answers = lru_cache(maxsize=64)(partial(_joined_to, encoder))
 
     def score_answers(self, gaps: Sequence[Gap]) -> list[Scores]:
-        """Run one pass per answer length, with that many masks in the gap."""
+        """Score each gap's answers by filling the gap with one mask per answer token."""
         tokenised = self._tokenise_gaps(gaps)
         # Prompts that differ only in spacing or case often become the same tokens.
         distinct = {f: gap for gap, own in zip(gaps, tokenised, strict=True) for f in own.frames}
@@ -114,7 +114,7 @@ class MaskedModel(Model):
         ]
 
     def read(self, sentences: Sequence[Sentence], pll: Pll) -> list[tuple[Readout, list[int]]]:
-        """Hide each scored token in turn. Return the tokens' scores and the pieces' bounds."""
+        """Mask each scored token in turn. Return each sentence's token scores and piece bounds."""
         rows, all_bounds = [], []
         for sentence in sentences:
             text = sentence.text
@@ -163,6 +163,7 @@ class MaskedModel(Model):
         return self.network.parameters()
 
     def _tokenise_gaps(self, gaps: Sequence[Gap]) -> list[_TokenisedGap]:
+        """Tokenise each gap into left context, answers and right context. Refuse empty answers."""
         starts = [split_trailing_space(gap.before) for gap in gaps]
         lefts = self.encoder.encode([text for text, _ in starts])
         rights = self.encoder.behind(ANCHOR, [gap.after for gap in gaps])
@@ -180,7 +181,7 @@ class MaskedModel(Model):
         return tokenised
 
     def _tokenise_joined(self, gap: Gap, left: Tokens, right: Tokens) -> _TokenisedGap:
-        """Tokenise a gap whose answers end its last word, as behind a prefix in Hebrew."""
+        """Tokenise a gap whose answers attach to the word before them, with no space between."""
         _, space, word = gap.before.rpartition(" ")
         # Gaps that end in the same word share this work.
         alone, answers_by_start, order = self._joined_answers(space + word, gap.answers)

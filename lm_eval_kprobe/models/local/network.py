@@ -141,7 +141,7 @@ class Network:
         return [found[place] for place in np.argsort(order)]
 
     def logits(self, rows: Sequence[Row]) -> torch.Tensor:
-        """Return a line for each read, with gradients. Each row's columns must rise."""
+        """Return the logits at each row's `columns`, with gradients. Columns must ascend."""
         return (self._shared_forward or self.forward())(rows).logits()
 
     @contextmanager
@@ -156,7 +156,7 @@ class Network:
     def forward(
         self, final_layers: Sequence[torch.nn.Module] = (), output_layer_is_last: bool = False
     ) -> Forward:
-        """Return what runs passes on the present weights. The arguments come from self-checks."""
+        """Build a `Forward`, the callable that runs forward passes on the current weights."""
         dtype = self._autocast or self.module.dtype
         output_layer = OutputLayer(self.module, dtype, is_last_step=output_layer_is_last)
         # Only a causal pass with a cache and no mask makes transformers read nothing back.
@@ -174,7 +174,7 @@ class Network:
         parents: Sequence[int | None],
         kv_cache: KvCache | None,
     ) -> Iterator[tuple[list[int], torch.Tensor]]:
-        """Run the rows that continue the parents in `kv_cache`, and yield their scores."""
+        """Run the rows below `parents` in batches, recursively. Yield row numbers and scores."""
         line_of = {row: line for line, parent in enumerate(parents) for row in following[parent]}
         cached = kv_cache.length if kv_cache else 0
         # The memory that a row's state takes, in tokens of a pass.
@@ -229,7 +229,7 @@ class Network:
 
     @cached_property
     def _output_layer_is_last(self) -> bool:
-        """Whether large numbers, put in the output layer's result, reach the logits unchanged."""
+        """Whether the model returns its output layer's result unchanged, with no soft-capping."""
         if not is_plain(layer := self.module.get_output_embeddings()):
             return False
         marks = torch.linspace(-100, 100, len(layer.weight)).round()

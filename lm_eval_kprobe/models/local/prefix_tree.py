@@ -92,7 +92,7 @@ class PrefixTree:
         return in_row_order.take(np.argsort(order)).split(self._request_sizes)
 
     def _insert(self, request: ScoreRequest) -> Ints:
-        """Add the context and the stems that are asked. Return the node before each target."""
+        """Add a request's tokens to the tree, and return the node that predicts each target."""
         shared, path = shared_length(self._last_context, request.context), self._last_path
         del path[shared + 1 :]
         for token in request.context[shared:]:
@@ -120,7 +120,7 @@ class PrefixTree:
         return node
 
     def forks(self, least_saving: int = _LEAST_SAVING) -> set[int]:
-        """Choose the nodes at which keeping the model's state saves `least_saving` tokens."""
+        """Return the branching nodes where a KV cache saves at least `least_saving` tokens."""
         unbranched = [1] * len(self._tokens)  # the tokens since the last node that branches
         for node in range(len(self._tokens)):
             if len(children := self._children[node].values()) == 1:
@@ -136,7 +136,7 @@ class PrefixTree:
         return forks
 
     def paths(self, forks: Collection[int] = ()) -> Iterator[Cut]:
-        """Yield the path to each fork and each leaf, from the fork before it."""
+        """Yield a row for each leaf and fork, starting after the previous fork or at the root."""
         path: list[int] = []
         numbers = count()
         pending: list[tuple[int, int, int | None]]
@@ -180,13 +180,13 @@ class PrefixTree:
 
 
 def _even_row_length(tokens: int) -> float:
-    """Return the length at which so many tokens make equal rows, which need no padding."""
+    """Return the row length that splits `tokens` evenly into rows of at most the usual size."""
     with_repeats = tokens * (1 + _USUAL_REPEATS)
     return with_repeats / ceil(with_repeats / _PREFERRED_ROW_TOKENS)
 
 
 def packing_obstacle(network: Network, encoder: TextEncoder) -> str | None:
-    """Tell why a model cannot score packed rows correctly, if it cannot."""
+    """Return why the model cannot score prefix trees packed into rows, or None if it can."""
     window = attention_window(network.module)
     length = min(_CHECK_TOKENS, max(2, window // 2)) if window else _CHECK_TOKENS
     texts = [tokens[:length] for tokens in encoder.encode(_CHECK_TEXTS)]
@@ -196,7 +196,7 @@ def packing_obstacle(network: Network, encoder: TextEncoder) -> str | None:
 
 
 def branching_obstacle(network: Network, encoder: TextEncoder) -> str | None:
-    """Tell why rows cannot go on from the model's cached state, if they cannot."""
+    """Return why the model cannot continue rows from its KV cache, or None if it can."""
     texts = [tokens[:_CHECK_TOKENS] for tokens in encoder.encode(_CHECK_TEXTS)]
     # Models have other code for one new token than for several.
     texts += [(*texts[0][:-3], *text[-2:]) for text in texts[1:]]
@@ -208,7 +208,7 @@ def branching_obstacle(network: Network, encoder: TextEncoder) -> str | None:
 
 @torch.no_grad()
 def _forgotten_state(network: Network) -> str | None:
-    """Say so if the model ignores its recurrent state, which we fill with NaN to see."""
+    """Return a message if the model ignores its cached recurrent state, or else None."""
     forward, rows = network.forward(), [ANY_ROW]
     kv_cache = forward(rows, keep=True).kv_cache
     assert kv_cache
@@ -234,7 +234,7 @@ def _design_obstacle(model: PreTrainedModel) -> str | None:
 
 
 def attention_window(model: PreTrainedModel) -> int | None:
-    """Find the row length up to which no local attention or built-in mask has any effect."""
+    """Return the model's smallest sliding window or built-in mask size, or None if none."""
     config = model.config.get_text_config()
     limits = [buffer.shape[-1] for buffer in model.buffers() if buffer.dim() == 4]
     if set(getattr(config, "layer_types", None) or ()) != {"full_attention"}:
@@ -248,7 +248,7 @@ def _tree_of_texts(encoder: TextEncoder, texts: Sequence[Tokens]) -> PrefixTree:
 
 
 def _failed_check(network: Network, tree: PrefixTree, cuts: Iterable[Cut], rows: str) -> str | None:
-    """Say how the scores of these rows differ from those of plain rows, if they do."""
+    """Return a message if scoring by `cuts` fails or differs from plain rows, or else None."""
     plain = Readout.join(tree.read(network, tree.paths())).logprobs
     try:
         fast = Readout.join(tree.read(network, cuts)).logprobs

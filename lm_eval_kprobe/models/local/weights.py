@@ -83,7 +83,7 @@ class Weights:
     _packing_limit: int
 
     def identity(self) -> str:
-        """Hash the weights, the config and any adapter's, as a key for what is measured on them."""
+        """Return a hash of the weights, the config and any adapter's config, as a cache key."""
         makeup = network_makeup(self.module.config, getattr(self.module, "peft_config", {}))
         return digest([checksum(self.module), makeup])
 
@@ -104,15 +104,15 @@ class Weights:
         return self.batch(rows, packed=False).losses()
 
     def batch(self, rows: Sequence[Row], *, packed: bool = True) -> Batch:
-        """Lay rows out for any number of passes, without padding where the model allows that."""
+        """Return the rows as a reusable `Batch`, packed into one row if asked and possible."""
         return Batch(rows, self._network, self._packing_limit if packed else 0)
 
     def fixed_output_layer(self) -> AbstractContextManager[None]:
-        """Promise that the output layer stays as it is, so that passes share its float32 copy."""
+        """Return a context in which passes share one float32 copy of the frozen output layer."""
         return self._network.fixed_output_layer()
 
     def column_of(self, context: str, character: int) -> int:
-        """Return the place, among a context's tokens, of the one in which a character ends."""
+        """Return the input position of the token that holds `context[character]`."""
         head, whole = self.encoder.encode([context[: character + 1], context])
         shared = shared_length(head, whole)
         return len(self.encoder.opening) + shared - (shared == len(head))

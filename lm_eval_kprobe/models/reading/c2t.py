@@ -67,7 +67,7 @@ class KnowledgeLayers(nn.Module):
         return self.index.within(passage.question, passage.text)
 
     def forward(self, states: Tensor, triples: Sequence[Sequence[Triple]]) -> Tensor:
-        """Compute what is added to the logits of some equally long windows."""
+        """Return the amounts to add to the start and end logits, given states and triples."""
         vectors = [self._memory(own[:MOST_TRIPLES]) for own in triples]
         memory = pad_sequence(vectors, batch_first=True)
         sizes = torch.tensor(list(map(len, vectors)))

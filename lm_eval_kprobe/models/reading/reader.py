@@ -43,7 +43,7 @@ class Window:
 
     @property
     def places(self) -> list[int]:
-        """Where an answer may lie: the first token, which stands for none, and the passage."""
+        """The token positions where an answer may lie: 0 for no answer, then the passage's."""
         return [0, *range(self.start, self.start + len(self.characters))]
 
     def target(self, answer: Span | None) -> Span:
@@ -123,7 +123,7 @@ class ReaderModel(ModelWithoutScores):
         self._tokens_per_pass = tokens_per_pass
 
     def windows(self, passage: Passage) -> list[Window]:
-        """Cut a passage into overlapping windows. None fit if the question is too long."""
+        """Cut a passage into overlapping windows. Return [] if it is empty or has no room."""
         pair = self.tokenizer(
             passage.question,
             passage.text,
@@ -199,6 +199,7 @@ class ReaderModel(ModelWithoutScores):
         )
 
     def fits(self, gap: Gap) -> bool:
+        """Always raise an error, since a reader scores no gaps."""
         raise self.refusal("scores", "This call")
 
     def settings(self) -> dict[str, str]:
