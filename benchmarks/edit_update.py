@@ -18,7 +18,8 @@ import numpy as np
 import torch
 from measuring import timed
 
-from lm_eval_kprobe.editors.moment import mapped_factor, solve_moment
+from lm_eval_kprobe.data.cache import cached
+from lm_eval_kprobe.editors.moment import solve_moment
 from lm_eval_kprobe.editors.rome_memit import least_change, rank_one_update
 
 
@@ -43,7 +44,7 @@ def main(width, hidden, facts):
     weight, keys = torch.ones(hidden, width), torch.randn(facts, width)
     gains, column = torch.randn(facts, hidden), keys[:1].double().T
     before = own_megabytes()
-    factor = mapped_factor(width, lambda: stand_in_factor(width))
+    factor = torch.from_numpy(cached("factors", width, lambda: stand_in_factor(width), mapped=True))
     assert np.isfinite(solve_moment(factor, column).numpy()).all()  # and the file is read once
     held = own_megabytes() - before
     print(f"A layer's factor: {factor.nbytes / 1e6:.0f} MB on disk, {held:.0f} MB in the process\n")

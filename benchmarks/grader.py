@@ -53,7 +53,7 @@ def by_judge(replies, name, max_tokens):
         (PlainQuestion(row.question, tuple(row.answers), ""), Reply(row.text))
         for row in replies.itertuples()
     ]
-    return [verdict for verdict, _ in judge.rule(cases)]
+    return [verdict for verdict, _ in judge.verdicts(cases)]
 
 
 def show(title, replies, verdicts):

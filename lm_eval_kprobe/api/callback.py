@@ -15,15 +15,15 @@ import torch
 from accelerate.utils import gather_object
 from transformers import Trainer, TrainerCallback
 
-from lm_eval_kprobe.api.records import RunOptions, records_as_files
+from lm_eval_kprobe.api.evaluation import load_plans, run_plans
+from lm_eval_kprobe.api.records import RunOptions
 from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.harness.adapters import open_model
-from lm_eval_kprobe.harness.catalog import TaskName, find_tasks, import_plugins
+from lm_eval_kprobe.harness.catalog import TaskName
 from lm_eval_kprobe.harness.loading import load_model
 from lm_eval_kprobe.models.queries import UnscorableTextError
 from lm_eval_kprobe.results.format import TrainingStep
 from lm_eval_kprobe.results.result import Results
-from lm_eval_kprobe.running.plan import LoadedTask
 from lm_eval_kprobe.running.runner import Runner
 from lm_eval_kprobe.running.task_run import Ranks
 
@@ -51,12 +51,8 @@ class KprobeCallback(TrainerCallback):
         processor = trainer.processing_class
         # A copy, since the harness gives a tokenizer a padding token.
         self._tokenizer = deepcopy(getattr(processor, "tokenizer", processor))
-        listed: list[Any] = list(tasks) if isinstance(tasks, list | tuple) else [tasks]
         with _preserving_random_state():
-            import_plugins(listed, (options or {}).get("editor"))
-            with records_as_files(options or {}) as (with_files, _):
-                definitions = find_tasks(listed, with_files)
-                self._plans = [LoadedTask(task).plan(limit=limit) for task in definitions]
+            self._plans, self._labels = load_plans(tasks, limit, options)
         self._is_training = False
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -90,7 +86,7 @@ class KprobeCallback(TrainerCallback):
         """Run the tasks, save the run if asked to, and return the metrics by their log names."""
         try:
             with _preserving_random_state():
-                results = Results(self._new_runner().run(self._plans))
+                results = Results(run_plans(self._new_runner(), self._plans, self._labels))
         except UnscorableTextError as error:
             log.warning("Step %d has no knowledge scores, and training goes on. %s", step, error)
             return {}

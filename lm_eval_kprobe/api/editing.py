@@ -8,6 +8,7 @@ from typing import Any, cast
 from lm_eval_kprobe.api.records import RunOptions, records_as_files
 from lm_eval_kprobe.common import KprobeError, log
 from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.data.parsing import validated
 from lm_eval_kprobe.editors.base import EDITORS, Edit, Editor, NewFact
 from lm_eval_kprobe.editors.cases import BatchOptions, CaseOptions, load_cases
 from lm_eval_kprobe.harness.adapters import model_for
@@ -16,7 +17,6 @@ from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.edited import EditedModel
 from lm_eval_kprobe.models.queries import Gap
 from lm_eval_kprobe.probes.edits.base import editor_name, joined
-from lm_eval_kprobe.running.definition import validated
 
 # In-context editors leave room for a question as long as this one.
 _A_LONG_QUESTION = Gap("word " * 100, ("word",))

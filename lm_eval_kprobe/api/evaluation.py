@@ -10,7 +10,7 @@ from lm_eval_kprobe.harness.catalog import TaskName, find_tasks, import_plugins,
 from lm_eval_kprobe.harness.loading import as_lm
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.results.result import Result, Results
-from lm_eval_kprobe.running.plan import LoadedTask
+from lm_eval_kprobe.running.plan import LoadedTask, Plan
 from lm_eval_kprobe.running.runner import Runner
 
 
@@ -41,6 +41,16 @@ def evaluate(
     are what `--metadata` takes under "kprobe"; in place of a file they take a list of dicts or a
     DataFrame. Bad input raises `KprobeError`.
     """
+    plans, labels = load_plans(task, limit, options)
+    runner = Runner(model) if isinstance(model, Model) else runner_for(as_lm(model))
+    results = run_plans(runner, plans, labels)
+    return results[0] if is_one_task(task) else Results(results)
+
+
+def load_plans(
+    task: TaskName | Sequence[TaskName], limit: int | None, options: RunOptions
+) -> tuple[list[Plan], dict[str, str]]:
+    """Load the tasks' data. Return their plans, and a label for each file made from records."""
     tasks: list[Any] = list(task) if isinstance(task, list | tuple | set) else [task]
     import_plugins(tasks, (options or {}).get("editor"))
     with records_as_files(options or {}) as (with_files, labels):
@@ -48,9 +58,12 @@ def evaluate(
         used = {file for definition in definitions for file in definition.own_files().values()}
         for file in labels.keys() - used:
             raise KprobeError(f"None of these tasks takes {labels[file]}. Name one that does.")
-        plans = [LoadedTask(definition).plan(limit=limit) for definition in definitions]
-    runner = Runner(model) if isinstance(model, Model) else runner_for(as_lm(model))
+        return [LoadedTask(definition).plan(limit=limit) for definition in definitions], labels
+
+
+def run_plans(runner: Runner, plans: Sequence[Plan], labels: dict[str, str]) -> list[Result]:
+    """Run the plans, and record each temporary input file under its label instead of its path."""
     results = runner.run(plans)
     for files in (result.record.own_files for result in results):
         files.update({option: labels[file] for option, file in files.items() if file in labels})
-    return results[0] if is_one_task(task) else Results(results)
+    return results

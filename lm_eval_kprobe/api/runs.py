@@ -21,11 +21,7 @@ _EXAMPLES = 3
 class ReadableComparison(Comparison):
     """A comparison that prints as Markdown, as under `kprobe compare --format markdown`."""
 
-    def __repr__(self) -> str:
-        return as_markdown(self)
-
-    def _repr_markdown_(self) -> str:
-        return as_markdown(self)
+    __repr__ = _repr_markdown_ = as_markdown
 
 
 def compare(

@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from pydantic import ValidationError
 
 from lm_eval_kprobe.common import KprobeError
-from lm_eval_kprobe.data.parsing import explain
+from lm_eval_kprobe.data.parsing import validated
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.options import FileOptions
 
@@ -26,7 +25,7 @@ ModelArgs = Annotated[
     str, typer.Option(help="More arguments for the model, such as dtype=float32,device=cpu.")
 ]
 
-Columns = Annotated[
+ColumnsFlag = Annotated[
     str | None,
     typer.Option(help='Which of your columns fills which field, as JSON: {"subject": "Drug"}.'),
 ]
@@ -80,12 +79,11 @@ def file_options(
     separator = separator and separator.replace(r"\n", "\n")
     try:
         mapping = json.loads(columns) if columns else None
-        return FileOptions(columns=mapping, separator=separator, max_bad_records=max_bad_records)
     except json.JSONDecodeError as error:
         example = '{"subject": "Drug"}'
         raise KprobeError(f"--columns is not JSON ({error}). Try '{example}'.") from error
-    except ValidationError as error:
-        raise KprobeError(f"The option {explain(error)}") from error
+    given = {"columns": mapping, "separator": separator, "max_bad_records": max_bad_records}
+    return validated(FileOptions, given, "The option")
 
 
 def write_out(text: str) -> None:

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from lm_eval_kprobe.cli.arguments import TaskOptions, parse_options
 from lm_eval_kprobe.cli.compare import Examples, Format, MinGain, PolicyFile, Tolerance, announce
 from lm_eval_kprobe.common import KprobeError, digest, task_patterns
-from lm_eval_kprobe.data.cache import cache_folder, writing
+from lm_eval_kprobe.data.cache import cache_folder, make_writable_folder
 from lm_eval_kprobe.results.compare.policy import chosen_policy
 from lm_eval_kprobe.results.store import Run, read_run
 from lm_eval_kprobe.stats.suite import shipped_suites
@@ -142,8 +142,7 @@ def _prepare_output(output: Path, stored: Run | None) -> None:
         raise KprobeError(
             f"The check would add a run to {stored.file.parent}. Choose another --output."
         )
-    with writing(output):
-        output.mkdir(parents=True, exist_ok=True)
+    make_writable_folder(output)
 
 
 @contextmanager

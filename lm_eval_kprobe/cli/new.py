@@ -13,6 +13,7 @@ from lm_eval_kprobe.cli.output import console, table
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.cache import require_new, write_atomically
 from lm_eval_kprobe.data.inputs import Inputs
+from lm_eval_kprobe.data.parsing import validated
 from lm_eval_kprobe.data.prompt_sets import read_prompts
 from lm_eval_kprobe.options import FileOptions
 from lm_eval_kprobe.probes.base import Probe
@@ -62,7 +63,7 @@ def new(
             "prompts make an ensemble, which tests only half of the facts.",
         ),
     ] = False,
-    columns: arguments.Columns = None,
+    columns: arguments.ColumnsFlag = None,
     separator: arguments.Separator = None,
     max_bad_records: arguments.MaxBadRecords = None,
     folder: Annotated[Path, typer.Option(help="The folder to write the task to.")] = Path(),
@@ -109,8 +110,6 @@ def new(
 
 
 def _some_relation_has_several_prompts(prompts: Path, options: dict[str, Any]) -> bool:
-    from lm_eval_kprobe.running.definition import validated
-
     given = {option: options[option] for option in options.keys() & FileOptions.names()}
     layout = validated(FileOptions, given, "The option").layout()
     found = read_prompts(prompts, Inputs(), layout.for_prompts())

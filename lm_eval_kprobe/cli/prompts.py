@@ -57,7 +57,7 @@ def mine(
         int, typer.Option(help="The task's seed, which decides the facts that it tests.")
     ] = 0,
     processes: Annotated[int, typer.Option(min=1, help="How many processes share the work.")] = 1,
-    columns: arguments.Columns = None,
+    columns: arguments.ColumnsFlag = None,
     separator: arguments.Separator = None,
     max_bad_records: arguments.MaxBadRecords = None,
 ) -> None:
@@ -132,7 +132,7 @@ def paraphrase(
     device: Annotated[
         str | None, typer.Option(help="The translator's device. Default: a GPU if there is one.")
     ] = None,
-    columns: arguments.Columns = None,
+    columns: arguments.ColumnsFlag = None,
     max_bad_records: arguments.MaxBadRecords = None,
 ) -> None:
     """Make more prompts by translating yours into another language and back."""

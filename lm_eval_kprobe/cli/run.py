@@ -4,14 +4,13 @@ import os
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import Annotated, Literal
 
 import typer
 
 from lm_eval_kprobe.cli.arguments import ModelArgs, TaskOptions, parse_options, write_out
 from lm_eval_kprobe.common import KprobeError, log, task_patterns
-from lm_eval_kprobe.data.cache import writing
+from lm_eval_kprobe.data.cache import make_writable_folder
 from lm_eval_kprobe.results.result import Results
 from lm_eval_kprobe.results.summary import RunSummary, summarise_run, summary_blocks
 from lm_eval_kprobe.results.text import printable, versioned_json
@@ -45,7 +44,9 @@ def run(
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise KprobeError("kprobe run is one process. To use several, start lm_eval instead.")
     if output:
-        _prepare_folder(output)
+        make_writable_folder(output)
+        if any(output.glob("results_*.json")):
+            log.warning("%s holds a run already. Both are kept, so name each by its file.", output)
     # Backends print as they load, and standard output is the summary's.
     with redirect_stdout(sys.stderr):
         results = _load_and_score(model, model_args, task_patterns(tasks), run_options)
@@ -53,15 +54,6 @@ def run(
         log.info("The run is in %s.", results.save(output))
     summary = summarise_run(results)
     write_out(versioned_json(summary) if output_format == "json" else _for_terminal(summary))
-
-
-def _prepare_folder(output: Path) -> None:
-    """Create the output folder, raise if it is not writable, and warn if it holds a run."""
-    with writing(output):
-        output.mkdir(parents=True, exist_ok=True)
-        TemporaryFile(dir=output).close()
-    if any(output.glob("results_*.json")):
-        log.warning("%s holds a run already. Both are kept, so name each by its file.", output)
 
 
 def _load_and_score(

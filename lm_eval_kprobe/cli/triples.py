@@ -44,7 +44,7 @@ def triples(
         Literal["table", "csv", "json"], typer.Option("--format", help="How to print the ranking.")
     ] = "table",
     model_args: arguments.ModelArgs = "",
-    columns: arguments.Columns = None,
+    columns: arguments.ColumnsFlag = None,
     max_bad_records: arguments.MaxBadRecords = None,
 ) -> None:
     """Rank commonsense triples by how plausible a model finds them (their PMI)."""

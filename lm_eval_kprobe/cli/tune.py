@@ -84,7 +84,7 @@ def tune(
     ] = False,
     seed: Annotated[int, typer.Option(help="Decides every random choice in training.")] = 0,
     model_args: arguments.ModelArgs = "",
-    columns: arguments.Columns = None,
+    columns: arguments.ColumnsFlag = None,
     max_bad_records: arguments.MaxBadRecords = None,
 ) -> None:
     """Train a model with commonsense triples, and save it."""

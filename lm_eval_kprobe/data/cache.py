@@ -6,7 +6,9 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,6 +19,7 @@ from platformdirs import user_cache_path
 from lm_eval_kprobe.common import KprobeError, digest, log
 
 T = TypeVar("T")
+Array = NDArray[Any]
 
 _CACHE_VERSION = 2
 
@@ -27,43 +30,42 @@ def cache_folder() -> Path:
     return Path(chosen).expanduser() if chosen else user_cache_path("lm-eval-kprobe")
 
 
-def cached(kind: str, key: object, compute: Callable[[], NDArray[Any]]) -> NDArray[Any]:
+def cached(kind: str, key: object, compute: Callable[[], Array], *, mapped: bool = False) -> Array:
     """Return the array cached on disk under `kind` and the JSON `key`, or compute and store it."""
-    return cached_each(kind, [key], lambda _: [compute()])[0]
+    return cached_each(kind, [key], lambda _: [compute()], mapped=mapped)[0]
 
 
 def cached_each(
-    kind: str, keys: Sequence[T], compute: Callable[[list[T]], Iterable[NDArray[Any]]]
-) -> list[NDArray[Any]]:
-    """Return a cached array for each key. `compute` gets all the missing keys in one call."""
+    kind: str,
+    keys: Sequence[T],
+    compute: Callable[[list[T]], Iterable[Array]],
+    *,
+    mapped: bool = False,
+) -> list[Array]:
+    """Return a cached array for each key, memory-mapped if `mapped`. Compute the missing ones."""
     folder = cache_folder() / f"{kind}-v{_CACHE_VERSION}"
     paths = [folder / f"{digest(key)}.npy" for key in keys]
-    found = {path: array for path in set(paths) if (array := _read_cached(path)) is not None}
+    load = partial(np.load, mmap_mode="c" if mapped else None)  # torch takes no read-only array
+    found = {}
+    for path in filter(Path.exists, set(paths)):
+        try:
+            found[path] = load(path)
+        except (EOFError, OSError, ValueError):
+            log.warning("The cache file %s cannot be read, and is made again.", path)
     if missing := {path: key for path, key in zip(paths, keys, strict=True) if path not in found}:
         for path, array in zip(missing, compute(list(missing.values())), strict=True):
             write_atomically(path, array_to_bytes(array))
-            found[path] = array
+            found[path] = load(path)
     return [found[path] for path in paths]
 
 
-def _read_cached(path: Path) -> NDArray[Any] | None:
-    """Load a cached array, or return None if its file is missing or damaged."""
-    try:
-        return array_from_bytes(path.read_bytes())
-    except FileNotFoundError:
-        return None
-    except (EOFError, OSError, ValueError):
-        log.warning("The cache file %s cannot be read, so it is computed again.", path)
-        return None
-
-
-def array_to_bytes(array: NDArray[Any]) -> bytes:
+def array_to_bytes(array: Array) -> bytes:
     """Serialise an array in NumPy's format."""
     np.save(content := io.BytesIO(), array, allow_pickle=False)
     return content.getvalue()
 
 
-def array_from_bytes(content: bytes) -> NDArray[Any]:
+def array_from_bytes(content: bytes) -> Array:
     """Read what `array_to_bytes` wrote."""
     return np.asarray(np.load(io.BytesIO(content), allow_pickle=False))
 
@@ -105,6 +107,13 @@ def new_folder(path: Path) -> Iterator[Path]:
             "that folder."
         )
     draft.rename(path)
+
+
+def make_writable_folder(folder: Path) -> None:
+    """Create a folder unless it exists, and raise an error if no file can be written in it."""
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=folder).close()
 
 
 def require_new(path: Path) -> None:

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BaseModel
 
 from lm_eval_kprobe.common import KprobeError
 from lm_eval_kprobe.data.columns import column
-from lm_eval_kprobe.data.parsing import InputFile, parse_json, stream_lines
+from lm_eval_kprobe.data.parsing import InputFile, parse_json, reading, stream_lines
 from lm_eval_kprobe.data.tables import files_under
 from lm_eval_kprobe.data.text import tidy
 
@@ -45,15 +45,12 @@ def opening_passages(path: Path, characters: int) -> list[str]:
 def passages(path: Path) -> Iterator[str]:
     """Yield the lines of one corpus file: plain text, or the text field of JSON Lines."""
     label = InputFile(str(path), b"")
-    try:
-        with path.open("rb") as stream:
-            is_json = "json" in label.suffix
-            for number, line in stream_lines(label.name, stream):
-                is_json |= number == 1 and line.startswith('{"')
-                if not is_json:
-                    yield tidy(line)
-                elif line.strip():
-                    fields = parse_json(label.name, line, number)
-                    yield from label.validate(_Document, fields, f"line {number}").text.split("\n")
-    except OSError as error:
-        raise KprobeError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    with reading(path), path.open("rb") as stream:
+        is_json = "json" in label.suffix
+        for number, line in stream_lines(label.name, stream):
+            is_json |= number == 1 and line.startswith('{"')
+            if not is_json:
+                yield tidy(line)
+            elif line.strip():
+                fields = parse_json(label.name, line, number)
+                yield from label.validate(_Document, fields, f"line {number}").text.split("\n")

@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from lm_eval_kprobe.common import KprobeError, digest
+from lm_eval_kprobe.common import digest
 from lm_eval_kprobe.data.migration import reading_marks
-from lm_eval_kprobe.data.parsing import MAX_FILE_BYTES, InputFile, ReadLog, too_large
+from lm_eval_kprobe.data.parsing import MAX_FILE_BYTES, InputFile, ReadLog, reading, too_large
 from lm_eval_kprobe.data.sources import fetch, sources
 
 _LEFT_OUT = ("bad_records", "aliases_dropped", "neighbours_without_answer")
@@ -31,14 +31,10 @@ class Inputs:
 
     def open(self, role: str, path: Path) -> InputFile:
         """Read the file at `path`. The signature lists its hash under `role`, such as "facts"."""
-        try:
+        with reading(f"{path} (given as {role})"):
             if path.expanduser().stat().st_size > MAX_FILE_BYTES:
                 raise too_large(str(path))
             content = path.expanduser().read_bytes()
-        except OSError as error:
-            raise KprobeError(
-                f"Cannot read {path} (given as {role}): {error.strerror}. Check the path."
-            ) from error
         file = InputFile(str(path), content, tally=self._tallies[role], log=self.logs[role])
         self.record(role, file.sha256)
         return file

@@ -62,6 +62,15 @@ def _decompressing(name: str, stream: IO[bytes]) -> Iterator[Any]:
         raise KprobeError(f"{name} is a damaged gzip file. Copy it again.") from error
 
 
+@contextmanager
+def reading(what: object, advice: str = "Check the path.") -> Iterator[None]:
+    """Turn an OSError in the `with` block into the message "Cannot read `what`", with `advice`."""
+    try:
+        yield
+    except OSError as error:
+        raise KprobeError(f"Cannot read {what}: {error.strerror}. {advice}") from error
+
+
 def _not_utf8(name: str, line: int) -> KprobeError:
     """Return the error for a line that cannot be decoded."""
     return KprobeError(f"{name}, line {line}: not UTF-8 text. Save the file as UTF-8.")
@@ -176,6 +185,14 @@ def readable_version(newest: int) -> AfterValidator:
         return version
 
     return AfterValidator(check)
+
+
+def validated(model: type[ModelT], fields: object, place: str, advice: str = "") -> ModelT:
+    """Build a pydantic model, or raise an error that gives `place`, the bad field and `advice`."""
+    try:
+        return model.model_validate(fields)
+    except ValidationError as error:
+        raise KprobeError(f"{place} {explain(error)} {advice}".rstrip()) from error
 
 
 def explain(error: ValidationError, columns: Mapping[str, str] | None = None) -> str:

@@ -1,7 +1,7 @@
 """Ordinary text, from a corpus or sampled from the model, and the second moment of keys over it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from lm_eval_kprobe.common import KprobeError, digest, log, warn_once
-from lm_eval_kprobe.data.cache import array_to_bytes, cache_folder, cached, write_atomically
+from lm_eval_kprobe.data.cache import cached
 from lm_eval_kprobe.data.corpus import opening_passages
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.editors.weights import Projection, read_states
@@ -31,7 +31,6 @@ _TEXTS_PER_PASS = 16
 _CHARACTERS_PER_TOKEN = 10
 # Keeps the moment invertible where a unit never fires. It is a share of the mean diagonal.
 _RIDGE = 1e-4
-_FACTORS_FOLDER = "factors-v1"
 
 
 class TextOptions(Options):
@@ -105,20 +104,7 @@ def moment_factor(weights: Weights, projection: Projection, text: OrdinaryText) 
         return np.asarray(torch.linalg.cholesky(moment))
 
     key = [weights.identity(), weights.prefix, projection.layer, texts, _RIDGE]
-    return mapped_factor(key, factorise)
-
-
-def mapped_factor(key: object, factorise: Callable[[], NDArray[np.float64]]) -> Tensor:
-    """Return the array cached on disk under `key`, memory-mapped. On a miss, call `factorise`."""
-    path = cache_folder() / _FACTORS_FOLDER / f"{digest(key)}.npy"
-    load = partial(np.load, path, mmap_mode="c")  # torch takes no read-only array
-    if path.exists():
-        try:
-            return torch.from_numpy(load())
-        except (EOFError, ValueError):
-            log.warning("The cache file %s cannot be read, and is made again.", path)
-    write_atomically(path, array_to_bytes(factorise()))
-    return torch.from_numpy(load())
+    return torch.from_numpy(cached("factors", key, factorise, mapped=True))
 
 
 def solve_moment(factor: Tensor, keys: Tensor) -> Tensor:

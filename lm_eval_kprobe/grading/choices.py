@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from lm_eval_kprobe.data.choices import Choice
-from lm_eval_kprobe.grading.extraction import first_line
+from lm_eval_kprobe.grading.extraction import answer_line
 from lm_eval_kprobe.grading.grader import Statement
 from lm_eval_kprobe.grading.outcomes import miss_shares, with_verdicts
 from lm_eval_kprobe.grading.words import plain_words
@@ -79,7 +79,7 @@ def chosen_sentence(answer: str, sentences: Sequence[str]) -> str | None:
         rejected.add(place)
     if rejected:
         return sentences[1 - rejected.pop()] if len(rejected) == 1 else None
-    line = _spaced(first_line(answer))
+    line = _spaced(answer_line(answer))
     repeated = [sentence for sentence in sentences if _spaced(sentence) in line]
     # Of two that differ by a word at one end, the longer holds the shorter.
     longest = max(repeated, key=len, default=None)

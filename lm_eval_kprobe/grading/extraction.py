@@ -59,7 +59,7 @@ def extract_answer(reply: Reply) -> str:
     return text.strip()
 
 
-def first_line(answer: str) -> str:
+def answer_line(answer: str) -> str:
     """Return the first line of an extracted answer, for tasks that ask for a few words only."""
     lines = answer.split("\n")
     return next((line for line in lines if not line.endswith(":")), lines[0]).removeprefix("• ")

@@ -12,7 +12,7 @@ from lm_eval_kprobe.grading.names import names_of
 from lm_eval_kprobe.grading.stance import Stance
 from lm_eval_kprobe.models.generation import Reply
 
-Verdict = Literal["right", "wrong", "declined", "no_reply"]
+ReplyVerdict = Literal["right", "wrong", "declined", "no_reply"]
 
 _FINISHED_SENTENCE = re.compile(r"[.!?]\s|。")
 # A clause that reports what others believe, or that concedes something before the real answer.
@@ -31,7 +31,7 @@ _NOT_MEANT = re.compile(
 class Grade:
     """The verdict on one reply, and the answer that was taken out of it."""
 
-    verdict: Verdict
+    verdict: ReplyVerdict
     answer: str
 
 
@@ -56,7 +56,7 @@ class Statement:
 
     def grade(self, is_right: bool) -> Grade:
         """Grade the reply "right" if `is_right`, and else "declined", "no_reply" or "wrong"."""
-        verdict: Verdict = "wrong"
+        verdict: ReplyVerdict = "wrong"
         if is_right:
             verdict = "right"
         elif self._reply.fault == "refused" or (self._refuses and not self._guesses()):

@@ -11,7 +11,7 @@ from more_itertools import ilen, longest_common_prefix
 from lm_eval_kprobe.data.text import has_unspaced_text
 from lm_eval_kprobe.grading.words import STEM_LENGTH, Word, split_words
 
-Span = tuple[int, int]
+WordSpan = tuple[int, int]
 """The places of a name's first and last word in a reply."""
 
 _IN_BRACKETS = re.compile(r"[(\[][^()\[\]]*[)\]]")
@@ -82,7 +82,7 @@ class NameFinder:
         stems = [word.stem for word in name.words]
         return not (self.stems.isdisjoint(stems) and self.stems.isdisjoint(name.joined_stems))
 
-    def find_outside(self, name: Name, ignored: Collection[int], *, whole: bool) -> Span | None:
+    def find_outside(self, name: Name, ignored: Collection[int], *, whole: bool) -> WordSpan | None:
         """Return a name's first span outside `ignored`, or None. `whole` bars partial matches."""
         wanted = [word for word in name.words if word.stem not in self.asked]
         spans = [span for span in self._whole_matches(name) if span[0] not in ignored]
@@ -94,7 +94,7 @@ class NameFinder:
             return None
         return self._partial_match(name, wanted, ignored)
 
-    def _whole_matches(self, name: Name) -> Iterator[Span]:
+    def _whole_matches(self, name: Name) -> Iterator[WordSpan]:
         """Yield the spans that hold all of a name's words, also if they are spaced otherwise."""
         stems = [word.stem for word in name.words]
         for start in self._places.get(stems[0], ()):
@@ -110,7 +110,7 @@ class NameFinder:
                 if "".join(self.at(place).key for place in range(start, end + 1)) == joined:
                     yield start, end
 
-    def _is_other_word(self, name: Name, span: Span) -> bool:
+    def _is_other_word(self, name: Name, span: WordSpan) -> bool:
         """Tell whether a match only shares the stem of a one-word name: Mauritius, Mauritania."""
         if len(name.words) > 1 or span[0] != span[1]:
             return False
@@ -120,7 +120,7 @@ class NameFinder:
         are_names = word.capitalised and said.capitalised and said.kind == "word"
         return are_names and word.stem == said.stem and differing > 1
 
-    def _is_echo(self, span: Span) -> bool:
+    def _is_echo(self, span: WordSpan) -> bool:
         """Tell whether words only repeat the question, as "Suzuki" in "Suzuki Swift is a car"."""
         if "or" in self.asked or span[0] not in self._rank or span[1] not in self._rank:
             return False
@@ -133,7 +133,7 @@ class NameFinder:
         pairs = (self._content[max(first - 1, 0) : first + 1], self._content[last : last + 2])
         return any(tuple(self._words[place].stem for place in pair) in asked for pair in pairs)
 
-    def _is_other_place(self, span: Span) -> bool:
+    def _is_other_place(self, span: WordSpan) -> bool:
         """Tell whether "New", "West" etc., not from the question, directly precedes the span."""
         before, first = self.at(span[0] - 1), self.at(span[0])
         are_capitalised = before.capitalised and first.capitalised
@@ -141,7 +141,7 @@ class NameFinder:
 
     def _partial_match(
         self, name: Name, wanted: Sequence[Word], ignored: Collection[int]
-    ) -> Span | None:
+    ) -> WordSpan | None:
         """Return the span of a partial name, or None if too few words match or one is replaced."""
         found = {}
         for word in wanted:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from lm_eval_kprobe.grading.extraction import first_line
+from lm_eval_kprobe.grading.extraction import answer_line
 from lm_eval_kprobe.grading.grader import Grade, Statement
 from lm_eval_kprobe.grading.names import names_of
 from lm_eval_kprobe.models.generation import Reply
@@ -53,7 +53,7 @@ def question_outcome(blank: Outcome, reply: Reply, grade: Grade) -> Outcome:
     return with_verdicts(replace(blank, prediction=prediction, values=values), [reply], [grade])
 
 
-class Candidates:
+class AnswerIndex:
     """A task's candidate answers with their aliases, indexed to find those that a reply gives."""
 
     def __init__(
@@ -91,7 +91,12 @@ def _stems(answer: str) -> set[str]:
 
 
 def fact_outcome(
-    blank: Outcome, reply: Reply, candidates: Candidates, true: Collection[str], *, is_cued: bool
+    blank: Outcome,
+    reply: Reply,
+    candidates: AnswerIndex,
+    true: Collection[str],
+    *,
+    is_cued: bool,
 ) -> Outcome:
     """Grade the reply to a fact and return its outcome. `true` holds all correct objects."""
     statement = Statement(blank.question, reply)
@@ -103,7 +108,7 @@ def fact_outcome(
     named = blank.gold if blank.gold in given else next(iter(given), None)
     outcome = replace(
         blank,
-        prediction=named or first_line(grade.answer) or None,
+        prediction=named or answer_line(grade.answer) or None,
         values=values | miss_shares([grade]),
         answers={"acc": given},
     )
@@ -115,7 +120,7 @@ def edit_outcome(
 ) -> Outcome:
     """Grade the replies to an edit's own prompt, then its paraphrases, then its neighbours."""
     new, own = blank.gold, 1 + paraphrases
-    candidates = Candidates(filter(None, (new, old)))
+    candidates = AnswerIndex(filter(None, (new, old)))
     grades = []
     for place, (prompt, reply) in enumerate(zip(prompts, replies, strict=True)):
         statement = Statement(prompt, reply)
@@ -135,7 +140,7 @@ def edit_outcome(
     wins = {"es": right[:1], "ps": right[1:own], "ns": spared}
     outcome = replace(
         blank,
-        prediction=new if right[0] else first_line(grades[0].answer) or None,
+        prediction=new if right[0] else answer_line(grades[0].answer) or None,
         values={name: fmean(won) for name, won in wins.items() if won} | miss_shares(grades),
     )
     return with_verdicts(outcome, replies, grades)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from lm_eval_kprobe.grading.extraction import first_line
+from lm_eval_kprobe.grading.extraction import answer_line
 from lm_eval_kprobe.grading.grader import Grade, Statement
 from lm_eval_kprobe.grading.words import plain_words
 from lm_eval_kprobe.models.generation import Reply
@@ -74,7 +74,7 @@ def read_replies(
     grades, wordy = [], 0
     for reply in replies:
         statement = Statement(question, reply)
-        text, miss = first_line(statement.answer), statement.grade(False).verdict
+        text, miss = answer_line(statement.answer), statement.grade(False).verdict
         says_none = miss == "declined" or _NOT_IN_PASSAGE.search(" ".join(normalised(text)))
         if says_none and key.may_lack_answer and not key.exact_match(text):
             text = ""

@@ -7,7 +7,7 @@ from itertools import dropwhile, takewhile
 
 from more_itertools import before_and_after, split_at
 
-from lm_eval_kprobe.grading.names import Name, NameFinder, Span, names_of
+from lm_eval_kprobe.grading.names import Name, NameFinder, WordSpan, names_of
 from lm_eval_kprobe.grading.words import Word
 
 _SENTENCE_ENDS = frozenset(".!?\n")
@@ -48,7 +48,7 @@ class Stance(NameFinder):
         self._question = question
         self._keys = {word.key for word in self._words}
 
-    def find(self, name: Name, *, whole: bool = False) -> Span | None:
+    def find(self, name: Name, *, whole: bool = False) -> WordSpan | None:
         """Return the span where the reply first offers a name, hedged but not denied, or None."""
         if not self.may_hold(name):
             return None
@@ -179,7 +179,7 @@ class Stance(NameFinder):
             return said.pop() != ("not" in keys)
         return False if "not" in keys and not said else None
 
-    def _is_hedged(self, span: Span, name: Name, answers: Iterable[str]) -> bool:
+    def _is_hedged(self, span: WordSpan, name: Name, answers: Iterable[str]) -> bool:
         """Tell whether the reply offers a wrong answer beside the one at `span`."""
         joined = [self._alternative(span[0], -1, name), self._alternative(span[1], 1, name)]
         if not any(joined) and not self._list_items:

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from lm_eval_kprobe.data.text import UNSPACED
 
-Kind = Literal["word", "number", "month", "filler", "punctuation"]
+WordKind = Literal["word", "number", "month", "filler", "punctuation"]
 
 
 class Word(NamedTuple):
@@ -19,7 +19,7 @@ class Word(NamedTuple):
     """Its spelling without case, accents and plural ending. A number is in digits."""
     stem: str
     """What it shares with its other forms."""
-    kind: Kind
+    kind: WordKind
     capitalised: bool = False
     is_content: bool = False
     """Whether it is neither punctuation nor a filler such as "the"."""
@@ -168,7 +168,7 @@ def _word(token: str) -> Word:
     return Word(key, stem, kind, token[0].isupper(), is_content=kind != "filler")
 
 
-def _spelling(token: str) -> tuple[str, Kind]:
+def _spelling(token: str) -> tuple[str, WordKind]:
     """Return a token's standard spelling and its kind."""
     if any(map(str.isdecimal, token)):
         return _in_digits(token), "number"

@@ -195,7 +195,9 @@ class ApiSender:
         for name in refused & body.keys():
             if (value := body.pop(name)) and name in _LIMIT_FIELDS:
                 body[_LIMIT_FIELDS[name == "max_tokens"]] = value
-        return {name: v for name, v in decoding.overriding(body).items() if name != "do_sample"}
+        return {
+            name: v for name, v in decoding.with_user_settings(body).items() if name != "do_sample"
+        }
 
     def _post(self, body: Body) -> Reply:
         """Send one request through the harness's class, and read the reply from its response."""

@@ -100,7 +100,7 @@ def _render_chat(lm: LM, turns: Turns) -> str:
 
 def _generate_locally(lm: LM, texts: Sequence[str], decoding: Decoding) -> list[Reply]:
     """Generate through the backend's `generate_until`, and mark replies that were cut off."""
-    settings = decoding.overriding(
+    settings = decoding.with_user_settings(
         {
             "max_gen_toks": decoding.max_tokens,
             "do_sample": bool(decoding.gen_kwargs.get("temperature")),

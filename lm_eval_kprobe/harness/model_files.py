@@ -1,6 +1,5 @@
 """Finds and checks the files of a transformers model or a PEFT adapter, before weights load."""
 
-import pickle
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -9,8 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import StrictDataclassError
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from transformers import (
     AutoConfig,
     AutoTokenizer,
@@ -27,22 +25,6 @@ from lm_eval_kprobe.models.queries import Makeup
 from lm_eval_kprobe.models.reading.reader import is_reader
 from lm_eval_kprobe.models.tokens import SAVE_THE_TOKENIZER, require_vocabulary
 
-# Backends report a bad name, file, argument or device, or a missing package, with any of these.
-_LOADING_ERRORS = (
-    AssertionError,
-    AttributeError,
-    EOFError,
-    ImportError,
-    LookupError,
-    OSError,
-    RuntimeError,
-    SafetensorError,
-    StrictDataclassError,
-    TypeError,
-    UserWarning,
-    ValueError,
-    pickle.UnpicklingError,
-)
 _WHOLE_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 _TRAINING_LEFTOVERS = ["checkpoint-*/*", "runs/*", "*.gguf", "*.pt", "*.pth"]
 CHECK_THE_NAME = "Check the name or the folder, the model's arguments, and the network."
@@ -53,7 +35,9 @@ def explaining_errors(what: str, advice: str = CHECK_THE_NAME) -> Iterator[None]
     """Re-raise errors from loading `what` in a `with` block as a `KprobeError` with `advice`."""
     try:
         yield
-    except _LOADING_ERRORS as error:
+    except KprobeError:
+        raise
+    except Exception as error:  # backends report a bad name, file or argument by any type of error
         raise KprobeError(f"Could not load {what} ({first_line(error)}). {advice}") from error
 
 

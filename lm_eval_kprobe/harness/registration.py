@@ -16,7 +16,7 @@ from lm_eval_kprobe.common import (
     unusable_cache,
 )
 
-Method = Callable[..., Any]
+Function = Callable[..., Any]
 
 
 def register() -> None:
@@ -55,7 +55,7 @@ def register_tasks() -> None:
     _wrap(Task, "dump_config", _store_options_only_with_our_tasks)
 
 
-def _wrap(owner: type, name: str, wrapper: Method) -> None:
+def _wrap(owner: type, name: str, wrapper: Function) -> None:
     """Make a class's method call `wrapper(original, *arguments)`, unless we have wrapped it."""
     if hasattr(original := getattr(owner, name), "wrapped_by_kprobe"):
         return
@@ -69,7 +69,7 @@ def _wrap(owner: type, name: str, wrapper: Method) -> None:
     setattr(owner, name, staticmethod(method) if is_static else method)
 
 
-def _explain_unusable_cache(original: Method, caching: object, lm: object, cache_db: str) -> None:
+def _explain_unusable_cache(original: Function, caching: object, lm: object, cache_db: str) -> None:
     """Open the file of `--use_cache`, or raise an error that says how to fix it."""
     try:
         original(caching, lm, cache_db)
@@ -78,7 +78,7 @@ def _explain_unusable_cache(original: Method, caching: object, lm: object, cache
         raise unusable_cache(error, cache_db) from error
 
 
-def _explain_missing_tokenizer(original: Method, tokenizer: object) -> None:
+def _explain_missing_tokenizer(original: Function, tokenizer: object) -> None:
     """Check that a server offers its tokenizer, or raise an error that says how to get one."""
     try:
         original(tokenizer)
@@ -91,7 +91,7 @@ def _explain_missing_tokenizer(original: Method, tokenizer: object) -> None:
         ) from error
 
 
-def _include_our_folder(original: Method, *args: Any, **kwargs: Any) -> None:
+def _include_our_folder(original: Function, *args: Any, **kwargs: Any) -> None:
     """Run `TaskManager.__init__` with our tasks first in `include_path`, if defaults are on."""
     call = inspect.signature(original).bind(*args, **kwargs)
     given = call.arguments.get("include_path") or []
@@ -101,14 +101,14 @@ def _include_our_folder(original: Method, *args: Any, **kwargs: Any) -> None:
     original(*call.args, **call.kwargs)
 
 
-def _index_our_folder_once(original: Method, paths: Iterable[Path], **kwargs: Any) -> Any:
+def _index_our_folder_once(original: Function, paths: Iterable[Path], **kwargs: Any) -> Any:
     """Run `TaskIndex.build` on `paths`, keeping only the last mention of our task folder."""
     paths, folder = list(paths), shipped_folder("tasks")
     ours = [place for place, path in enumerate(paths) if Path(path).resolve() == folder]
     return original([p for place, p in enumerate(paths) if place not in ours[:-1]], **kwargs)
 
 
-def _load_before_the_model(original: Method, config: Any, *args: Any, **kwargs: Any) -> Any:
+def _load_before_the_model(original: Function, config: Any, *args: Any, **kwargs: Any) -> Any:
     """Run `process_tasks`, then index any suites and load our tasks' data before the model."""
     given = (config.tasks if isinstance(config.tasks, str) else ",".join(config.tasks)).split(",")
     manager = original(config, *args, **kwargs)
@@ -148,7 +148,7 @@ def _index_suites(given: Iterable[str], index: dict[str, Any]) -> list[str]:
     return names
 
 
-def _store_options_only_with_our_tasks(original: Method, task: object) -> Any:
+def _store_options_only_with_our_tasks(original: Function, task: object) -> Any:
     """Return a task's dumped config without `metadata.kprobe`, which may hold an API key."""
     config = original(task)  # a copy, to which `ProbeTask` adds its record
     config.get("metadata", {}).pop("kprobe", None)

@@ -45,7 +45,7 @@ class Decoding:
         system = [{"role": "system", "content": self.system}] if self.system else []
         return [*system, {"role": "user", "content": prompt}]
 
-    def overriding(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    def with_user_settings(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
         """Return a backend's default settings, with the user's `gen_kwargs` laid over them."""
         merged = {**defaults, **self.gen_kwargs}
         return {name: value for name, value in merged.items() if value is not None}

@@ -15,8 +15,8 @@ from more_itertools import map_reduce
 from lm_eval_kprobe.data.choices import Choice
 from lm_eval_kprobe.grading import reading
 from lm_eval_kprobe.grading.choices import pair_outcome
-from lm_eval_kprobe.grading.extraction import extract_answer, first_line, has_finished_line
-from lm_eval_kprobe.grading.outcomes import Candidates, edit_outcome, fact_outcome, with_verdicts
+from lm_eval_kprobe.grading.extraction import answer_line, extract_answer, has_finished_line
+from lm_eval_kprobe.grading.outcomes import AnswerIndex, edit_outcome, fact_outcome, with_verdicts
 from lm_eval_kprobe.grading.words import plain_words
 from lm_eval_kprobe.models.generation import Reply
 from lm_eval_kprobe.results.format import TaskRecord
@@ -92,7 +92,7 @@ def _regrade_facts(record: TaskRecord, stored: Sequence[Outcome]) -> list[Outcom
         names = set().union(*true.values())
         named = map_reduce((o for o in relation if o.prediction in names), lambda o: o.prediction)
         aliases = {str(name): set(filter(None, map(_alias, own))) for name, own in named.items()}
-        candidates = Candidates(names, aliases)
+        candidates = AnswerIndex(names, aliases)
         for outcome in relation:
             (reply,), is_cued = _replies(outcome), "acc_uncued" not in outcome.values
             objects = true[outcome.question]
@@ -104,7 +104,7 @@ def _regrade_facts(record: TaskRecord, stored: Sequence[Outcome]) -> list[Outcom
 
 def _alias(stored: Outcome) -> str | None:
     """Return the alias with which a reply named its stored prediction, or None if it used none."""
-    line = first_line(extract_answer(_replies(stored)[0]))
+    line = answer_line(extract_answer(_replies(stored)[0]))
     said = _END_OF_ALIAS.split(line.removeprefix(stored.question.partition("___")[0]))[0]
     is_own_name = set(plain_words(stored.prediction or "")) <= set(plain_words(line))
     return None if is_own_name else said

@@ -2,8 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from more_itertools import unique_everseen
 from pydantic import AliasPath, BaseModel, ConfigDict, Field, ValidationError
 
 from lm_eval_kprobe.common import KprobeError, digest
-from lm_eval_kprobe.data.parsing import InputFile, ModelT, explain
+from lm_eval_kprobe.data.parsing import InputFile, explain, reading, validated
 from lm_eval_kprobe.results.format import FORMAT_VERSION, ModelRecord, TaskRecord
 from lm_eval_kprobe.results.migration import migrated_outcome, migrated_record
 from lm_eval_kprobe.results.regrading import has_old_verdicts, regrade
@@ -24,6 +23,7 @@ from lm_eval_kprobe.stats.suite import Suite
 _TIMED_NAME = re.compile(r".*_(?P<time>\d{4}-\d\d-\d\dT[\d.-]+)\.json")
 _HOW_TO_RUN = "lm_eval --tasks 'kprobe_*' --output_path DIR --log_samples"
 _COPY_AGAIN = "The file is cut or altered: copy it again, or repeat the run."
+_NAME_A_RUN = "Name a run by its folder or its results file."
 _RUNS_LISTED = 10
 
 
@@ -81,7 +81,7 @@ class Run:
 
 def read_run(path: Path) -> Run:
     """Load a run from its results file or folder, and upgrade it to the current format."""
-    with _explaining_os_errors(path):
+    with reading(path, _NAME_A_RUN):
         file = _only_results_file(path) if path.is_dir() else path
     if file.suffix == ".jsonl":
         raise KprobeError(f"{file} is no results file. Name the run's folder, not its samples.")
@@ -93,12 +93,13 @@ def read_run(path: Path) -> Run:
         if _nested_value(config, "output_type") == "kprobe":
             fields, place = _nested_value(config, "metadata", "kprobe"), f"{file}, task {task!r}"
             _check_version(version := _nested_value(fields, "format_version"), place)
-            tasks[task] = record = migrated_record(task, _validated(TaskRecord, fields, place))
+            record = validated(TaskRecord, fields, f"{place}: field", _COPY_AGAIN)
+            tasks[task] = migrated_record(task, record)
             if has_old_verdicts(record, version):
                 regraded[task] = _regraded(file, task, record)
     if not tasks:
         raise KprobeError(f"{file} holds no kprobe task. Make a run with: {_HOW_TO_RUN}")
-    launch = _validated(Launch, results.get("config") or {}, f"{file}, config")
+    launch = validated(Launch, results.get("config") or {}, f"{file}, config: field", _COPY_AGAIN)
     return Run(file, tasks, lambda t: regraded.get(t) or _read_samples(file, t, tasks[t]), launch)
 
 
@@ -114,7 +115,7 @@ def _read_samples(file: Path, task: str, record: TaskRecord) -> list[Outcome]:
             f"{path} is missing. Keep a run's samples beside its results file. If the run wrote "
             "none, repeat it with --log_samples."
         )
-    with _explaining_os_errors(path), path.open("rb") as lines:
+    with reading(path, _NAME_A_RUN), path.open("rb") as lines:
         outcomes = [
             _parse_sample(line, record.signature.probe, f"{path}, line {number}")
             for number, line in enumerate(lines, start=1)
@@ -157,7 +158,7 @@ def _only_results_file(folder: Path) -> Path:
 
 def _read_results_file(file: Path) -> Any:
     """Parse a results file's JSON. Raise an error if it is damaged, or not from lm_eval."""
-    with _explaining_os_errors(file):
+    with reading(file, _NAME_A_RUN):
         text = InputFile(str(file), file.read_bytes()).text
     foreign = f"{file} is not a results file of lm_eval. Make one with: {_HOW_TO_RUN}"
     try:
@@ -175,14 +176,6 @@ def _nested_value(data: Any, *keys: str) -> Any:
     for key in keys:
         data = data.get(key) if isinstance(data, dict) else None
     return data
-
-
-def _validated(kind: type[ModelT], fields: Any, place: str) -> ModelT:
-    """Build a pydantic model from stored fields. An error names the bad field and `place`."""
-    try:
-        return kind.model_validate(fields)
-    except ValidationError as error:
-        raise KprobeError(f"{place}: field {explain(error)} {_COPY_AGAIN}") from error
 
 
 def _parse_sample(line: bytes, probe: str, place: str) -> Outcome:
@@ -213,14 +206,3 @@ def too_new(place: str, version: int, known: int) -> KprobeError:
         f"{place}: format version {version} is newer than this release reads ({known}). "
         "Upgrade lm-eval-kprobe."
     )
-
-
-@contextmanager
-def _explaining_os_errors(path: Path) -> Iterator[None]:
-    """Re-raise an OSError in the `with` block as a KprobeError that `path` cannot be read."""
-    try:
-        yield
-    except OSError as error:
-        raise KprobeError(
-            f"Cannot read {path}: {error.strerror}. Name a run by its folder or its results file."
-        ) from error

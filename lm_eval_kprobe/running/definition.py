@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from lm_eval_kprobe.common import KprobeError, log, suggestion, warn_once
-from lm_eval_kprobe.data.parsing import ModelT, explain
+from lm_eval_kprobe.data.parsing import validated
 from lm_eval_kprobe.editors.base import EDITORS
 from lm_eval_kprobe.options import FileOptions, Options
 from lm_eval_kprobe.plugins import importable
@@ -134,14 +134,6 @@ def _split_scopes(
     if "kprobe" in scoped:
         raise KprobeError('The options are wrapped in {"kprobe": ...} once too often. Remove it.')
     return plain, scoped
-
-
-def validated(model: type[ModelT], fields: object, place: str) -> ModelT:
-    """Build a pydantic model, or raise an error that begins with `place` and names the field."""
-    try:
-        return model.model_validate(fields)
-    except ValidationError as error:
-        raise KprobeError(f"{place} {explain(error)}") from error
 
 
 def check_names(run_options: object, tasks: Sequence[TaskDefinition]) -> None:

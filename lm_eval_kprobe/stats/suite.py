@@ -8,10 +8,10 @@ from typing import Annotated, Any, Self
 
 import numpy as np
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from lm_eval_kprobe.common import KprobeError, shipped_folder, suggestion
-from lm_eval_kprobe.data.parsing import explain
+from lm_eval_kprobe.data.parsing import validated
 from lm_eval_kprobe.stats.intervals import ALPHA, value_interval
 from lm_eval_kprobe.stats.metrics import Estimate, Metric, Outcome, tabulate, with_skill
 from lm_eval_kprobe.stats.paired import sign_flip_p
@@ -62,12 +62,8 @@ class Suite(BaseModel, frozen=True):
         """Read the suite from a group's YAML, which has it under `metadata.suite`."""
         _require_layout(group)
         name, tasks = str(group["group"]), _listed_tasks(group["task"])
-        try:
-            given = _SuiteYaml.model_validate(group["metadata"]["suite"])
-        except ValidationError as error:
-            raise KprobeError(
-                f"The suite {name}: under metadata.suite, {explain(error)}"
-            ) from error
+        place = f"The suite {name}: under metadata.suite,"
+        given = validated(_SuiteYaml, group["metadata"]["suite"], place)
         if "index" in given.families:
             raise KprobeError(f"The suite {name} has a family called index. Give it another name.")
         members = [member for family in given.families.values() for member in family]

@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.lama import aliases_among, read_entity_names
 from lm_eval_kprobe.grading.choices import chosen_sentence
-from lm_eval_kprobe.grading.extraction import extract_answer, first_line
+from lm_eval_kprobe.grading.extraction import answer_line, extract_answer
 from lm_eval_kprobe.grading.grader import Statement, grade
-from lm_eval_kprobe.grading.outcomes import Candidates
+from lm_eval_kprobe.grading.outcomes import AnswerIndex
 from lm_eval_kprobe.models.generation import Reply
 
 CASES = Path(__file__).parent / "cases"
-PLACES = Candidates(
+PLACES = AnswerIndex(
     ["Paris", "York", "New York", "New York City", "Canada", "The Hague", "北京"],
     {"Canada": ["can", "Dominion of Canada"], "New York City": ["NYC"]},
 )
@@ -59,7 +59,7 @@ def test_labelled_replies_get_their_verdicts():
     ],
 )
 def test_the_first_line_of_the_answer_stands_behind_thinking_and_lead_ins(text, line):
-    assert first_line(extract_answer(Reply(text))) == line
+    assert answer_line(extract_answer(Reply(text))) == line
 
 
 @pytest.mark.parametrize(

@@ -120,12 +120,25 @@ def test_several_processes_share_the_items_and_save_one_run(tmp_path):
     assert len(read_run(tmp_path / "runs" / "step-4").outcomes("kprobex_mini_lama")) == 8
 
 
+def test_a_saved_run_names_records_from_python_and_not_their_temporary_file(tmp_path):
+    trainer = trainer_for(tmp_path, max_steps=2)
+    options = {"choices": [{"right": "Fish swim.", "wrong": "Fish walk."}]}
+    trainer.add_callback(
+        KprobeCallback(trainer, "kprobe_cats_ca", options=options, output=tmp_path)
+    )
+    trainer.train()
+    record = read_run(tmp_path / "step-2").tasks["kprobe_cats_ca"]
+    assert record.own_files == {"choices": "the given choices"}
+
+
 def test_what_cannot_work_is_refused_before_training(tmp_path):
     with pytest.raises(KprobeError, match="add_callback"):
         KprobeCallback(TASKS)
     trainer = trainer_for(tmp_path)
     with pytest.raises(KprobeError, match="no task"):
         KprobeCallback(trainer, "kprobex_mini_lam")
+    with pytest.raises(KprobeError, match="None of these tasks takes the given facts"):
+        KprobeCallback(trainer, "kprobex_mini_dual", options={"facts": [{"subject": "Dante"}]})
     trainer.is_fsdp_enabled = True
     with pytest.raises(KprobeError, match="shards"):
         KprobeCallback(trainer, TASKS)

@@ -164,7 +164,7 @@ def _generate(
     client: Client, texts: Sequence[str], decoding: Decoding, marks: Sequence[str] = ()
 ) -> list[Reply]:
     """Generate a reply to each text. `marks` are the special tokens that are kept in it."""
-    settings = decoding.overriding(
+    settings = decoding.with_user_settings(
         {
             "max_tokens": decoding.max_tokens,
             "stop": decoding.stop,

@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Annotated, Literal, get_args
 
 import numpy as np
-from more_itertools import map_reduce
+from more_itertools import map_reduce, sliding_window
 from pydantic import BeforeValidator, Field
 
 from lm_eval_kprobe.common import KprobeError, digest, log
@@ -236,10 +236,8 @@ def fluency(text: str) -> float:
 
     It is H2 / 3 + 2 H3 / 3, which is low for a text that repeats itself.
     """
-    found = _WORD.findall(text)
+    from scipy.stats import entropy
 
-    def entropy(n: int) -> float:
-        counts = np.array(list(Counter(zip(*(found[i:] for i in range(n)), strict=False)).values()))
-        return float((counts / counts.sum()) @ np.log2(counts.sum() / counts))
-
-    return entropy(2) / 3 + 2 * entropy(3) / 3
+    grams = (Counter(sliding_window(_WORD.findall(text), n)) for n in (2, 3))
+    pairs, triples = (float(entropy(list(counts.values()), base=2)) for counts in grams)
+    return pairs / 3 + 2 * triples / 3

@@ -18,7 +18,7 @@ from lm_eval_kprobe.editors.base import Edit, NewFact
 from lm_eval_kprobe.editors.cases import CaseOptions, load_cases
 from lm_eval_kprobe.editors.ike import Ike, IkeOptions
 from lm_eval_kprobe.grading.choices import in_both_orders, pair_outcome
-from lm_eval_kprobe.grading.outcomes import Candidates, edit_outcome, fact_outcome
+from lm_eval_kprobe.grading.outcomes import AnswerIndex, edit_outcome, fact_outcome
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.edited import EditedModel
 from lm_eval_kprobe.models.generation import Decoding, Reply
@@ -87,13 +87,13 @@ class GeneratedFacts(ReplyProbe[Fact]):
         fact, relation = item.record, self._relations[item.group]
         candidates, true = self._candidates(item.group), relation.true_objects(fact)
         if fact.wrong:
-            candidates = Candidates([*true, *fact.wrong], relation.aliases)
+            candidates = AnswerIndex([*true, *fact.wrong], relation.aliases)
         cued = is_cued(fact.subject, fact.object)
         return fact_outcome(item.outcome(), replies[0], candidates, true, is_cued=cued)
 
-    def _index_candidates(self, name: str) -> Candidates:
+    def _index_candidates(self, name: str) -> AnswerIndex:
         """Index a relation's objects and their aliases, so that they can be found in replies."""
-        return Candidates(self._relations[name].objects, self._relations[name].aliases)
+        return AnswerIndex(self._relations[name].objects, self._relations[name].aliases)
 
     def _example_pool(self, name: str) -> list[Item[Fact]]:
         """Return the facts to draw examples from: the training facts, or else the tested ones."""

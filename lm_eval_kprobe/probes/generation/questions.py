@@ -18,7 +18,7 @@ from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.ordering import hash_order, in_proportion
 from lm_eval_kprobe.data.questions import PlainQuestion, read_plain_questions
 from lm_eval_kprobe.data.templates import Template
-from lm_eval_kprobe.grading.grader import Grade, Verdict, grade
+from lm_eval_kprobe.grading.grader import Grade, ReplyVerdict, grade
 from lm_eval_kprobe.grading.outcomes import question_outcome
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.generation import Generator, Reply
@@ -35,7 +35,7 @@ _VERDICT = re.compile(
     r"(correct|incorrect|not[ _]attempted|right|wrong|declined)(?=[.!:]|$| [-—(])",
     re.IGNORECASE | re.MULTILINE,
 )
-_VERDICTS: dict[str, Verdict] = {
+_VERDICTS: dict[str, ReplyVerdict] = {
     "correct": "right",
     "right": "right",
     "incorrect": "wrong",
@@ -117,7 +117,7 @@ class SimpleQa(ReplyProbe[PlainQuestion]):
             n for n, g in enumerate(by_rule) if g.verdict != "no_reply" and not firsts[n].fault
         ]
         outcomes = list(map(self._outcome, items, firsts, by_rule))
-        rulings = self._judge.rule([(items[n].record, firsts[n]) for n in places])
+        rulings = self._judge.verdicts([(items[n].record, firsts[n]) for n in places])
         for n, (verdict, said) in zip(places, rulings, strict=True):
             if said.fault == "failed":
                 outcomes[n] = self._outcome(items[n], firsts[n], Grade("no_reply", ""))
@@ -182,9 +182,9 @@ class Judge:
         """Load the judge model by calling `load`, unless it is loaded already."""
         self._generator = self._generator or load()
 
-    def rule(
+    def verdicts(
         self, cases: Sequence[tuple[PlainQuestion, Reply]]
-    ) -> list[tuple[Verdict | None, Reply]]:
+    ) -> list[tuple[ReplyVerdict | None, Reply]]:
         """Ask the judge model about each reply. Return its verdict (or None) and what it wrote."""
         if not cases:
             return []
@@ -221,7 +221,7 @@ def _quoted(value: str | Sequence[str]) -> str:
     return escaped(value) if isinstance(value, str) else ", ".join(map(escaped, value))
 
 
-def read_verdict(reply: Reply) -> Verdict | None:
+def read_verdict(reply: Reply) -> ReplyVerdict | None:
     """Return the verdict that a judge states, or None if it states none or several."""
     text = _NOT_THE_VERDICT.sub("", reply.without_thinking).strip()
     stated = {_VERDICTS[word.lower().replace("_", " ")] for word in _VERDICT.findall(text)}

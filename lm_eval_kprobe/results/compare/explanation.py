@@ -13,6 +13,7 @@ import numpy as np
 from more_itertools import map_reduce
 
 from lm_eval_kprobe.data.ordering import hash_order
+from lm_eval_kprobe.models.queries import Makeup
 from lm_eval_kprobe.results.compare.evidence import Evidence, OutcomePair, TaskPair, UnsureRule
 from lm_eval_kprobe.results.compare.gate import LARGE_DROP, ROUNDING
 from lm_eval_kprobe.stats.intervals import ALPHA
@@ -23,9 +24,6 @@ _LARGE_RISE = 0.2
 _OLD_RELEASE = "0.1.0"
 _DROPPED = "demonstrations_dropped"
 _SETTING_NAMES = {"bos": "BOS", _DROPPED: "demonstrations dropped"}
-
-Makeup = Mapping[str, Mapping[str, Any]]
-"""A model's settings, by part and then by key. A part that cannot be seen is left out."""
 
 _NAMED_WITHOUT_SETTINGS = ("adapter", "chat template")
 _KEYS_NAMED = 3

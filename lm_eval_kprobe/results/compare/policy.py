@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from lm_eval_kprobe.common import KprobeError, suggestion
-from lm_eval_kprobe.data.parsing import InputFile, explain
+from lm_eval_kprobe.data.parsing import InputFile, explain, reading
 from lm_eval_kprobe.results.matching import matching, matching_tasks
 from lm_eval_kprobe.results.store import too_new
 from lm_eval_kprobe.stats.metrics import Metric
@@ -197,9 +197,8 @@ def chosen_policy(file: Path | None, tolerance: float | None, min_gain: float | 
 def read_policy(path: Path) -> Policy:
     """Read a policy file, and refuse one with an unknown version or key."""
     try:
-        fields = tomllib.loads(InputFile(str(path), path.read_bytes()).text)
-    except OSError as error:
-        raise KprobeError(f"Cannot read the policy {path}: {error.strerror}.") from error
+        with reading(f"the policy {path}"):
+            fields = tomllib.loads(InputFile(str(path), path.read_bytes()).text)
     except tomllib.TOMLDecodeError as error:
         raise KprobeError(f"{path} is not valid TOML: {error}.") from error
     if isinstance(version := fields.get("format_version"), int) and version > _VERSION:

@@ -8,7 +8,7 @@ from typing import Literal
 from lm_eval_kprobe.results.names import about_board, about_family
 from lm_eval_kprobe.results.report.entries import Score
 from lm_eval_kprobe.results.report.provenance import Licence, Provenance
-from lm_eval_kprobe.results.report.ranking import Gap
+from lm_eval_kprobe.results.report.ranking import ModelGap
 from lm_eval_kprobe.stats.suite import Suite
 
 _COMPARISONS = {1: "clearly above", 0: "level with", -1: "clearly below"}
@@ -65,7 +65,7 @@ class Board:
     rows: list[BoardRow]
     leaders: dict[str, list[str]]
     """By family, the best model and those that it does not beat. Empty if it is at chance."""
-    gaps: list[Gap]
+    gaps: list[ModelGap]
     """Between the neighbours of `listed`."""
     references: list[ReferenceRow]
     published: dict[str, dict[str, float]]

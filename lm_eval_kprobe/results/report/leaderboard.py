@@ -13,7 +13,7 @@ from lm_eval_kprobe.results.reference import ReferenceModel, published_scores, r
 from lm_eval_kprobe.results.report.board import Board, BoardRow, Leaderboard, ReferenceRow
 from lm_eval_kprobe.results.report.entries import BoardKey, Entry, ReportData, Score
 from lm_eval_kprobe.results.report.provenance import licences, provenance
-from lm_eval_kprobe.results.report.ranking import Ranking, leaders
+from lm_eval_kprobe.results.report.ranking import ModelOrder, leaders
 from lm_eval_kprobe.stats.intervals import value_interval
 from lm_eval_kprobe.stats.metrics import SKILL, Estimate, Metric
 from lm_eval_kprobe.stats.suite import mean_interval, mean_skill, shows_skill, task_of_member
@@ -47,7 +47,7 @@ def _board(board_key: BoardKey, entries: Sequence[Entry], data: ReportData) -> B
     summaries = {e: data.suite.summary(e.skills) if data.suite else {} for e in entries}
     if all("index" in summary for summary in summaries.values()):
         weights = index
-    ranking = Ranking(entries, shared, weights)
+    ranking = ModelOrder(entries, shared, weights)
     ranks, steps = ranking.ranks(), _steps(entries)
     listed = sorted(ranks, key=lambda entry: steps.get(entry, 0))
 

@@ -31,7 +31,7 @@ class TaskGap:
 
 
 @dataclass(frozen=True)
-class Gap:
+class ModelGap:
     """How two models that are neighbours on a board differ. The fields are those of the JSON."""
 
     ahead: str
@@ -62,7 +62,7 @@ class _Standing(IntEnum):
     BROKEN = 2
 
 
-class Ranking:
+class ModelOrder:
     """Orders the entries of one board by mean skill or, without `weights`, by mean rank."""
 
     def __init__(
@@ -89,11 +89,11 @@ class Ranking:
             tied.append(entry)
         return ranks
 
-    def gap(self, one: Entry, other: Entry) -> Gap:
+    def gap(self, one: Entry, other: Entry) -> ModelGap:
         """Say whether one of two models is really ahead, and in which tasks they differ."""
         ahead, behind = sorted([one, other], key=self._in_order.index)
         tasks = _task_gaps(ahead, behind, self._headlines)
-        return Gap(ahead.name, behind.name, self._beats(ahead, behind), tasks)
+        return ModelGap(ahead.name, behind.name, self._beats(ahead, behind), tasks)
 
     def _beats(self, ahead: Entry, behind: Entry) -> bool:
         """Tell whether a model is significantly ahead. One that may be guessing never is."""

@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 
 from lm_eval_kprobe.common import KprobeError, first_line
 from lm_eval_kprobe.models.generation import Decoding, Generator
+from lm_eval_kprobe.models.queries import Makeup
 from lm_eval_kprobe.results.compare.comparison import ChatCheck
-from lm_eval_kprobe.results.compare.explanation import Makeup, makeup_changes
+from lm_eval_kprobe.results.compare.explanation import makeup_changes
 
 # Easy enough for the smallest chat models. No question holds its own answer.
 _ANSWERS = {

@@ -9,6 +9,7 @@ from typing import Any
 from accelerate.utils.memory import clear_device_cache
 
 from lm_eval_kprobe.common import KprobeError, digest, log
+from lm_eval_kprobe.models.queries import Makeup
 from lm_eval_kprobe.probes.base import Item
 from lm_eval_kprobe.results.compare.comparison import (
     ChatCheck,
@@ -18,7 +19,7 @@ from lm_eval_kprobe.results.compare.comparison import (
     same_model_notes,
 )
 from lm_eval_kprobe.results.compare.evidence import Evidence, TaskOutcomes, TaskPair, weigh_task
-from lm_eval_kprobe.results.compare.explanation import Makeup, describe_changes, makeup_changes
+from lm_eval_kprobe.results.compare.explanation import describe_changes, makeup_changes
 from lm_eval_kprobe.results.compare.policy import Gateable, Policy, with_tolerance
 from lm_eval_kprobe.results.format import TaskRecord
 from lm_eval_kprobe.results.matching import require_equal_signatures
