@@ -25,7 +25,7 @@ def print_errors_plainly() -> None:
     """Install an exception hook that prints an uncaught `KprobeError` without a traceback."""
     previous = sys.excepthook
 
-    def report(
+    def print_uncaught_error(
         kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
         if isinstance(error, KprobeError):
@@ -33,7 +33,7 @@ def print_errors_plainly() -> None:
         else:
             previous(kind, error, trace)
 
-    sys.excepthook = report
+    sys.excepthook = print_uncaught_error
 
 
 @cache

@@ -29,17 +29,17 @@ _LARGEST_SIZE = 1_000_000
 def expecting(description: str) -> WrapValidator:
     """Return a validator that replaces any error of an option with "should be DESCRIPTION"."""
 
-    def validate(value: object, handler: ValidatorFunctionWrapHandler) -> object:
+    def validate_with_plain_message(value: object, handler: ValidatorFunctionWrapHandler) -> object:
         try:
             return handler(value)
         except ValidationError as error:
             raise ValueError(f"should be {description}") from error
 
-    return WrapValidator(validate)
+    return WrapValidator(validate_with_plain_message)
 
 
 def unset_if(default: object) -> AfterValidator:
-    """Return a validator that turns `default` into None, which stays out of the signature."""
+    """Return a validator that turns `default` into None, so that a run does not record it."""
     return AfterValidator(lambda value: None if value == default else value)
 
 
@@ -68,7 +68,7 @@ class Options(BaseModel):
 
     @property
     def prunes(self) -> bool:
-        """Whether a model may leave out the scores that cannot change a result."""
+        """Whether to stop scoring answers as soon as they can no longer rank high."""
         return self.scorer == "auto"
 
     @field_validator("*", mode="before")

@@ -74,14 +74,14 @@ class Wording:
         return Gap(self.text[:start], answers, self.text[end:])
 
     def _fill(self, pattern: str) -> str:
-        """Put the head and the tail into the slots of a pattern, or of its beginning."""
+        """Replace the placeholders in a sentence pattern by the triple's head and tail phrases."""
         head, tail = self.head.article + self.head.words, self.tail.article + self.tail.words
         texts = {"head": head, "tail": tail, "bare_head": head, "bare_tail": tail}
         return pattern.translate({ord(SLOTS[name]): text for name, text in texts.items()})
 
 
 def read_patterns(inputs: Inputs) -> dict[str, list[str]]:
-    """Read the shipped sentence patterns, by relation."""
+    """Read the templates that turn a commonsense triple into a sentence, by relation."""
     file = inputs.open("template", shipped_folder("templates") / "conceptnet.yaml")
     return {
         relation: [Template(source, file.name).render(**SLOTS) for source in sources]
@@ -120,7 +120,7 @@ def forms(phrase: str) -> tuple[Form, ...]:
 
 
 def known_relations(method: Method, inputs: Inputs) -> Collection[str] | None:
-    """Return the relations that have sentence templates, or None for "concat", which needs none."""
+    """Return the relations that `method` has sentence templates for, or None if any will do."""
     return None if method == "concat" else read_patterns(inputs)
 
 
@@ -149,7 +149,7 @@ class SentenceMaker:
         return [wordings[int(place)] for wordings, place in zip(candidates, places, strict=True)]
 
     def _candidates(self, triple: Triple) -> list[Wording]:
-        """List every wording of a triple. The first has the first pattern and likeliest forms."""
+        """List all sentences that templates and inflections make of a triple, default first."""
         if self._patterns:
             patterns = self._patterns[triple.relation]
         else:  # "concat" words a relation by its own name

@@ -56,7 +56,7 @@ class KprobeCallback(TrainerCallback):
         self._is_training = False
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """Enable saving runs, move this callback first, and raise if a task cannot be run."""
+        """Raise if the model cannot run a task, and make this the Trainer's first callback."""
         self._is_training = True
         # Go first, so that callbacks such as EarlyStoppingCallback find our metrics.
         handler = self._trainer.callback_handler

@@ -26,11 +26,11 @@ _A_LONG_QUESTION = Gap("word " * 100, ("word",))
 def edit(
     model: Any, edits: Any, *, editor: str | type[Editor] = "prompt", options: RunOptions = None
 ) -> Iterator[EditedModel]:
-    """Apply edits, and yield a model that can be asked or given to `evaluate`.
+    """Teach a model new facts for the length of a `with` block, and yield the edited model.
 
-    `edits` are a file, a list of dicts or a DataFrame, as the option of that name takes them.
-    They are made at once, unless `options` has `edits_at_once` or `sequential` beside the editor's
-    own. When the block ends, the model is as it was, bit for bit.
+    `edits` is a file, a list of dicts or a DataFrame of new facts, and `editor` is the method, such
+    as "rome". `options` holds the editor's settings. All facts are taught at once, unless it has
+    `edits_at_once` or `sequential`. Afterwards the model is as it was, bit for bit.
     """
     if edits is None:
         raise KprobeError("There are no edits. Give a file, a list of dicts or a DataFrame.")

@@ -50,7 +50,7 @@ def evaluate(
 def load_plans(
     task: TaskName | Sequence[TaskName], limit: int | None, options: RunOptions
 ) -> tuple[list[Plan], dict[str, str]]:
-    """Load the tasks' data. Return their plans, and a label for each file made from records."""
+    """Load the tasks' data and choose their items. Also label any temporary input files."""
     tasks: list[Any] = list(task) if isinstance(task, list | tuple | set) else [task]
     import_plugins(tasks, (options or {}).get("editor"))
     with records_as_files(options or {}) as (with_files, labels):

@@ -20,14 +20,14 @@ RunOptions = Mapping[str, Any] | None
 
 @contextmanager
 def records_as_files(options: Mapping[str, Any]) -> Iterator[tuple[Any, dict[str, str]]]:
-    """Replace records that were given for a file option by a temporary JSON Lines file.
+    """Save lists or DataFrames that options give in place of paths as temporary JSONL files.
 
     Yield the new options, and the label by which messages name each temporary file.
     """
     labels: dict[str, str] = {}
 
     def with_files(name: str, value: Any) -> Any:
-        """Return `value` with each file option's records, at any depth, saved as a file."""
+        """Return an option's value with in-memory records, at any depth, replaced by a path."""
         if name and isinstance(value, DataFrame | Mapping | list | tuple) and _is_file_option(name):
             file = Path(folder) / f"{len(labels)}" / f"{name}.jsonl"
             labels[str(file)] = f"the given {name}"

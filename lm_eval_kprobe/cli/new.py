@@ -117,7 +117,7 @@ def _some_relation_has_several_prompts(prompts: Path, options: dict[str, Any]) -
 
 
 def _print_task_preview(probe: Probe[Any], task_kind: str) -> None:
-    """Print the number of items, a few of them, the text `task_kind`, the metrics and counts."""
+    """Print a new task's size, sample items, description, metrics and dropped-record counts."""
     console.print(f"Understood {len(probe.items):,} items to test, such as:\n")
     rows = [(item.group, item.question, item.gold) for item in probe.items[:_EXAMPLES]]
     console.print(table(["Relation", "Question", "Gold"], rows))

@@ -49,14 +49,14 @@ def run(
             log.warning("%s holds a run already. Both are kept, so name each by its file.", output)
     # Backends print as they load, and standard output is the summary's.
     with redirect_stdout(sys.stderr):
-        results = _load_and_score(model, model_args, task_patterns(tasks), run_options)
+        results = _load_model_and_run_tasks(model, model_args, task_patterns(tasks), run_options)
     if output:
         log.info("The run is in %s.", results.save(output))
     summary = summarise_run(results)
     write_out(versioned_json(summary) if output_format == "json" else _for_terminal(summary))
 
 
-def _load_and_score(
+def _load_model_and_run_tasks(
     model: str, model_args: str, tasks: list[str], options: dict[str, object]
 ) -> Results:
     from huggingface_hub.utils.tqdm import enable_progress_bars

@@ -57,15 +57,15 @@ class _PairRow(BaseModel):
 
 def read_choices(file: InputFile, layout: Layout | None = None) -> list[Choice]:
     """Read choices from a table, or from a file in CATS's format."""
-    if _has_cats_format(file):
+    if _is_cats_benchmark_file(file):
         return [_cats_choice(file, n, line.split(_CATS_SEPARATOR)) for n, line in file.lines()]
     models: tuple[type[_RightWrongRow | _ListedRow], ...] = (_RightWrongRow, _ListedRow)
     return [row.choice() for _, row in RecordReader(file, *models, layout=layout)]
 
 
 def read_pairs(file: InputFile, layout: Layout | None = None) -> list[tuple[Choice, Choice]]:
-    """Read pairs of a choice and its dual, from a table or from a file in CATS's format."""
-    if not _has_cats_format(file):
+    """Read pairs of sentence-choice questions: an original, and a slightly changed version."""
+    if not _is_cats_benchmark_file(file):
         return [
             (Choice((row.right, row.wrong), 0), Choice((row.dual_right, row.dual_wrong), 0))
             for _, row in RecordReader(file, _PairRow, layout=layout)
@@ -80,7 +80,7 @@ def read_pairs(file: InputFile, layout: Layout | None = None) -> list[tuple[Choi
     return pairs
 
 
-def _has_cats_format(file: InputFile) -> bool:
+def _is_cats_benchmark_file(file: InputFile) -> bool:
     return format_of(file) == "text" and _CATS_SEPARATOR in file.opening
 
 

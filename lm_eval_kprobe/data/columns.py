@@ -121,7 +121,7 @@ class Columns(Generic[ModelT]):
         return any(isinstance(row, dict) and not self.match_record(row).missing for row in rows)
 
     def under(self, key: str) -> "Columns[ModelT]":
-        """Return the matcher for the records in the list `key`: "KEY.name" becomes "name"."""
+        """Return a copy for records nested under JSON key `key`, mapping "key.name" to "name"."""
         inner = {
             field: [name.removeprefix(f"{plain(key)}.") for name in names]
             for field, names in self._chosen.items()
@@ -172,9 +172,9 @@ class Columns(Generic[ModelT]):
         """Map missing fields to unused columns: by similar name, else in order if counts match."""
         used = {name for source in match.sources for name in source.columns}
         free = (c for c in columns if c and c not in used and not _NUMBERING.fullmatch(plain(c)))
-        spare, guess = {_sorted_words(plain(c)): c for c in free}, {}
+        spare, guess = {_name_with_words_sorted(plain(c)): c for c in free}, {}
         for field in match.missing:
-            names = map(_sorted_words, _column_names(match.model)[field])
+            names = map(_name_with_words_sorted, _column_names(match.model)[field])
             alike = (c for name in names for c in get_close_matches(name, spare, cutoff=_ALIKE))
             if closest := next(alike, None):
                 guess[field] = spare.pop(closest)
@@ -186,7 +186,7 @@ class Columns(Generic[ModelT]):
         return guess
 
 
-def _sorted_words(name: str) -> str:
+def _name_with_words_sorted(name: str) -> str:
     return " ".join(sorted(name.split("_")))
 
 

@@ -90,7 +90,7 @@ class Chain:
         return end - len(self.question), end - len(_CHAIN_WORDING[self.relation])
 
     def as_record(self) -> EditRecord:
-        """Return the last change of answer as an edit, with the earlier year as its neighbour."""
+        """Return the fact's latest change as an edit that must leave the year before intact."""
         (earlier_year, old), (year, new) = self.answers[-2:]
         return EditRecord(
             self.id,
@@ -110,7 +110,7 @@ def fill(pattern: str, subject: str) -> str:
 
 
 def read_wrong_relations(file: InputFile) -> dict[str, list[str]]:
-    """Read, for each relation, prompts that resemble its own but ask something else."""
+    """Read decoy prompts by relation: they resemble its prompt, but ask something else."""
     return {
         row["relation"]: [text.removesuffix(".") for text in row["wrong"] if "[Y]" not in text]
         for row in (json.loads(line) for _, line in file.lines())
@@ -147,7 +147,7 @@ class EditFile:
     splits: list[SplitName | None] | None
 
 
-def _require_subject_slot(pattern: str) -> str:
+def _require_subject_placeholder(pattern: str) -> str:
     if SUBJECT_SLOT not in pattern:
         raise ValueError("should hold {} where the subject goes")
     return pattern
@@ -165,7 +165,7 @@ _OptionalAnswer = Annotated[OptionalText, BeforeValidator(_first_answer)]
 
 # CounterFact is published data even where `edits` names it, so its text stays as it is.
 class _CounterFactRow(BaseModel):
-    prompt: Annotated[VerbatimText, AfterValidator(_require_subject_slot)] = column(
+    prompt: Annotated[VerbatimText, AfterValidator(_require_subject_placeholder)] = column(
         "requested_rewrite.prompt"
     )
     subject: VerbatimText = column("requested_rewrite.subject")
@@ -237,6 +237,7 @@ class _FlatRow(BaseModel):
 
     @model_validator(mode="after")
     def _require_consistent_fields(self) -> Self:
+        """Raise if a {} in the prompt has no subject, or neighbours and answers don't pair up."""
         if SUBJECT_SLOT in self.prompt and not self.subject:
             raise ValueError("'subject' is missing, and the prompt has a {} for it")
         if self.neighbours and len(self.neighbour_answers) not in (0, 1, len(self.neighbours)):
@@ -244,7 +245,7 @@ class _FlatRow(BaseModel):
         return self
 
     def as_edit(self, edit_id: str) -> EditRecord:
-        """Convert the row to an edit. Neighbours default to the old answer if it lists none."""
+        """Convert this row of a file to an `EditRecord`, with the subject put into its prompts."""
         prompt, *paraphrases = (
             fill(text, self.subject) if self.subject else text
             for text in (self.prompt, *self.paraphrases)

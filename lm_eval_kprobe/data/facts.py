@@ -83,10 +83,10 @@ class Relation:
 
     def true_objects(self, fact: Fact) -> set[str]:
         """Return every object, of any split, that answers the question of a tested fact."""
-        return self._objects_by_question[fact.subject, fact.prompt]
+        return self._objects_by_subject_and_prompt[fact.subject, fact.prompt]
 
     @cached_property
-    def _objects_by_question(self) -> dict[tuple[str, Prompt | None], set[str]]:
+    def _objects_by_subject_and_prompt(self) -> dict[tuple[str, Prompt | None], set[str]]:
         asked = map_reduce((*self.test, *self.untested), lambda fact: (fact.subject, fact.prompt))
         return {question: {fact.object for fact in facts} for question, facts in asked.items()}
 

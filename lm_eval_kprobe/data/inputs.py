@@ -13,7 +13,7 @@ _LEFT_OUT = ("bad_records", "aliases_dropped", "neighbours_without_answer")
 
 
 class Inputs:
-    """Opens the files of one task, and keeps their hashes for its signature."""
+    """Opens one task's input files and hashes them, so that runs record what data they used."""
 
     def __init__(self) -> None:
         self._hashes: defaultdict[str, set[str]] = defaultdict(set)
@@ -30,7 +30,7 @@ class Inputs:
         return replace(self.open("mini", Path(__file__).parent / "mini" / name), origin="mini")
 
     def open(self, role: str, path: Path) -> InputFile:
-        """Read the file at `path`. The signature lists its hash under `role`, such as "facts"."""
+        """Read the file at `path`, and record its hash under `role`, such as "facts"."""
         with reading(f"{path} (given as {role})"):
             if path.expanduser().stat().st_size > MAX_FILE_BYTES:
                 raise too_large(str(path))
@@ -44,11 +44,11 @@ class Inputs:
         self._hashes[role].add(content_hash)
 
     def sign_as_reread(self, role: str) -> None:
-        """Mark the input `role` as parsed in a new way, which changes its signature hash."""
+        """Change the hash of the input `role`, so runs that parsed it otherwise don't compare."""
         self.logs[role].features.add("reread")
 
     def hashes(self) -> dict[str, str]:
-        """Return one hash for each role, as the signature lists them."""
+        """Return a content hash for each kind of input that was opened, such as "facts"."""
         return {
             role: digest(sorted(hashes) + reading_marks(role, self.logs[role]))
             for role, hashes in sorted(self._hashes.items())

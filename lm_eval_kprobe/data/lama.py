@@ -82,7 +82,7 @@ def read_mini_facts(inputs: Inputs, relations: Collection[str] | None) -> list[R
     """Read the few relations that ship with the package."""
     entries = inputs.mini("facts.json").json()["relations"]
 
-    def facts(name: str, split: str) -> tuple[Fact, ...]:
+    def facts_of_split(name: str, split: str) -> tuple[Fact, ...]:
         subjects_by_object = entries[name][split].items()
         return tuple(Fact(name, sub, obj) for obj, subs in subjects_by_object for sub in subs)
 
@@ -90,9 +90,9 @@ def read_mini_facts(inputs: Inputs, relations: Collection[str] | None) -> list[R
         Relation(
             name,
             Prompt(entries[name]["prompts"][0]),
-            test=facts(name, "test"),
+            test=facts_of_split(name, "test"),
             prompts=tuple(map(Prompt, entries[name]["prompts"])),
-            train=facts(name, "train"),
+            train=facts_of_split(name, "train"),
         )
         for name in select_relations(entries, relations)
     ]

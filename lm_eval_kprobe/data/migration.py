@@ -20,7 +20,7 @@ _MISREAD_BY_FIRST_RELEASE = {
 
 
 def reading_marks(role: str, read: ReadLog) -> list[str]:
-    """Return a mark to add to an input's hash if an old release misread it, and else nothing."""
+    """Return a tag to mix into a file's hash if an old release parsed it wrongly, else []."""
     columns = [plain(name) for name in read.columns]
     if role == "choices":  # it read two columns, and wrong2 to wrong5
         missed_columns = sum(not re.fullmatch("wrong_?[2-5]", name) for name in columns) > 2

@@ -65,7 +65,7 @@ class _FactRow(BaseModel):
 
     @model_validator(mode="after")
     def _require_consistent_fields(self) -> Self:
-        """Raise if aliases are ambiguous, all `wrong` answers are true, or [X] has no subject."""
+        """Raise if a row contradicts itself, such as by listing only true objects as wrong."""
         if len(self.alias_lists()) != len(self.object):
             raise ValueError(
                 "'aliases' could belong to any of the objects. Give each object a row of its "
@@ -125,10 +125,10 @@ class _RelationRows:
 def read_facts(
     path: Path, inputs: Inputs, seed: int | None, layout: Layout | None = None
 ) -> dict[str, Relation]:
-    """Read the facts of a file or a folder, as relations that have no shared prompt yet.
+    """Read a user's facts from a file or folder, by relation, split into test and training.
 
-    A `split` field decides what is tested. Without one, `seed` halves each relation's subjects,
-    and None tests them all.
+    A `split` column decides which facts are tested. Without one, a half of each relation's subjects
+    is drawn with `seed`, or all are tested if `seed` is None.
     """
     layout = layout or Layout()
     if seed is not None:  # a fit needs the same prompts and candidates for a relation's facts
@@ -219,7 +219,7 @@ def _unambiguous_aliases(
 def _rows(
     file: InputFile, path_relation: str, layout: Layout
 ) -> Iterator[tuple[str, _FactRow, Prompt | None]]:
-    """Yield each row's place, fields and prompt. Raise if only some have a relation or a gap."""
+    """Yield (line, parsed row, own prompt) from a facts file. Raise if rows differ in form."""
     name = file.folder or file.name
     table = RecordReader(file, _FactRow, _SentenceRow, _QuestionRow, layout=layout)
     # The first place of each kind of row.

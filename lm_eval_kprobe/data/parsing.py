@@ -115,7 +115,7 @@ class InputFile:
         return KprobeError(f"{self.name}, {place}: {problem}")
 
     def sign_as_reread(self) -> None:
-        """Change the file's hash in the signature, because it is now read in another way."""
+        """Change this file's recorded hash, so that runs that parsed it otherwise don't compare."""
         self.log.features.add("reread")
 
     @cached_property
@@ -177,14 +177,14 @@ def parse_json(name: str, text: str, first_line: int = 1) -> Any:
 def readable_version(newest: int) -> AfterValidator:
     """Return a validator that refuses a format version above `newest`."""
 
-    def check(version: int) -> int:
+    def refuse_if_newer(version: int) -> int:
         if version > newest:
             raise ValueError(
                 f"needs a newer lm-eval-kprobe, so upgrade. This one reads version {newest}"
             )
         return version
 
-    return AfterValidator(check)
+    return AfterValidator(refuse_if_newer)
 
 
 def validated(model: type[ModelT], fields: object, place: str, advice: str = "") -> ModelT:

@@ -55,7 +55,7 @@ def delimited(file: InputFile, delimiter: str) -> CellRows:
 
 
 def _csv_quoted(cell: re.Match[str]) -> str:
-    """CSV-escape a cell with text after a leading quotation. Only trim a wholly quoted cell."""
+    """Escape a TSV cell like `"Weird Al" Yankovic`, so that the CSV reader keeps its quotes."""
     return cell[0].rstrip() if cell[1].isspace() else '"{}"'.format(cell[0].replace('"', '""'))
 
 

@@ -85,7 +85,7 @@ def warn_of_restricted_licences(inputs: Collection[str]) -> None:
 
 
 def is_published(path: str) -> bool:
-    """Tell whether some source has a file with this path."""
+    """Tell whether `path` is one of the downloadable files of the published data sets."""
     return any(path in source.files for source in sources().values())
 
 

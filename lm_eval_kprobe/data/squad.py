@@ -28,6 +28,7 @@ _PRINTED = re.compile(r"""\s*(\{\s*["'](text|answer_start)["']|\[\s*["'].*["']\s
 
 
 def _refuse_python_repr(text: str) -> str:
+    """Return an answer unchanged, or raise if it is a printed Python dict or list."""
     if _PRINTED.match(text):
         raise ValueError("should be text or a JSON list (JSON Lines and Parquet keep lists whole)")
     return text

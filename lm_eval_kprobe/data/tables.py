@@ -32,12 +32,12 @@ class Layout:
     """Whether `columns` may name columns that this file lacks, since another file has them."""
 
     def for_prompts(self) -> "Layout":
-        """Return a lenient copy that maps only `prompt` and `relation`, for a prompts file."""
+        """Return a copy for reading a prompts file: only `prompt` and `relation` stay mapped."""
         columns = {key: to for key, to in self.columns.items() if key in ("prompt", "relation")}
         return replace(self, columns=columns, lenient=True)
 
     def for_facts(self) -> "Layout":
-        """Return a copy for a facts file: no `prompt` mapping, and `question` only if mapped."""
+        """Return a copy for reading a facts file whose prompts come from a separate file."""
         columns = {key: to for key, to in self.columns.items() if key != "prompt"}
         return replace(self, columns={"question": None, **columns})
 

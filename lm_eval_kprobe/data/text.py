@@ -34,7 +34,7 @@ def tidy(text: str) -> str:
 
 
 def _tidy_unless_published(text: str, info: ValidationInfo) -> str:
-    """Raise on NUL, ESC or a printed list. Return the text normalised, unless it is published."""
+    """Normalise Unicode in a user's text field. Raise on control codes or a stringified list."""
     if "\0" in text or "\x1b" in text:
         raise ValueError("should hold no control characters")
     if _PRINTED_LIST.fullmatch(text):

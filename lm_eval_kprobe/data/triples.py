@@ -142,17 +142,17 @@ class TripleIndex:
         self._by_head = map_reduce(self.triples, lambda triple: triple.head)
 
     def within(self, question: str, passage: str) -> list[Triple]:
-        """Return the triples whose head and tail occur in the texts, those linking both first."""
+        """Return the triples whose head and tail both occur in the texts, most relevant first."""
         asked, told = _phrases(question), _phrases(passage)
         both = asked | told
         found = [t for head in both for t in self._by_head.get(head, ()) if t.tail in both]
 
-        def priority(triple: Triple) -> tuple[int, str, str, str]:
+        def relevance_sort_key(triple: Triple) -> tuple[int, str, str, str]:
             ends = {triple.head, triple.tail}
             distance = 2 if not ends & asked else 0 if ends - told and ends - asked else 1
             return distance, triple.head, triple.tail, triple.relation
 
-        return sorted(found, key=priority)
+        return sorted(found, key=relevance_sort_key)
 
 
 def _lower_words(text: str) -> str:

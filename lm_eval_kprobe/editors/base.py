@@ -62,11 +62,12 @@ class Editor(ABC):
     _leaves_no_trace = False  # seen on the first edit
 
     def __init_subclass__(cls) -> None:
+        """Turn `only_adds_context` off for any subclass that changes the model's weights."""
         if "weights" in cls.needs:  # whatever it inherits
             cls.only_adds_context = False
 
     def __init__(self, options: Any, cases: Cases, inputs: Inputs) -> None:
-        """Take the options and the task's cases. Files read through `inputs` are signed."""
+        """Store the options. A subclass may also learn from `cases`, or open files by `inputs`."""
         self.options = options
 
     @abstractmethod
@@ -118,6 +119,7 @@ class NoEdit(Editor):
 
     @contextmanager
     def apply(self, model: Model, edit: Edit) -> Iterator[EditedModel]:
+        """Yield the model unchanged, wrapped as an `EditedModel`."""
         yield EditedModel(model)
 
 

@@ -55,7 +55,7 @@ class Cases:
     """Whether the edits of several cases will hold together."""
 
     def demonstrable(self, ratio: Ratio) -> tuple[list[EditRecord], Ratio]:
-        """Return the pool records usable as demonstrations, and the ratio without absent kinds.
+        """Return the records usable as in-context examples, and the feasible mix of example kinds.
 
         A record needs paraphrases and neighbours, except for a kind that the whole pool lacks.
         """
@@ -91,7 +91,7 @@ def load_cases(
     published_split: bool = True,
     portability: bool = False,
 ) -> Cases:
-    """Load the mini, the user's or the published edits, split into tested cases and a pool.
+    """Load an edits file, and split it into cases to test and records for editors to learn from.
 
     `published_split` divides a file in CounterFact's schema as CounterFact is divided.
     """
@@ -106,9 +106,9 @@ def load_cases(
 
 
 def training_records(cases: Cases, own: Path | None, inputs: Inputs) -> list[EditRecord]:
-    """Return untested records to train an editor on.
+    """Return edit records to train an editor on, without any that are being tested.
 
-    They are the pool of the file `own`, or else that of `cases`, or else CounterFact's.
+    They come from the file `own`, or else from the task's untested records, or else CounterFact.
     """
     pool = cases.pool
     if own or pool is cases.tested or not pool:
@@ -132,7 +132,7 @@ def training_records(cases: Cases, own: Path | None, inputs: Inputs) -> list[Edi
 def _divided(
     file: InputFile, read: EditFile, options: CaseOptions, inputs: Inputs, published_split: bool
 ) -> Cases:
-    """Divide edits into tested cases and the pool: by `test_cases`, by their split, or by id."""
+    """Split edit records into tested and untested: by `test_cases`, a split column, or case id."""
     records, counts = read.records, inputs.counts()
     if options.edits and not all(space_after(text) for r in records for text in r.prompts()):
         file.log.features.add("unspaced_text")

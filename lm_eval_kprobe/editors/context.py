@@ -46,7 +46,7 @@ _Stated = TypeVar("_Stated", NewFact, Demonstration)
 
 
 def _mark_missing_space(stated: _Stated) -> _Stated:
-    """Append `_NO_SPACE` to a prompt that takes no space before its answer, as in Chinese."""
+    """Flag a prompt, as in Chinese, so that the template puts no space before its answer."""
     if space_after(stated.prompt):
         return stated
     return replace(stated, prompt=stated.prompt + _NO_SPACE)
@@ -75,11 +75,11 @@ class EditTemplate:
         # To render all demonstrations for each question would take longer than a GPU does.
         frame = self._render(shown, new_facts, _QUESTION) if self._only_prints_question else None
 
-        def context(question: str) -> str:
+        def with_facts_in_front(question: str) -> str:
             text = (frame or self._render(shown, new_facts, question)).replace(_QUESTION, question)
             return text.replace(f"{_NO_SPACE} ", "").replace(_NO_SPACE, "")
 
-        return context
+        return with_facts_in_front
 
     def _render_anew(
         self, shown: tuple[Demonstration, ...], facts: tuple[NewFact, ...], question: str
@@ -123,6 +123,7 @@ class PromptEditor(Editor):
 
     @contextmanager
     def apply(self, model: Model, edit: Edit) -> Iterator[EditedModel]:
+        """Yield the model with the new facts written before each question. No weights change."""
         yield self._with_context(model, edit, offered=[])[0]
 
     def _with_context(
@@ -154,36 +155,36 @@ class PromptEditor(Editor):
     ) -> list[Demonstration]:
         """Drop whole demonstrations, least similar first, until every question fits."""
 
-        def fits_without(count: int) -> bool:
+        def fits_after_dropping(count: int) -> bool:
             return self._questions_fit(model, edit, facts, _without_least_similar(offered, count))
 
-        if not offered or fits_without(0):
+        if not offered or fits_after_dropping(0):
             return list(offered)
         return _without_least_similar(
-            offered, bisect_left(range(len(offered)), True, key=fits_without)
+            offered, bisect_left(range(len(offered)), True, key=fits_after_dropping)
         )
 
     def _facts_that_fit(
         self, model: Model, edit: Edit, offered: Sequence[Demonstration]
     ) -> list[NewFact]:
-        """Return as many of an edit's facts as fit the window, longest first, and at least one.
+        """Return as many of the new facts as fit the context window, and at least one.
 
-        Any other set of that many facts then fits too. Facts may displace at most half of the
-        demonstrations, or IKE would turn into PROMPT.
+        The longest are counted, so that any other set of that size fits too. Facts may crowd out at
+        most half of the in-context examples.
         """
         facts = _longest_first(tuple(edit.facts), model.encoder)
         beside_one = self._demonstrations_that_fit(model, edit, facts[:1], offered)
         shown = _without_least_similar(beside_one, len(beside_one) // 2)
 
-        def are_too_many(count: int) -> bool:
+        def facts_overflow_window(count: int) -> bool:
             return not self._questions_fit(model, edit, facts[:count], shown)
 
         # By doubling, since thousands of facts take long to tokenise.
         most = 2
-        while most < len(facts) and not are_too_many(most):
+        while most < len(facts) and not facts_overflow_window(most):
             most *= 2
         counts = range(2, min(most, len(facts)) + 1)
-        return facts[: 1 + bisect_left(counts, True, key=are_too_many)]
+        return facts[: 1 + bisect_left(counts, True, key=facts_overflow_window)]
 
     def _nearest_context(
         self, facts: Sequence[NewFact], count: int, shown: Sequence[Demonstration]
@@ -191,11 +192,11 @@ class PromptEditor(Editor):
         """Return a function that prefixes a question with `shown` and its `count` nearest facts."""
         nearest_first = nearest_facts(tuple(facts), self._encoder)
 
-        def context(question: str) -> str:
+        def with_nearest_facts_in_front(question: str) -> str:
             chosen = sorted(nearest_first(question)[:count])
             return self._context([facts[place] for place in chosen], shown)(question)
 
-        return context
+        return with_nearest_facts_in_front
 
 
 def _without_least_similar(offered: Sequence[Demonstration], count: int) -> list[Demonstration]:

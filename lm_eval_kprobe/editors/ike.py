@@ -53,7 +53,7 @@ class IkeOptions(DemonstrationOptions):
 
 
 class DemonstratingEditor(PromptEditor):
-    """Puts copy, update and retain demonstrations, and then the new facts, before each question."""
+    """Edits in context: puts worked examples, and then the new facts, before each question."""
 
     shows_demonstrations = True
 
@@ -78,7 +78,7 @@ class DemonstratingEditor(PromptEditor):
         yield edited
 
     def _demonstrate_first_k(self, ranked: Sequence[EditRecord], salt: str) -> list[Demonstration]:
-        """Turn each of the first k records into a demonstration, with kinds in the set ratio."""
+        """Turn the first k records into in-context examples, mixing the kinds as `ratio` says."""
         sources = ranked[: self.options.k]
         kinds = shuffled(apportion(len(sources), self._ratio), f"{salt}/kinds")
         return [
@@ -88,7 +88,7 @@ class DemonstratingEditor(PromptEditor):
 
 
 class Ike(DemonstratingEditor):
-    """IKE with demonstrations of the nearest cases, of random ones, or of the same for all."""
+    """In-context editing (IKE), with examples that are the most similar, random, or fixed."""
 
     options_type = IkeOptions
 
@@ -115,7 +115,7 @@ class Ike(DemonstratingEditor):
 
 
 class AuthorsIke(DemonstratingEditor):
-    """IKE as in its authors' code: their neighbours, and a last copy of the tested fact itself."""
+    """IKE as in its paper's code: with the in-context examples that its authors published."""
 
     options_type = DemonstrationOptions
 
@@ -131,7 +131,7 @@ class AuthorsIke(DemonstratingEditor):
             )
 
     def demonstrations(self, record: EditRecord) -> list[Demonstration]:
-        """Return demonstrations of the authors' listed neighbours, then of the tested fact."""
+        """Return the examples that IKE's authors used for this case, then the tested fact."""
         listed = (self._by_id[i] for i in self._neighbours.get(record.id, ()) if i in self._by_id)
         salt = f"{self.options.seed}/{record.id}"
         chosen = self._demonstrate_first_k(eligible(record, listed), salt)

@@ -55,7 +55,7 @@ class OrdinaryText:
             inputs.record("corpus", digest(self.passages))
 
     def generator(self) -> torch.Generator:
-        """Return a new random generator with the text's seed."""
+        """Return a new torch random generator, seeded with the option `seed`."""
         return torch.Generator().manual_seed(self.seed % 2**64)
 
     def require(self, weights: Weights, fewest: int, editor: str) -> None:
@@ -97,14 +97,14 @@ def moment_factor(weights: Weights, projection: Projection, text: OrdinaryText) 
     """
     texts = text.texts(weights)
 
-    def factorise() -> NDArray[np.float64]:
+    def measure_moment_and_cholesky() -> NDArray[np.float64]:
         log.info("Measuring the keys of layer %d. This is cached.", projection.layer)
         moment = second_moment(weights, projection, texts).cpu().double()
         moment.diagonal().add_(_RIDGE * moment.diagonal().mean())
         return np.asarray(torch.linalg.cholesky(moment))
 
     key = [weights.identity(), weights.prefix, projection.layer, texts, _RIDGE]
-    return torch.from_numpy(cached("factors", key, factorise, mapped=True))
+    return torch.from_numpy(cached("factors", key, measure_moment_and_cholesky, mapped=True))
 
 
 def solve_moment(factor: Tensor, keys: Tensor) -> Tensor:

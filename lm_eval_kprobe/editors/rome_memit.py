@@ -77,7 +77,7 @@ class Contexts:
         return outputs[self.cells[0]]
 
     def shifted(self, projection: Projection, shift: Tensor) -> AbstractContextManager[None]:
-        """Add `shift` to a projection's output at the subject, for a `with` block."""
+        """In a `with` block, add the vector `shift` to a layer's output at the subject's end."""
         cells = (self.cells.to(shift.device),)
         return projection.intercepted(
             lambda _, values: values.float().index_put(cells, shift, accumulate=True)
@@ -119,7 +119,7 @@ class SubjectEditor(WeightEditor):
         self._prefix_texts = self._prefixes(weights)
 
     def contexts(self, weights: Weights, fact: NewFact) -> Contexts:
-        """Build a batch that states a fact behind each prefix, and find where its subject ends."""
+        """Batch a fact after several random prefixes, and find the subject's last token in each."""
         assert fact.subject
         start, end = fact.subject
         subject = fact.prompt[start:end]
@@ -134,7 +134,7 @@ class SubjectEditor(WeightEditor):
     def shift(self, contexts: Contexts, projection: Projection, norm: float) -> Tensor:
         """Optimise a vector that, added to the MLP's output at the subject, gives the new answer.
 
-        `norm` is the norm of what is shifted. It scales the weight decay and the largest shift.
+        `norm` is the length of that output, which scales the weight decay and caps the vector.
         """
         shift = projection.weight.new_zeros(len(projection.weight), dtype=torch.float32)
         optimiser = torch.optim.Adam([shift.requires_grad_()], self.options.learning_rate)
@@ -239,7 +239,7 @@ class Memit(SubjectEditor):
     def _targets(self, weights: Weights, each: Sequence[Contexts], top: Projection) -> Tensor:
         """Optimise what the top layer should output at each fact's subject, and cache it."""
 
-        def target(contexts: Contexts) -> NDArray[np.float32]:
+        def optimise_layer_output(contexts: Contexts) -> NDArray[np.float32]:
             output = contexts.output(top)
             return (output + self.shift(contexts, top, output.norm().item())).cpu().numpy()
 
@@ -249,7 +249,7 @@ class Memit(SubjectEditor):
         for contexts in tqdm(each, "Finding targets", leave=False, disable=len(each) < 2):
             rows = [(row.tokens, row.targets.tolist()) for row in contexts.batch.rows]
             key = [shared, rows, contexts.cells.tolist()]
-            targets.append(cached("targets", key, partial(target, contexts)))
+            targets.append(cached("targets", key, partial(optimise_layer_output, contexts)))
         return torch.from_numpy(np.stack(targets))
 
 

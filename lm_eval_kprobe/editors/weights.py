@@ -71,11 +71,13 @@ class Projection:
         The inputs and the outputs are matrices with one row per token.
         """
 
-        def hook(_: nn.Module, inputs: tuple[Tensor, ...], values: Tensor) -> Tensor:
+        def replace_layer_output(
+            _: nn.Module, inputs: tuple[Tensor, ...], values: Tensor
+        ) -> Tensor:
             changed = change(inputs[0].flatten(end_dim=-2), values.flatten(end_dim=-2))
             return changed.to(values.dtype).view_as(values)
 
-        with self.module.register_forward_hook(hook):
+        with self.module.register_forward_hook(replace_layer_output):
             yield
 
     def _transposed_if_conv1d(self, matrix: Tensor) -> Tensor:
@@ -166,13 +168,15 @@ def read_states(batch: Batch, projection: Projection) -> tuple[Tensor, Tensor]:
     """
     seen: list[Tensor] = []
 
-    def finish(_: object, __: object, output: Tensor | tuple[Tensor, ...]) -> NoReturn:
+    def save_output_and_stop_pass(
+        _: object, __: object, output: Tensor | tuple[Tensor, ...]
+    ) -> NoReturn:
         seen.append(output[0] if isinstance(output, tuple) else output)
         raise _LayerDoneError
 
     with (
         projection.module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])),
-        projection.block.register_forward_hook(finish),
+        projection.block.register_forward_hook(save_output_and_stop_pass),
         suppress(_LayerDoneError),
     ):
         batch.logits()
@@ -224,7 +228,7 @@ class WeightEditor(Editor):
         """Precompute what edits need from the unedited model, before a run's first edit of it."""
 
     def check(self, model: Model) -> None:
-        """Raise an error if the model lacks the matrices to edit. Make `prepare` run again."""
+        """Raise if the model lacks the matrices to edit, and discard precomputed statistics."""
         self.projections(model.weights)
         self._prepared_for = None  # a run begins, and the weights may have changed since the last
 

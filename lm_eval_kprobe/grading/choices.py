@@ -30,12 +30,12 @@ _REACH = 30
 
 
 def in_both_orders(pair: Sequence[Choice]) -> list[Sequence[str]]:
-    """Return each choice's sentences in their given order and then reversed: four lists a pair."""
+    """Return each of two questions' sentence pairs in order (A, B) and (B, A): four lists."""
     return [order for half in pair for order in (half.sentences, half.sentences[::-1])]
 
 
 def pair_outcome(blank: Outcome, replies: Sequence[Reply], pair: Sequence[Choice]) -> Outcome:
-    """Grade the four replies to a dual pair. A choice counts only if both its orders agree."""
+    """Grade the replies to two A-or-B questions, each asked in both orders, which must agree."""
     golds = [half.sentences[half.gold] for half in pair]
     chosen, grades = [], []
     for place, (reply, order) in enumerate(zip(replies, in_both_orders(pair), strict=True)):

@@ -73,6 +73,6 @@ def split_refusal(answer: str, question: str) -> tuple[bool, str]:
 
 
 def _is_title(refusal: re.Match[str], question: str) -> bool:
-    """Tell whether a matched refusal is really a title: in title case, or in the question too."""
+    """Tell whether words like "I Don't Know" are the title of a song or film, not a refusal."""
     following = refusal.string[refusal.start() : refusal.end() + len(" know")]
     return bool(_TITLE_CASE.search(refusal[0])) or following.lower() in question.lower()

@@ -68,9 +68,10 @@ class Statement:
     def gives(
         self, answers: Sequence[str], also_true: Iterable[str] = (), *, whole: bool = False
     ) -> bool:
-        """Tell whether the reply commits to one of `answers`.
+        """Tell whether the reply states one of `answers`, without denying it or hedging.
 
-        To offer one of `also_true` beside it is no hedge. With `whole`, no word may be missing.
+        Naming one of `also_true` as well does not count as hedging. `whole` forbids partial
+        matches.
         """
         true = [*answers, *also_true]
         # Of many answers, try the likely ones first: the others then need not be split into words.
@@ -97,7 +98,7 @@ class Statement:
         return self._stance.names_something(is_guess=bool(GUESS.search(self.claims)))
 
     def _has_answered(self) -> bool:
-        """Tell whether a cut-off reply had finished a line, a sentence or a clause with a name."""
+        """Tell whether a truncated reply got far enough to grade, such as to a sentence's end."""
         ends_line = has_finished_line(self._reply)
         has_named = "," in self.answer and self._stance.names_something(is_guess=False)
         return ends_line or has_named or bool(_FINISHED_SENTENCE.search(self.answer))

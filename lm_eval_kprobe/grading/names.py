@@ -134,7 +134,7 @@ class NameFinder:
         return any(tuple(self._words[place].stem for place in pair) in asked for pair in pairs)
 
     def _is_other_place(self, span: WordSpan) -> bool:
-        """Tell whether "New", "West" etc., not from the question, directly precedes the span."""
+        """Tell whether "New", "West" etc. makes the match another place: "York" in "New York"."""
         before, first = self.at(span[0] - 1), self.at(span[0])
         are_capitalised = before.capitalised and first.capitalised
         return before.key in _OTHER_PLACE and are_capitalised and self.is_own(before)
@@ -142,7 +142,7 @@ class NameFinder:
     def _partial_match(
         self, name: Name, wanted: Sequence[Word], ignored: Collection[int]
     ) -> WordSpan | None:
-        """Return the span of a partial name, or None if too few words match or one is replaced."""
+        """Return where the reply has most of a name's words, or None if it has too few of them."""
         found = {}
         for word in wanted:
             places = (p for p in self._places.get(word.stem, ()) if p not in ignored)
@@ -158,7 +158,7 @@ class NameFinder:
         return min(found.values()), max(found.values())
 
     def _are_enough(self, found: Mapping[str, int], wanted: Sequence[Word], name: Name) -> bool:
-        """Tell whether `found` (stem to place) has enough `wanted` words to identify the name."""
+        """Tell whether the words `found` in the reply, such as a surname, identify the answer."""
         first, last = name.words[0], name.words[-1]
         exact = self._as_precise_as_asked([word for word in wanted if word.kind != "word"])
         loose = [word for word in wanted if word.kind == "word" and len(word.key) > 1]
@@ -178,7 +178,7 @@ class NameFinder:
         return hits >= len(loose) / (2 if last.capitalised else 4)  # a name, or a description
 
     def _as_precise_as_asked(self, parts: list[Word]) -> list[Word]:
-        """Return only a date's year if no day, month or date is asked or given, else `parts`."""
+        """Reduce a true date's words to its year, if neither question nor reply is more precise."""
         years = [word for word in parts if word.kind == "number" and len(word.key) > 2]
         if not years or not self.asked.isdisjoint(("day", "month", "date")):
             return parts
@@ -196,7 +196,7 @@ class NameFinder:
         return any(self.at(place).stem == day.stem for place in near)
 
     def _has_rival(self, place: int, step: int, missing: Word, name: Name) -> bool:
-        """Tell whether another word stands in for a missing one: "South Korea", "South Africa"."""
+        """Tell whether the reply swaps a word of the name: "South Africa" for "South Korea"."""
         place += step
         while self.at(place).kind == "filler" and self.at(place).key in name.keys:
             place += step

@@ -16,7 +16,7 @@ from lm_eval_kprobe.stats.metrics import Outcome
 
 
 def with_verdicts(outcome: Outcome, replies: Sequence[Reply], grades: Sequence[Grade]) -> Outcome:
-    """Return the outcome with replies and verdicts in its details, and miss reasons counted."""
+    """Return the outcome with its replies and grades attached, and counts such as "cut_off"."""
     counts = Counter(outcome.counts)
     for reply, grade in zip(replies, grades, strict=True):
         counts["cut_off"] += reply.cut_off and grade.verdict != "right"
@@ -41,7 +41,7 @@ def miss_shares(grades: Sequence[Grade]) -> dict[str, float]:
 
 
 def question_outcome(blank: Outcome, reply: Reply, grade: Grade) -> Outcome:
-    """Build the outcome of a plain question from the verdict of the rule or of a judge."""
+    """Fill the empty outcome `blank` with one graded reply's right, wrong and declined values."""
     values = {"acc": float(grade.verdict == "right"), **miss_shares([grade])}
     attempted = values["acc"] + values["wrong"]
     values |= {
@@ -67,7 +67,7 @@ class AnswerIndex:
                     self._by_first_word[parsed.words[0].stem].append(name)
 
     def given_by(self, statement: Statement, true: Collection[str]) -> list[str]:
-        """Return the candidates a reply commits to in full or, if none, `true` ones in part."""
+        """Return the candidate answers that a reply states. Only `true` ones may match in part."""
         near = {name for stem in statement.stems for name in self._by_first_word.get(stem, ())}
         also_true = [spelling for name in true for spelling in self._spellings(name)]
         given = [
@@ -118,7 +118,7 @@ def fact_outcome(
 def edit_outcome(
     blank: Outcome, prompts: Sequence[str], replies: Sequence[Reply], old: str, paraphrases: int
 ) -> Outcome:
-    """Grade the replies to an edit's own prompt, then its paraphrases, then its neighbours."""
+    """Grade whether replies give an edit's new answer to its prompts, and not to unrelated ones."""
     new, own = blank.gold, 1 + paraphrases
     candidates = AnswerIndex(filter(None, (new, old)))
     grades = []

@@ -52,11 +52,11 @@ class AnswerKey:
             return 0.0
         given = Counter(self.words(answer))
 
-        def against(gold: Counter[str]) -> float:
+        def token_f1_against(gold: Counter[str]) -> float:
             words = given.total() + gold.total()
             return 2 * (given & gold).total() / words if words else 1.0
 
-        return max(against(Counter(gold)) for gold in self._gold_words())
+        return max(token_f1_against(Counter(gold)) for gold in self._gold_words())
 
     def _gold_words(self) -> list[tuple[str, ...]]:
         """Return the words of each non-empty gold answer, or one empty tuple if there is none."""
@@ -66,9 +66,9 @@ class AnswerKey:
 def read_replies(
     question: str, replies: Sequence[Reply], key: AnswerKey
 ) -> tuple[list[Extract], list[Grade], int]:
-    """Take the answer out of the reply to each wording of a question.
+    """Extract and grade the answer in each reply to a reading-comprehension question.
 
-    Also return the grades, and how many replies miss the exact match only by adding words.
+    Return the answers, the grades, and how many replies hold a true answer among extra words.
     """
     texts: list[str | None] = []
     grades, wordy = [], 0
@@ -103,7 +103,7 @@ def answer_outcome(blank: Outcome, extracts: Sequence[Extract], key: AnswerKey) 
 def wordings_outcome(
     blank: Outcome, extracts: Sequence[Extract], key: AnswerKey, wordings: Sequence[str]
 ) -> Outcome:
-    """Score the most confident answer among a question's wordings, the original's, and the best."""
+    """Score a question asked in several paraphrases: by the surest answer, the first, and any."""
     right = [key.exact_match(extract.text) for extract in extracts]
     surest = max(range(len(extracts)), key=lambda place: extracts[place].confidence)
     values = {

@@ -49,20 +49,20 @@ class Stance(NameFinder):
         self._keys = {word.key for word in self._words}
 
     def find(self, name: Name, *, whole: bool = False) -> WordSpan | None:
-        """Return the span where the reply first offers a name, hedged but not denied, or None."""
+        """Return the word span where the reply first proposes `name` as an answer, or None."""
         if not self.may_hold(name):
             return None
         return self.find_outside(name, self._ignored_for(name), whole=whole)
 
     def commits_to(self, name: Name, true: Iterable[str], *, whole: bool = False) -> bool:
-        """Tell whether the reply offers a name, and beside it nothing but `true` answers."""
+        """Tell whether the reply gives `name` as its answer, and no wrong alternative to it."""
         if len(name.words) == 1 and name.words[0].key in _YES_OR_NO:
             return self._says_yes() == _YES_OR_NO[name.words[0].key]
         span = self.find(name, whole=whole)
         return span is not None and not self._is_hedged(span, name, true)
 
     def names_something(self, *, is_guess: bool) -> bool:
-        """Tell whether the reply adds a name or number to the question, or is a short guess."""
+        """Tell whether the reply holds a guess: a name or number that is not in the question."""
         own = [place for place, word in enumerate(self._words) if self.is_own(word)]
         if is_guess and 0 < len(own) <= 2 * _SHORT_ANSWER:
             return True
@@ -83,7 +83,7 @@ class Stance(NameFinder):
         return self._ignored | self._side_clause(name)
 
     def _side_clause(self, name: Name) -> set[int]:
-        """Return the word indices of an aside after a rival answer: "It is X, near NAME"."""
+        """Return the word indices of the aside in "It is X, near NAME", which is not the answer."""
         clause = list(takewhile(lambda word: word.key not in ",;(", self._first_sentence))
         own = list(filter(self.is_own, clause))
         after = [self.at(len(clause) + step) for step in (1, 2, 3)]
@@ -102,7 +102,7 @@ class Stance(NameFinder):
 
     @cached_property
     def _ignored(self) -> set[int]:
-        """The places of the words that are denied, or that only explain an earlier answer."""
+        """The indices of the reply's words that cannot be its answer: negated or explanatory."""
         return self._denied | set(self._explanation)
 
     @cached_property
@@ -111,7 +111,7 @@ class Stance(NameFinder):
 
     @cached_property
     def _explanation(self) -> range:
-        """The word indices after the first sentence if that is a short answer, else none."""
+        """The indices of the words that follow a short answer, as in "Paris. It lies on..."."""
         sentence = self._first_sentence
         after_question = dropwhile(lambda word: not self.is_own(word), sentence)
         own = [word for word in after_question if word.kind != "punctuation"]
@@ -155,7 +155,7 @@ class Stance(NameFinder):
         return not said or not self.is_own(said) or said.key in _ABOUT_THE_ANSWER
 
     def _after_other_option(self, name: Name) -> set[int]:
-        """For an "X or Y" question, return the word indices from the option that is not `name`."""
+        """For an "X or Y?" question, return the reply's word indices from the other option on."""
         sides = split_at(self._question_words, lambda word: word.key == "or")
         stems = [[word.stem for word in side if word.is_content] for side in sides]
         options = {*stems[0][-1:], *(stem for side in stems[1:] for stem in side[:1])}
@@ -197,18 +197,20 @@ class Stance(NameFinder):
         return len(wrong) >= _SHORT_ANSWER
 
     def _alternative(self, end: int, step: int, name: Name) -> Word | None:
-        """Return a rival answer's word ("X or Y") before (`step` -1) or after `end`, or None."""
+        """Return the Y of a hedge "X or Y" next to the answer X at word `end`, or None."""
         own = self.at(end)
         is_number = own.kind == "number"
         if self._keys.isdisjoint(_RANGE_OR_HEDGE if is_number else _HEDGES):
             return None
 
-        def continues_name(word: Word) -> bool:
+        def is_still_part_of_answer(word: Word) -> bool:
             is_unit = (is_number or name.is_phrase) and word.is_content and word.key not in _LINKS
             return word.key == "," or (own.is_name and word.is_name) or is_unit
 
         words = map(self.at, range(end + step, end + step * _HEDGE_REACH, step))
-        link, rest = before_and_after(lambda w: w.key in _LINKS, dropwhile(continues_name, words))
+        link, rest = before_and_after(
+            lambda w: w.key in _LINKS, dropwhile(is_still_part_of_answer, words)
+        )
         keys, other = {word.key for word in link} - name.keys, next(rest, None)
         if not other or other.kind != own.kind or not (name.is_phrase or self.is_own(other)):
             return None
@@ -226,7 +228,7 @@ class Stance(NameFinder):
         return other if doubts or (offers and is_answering and not is_renaming) else None
 
     def _differ_in_unit(self, place: int, other: Word) -> bool:
-        """Tell whether different words (units) follow the number at `place` and number `other`."""
+        """Tell whether two numbers in the reply have different units, as "5 km or 3 miles"."""
         units = [self.at(p + 1) for p in (place, self._words.index(other))]
         return all(unit.kind == "word" for unit in units) and units[0].key != units[1].key
 

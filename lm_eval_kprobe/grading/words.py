@@ -160,7 +160,7 @@ def plain_words(text: str) -> tuple[str, ...]:
 
 @lru_cache(maxsize=2**16)
 def _word(token: str) -> Word:
-    """Turn one token into a word with its key, stem and kind."""
+    """Turn one token into a `Word`: its normalised spelling, stem and type, such as number."""
     if token in _SYMBOLS:
         return _SYMBOLS[token]
     key, kind = _spelling(token)
@@ -169,7 +169,7 @@ def _word(token: str) -> Word:
 
 
 def _spelling(token: str) -> tuple[str, WordKind]:
-    """Return a token's standard spelling and its kind."""
+    """Return a token in normal form (lower case, singular, digits), and its type of word."""
     if any(map(str.isdecimal, token)):
         return _in_digits(token), "number"
     if token in _ROMAN_NUMERALS:

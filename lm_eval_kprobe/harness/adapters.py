@@ -45,10 +45,10 @@ def model_for(lm: LM, options: Options) -> Model:
 def open_model(
     lm: LM, *, force_harness: bool = False, chat: bool = False, only_generates: bool = False
 ) -> Model:
-    """Wrap a harness model as the `Model` that suits its kind and backend.
+    """Wrap an lm-eval model in our `Model` interface, using the fastest way to score it.
 
-    With `force_harness`, it only gets the harness's requests. With `chat`, it scores texts as its
-    replies to a user. With `only_generates`, a server's scores are neither checked nor used.
+    `force_harness` scores only through lm-eval's `loglikelihood`. `chat` scores texts as replies in
+    the chat template. `only_generates` skips the test of a server's log-probabilities.
     """
     if holds_reader(lm):
         _require_head(lm, "question-answering model", READER_HEAD, f"{READER_HEAD}Simple")
@@ -75,7 +75,7 @@ def open_model(
 
 
 def _served(lm: LM, force_harness: bool) -> Model:
-    """Return a `Model` that scores through the backend's requests, cached on `lm`."""
+    """Return a `Model` for a backend such as vLLM or a server, built once and kept on `lm`."""
     opened: dict[bool, Model] = vars(lm).setdefault("_kprobe_served", {})
     if force_harness not in opened:
         opened[force_harness] = served_model(lm, _origin(lm), force_harness=force_harness)
@@ -151,7 +151,7 @@ def _require_head(lm: HFLM, kind: str, *endings: str) -> None:
 
 
 def _origin(lm: LM) -> Origin:
-    """Gather a model's name, backend, generator, stored arguments and makeup."""
+    """Collect an lm-eval model's name, backend, loading arguments and means of generating."""
     generator = generator_for(lm)
     if has_module(lm):
         generator = replace(generator, send=BatchedGeneration(lm, generator.send))
@@ -220,7 +220,7 @@ def runner_for(lm: LM, store: Store | None = None) -> Runner:
 
 
 def _require_distinct_ranks(lm: HFLM) -> None:
-    """Refuse processes that share a rank, and warn if each would repeat all the work."""
+    """Raise if two distributed processes have one rank. Warn if they don't share the work."""
     # Under tp_plan, which makes no accelerator, the processes are rightly one model.
     could_share = lm.device.type == "cpu" or hasattr(lm, "accelerator")
     if could_share and lm.world_size < int(os.environ.get("WORLD_SIZE", "1")):

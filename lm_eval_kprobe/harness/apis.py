@@ -39,7 +39,7 @@ _FAILURES_BEFORE_CHECKING = 3
 
 
 class _RequestError(Exception):
-    """One request failed. `status` is the HTTP status, or None if the response was no reply."""
+    """An API request failed. `status` is the HTTP status, or None if there was no usable reply."""
 
     def __init__(self, cause: str, status: int | None = None, wait: float | None = None) -> None:
         super().__init__(cause)

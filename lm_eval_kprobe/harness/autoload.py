@@ -31,11 +31,11 @@ class _Watcher:
             return spec
         execute = spec.loader.exec_module
 
-        def execute_and_register(module: "ModuleType") -> None:
+        def import_then_register_plugin(module: "ModuleType") -> None:
             execute(module)
             _register(_STEPS[name])
 
-        spec.loader.exec_module = execute_and_register  # type: ignore[method-assign]
+        spec.loader.exec_module = import_then_register_plugin  # type: ignore[method-assign]
         return spec
 
 

@@ -161,32 +161,36 @@ class KprobeLM(HFLM):
         self, requests: list[Instance], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
         """Score continuations. A masked model gives their pseudo-log-likelihood."""
-        self._refuse_if_reader()
+        self._refuse_extractive_qa_model()
         if not isinstance(model := local_model(self), MaskedModel):
             return list(super().loglikelihood(requests, disable_tqdm))
 
-        def read(pairs: Sequence[tuple[str, str]]) -> list[Readout]:
+        def masked_token_scores(pairs: Sequence[tuple[str, str]]) -> list[Readout]:
             sentences = [Sentence((text,), given=context) for context, text in pairs]
             return [readout for readout, _ in model.read(sentences, "original")]
 
         pairs = [request.args for request in requests]
-        return self._score_in_steps(pairs, pairs, read, disable_tqdm)
+        return self._score_in_steps(pairs, pairs, masked_token_scores, disable_tqdm)
 
     def _loglikelihood_tokens(
         self, requests: list[TokenisedRequest], disable_tqdm: bool = False, **kwargs: Any
     ) -> list[tuple[float, bool]]:
-        """Score other tasks' tokenised requests through the prefix tree."""
+        """Answer lm-eval's tokenised loglikelihood requests, computing shared prefixes once."""
         model = local_model(self)
         if self.backend != "causal" or not isinstance(model, LocalCausalModel):
             return list(super()._loglikelihood_tokens(requests, disable_tqdm, **kwargs))
 
-        def read(pairs: Sequence[tuple[tuple[int, ...], tuple[int, ...]]]) -> list[Readout]:
+        def continuation_token_scores(
+            pairs: Sequence[tuple[tuple[int, ...], tuple[int, ...]]],
+        ) -> list[Readout]:
             return model.read_out(
                 [ScoreRequest(start, AnswerTokens([answer])) for start, answer in pairs]
             )
 
         pairs = [self._cut_to_window(context, answer) for _, context, answer in requests]
-        return self._score_in_steps(pairs, [texts for texts, _, _ in requests], read, disable_tqdm)
+        return self._score_in_steps(
+            pairs, [texts for texts, _, _ in requests], continuation_token_scores, disable_tqdm
+        )
 
     def loglikelihood_rolling(self, *args: Any, **kwargs: Any) -> list[float]:
         """Score whole texts as `HFLM` does, but refuse a masked model or a reader."""
@@ -198,12 +202,12 @@ class KprobeLM(HFLM):
         self._require_causal("generation")
         return list(super().generate_until(requests, disable_tqdm))
 
-    def _refuse_if_reader(self) -> None:
+    def _refuse_extractive_qa_model(self) -> None:
         if holds_reader(self):
             local_model(self).require(["scores"], "A task of the harness")
 
     def _require_causal(self, work: str) -> None:
-        self._refuse_if_reader()
+        self._refuse_extractive_qa_model()
         if is_masked(self.config):
             raise KprobeError(f"A masked model cannot run {work} tasks. Leave those out.")
 

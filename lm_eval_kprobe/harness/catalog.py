@@ -23,6 +23,7 @@ TaskName = str | os.PathLike[str] | type
 
 @cache
 def _shipped_index() -> TaskManager:
+    """Return lm-eval's index of the task YAMLs that come with this package."""
     return TaskManager(include_defaults=False, include_path=shipped_folder("tasks"))
 
 

@@ -40,7 +40,7 @@ _FEWEST_IN_FLIGHT = 4
 
 
 def served_origin(lm: LM, origin: Origin) -> Origin:
-    """Return `origin`, with the server's model name and generator if the backend is gguf.
+    """Return the model's description with a GGUF server's own model name and text generator.
 
     Also refuse vLLM with data_parallel_size.
     """
@@ -130,7 +130,7 @@ def _llama_model(lm: LM, client: Client, listed_name: str, origin: Origin) -> En
 
 
 def _completions_server(lm: LM, client: Client, owner: str, encoder: TextEncoder) -> Engine:
-    """Return the engine for a completions API, whose model is listed as owned by `owner`."""
+    """Return the scorer for an OpenAI-style completions server. For vLLM, check its tokenizer."""
     if owner == "vllm":
         owner += f" {client.optional('/version').get('version', 'unknown')}"
         _require_same_tokenizer(client, lm.model, encoder)
@@ -229,11 +229,11 @@ def _text_model(lm: LM, encoder: TextEncoder | None, origin: Origin) -> TextRequ
         window -= 2  # servers also count the answer's last token, and one that they generate
     special_tokens = _special_tokens(getattr(lm, "tokenizer", None))
 
-    def score_pairs(pairs: Sequence[ContextAndAnswer]) -> list[float]:
+    def loglikelihood_of_pairs(pairs: Sequence[ContextAndAnswer]) -> list[float]:
         return [logprob for logprob, _ in send(lm, "loglikelihood", pairs)]
 
     return TextRequestModel(
-        score_pairs, encoder, origin, special_tokens=special_tokens, window=window
+        loglikelihood_of_pairs, encoder, origin, special_tokens=special_tokens, window=window
     )
 
 
@@ -246,7 +246,7 @@ class _HarnessEngine(Engine):
         self._lm = lm
 
     def answer_logprobs(self, questions: Sequence[TokenQuery]) -> list[Floats]:
-        """Return each answer's total log-probability at its last token, and 0 at the others."""
+        """Return an array per answer, all 0 but for its last entry: the total log-probability."""
         self.requests_sent += len(questions)
         scored = zip(questions, _score_tokens(self._lm, questions), strict=True)
         return [np.append(np.zeros(len(answer) - 1), total) for (_, answer), (total, _) in scored]

@@ -152,12 +152,12 @@ def _keeping_thinking_tokens(lm: LM) -> Iterator[None]:
         return
     dropped = {n for n, token in lm.tokenizer.added_tokens_decoder.items() if token.special} - kept
 
-    def decode(tokens: Any, skip_special_tokens: bool = True) -> str:
+    def decode_keeping_thinking_tags(tokens: Any, skip_special_tokens: bool = True) -> str:
         if skip_special_tokens:
             tokens = [token for token in tokens if token not in dropped]
         return str(lm.tokenizer.decode(tokens, skip_special_tokens=False))
 
-    lm.tok_decode = decode
+    lm.tok_decode = decode_keeping_thinking_tags
     try:
         yield
     finally:

@@ -20,10 +20,11 @@ _UNDEFINED = Estimate(math.nan, math.nan, 0)
 
 
 def recognise_suites() -> None:
-    """Patch the harness, so that a suite's tasks know it, and its table shows the families."""
+    """Patch lm-eval's groups, so that a suite's table shows overall and task-family scores."""
     add = Group.add
 
     def add_member(group: Group, member: Any) -> None:
+        """Replace `Group.add`: add the member and, in a suite, set up the rows of mean scores."""
         add(group, member)
         if not is_suite(config := group.to_dict()):
             return
@@ -45,12 +46,12 @@ def recognise_suites() -> None:
 
 
 def _show_mean_skill(row: Group, suite: Group, weights: TaskWeights) -> None:
-    """Make a row of the harness's table show the weighted mean skill of a suite's tasks."""
+    """Make a row of lm-eval's table show the weighted mean of tasks' chance-corrected scores."""
 
-    def cells(_: object) -> dict[str, Any]:
+    def compute_mean_score_row(_: object) -> dict[str, Any]:
         skills = Results(task.result for task in suite.get_all_tasks()).skills(weights)
         mean = mean_skill(weights, skills) if weights.keys() <= skills.keys() else _UNDEFINED
         names = {"name": row.name, "alias": row.alias or row.name, "sample_len": mean.items}
         return names | table_row({SKILL: mean})
 
-    row.aggregate_metric_list, row.aggregate = [AggMetricConfig(SKILL)], cells
+    row.aggregate_metric_list, row.aggregate = [AggMetricConfig(SKILL)], compute_mean_score_row

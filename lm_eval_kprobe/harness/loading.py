@@ -69,10 +69,9 @@ class NamedModel:
         return str(next(filter(None, names), "the model"))
 
     def describe(self) -> Makeup:
-        """Check the model's files and return its makeup, without loading any weights.
+        """Check the model's files, and return its config, tokenizer and chat template settings.
 
-        Only the parts that can be seen are there. A chat API shows none, and an engine in this
-        process shows them only once it is loaded.
+        No weights are loaded. The result is empty for a chat API, or for an engine in this process.
         """
         with self._explaining_errors():
             if self.is_local:

@@ -52,7 +52,7 @@ def register_tasks() -> None:
     _wrap(TaskManager, "__init__", _include_our_folder)
     _wrap(TaskIndex, "build", _index_our_folder_once)
     _wrap(EvaluatorConfig, "process_tasks", _load_before_the_model)
-    _wrap(Task, "dump_config", _store_options_only_with_our_tasks)
+    _wrap(Task, "dump_config", _dump_config_without_our_options)
 
 
 def _wrap(owner: type, name: str, wrapper: Function) -> None:
@@ -61,12 +61,12 @@ def _wrap(owner: type, name: str, wrapper: Function) -> None:
         return
 
     @functools.wraps(original)
-    def method(*args: Any, **kwargs: Any) -> Any:
+    def call_through_wrapper(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
-    vars(method)["wrapped_by_kprobe"] = True
+    vars(call_through_wrapper)["wrapped_by_kprobe"] = True
     is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
-    setattr(owner, name, staticmethod(method) if is_static else method)
+    setattr(owner, name, staticmethod(call_through_wrapper) if is_static else call_through_wrapper)
 
 
 def _explain_unusable_cache(original: Function, caching: object, lm: object, cache_db: str) -> None:
@@ -92,7 +92,7 @@ def _explain_missing_tokenizer(original: Function, tokenizer: object) -> None:
 
 
 def _include_our_folder(original: Function, *args: Any, **kwargs: Any) -> None:
-    """Run `TaskManager.__init__` with our tasks first in `include_path`, if defaults are on."""
+    """Run `TaskManager.__init__` with our task folder added, unless built-in tasks are off."""
     call = inspect.signature(original).bind(*args, **kwargs)
     given = call.arguments.get("include_path") or []
     paths = list(given) if isinstance(given, list | tuple) else [given]
@@ -109,7 +109,7 @@ def _index_our_folder_once(original: Function, paths: Iterable[Path], **kwargs: 
 
 
 def _load_before_the_model(original: Function, config: Any, *args: Any, **kwargs: Any) -> Any:
-    """Run `process_tasks`, then index any suites and load our tasks' data before the model."""
+    """Run lm-eval's `process_tasks`, and load our tasks' data now, so bad input fails early."""
     given = (config.tasks if isinstance(config.tasks, str) else ",".join(config.tasks)).split(",")
     manager = original(config, *args, **kwargs)
     suites = _index_suites(given, manager.task_index)
@@ -127,7 +127,7 @@ def _load_before_the_model(original: Function, config: Any, *args: Any, **kwargs
 
 
 def _index_suites(given: Iterable[str], index: dict[str, Any]) -> list[str]:
-    """Add the suites among `given`, and their tasks, to `index`. Return the suites' names."""
+    """Add the suite YAMLs named in --tasks to lm-eval's task index, and return their names."""
     from lm_eval.tasks._yaml_loader import load_yaml
     from lm_eval.tasks.manager import TaskIndex
 
@@ -148,7 +148,7 @@ def _index_suites(given: Iterable[str], index: dict[str, Any]) -> list[str]:
     return names
 
 
-def _store_options_only_with_our_tasks(original: Function, task: object) -> Any:
+def _dump_config_without_our_options(original: Function, task: object) -> Any:
     """Return a task's dumped config without `metadata.kprobe`, which may hold an API key."""
     config = original(task)  # a copy, to which `ProbeTask` adds its record
     config.get("metadata", {}).pop("kprobe", None)

@@ -132,6 +132,7 @@ class ProbeTask(Task):
         self._outcomes = {outcome.id: outcome for outcome in result.outcomes}
 
     def prediction(self, doc: dict[str, Any]) -> str | None:
+        """Return the model's answer to the item `doc`, from the finished run."""
         return self._outcomes[doc["id"]].prediction
 
     def process_results(self, doc: dict[str, Any], results: object) -> dict[str, float | None]:
@@ -189,7 +190,7 @@ class ProbeTask(Task):
 
 
 def load_early(tasks: Iterable[Task]) -> None:
-    """Check our tasks' option names and load their data now, for reuse when they are rebuilt."""
+    """Validate our tasks' options and load their data before lm-eval loads the model."""
     # Helper models start threads, after which vLLM's default, a fork, can hang.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     ours = [task for task in tasks if isinstance(task, ProbeTask)]
@@ -199,6 +200,8 @@ def load_early(tasks: Iterable[Task]) -> None:
 
 
 class _Request(Instance):
+    """The lm-eval request for one item. It keeps its task, so that tasks can run as a whole."""
+
     def __init__(self, task: ProbeTask, doc: dict[str, Any], number: int) -> None:
         super().__init__(REQUEST_TYPE, doc, (doc["question"],), 0, (task.task_name, number, 1))
         self.task = task

@@ -181,7 +181,7 @@ def mine(
         # Executor.map would read the whole corpus ahead.
         pending: deque[Future[Counts]] = deque()
         for chunk in chunks:
-            pending.append(pool.submit(_count_in_worker, pipeline, chunk))
+            pending.append(pool.submit(_count_prompts_in_worker, pipeline, chunk))
             if len(pending) > 2 * processes:
                 counts.update(pending.popleft().result())
         for future in pending:
@@ -207,5 +207,5 @@ def _start_worker(facts: Sequence[Fact]) -> None:
     _worker_finder = _PairFinder(facts)
 
 
-def _count_in_worker(pipeline: str | None, passages: list[str]) -> Counts:
+def _count_prompts_in_worker(pipeline: str | None, passages: list[str]) -> Counts:
     return _count_prompts(_worker_finder, pipeline, passages)

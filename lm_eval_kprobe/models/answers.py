@@ -31,14 +31,14 @@ class AnswerTokens:
         self.starts = self.lengths.cumsum() - self.lengths
 
     def totals(self, logprobs: Floats) -> Floats:
-        """Sum scores that are in the order of `flat` into one per answer."""
+        """Sum the log-probabilities of the answers' concatenated tokens into one per answer."""
         return np.add.reduceat(logprobs, self.starts)
 
     @cached_property
     def stems(self) -> tuple[list[tuple[int, int]], Ints]:
-        """The answers' distinct proper prefixes (stems), and the stem before each token.
+        """The trie of the answers' prefixes (stems), and for each token the stem that precedes it.
 
-        Stem 0 is empty. Stem i is the i-th of the listed (earlier stem, token) pairs.
+        The trie is a list of (parent stem, token). Stem 0 is empty, and stem i is its i-th entry.
         """
         numbers: dict[tuple[int, int], int] = {}
         before = []
@@ -65,7 +65,7 @@ class AnswerTokens:
 
     @cached_property
     def by_length(self) -> dict[int, Ints]:
-        """For each answer length, the places in `flat` of the answers that have it."""
+        """Maps a length in tokens to the positions, in the joined answers, of answers that long."""
         length_of_token = np.repeat(self.lengths, self.lengths)
         return {int(n): np.flatnonzero(length_of_token == n) for n in np.unique(self.lengths)}
 
@@ -80,7 +80,7 @@ class ScoreRequest(NamedTuple):
 
     @property
     def stems(self) -> Ints:
-        """For each token that is asked for, the stem before it."""
+        """For each token to score, the id of the answer prefix that comes before it."""
         return self.answers.stems[1][self.places]
 
     @property
@@ -96,13 +96,15 @@ class ScoreRequest(NamedTuple):
 
 
 def answer_tokeniser(encoder: TextEncoder) -> Callable[[str, str, tuple[str, ...]], AnswerTokens]:
-    """Return a function that tokenises answers behind an anchor and a space, and remembers them."""
+    """Return a caching function that tokenises answers as they would be after a given word."""
 
     @lru_cache(maxsize=64)
-    def tokenise(anchor: str, space: str, answers: tuple[str, ...]) -> AnswerTokens:
+    def tokenise_answers_after_word(
+        anchor: str, space: str, answers: tuple[str, ...]
+    ) -> AnswerTokens:
         return AnswerTokens(encoder.behind(anchor, [space + answer for answer in answers]))
 
-    return tokenise
+    return tokenise_answers_after_word
 
 
 class ScoreCache:
@@ -114,7 +116,7 @@ class ScoreCache:
         self._bytes = 0
 
     def scores(self, answers: AnswerTokens, *around: Tokens) -> TokenScores:
-        """Return the answers' cached token scores in a context, with UNKNOWN ones to fill in."""
+        """Return the cache's writable array of these answers' token scores, UNKNOWN if unscored."""
         blank = np.full(len(answers.flat), UNKNOWN, dtype=np.float32)
         if not (self._scores or self.takes_more):
             return blank

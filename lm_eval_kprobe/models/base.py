@@ -74,11 +74,11 @@ class Model(ABC):
 
     @abstractmethod
     def score_answers(self, gaps: Sequence[Gap]) -> list[Scores]:
-        """Return the log-probability of each answer in its gap, as one `Scores` per gap."""
+        """For each text with a blank (`Gap`), return each candidate answer's log-probability."""
 
     @abstractmethod
     def score_sentences(self, sentences: Sequence[Sentence], pll: Pll = "original") -> list[Scores]:
-        """Score each sentence's pieces. A masked model uses the pseudo-log-likelihood `pll`."""
+        """Return the log-probability of each segment, such as a word, of each sentence."""
 
     @abstractmethod
     def fits(self, gap: Gap) -> bool:
@@ -91,7 +91,7 @@ class Model(ABC):
         return [Scores.join(list(islice(scored, len(texts)))) for texts in groups]
 
     def rank(self, rankings: Sequence[Ranking]) -> list[Scores]:
-        """Score the gaps of all rankings. Answers that a ranking prunes get upper bounds."""
+        """Score candidate answers, giving only an upper bound to those that cannot rank high."""
         return self.score_answers([gap for ranking in rankings for gap in ranking.gaps])
 
     def unmask(self, queries: Sequence[HiddenSpan]) -> Floats:
@@ -99,7 +99,7 @@ class Model(ABC):
         raise KprobeError(f"Only a masked model restores hidden words, and {self.name} is none.")
 
     def ranks_first(self, gaps: Sequence[Gap]) -> list[Bools]:
-        """Tell for each token of each gap's one answer whether it is the model's top choice."""
+        """Tell for each token of each given answer whether greedy decoding would produce it."""
         raise self.refusal("token_ranks", "This call")
 
     def extract(self, passages: Sequence[Passage]) -> list[Extract]:
@@ -122,7 +122,7 @@ class Model(ABC):
 
     @property
     def generator(self) -> Generator:
-        """The generator behind `generate`, which also offers the chat template."""
+        """The `Generator` that writes text with this model. It raises if the model cannot."""
         if self.origin.generator is None:
             raise self.refusal("generation", "This call")
         return self.origin.generator
@@ -167,14 +167,14 @@ class Model(ABC):
         return KprobeError(f"{user} {_USES[capability]}, but {self.lacks(capability)}")
 
     def settings(self) -> dict[str, str]:
-        """Describe what shapes the scores besides the weights, for the results file."""
+        """Return the settings that affect scores, such as backend and dtype, for the results."""
         settings = {"backend": self.origin.backend}
         if self.encoder:
             settings |= self.encoder.settings()
         return settings
 
     def take_notes(self) -> dict[str, str]:
-        """Return and clear the notes on slower paths taken since the last call."""
+        """Return and clear the recorded reasons why a slower way of scoring had to be used."""
         return {}
 
     @contextmanager

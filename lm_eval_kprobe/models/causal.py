@@ -40,7 +40,7 @@ _SAMPLE_REPLY = "Peru is"
 
 
 class ReplyEncoder(TextEncoder):
-    """Tokenises a text as the start of an assistant's reply in the chat template."""
+    """A tokenizer wrapper that encodes texts as the start of an assistant's chat reply."""
 
     def __init__(self, plain: TextEncoder, template_args: Mapping[str, Any]) -> None:
         self._plain, self.unknown_id = plain, plain.unknown_id
@@ -58,7 +58,7 @@ class ReplyEncoder(TextEncoder):
         self._anchor = next(alike, anchors[0])
 
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
-        """Tokenise each text as the start of a reply. The template's tokens are in `opening`."""
+        """Tokenise each text as it would be at a reply's start, without the template's tokens."""
         return self._plain.behind(self._anchor, [text and self._space + text for text in texts])
 
     def may_merge_with_space(self, token: int) -> bool:
@@ -105,7 +105,7 @@ class CausalModel(Model):
 
     @abstractmethod
     def read(self, requests: Sequence[ScoreRequest]) -> list[Floats]:
-        """Give the log-probabilities of the tokens that each request asks for."""
+        """Return the log-probability of each requested answer token, given its context."""
 
     def in_chat(self, template_args: Mapping[str, Any]) -> Self:
         """Return a copy of this model that scores texts as the start of an assistant's reply."""
@@ -161,13 +161,13 @@ class CausalModel(Model):
         return super().settings() | {"window": str(self.window)}
 
     def _tree(self, request: ScoreRequest) -> AnswerTree:
-        """Return a request's answer tree, with the scores that the cache already has."""
+        """Pair a request with an array for its tokens' scores, prefilled from the cache."""
         return AnswerTree(request, self._score_cache.scores(request.answers, request.context))
 
     def _tokenise_sentences(
         self, sentences: Sequence[Sentence]
     ) -> list[tuple[ScoreRequest, list[int]]]:
-        """Return each sentence's request and its pieces' token bounds. Refuse overlong ones."""
+        """Tokenise sentences, and find the token at which each segment ends. Raise if too long."""
         found, splits = self.encoder.split_each([s.prefixes() for s in sentences]), []
         for sentence, (tokens, bounds) in zip(sentences, found, strict=True):
             given, scored = tokens[: bounds[0]], tokens[bounds[0] :]
@@ -180,7 +180,7 @@ class CausalModel(Model):
     def _requests_for_pieces(
         self, sentence: ScoreRequest, bounds: Sequence[int]
     ) -> list[ScoreRequest]:
-        """Split a sentence's request by piece, if the engine gives only totals."""
+        """Split a sentence into a request per segment, if the engine has no per-token scores."""
         if not self.asks_piece_by_piece:
             return [sentence]
         (tokens,), cuts = sentence.answers.answers, sorted({end - bounds[0] for end in bounds})

@@ -44,10 +44,12 @@ class DryRun(Model):
         self._model = model
 
     def score_answers(self, gaps: Sequence[Gap]) -> list[Scores]:
+        """Record the questions, and return zero as every answer's score."""
         self.queries.extend(gaps)
         return [_zero_scores(len(gap.answers)) for gap in gaps]
 
     def score_sentences(self, sentences: Sequence[Sentence], pll: Pll = "original") -> list[Scores]:
+        """Record the sentences, and return zeros as their scores."""
         self.queries.extend(sentences)
         return [_zero_scores(len(sentence.pieces)) for sentence in sentences]
 
@@ -65,13 +67,13 @@ class DryRun(Model):
 
     @property
     def generator(self) -> Generator:
-        def send(texts: Sequence[str], decoding: Decoding) -> list[Reply]:
+        def record_and_reply_empty(texts: Sequence[str], decoding: Decoding) -> list[Reply]:
             self.queries.extend(GenerationRequest(text, decoding) for text in texts)
             return [Reply("") for _ in texts]
 
         if self._model:
-            return replace(self._model.generator, send=send)
-        return Generator(send, as_turn=str)
+            return replace(self._model.generator, send=record_and_reply_empty)
+        return Generator(record_and_reply_empty, as_turn=str)
 
     def fits(self, gap: Gap) -> bool:
         return self._model is None or self._model.fits(gap)

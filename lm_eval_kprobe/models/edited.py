@@ -26,10 +26,10 @@ if TYPE_CHECKING:
 
 
 class EditedModel(Model):
-    """What an editor yields: `model`, whose weights it may have changed, behind a `context`.
+    """A model with an edit applied: changed weights, or new facts put before each prompt.
 
-    `context` turns the start of a text into what the model reads in its place. `counts` and
-    `details` are logged with the case.
+    `context` takes a prompt, and returns it with the facts in front. `counts` and `details` are
+    logged with the case.
     """
 
     def __init__(

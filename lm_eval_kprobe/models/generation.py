@@ -46,7 +46,7 @@ class Decoding:
         return [*system, {"role": "user", "content": prompt}]
 
     def with_user_settings(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
-        """Return a backend's default settings, with the user's `gen_kwargs` laid over them."""
+        """Return `defaults` updated by the user's `gen_kwargs`, without settings that are None."""
         merged = {**defaults, **self.gen_kwargs}
         return {name: value for name, value in merged.items() if value is not None}
 
@@ -80,7 +80,7 @@ class Reply:
 
 
 class ReplyCache(Protocol):
-    """Keeps one model's replies between runs, by a key of JSON data."""
+    """A key-value store that keeps one model's generated replies between runs."""
 
     def get(self, name: object) -> Reply | None: ...
     def put(self, name: object, value: Reply) -> None: ...
@@ -136,7 +136,7 @@ class Generator:
         )
 
     def for_answers(self, max_tokens: int, chat: bool | None) -> Decoding:
-        """Return the `Decoding` for short answers: chat if possible and allowed, else one line."""
+        """Return generation settings: the chat template if usable, else raw text to a newline."""
         if chat and not self.as_turn:
             raise KprobeError("chat is true, but this model has no chat template. Remove it.")
         if chat is False and self.only_chats:
@@ -190,7 +190,7 @@ class Generator:
 
 
 def _with_thinking_mark(text: str, reply: Reply) -> Reply:
-    """Prepend the prompt's final opening tag, such as <think>, to a reply that was cut off."""
+    """Prepend <think> to a truncated reply whose prompt ended in it, to mark it as reasoning."""
     if reply.cut_off and THINKING_STARTS.fullmatch(
         opening := "<" + text.rstrip().rpartition("<")[2]
     ):

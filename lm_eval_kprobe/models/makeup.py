@@ -61,7 +61,7 @@ def text_makeup(tokenizer: PreTrainedTokenizerBase, generation: GenerationConfig
 
 
 def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Flatten nested settings to dotted keys and JSON values, without None or incidental ones."""
+    """Flatten nested settings to dotted keys, without None and keys that affect no output."""
     flat: dict[str, Any] = {}
     for key, value in settings.items():
         if key in _INCIDENTAL or value is None:
@@ -75,7 +75,7 @@ def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _tokenizer_hash(tokenizer: PreTrainedTokenizerBase) -> str:
-    """Hash a tokenizer's vocabulary and, where it shows them, its rules."""
+    """Hash a fast tokenizer's whole definition, or a slow one's vocabulary."""
     if (core := getattr(tokenizer, "backend_tokenizer", None)) is None:
         return digest(tokenizer.get_vocab())
     # Each call of the tokenizer sets these two anew.
@@ -85,7 +85,7 @@ def _tokenizer_hash(tokenizer: PreTrainedTokenizerBase) -> str:
 
 
 def _after_reply(tokenizer: PreTrainedTokenizerBase) -> str | None:
-    """Return what the chat template writes behind a reply, or None if it cannot write one."""
+    """Return the text that the chat template puts after an assistant's reply, or None."""
     turns = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": _REPLY_MARK}]
     try:
         text = str(tokenizer.apply_chat_template(turns, tokenize=False))

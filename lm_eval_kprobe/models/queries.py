@@ -47,6 +47,7 @@ class Gap:
     after: str = ""
 
     def __post_init__(self) -> None:
+        """Make `answers` a tuple, even if it was given as a list or a single string."""
         object.__setattr__(self, "answers", as_tuple(self.answers))
 
 
@@ -75,15 +76,16 @@ class Sentence:
     given: str = ""
 
     def __post_init__(self) -> None:
+        """Make `pieces` a tuple, even if it was given as a list or a single string."""
         object.__setattr__(self, "pieces", as_tuple(self.pieces))
 
     @property
     def text(self) -> str:
-        """The whole sentence, with `given`."""
+        """The whole text: the unscored context, followed by all the scored segments."""
         return self.given + "".join(self.pieces)
 
     def prefixes(self) -> list[str]:
-        """Return `given`, and then the text up to the end of each piece."""
+        """Return the growing text: the unscored context, then with each segment added in turn."""
         return list(accumulate(self.pieces, initial=self.given))
 
 
@@ -98,11 +100,11 @@ class HiddenSpan:
     def behind(self, start: str) -> "HiddenSpan":
         """Return the same query with `start` put before its text."""
 
-        def moved(span: Span) -> Span:
+        def shifted_by_prefix_length(span: Span) -> Span:
             return span[0] + len(start), span[1] + len(start)
 
-        also_hidden = self.also_hidden and moved(self.also_hidden)
-        return HiddenSpan(start + self.text, moved(self.span), also_hidden)
+        also_hidden = self.also_hidden and shifted_by_prefix_length(self.also_hidden)
+        return HiddenSpan(start + self.text, shifted_by_prefix_length(self.span), also_hidden)
 
 
 @dataclass(frozen=True)
@@ -148,19 +150,19 @@ class Scores:
 
     @property
     def overall_mean(self) -> float:
-        """The mean token log-probability of all entries together."""
+        """The log-probability per token of all the scored text together."""
         return float(self.totals.sum() / self.lengths.sum())
 
     @property
     def lengths(self) -> Ints:
-        """Each entry's number of tokens. It raises an error if the backend has no tokenizer."""
+        """The number of tokens behind each score. It raises if the backend has no tokenizer."""
         if self.token_counts is None:
             raise KprobeError(f"This task counts tokens, but {NO_TOKENIZER}")
         return self.token_counts
 
 
 def checked(text: str, totals: Floats, token_counts: Ints | None) -> Scores:
-    """Build `Scores`, and refuse `text` if a score is not finite."""
+    """Wrap log-probabilities as `Scores`, or raise an error naming `text` if one is not finite."""
     if not np.isfinite(totals).all():
         raise UnscorableTextError(
             text,
@@ -171,7 +173,7 @@ def checked(text: str, totals: Floats, token_counts: Ints | None) -> Scores:
 
 
 def by_piece(sentence: Sentence, logprobs: Floats, bounds: Sequence[int]) -> Scores:
-    """Sum token log-probabilities into one score per piece, cut at the token `bounds`."""
+    """Sum token log-probabilities into a score per segment of a sentence, cut at `bounds`."""
     sums = np.concatenate([[0.0], logprobs.cumsum()])
     edges = np.array(bounds, dtype=np.intp) - bounds[0]
     return checked(sentence.text, np.diff(sums[edges]), np.diff(edges))

@@ -16,9 +16,11 @@ class ModelWithoutScores(Model):
     module: PreTrainedModel | None = None
 
     def score_answers(self, gaps: Sequence[Gap]) -> list[Scores]:
+        """Raise an error that says why this model gives no log-probabilities."""
         raise self.refusal("scores", "This call")
 
     def score_sentences(self, sentences: Sequence[Sentence], pll: Pll = "original") -> list[Scores]:
+        """Raise an error that says why this model gives no log-probabilities."""
         raise self.refusal("scores", "This call")
 
     def settings(self) -> dict[str, str]:

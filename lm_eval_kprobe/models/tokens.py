@@ -57,7 +57,7 @@ class TextEncoder(ABC):
         return {"bos": opens, "tokenizer": digest(self.encode(TELLING_TEXTS))}
 
     def find_special_tokens(self, wrapped_anchor: Sequence[int]) -> None:
-        """Set `opening` and `closing` from the ids of ANCHOR encoded with special tokens."""
+        """Work out the BOS and EOS tokens that wrap a text, from the encoding of a sample word."""
         (bare,), wrapped = self.encode([ANCHOR]), tuple(wrapped_anchor)
         start = wrapped.index(bare[0])
         self.opening, self.closing = wrapped[:start], wrapped[start + len(bare) :]
@@ -84,9 +84,9 @@ class TextEncoder(ABC):
         )
 
     def behind(self, anchor: str, texts: Sequence[str]) -> list[Tokens]:
-        """Return the tokens that each text has when it follows `anchor`.
+        """Return each text's tokens as they are when it directly follows the word `anchor`.
 
-        A text that would merge with the anchor gets those that it has behind another word.
+        If a text would merge with that word into one token, another word is used for it.
         """
         found: dict[str, Tokens] = {}
         for word in (anchor, *_UNMERGING_ANCHORS, ""):
@@ -105,14 +105,14 @@ class TextEncoder(ABC):
         ]
 
     def split(self, prefixes: Sequence[str]) -> tuple[Tokens, list[int]]:
-        """Tokenise the last of growing prefixes, and find where each ends in those tokens.
+        """Given ever longer prefixes of a text, return its tokens and where each prefix ends.
 
-        A token that spans a join belongs to the later side.
+        A token that reaches across a prefix's end is not counted in that prefix.
         """
         return self.split_each([prefixes])[0]
 
     def split_each(self, texts: Sequence[Sequence[str]]) -> list[tuple[Tokens, list[int]]]:
-        """Return `split`'s tokens and bounds for each list of prefixes, in one tokenizer call."""
+        """For each text, given as growing prefixes, return its tokens and each prefix's end."""
         distinct = list(dict.fromkeys(chain.from_iterable(texts)))
         encoded, splits = dict(zip(distinct, self.encode(distinct), strict=True)), []
         for prefixes in texts:
@@ -126,13 +126,13 @@ def context_tokeniser(encoder: TextEncoder) -> Callable[[str], Tokens]:
     """Return a function that tokenises one text, and caches the leading lines that texts share."""
 
     @lru_cache(maxsize=16)
-    def head_tokens(head: str) -> Tokens:
+    def cached_tokens_of_leading_lines(head: str) -> Tokens:
         return encoder.encode([head])[0]
 
     @lru_cache(maxsize=1024)  # whoever asks whether a batch's texts fit then has them scored
     def tokenise(text: str) -> Tokens:
         if found := _UP_TO_A_SPACE_BETWEEN_WORDS.match(text, endpos=text.rfind("\n")):
-            head = head_tokens(found[0])
+            head = cached_tokens_of_leading_lines(found[0])
             if head and not encoder.may_merge_with_space(head[-1]):
                 return head + encoder.behind(ANCHOR, [text[found.end() :]])[0]
         return encoder.encode([text])[0]

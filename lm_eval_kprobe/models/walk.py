@@ -46,7 +46,7 @@ class AnswerTree:
     def next_tokens(
         self, wanted: Bools, *, to_the_end: bool, root: bool = False
     ) -> ScoreRequest | None:
-        """Return a request for the wanted answers' next unscored tokens, or all if `to_the_end`."""
+        """Return a request to score the wanted answers one token further, or `to_the_end`."""
         answers, unknown = self.request.answers, self.scores == UNKNOWN
         stem_list, stem_before = answers.stems
         ahead = unknown & wanted.repeat(answers.lengths)
@@ -59,13 +59,13 @@ class AnswerTree:
         return self._request_for(unknown & is_asked[stem_before])
 
     def _request_for(self, tokens: Bools) -> ScoreRequest | None:
-        """Return the request for the marked tokens, or None if none is marked."""
+        """Return a scoring request for the tokens in a boolean mask, or None if it is all False."""
         (places,) = tokens.nonzero()
         return self.request._replace(places=places) if len(places) else None
 
 
 def score_all(trees: Sequence[AnswerTree], read: Read) -> None:
-    """Fill in every token score of the trees."""
+    """Ask the model, through `read`, for every answer token's score that is still unknown."""
     _read_into_trees([(tree, tree.unknown_tokens()) for tree in trees], read)
 
 
@@ -76,10 +76,10 @@ def score_what_matters(
     keeps_context: bool,
     small_round: int = 0,
 ) -> None:
-    """Fill in only the scores that the rankings need, in rounds of one large call each.
+    """Score answers token by token, and stop on those that can no longer rank high (pruning).
 
-    A model that does not keep the context computes it again in each round, and so gets fewer.
-    If a round's contexts have under `small_round` tokens, it scores its answers to their ends.
+    Each round is one call of `read`. Answers are scored whole where more rounds would cost more:
+    under `small_round` tokens of context, or with long contexts that the engine does not cache.
     """
     steps = [step for pair in rankings for step in _first_steps(*pair, keeps_context)]
     while rankings:
@@ -97,7 +97,7 @@ _Step = tuple[AnswerTree, ScoreRequest | None]
 
 
 def _first_steps(ranking: Ranking, trees: Sequence[AnswerTree], keeps_context: bool) -> list[_Step]:
-    """Return each tree's first request: first tokens and required answers, or all if cheaper."""
+    """Return pruning's first requests: each answer's first token, and required answers whole."""
     always = np.zeros(len(ranking.gaps[0].answers), dtype=bool)
     always[list(ranking.always)] = True
     steps = []
@@ -112,7 +112,7 @@ def _first_steps(ranking: Ranking, trees: Sequence[AnswerTree], keeps_context: b
 
 
 def _still_needed(ranking: Ranking, trees: Sequence[AnswerTree]) -> list[tuple[AnswerTree, Bools]]:
-    """Return (tree, answer mask) for the answers whose exact scores the ranking still needs."""
+    """Return, per question, a mask of the unfinished answers that could still rank high."""
     exact = np.array([tree.exact() for tree in trees])
     wanted = ranking.unsettled(np.array([tree.bounds() for tree in trees]), exact) & ~exact
     return [(tree, own) for tree, own in zip(trees, wanted, strict=True) if own.any()]

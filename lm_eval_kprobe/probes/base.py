@@ -118,7 +118,7 @@ class Probe(ABC, Generic[RecordT]):
 
     @abstractmethod
     def __init__(self, setup: Any, options: Any, inputs: Inputs) -> None:
-        """Set `items`. Read files through `inputs`, so that they enter the signature."""
+        """Load the data and set `items`. Open files by `inputs`, which records their hashes."""
 
     @classmethod
     def options_for(cls, given: Mapping[str, Any]) -> type[Options]:
@@ -130,7 +130,7 @@ class Probe(ABC, Generic[RecordT]):
         return [type(self)]
 
     def cost(self, item: Item[RecordT], model: Model) -> int:
-        """Count the answers and sentences that the model must score for one item."""
+        """Count the candidate answers or sentences to score for one item, to estimate the work."""
         return 1
 
     def describe_cost(self, model: Model, items: Sequence[Item[RecordT]]) -> str:
@@ -155,12 +155,16 @@ class Probe(ABC, Generic[RecordT]):
 
     @abstractmethod
     def score(self, model: Model, items: Sequence[Item[RecordT]], fit: Any) -> list[Outcome]:
-        """Evaluate the model on one part's items. Return an independent outcome each, in order."""
+        """Ask the model these test items, and return one `Outcome` (answer, metrics) for each.
+
+        The items are of one part, whose learnt parameters are `fit`. Keep their order, and let no
+        outcome depend on the other items.
+        """
 
     def score_across_parts(
         self, model: Model, items: Sequence[Item[RecordT]], fits: Mapping[str, Any]
     ) -> list[Outcome]:
-        """Score items of several parts, given each part's fit. By default, part after part."""
+        """Score items of several subsets (parts), each with the parameters learnt for its own."""
         parts = ((list(own), fits[part]) for part, own in groupby(items, self.part))
         return [
             outcome
@@ -169,10 +173,10 @@ class Probe(ABC, Generic[RecordT]):
         ]
 
     def check(self, model: Model) -> None:
-        """Raise an error before the run if the probe cannot test this model. By default, pass."""
+        """Raise an error, before any scoring, if this probe cannot be run on the model."""
 
     def part(self, item: Item[RecordT]) -> str:
-        """Name the part that an item belongs to. Each part is fitted by itself."""
+        """Name the item's subset, such as its relation. Each learns its own parameters in `fit`."""
         return "all"
 
     def in_scoring_order(self, items: Sequence[Item[RecordT]]) -> Sequence[Item[RecordT]]:
@@ -190,19 +194,19 @@ class Probe(ABC, Generic[RecordT]):
         return ()
 
     def training_items(self, part: str) -> Sequence[Item[RecordT]]:
-        """Return the items on which a part is fitted."""
+        """Return the held-out items from which `fit` learns the parameters of the subset `part`."""
         return ()
 
     def measure(self, model: Model, training: Sequence[Item[RecordT]]) -> list[Measurement]:
-        """Ask the model about some training items, and return an array for each, for `fit`."""
+        """Return the model's raw scores on each training item, as arrays that `fit` learns from."""
         return [np.empty(0) for _ in training]
 
     def fit(self, model: Model, part: str, measured: Measured[RecordT]) -> Fit:
-        """Learn a part's parameters, such as a threshold, from `measured`. Read all of it."""
+        """Learn parameters, such as a threshold, from all of a subset's scored training items."""
         return Fit()
 
     def finish(self, outcomes: list[Outcome]) -> tuple[list[Outcome], Fit]:
-        """Post-process all outcomes together. Return them, and a `Fit` of what was chosen here."""
+        """Adjust outcomes once all are in, as by clustering. Also return any parameters chosen."""
         return outcomes, Fit()
 
 
@@ -221,7 +225,7 @@ def check_declarations(probe: Probe[Any]) -> None:
 
 
 def checked_fit(probe: Probe[Any], fit: Fit) -> Fit:
-    """Return `fit` unchanged, or raise an error if its fields are not those of `probe.fit_type`."""
+    """Return the learnt parameters `fit`, or raise if they are not of the probe's declared type."""
     declared = probe.fit_type.model_fields.keys()
     if not isinstance(fit, Fit) or type(fit).model_fields.keys() != declared:
         raise _misuse(probe, "fit", "return an instance of the class that `fit_type` names")
@@ -255,7 +259,7 @@ def checked_outcomes(
 
 
 def finished(probe: Probe[Any], outcomes: list[Outcome]) -> tuple[list[Outcome], Fit]:
-    """Call a probe's `finish`, and check what it returns."""
+    """Run the probe's final step on all outcomes, and raise if it returns the wrong types."""
     returned = probe.finish(outcomes)
     if not (isinstance(returned, tuple) and isinstance(returned[-1], Fit)):
         raise _misuse(probe, "finish", "return the outcomes and a Fit")

@@ -28,7 +28,7 @@ _PRUNING_MARGIN = 1e-4
 
 
 class Candidates:
-    """The words that are ranked, and the names under which they are scored.
+    """The candidate answers (`words`) that a model can score, and their spellings (`names`).
 
     A name with an unknown token is left out, since it would get the score of every unknown word.
     Words with the same tokens ("Turkey" and "turkey", if uncased) stay, and tie.
@@ -69,13 +69,13 @@ class Candidates:
         """Return a constructor that caches its last result, without keeping the model alive."""
 
         @lru_cache(maxsize=1)
-        def build(weak: ref[Model], *arguments: Any) -> Candidates:
+        def cached_constructor(weak: ref[Model], *arguments: Any) -> Candidates:
             return cls(cast(Model, weak()), *arguments)
 
-        return lambda model, *arguments: build(ref(model), *arguments)
+        return lambda model, *arguments: cached_constructor(ref(model), *arguments)
 
     def by_word(self, scores: Floats, means: Floats) -> tuple[Floats, Floats]:
-        """Reduce both (prompt x name) tables to (prompt x word), by each word's top-scored name."""
+        """Merge the columns of an answer's aliases in two score tables, keeping the best alias."""
         if not self.has_aliases:
             return scores, means
         best = np.maximum.reduceat(scores, self._starts, axis=1)
@@ -89,11 +89,11 @@ class Candidates:
         return None if best is None else self.words[best]
 
     def excuses(self, gold: str) -> bool:
-        """Tell whether to skip a gold answer: in "vocab" mode, if it is no one-token candidate."""
+        """Tell whether to skip a true answer, as it is not in the single-token vocabulary used."""
         return self._one_token_only and gold not in self.index
 
     def counts(self, golds: Collection[str]) -> dict[str, int]:
-        """Count the gold answers that are not among the candidates, or share another's tokens."""
+        """Count, by reason, true answers that are no candidates or tokenise like another one."""
         missing = "gold_not_in_vocabulary" if self._one_token_only else "gold_unreadable"
         return {
             missing: sum(gold not in self.index for gold in golds),
@@ -156,12 +156,12 @@ def contenders(bounds: Floats, exact: Bools, best: int) -> Bools:
 
 
 def rivals(bounds: Floats, answer: int) -> Bools:
-    """Mark the answers whose upper bounds reach the exact score of `answer`."""
+    """Mark the candidates that could still outscore `answer`, given upper bounds on scores."""
     return np.asarray(bounds >= bounds[..., answer, None] - _PRUNING_MARGIN)
 
 
 def contenders_of_sum(bounds: Floats, exact: Bools, weights: Floats, best: int) -> Bools:
-    """Mark the answers that may be in the top `best` of a weighted sum of the first rows."""
+    """Mark the candidates that could still be in the top `best` of a weighted prompt ensemble."""
     rows, marked = slice(len(weights)), np.zeros_like(exact)
     marked[rows] = contenders(weights @ bounds[rows], np.asarray(exact[rows].all(axis=0)), best)
     return marked

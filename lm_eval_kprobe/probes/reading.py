@@ -88,7 +88,7 @@ class Reading:
 
 
 class Squad(ReplyProbe[Reading]):
-    """Asks questions on passages. A reader marks its answer, and any other model writes it."""
+    """Reading comprehension (SQuAD): a QA model extracts the answer, and others generate it."""
 
     setup_type = SquadSetup
     options_type = SquadOptions
@@ -181,7 +181,7 @@ class Squad(ReplyProbe[Reading]):
         if not replies:
             return with_verdicts(self._too_long(item), [], [])
         extracts, grades, wordy = read_replies(item.question, replies, item.record.key)
-        outcome = self._compare(item, extracts)
+        outcome = self._grade_answers(item, extracts)
         outcome.counts["extra_words"] = wordy
         return with_verdicts(outcome, replies, grades)
 
@@ -189,7 +189,7 @@ class Squad(ReplyProbe[Reading]):
         """Score the answers that a reader marked, unless the question was too long for it."""
         if any(extract.text is None for extract in extracts):
             return self._too_long(item)
-        outcome = self._compare(item, extracts)
+        outcome = self._grade_answers(item, extracts)
         return replace(outcome, counts=dict(Counter(outcome.counts) + Counter(extracts[0].counts)))
 
     def _too_long(self, item: Item[Reading]) -> Outcome:
@@ -197,15 +197,15 @@ class Squad(ReplyProbe[Reading]):
         return replace(self._blank(item), counts={"too_long": 1})
 
     def _blank(self, item: Item[Reading]) -> Outcome:
-        """Return an outcome with no prediction or values, only the question's TF-IDF cosine."""
+        """Return an ungraded outcome that holds only the question's similarity to its passage."""
         return item.outcome(details={"cosine": round(item.record.cosine, 4)})
 
     def _wordings(self, item: Item[Reading]) -> list[str]:
         """Return the wordings in which a question is asked."""
         return [item.question]
 
-    def _compare(self, item: Item[Reading], extracts: Sequence[Extract]) -> Outcome:
-        """Score the answer to each wording against the gold answers."""
+    def _grade_answers(self, item: Item[Reading], extracts: Sequence[Extract]) -> Outcome:
+        """Grade the answer to a question against the true answers, by exact match and F1."""
         return answer_outcome(self._blank(item), extracts, item.record.key)
 
 
@@ -219,7 +219,7 @@ class ParaphraseOptions(SquadOptions, FileOptions):
 
 
 class ParaphrasedSquad(Squad):
-    """Asks each hard question in several wordings, and scores the answer that is surest."""
+    """Paraphrases questions that share few words with their passage, and asks all versions."""
 
     options_type = ParaphraseOptions
     asks_only_hard = True
@@ -257,5 +257,6 @@ class ParaphrasedSquad(Squad):
         ]
         return [text, *variants]
 
-    def _compare(self, item: Item[Reading], extracts: Sequence[Extract]) -> Outcome:
+    def _grade_answers(self, item: Item[Reading], extracts: Sequence[Extract]) -> Outcome:
+        """Grade the answers to a question's paraphrases against the true answers."""
         return wordings_outcome(self._blank(item), extracts, item.record.key, self._wordings(item))

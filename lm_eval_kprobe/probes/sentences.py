@@ -187,7 +187,7 @@ def _joined_words(pieces: Sequence[str]) -> str:
 
 
 def shared_total(parts: Sequence[Contribution]) -> float:
-    """Sum the score differences over the words that both sentences have. This is called Q."""
+    """Sum right-minus-wrong log-probabilities over the words that both sentences share (Q)."""
     return sum(part.q for part in parts if part.right == part.wrong)
 
 
@@ -204,7 +204,7 @@ class DualOptions(PllOptions):
 
 
 class Dual(SentenceProbe[DualPair]):
-    """Asks a choice between two sentences and its dual, and whether the two answers agree."""
+    """Asks which of two sentences is likelier, and again after a word in them is changed."""
 
     setup_type = DualSetup
     options_type = DualOptions

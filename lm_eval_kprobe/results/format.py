@@ -129,7 +129,7 @@ class TaskRecord(BaseModel):
 
     @property
     def edit_count(self) -> EditCount:
-        """How many edits were made at once and held together, as the task's options say."""
+        """The batch size of an editing task's edits, and how many were active at question time."""
         if self.editor in (None, "none"):
             return EditCount()
         at_once = min(self.signature.options.get("edits_at_once", 1), self.tested)
@@ -141,7 +141,7 @@ class TaskRecord(BaseModel):
         return next((metric for metric in self.metrics if metric.name == name), None)
 
     def readable_signature(self) -> dict[str, Any]:
-        """Return the signature as a dictionary, with the number of items beside their hash."""
+        """Return what identifies the task as asked (options, data, items) as a readable dict."""
         items = f"{self.tested:,} with hash {self.signature.items}"
         return self.signature.model_dump() | {"items": items}
 

@@ -32,7 +32,7 @@ def require_equal_signatures(
     tasks: Sequence[str],
     signature_of: Callable[[TaskRecord], dict[str, Any]] = TaskRecord.readable_signature,
 ) -> None:
-    """Raise an error that lists the differences, if a task's signature differs between runs."""
+    """Raise an error listing the differences, if runs used other options, data or items."""
     for one, other in combinations(runs, 2):
         lines = [
             f"\n  {task}: {line}"

@@ -53,7 +53,7 @@ _TEMPLAMA_WITHOUT_DEMONSTRATIONS = ("none", "prompt", "ft", "ft_l", "rome")
 
 
 def canonical_signature(signature: Signature) -> Signature:
-    """Return a signature in which the options that cannot change a score have fixed values.
+    """Reset the options that cannot change a score to fixed values, in a task's description.
 
     Runs that differ only in those options then compare, whichever release made them.
     """
@@ -98,7 +98,7 @@ def migrated_outcome(probe: str, outcome: Outcome, version: int) -> Outcome:
 
 
 def _with_corrected_skill(record: TaskRecord) -> list[Metric]:
-    """Return the metrics, with skill from `acc_contrast` (dual) or `selectivity` (edits)."""
+    """Return an old run's metrics with `skill` based on `acc_contrast` or on `selectivity`."""
     probe, main = record.signature.probe, headline(record.metrics)
     if probe == "dual":
         return with_skill([*record.metrics, standard.ACC_CONTRAST])
@@ -108,7 +108,7 @@ def _with_corrected_skill(record: TaskRecord) -> list[Metric]:
 
 
 def _metrics_of_version_2(record: TaskRecord) -> list[Metric]:
-    """Return a version 1 record's metrics as version 2 has them: described, and with new ones."""
+    """Upgrade a format 1 record's metrics to format 2: add descriptions and the new metrics."""
     probe = record.signature.probe
     declared = {metric.name: metric for metric in METRICS_OF_PROBE.get(probe, ())}
     metrics = [_described(metric, declared.get(metric.name, metric)) for metric in record.metrics]

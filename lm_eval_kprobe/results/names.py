@@ -27,7 +27,7 @@ class About:
 
 @cache
 def _names() -> Any:
-    """Read names.yaml, once."""
+    """Load the display names of tasks, relations and leaderboards from names.yaml, once."""
     return yaml.safe_load((shipped_folder("templates") / "report" / "names.yaml").read_bytes())
 
 

@@ -86,9 +86,9 @@ def _same_answer_warnings(scored: Sequence[Outcome]) -> Iterator[str]:
 
 
 def _count_alike(groups: Sequence[Sequence[Outcome]]) -> str | None:
-    """Count the predictions that equal the commonest one of their group, as "31 of 36".
+    """Return "31 of 36" if suspiciously many predictions are one answer per group, else None.
 
-    Return None unless nearly all do, and far more than the right answers would explain.
+    They are not suspicious if the true answers are about as uniform.
     """
     total = same = rightly = 0
     for group in groups:
@@ -102,7 +102,7 @@ def _count_alike(groups: Sequence[Sequence[Outcome]]) -> str | None:
 
 
 def _skill_warnings(metric: Metric, basis: Metric, outcomes: Sequence[Outcome]) -> Iterator[str]:
-    """Yield a warning if the skill `metric` is undefined, or not significantly above chance."""
+    """Yield a warning if a task's score is not significantly above chance, or that is unknown."""
     skill = estimate(metric, outcomes)
     if math.isnan(skill.value):
         need = " It needs a relation with two items whose answers differ."
@@ -137,7 +137,7 @@ def form_warning(outcomes: Sequence[Outcome]) -> str | None:
 
 
 def _main_problem(outcomes: Sequence[Outcome]) -> tuple[str, int, int] | None:
-    """Return the commonest format problem as (name, count, all replies), or None if under 5%."""
+    """Return the commonest fault in replies, such as truncation, with counts. None if under 5%."""
     replies = sum(len(outcome.details.get("verdicts", ())) for outcome in outcomes)
     counts = total_counts(outcomes)
     name = max(_PROBLEMS, key=counts.__getitem__)

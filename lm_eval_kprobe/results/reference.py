@@ -47,23 +47,23 @@ def reference_board() -> ReferenceBoard:
 
 
 def reference_models(records: Mapping[str, TaskRecord]) -> list[ReferenceModel]:
-    """Return the reference models, with only the scores that compare with a run's.
+    """Return the shipped scores of known models, for the tasks that a run asked identically.
 
-    A task compares if its signature is the same. A family or the index compares if all its tasks
-    do, and the run's suite weighs them alike. If no task compares, the list is empty.
+    Overall and task-family scores are included only if the run has all their tasks, with the same
+    weights. If no task was asked identically, the list is empty.
     """
     board = reference_board()
     tasks = [task for task, record in records.items() if _is_asked_alike(task, record)]
     suites = [suite for task in tasks if (suite := records[task].suite)]
 
-    def has_all_tasks(weights: TaskWeights) -> bool:
+    def run_has_all_tasks_of(weights: TaskWeights) -> bool:
         return set(map(task_of_member, weights)) <= set(tasks)
 
-    has_index = has_all_tasks(board.index) and any(s.index == board.index for s in suites)
+    has_index = run_has_all_tasks_of(board.index) and any(s.index == board.index for s in suites)
     families = [
         family
         for family, weights in board.families.items()
-        if has_all_tasks(weights) and any(s.families.get(family) == weights for s in suites)
+        if run_has_all_tasks_of(weights) and any(s.families.get(family) == weights for s in suites)
     ]
     return [
         ReferenceModel(
@@ -78,15 +78,15 @@ def reference_models(records: Mapping[str, TaskRecord]) -> list[ReferenceModel]:
 
 
 def tasks_asked_otherwise(records: Mapping[str, TaskRecord]) -> list[str]:
-    """Return the run's tasks whose signature differs from that of their reference scores."""
+    """Return the tasks that a run asked with other options or items than the known models got."""
     known = reference_board().signatures
     return [task for task in known if task in records and not _is_asked_alike(task, records[task])]
 
 
 def published_scores(task: str, record: TaskRecord) -> dict[str, float]:
-    """Return, by model, the values that others have published for a task's headline metric.
+    """Return the accuracies on BEAR's public leaderboard by model, or {} for any other task.
 
-    They are from BEAR's leaderboard, whose figure the core suite's facts estimate from a sample.
+    They are given only if the core suite's facts were asked with unchanged options.
     """
     if task != _TASK_WITH_PUBLISHED_SCORES or not _is_asked_alike(task, record):
         return {}
@@ -94,5 +94,5 @@ def published_scores(task: str, record: TaskRecord) -> dict[str, float]:
 
 
 def _is_asked_alike(task: str, record: TaskRecord) -> bool:
-    """Tell whether a task's signature equals the one with which the reference models were run."""
+    """Tell whether a task had the same options, data and items as for the known models."""
     return record.signature == reference_board().signatures.get(task)

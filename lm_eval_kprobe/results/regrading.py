@@ -70,9 +70,9 @@ def _blank(stored: Outcome) -> Outcome:
 
 
 def _replies(stored: Outcome) -> list[Reply]:
-    """Rebuild a sample's replies, with whether each was cut off.
+    """Rebuild a stored sample's replies, and guess which were truncated by the token limit.
 
-    A sample only counts those that were cut off in their first line, so we take the longest such.
+    Old samples kept only their number, so the longest replies without a finished line are taken.
     """
     texts = stored.details["replies"]
     unfinished = [place for place, text in enumerate(texts) if not has_finished_line(Reply(text))]
@@ -103,7 +103,7 @@ def _regrade_facts(record: TaskRecord, stored: Sequence[Outcome]) -> list[Outcom
 
 
 def _alias(stored: Outcome) -> str | None:
-    """Return the alias with which a reply named its stored prediction, or None if it used none."""
+    """Return the other name, such as "UK", that a stored reply used for its answer, or None."""
     line = answer_line(extract_answer(_replies(stored)[0]))
     said = _END_OF_ALIAS.split(line.removeprefix(stored.question.partition("___")[0]))[0]
     is_own_name = set(plain_words(stored.prediction or "")) <= set(plain_words(line))
@@ -135,7 +135,7 @@ def _regrade_edits(record: TaskRecord, stored: Sequence[Outcome]) -> list[Outcom
 
 
 def _possible_paraphrases(stored: Outcome, record: TaskRecord) -> list[int]:
-    """List the numbers of paraphrases that agree with a sample's stored `ps` and `ns`."""
+    """List how many of an old sample's replies could be to paraphrases, given its stored scores."""
     _, *texts = stored.details["replies"]
     if "ps" not in stored.values or "ns" not in stored.values:
         return [len(texts) if "ps" in stored.values else 0]
@@ -145,7 +145,7 @@ def _possible_paraphrases(stored: Outcome, record: TaskRecord) -> list[int]:
     has_new = [new <= set(plain_words(text)) for text in texts]
 
     def agrees(share: float, flags: Sequence[bool]) -> bool:
-        """Tell whether `share` of the flags is a whole number, and at most the true ones."""
+        """Tell whether a stored hit rate `share` could have come from replies with these hits."""
         hits = share * len(flags)
         return math.isclose(hits, round(hits), abs_tol=1e-6) and round(hits) <= sum(flags)
 
@@ -156,12 +156,12 @@ def _possible_paraphrases(stored: Outcome, record: TaskRecord) -> list[int]:
 
 
 def _regrade_pairs(record: TaskRecord, stored: Sequence[Outcome]) -> list[Outcome]:
-    """Grade the replies of a dual test again."""
+    """Grade again the stored replies to "which sentence makes sense?" question pairs."""
     return [pair_outcome(_blank(o), _replies(o), _pair_of(o)) for o in stored]
 
 
 def _pair_of(stored: Outcome) -> list[Choice]:
-    """Parse a stored dual test's joined question and gold texts back into its two `Choice`s."""
+    """Rebuild a pair of two-sentence questions from the strings that a stored sample holds."""
     for question in _splits(stored.question, " / "):
         for golds in _splits(stored.gold, " / "):
             halves = [
@@ -181,7 +181,7 @@ def _splits(text: str, separator: str) -> list[tuple[str, str]]:
 
 
 def _regrade_readings(record: TaskRecord, stored: Sequence[Outcome]) -> list[Outcome]:
-    """Regrade SQuAD replies. Samples keep one gold answer, so past exact matches count as gold."""
+    """Grade stored SQuAD replies again. An answer that was stored as right counts as true."""
     graded = []
     for outcome in stored:
         wordings = outcome.details.get("answers", {})

@@ -110,7 +110,7 @@ class Results(Mapping[str, Result]):
         return Run(Path(label), records, lambda task: self[task].outcomes)
 
     def skills(self, members: Collection[str]) -> dict[str, Skill]:
-        """Return the skill of each of `members` ("TASK" or "TASK/METRIC") that has one here."""
+        """Return the chance-corrected score of each of `members` ("TASK" or "TASK/METRIC")."""
         tasks = self.keys() & map(task_of_member, members)
         return skills_by_task(
             {t: (self[t].record.metrics, self[t].outcomes) for t in tasks}, members
@@ -118,22 +118,22 @@ class Results(Mapping[str, Result]):
 
     @property
     def summaries(self) -> dict[str, dict[str, Estimate]]:
-        """By suite, the mean skill of each complete family, and "index" if all are complete."""
+        """For each suite, the mean score of each task family, and the overall "index"."""
         found = {s.name: s.summary(self.skills(s.index)) for s in self.as_run("").suites}
         return {suite: summary for suite, summary in found.items() if summary}
 
     @property
     def index(self) -> Estimate | None:
-        """The suite's index, or None if a task or its skill is missing."""
+        """The suite's overall score, from 0 (chance) to 1, or None if it lacks a task."""
         return self._only_summary().get("index")
 
     @property
     def families(self) -> dict[str, Estimate]:
-        """The mean skill of each family of the suite whose tasks all have a skill here."""
+        """The score, from 0 (chance) to 1, of each family of tasks, such as "facts", that ran."""
         return {name: mean for name, mean in self._only_summary().items() if name != "index"}
 
     def _only_summary(self) -> dict[str, Estimate]:
-        """Return the suite's index and families. Raise an error if there are several suites."""
+        """Return the suite's overall and task-family scores. Raise if there are several suites."""
         if len(found := self.summaries) > 1:
             raise KprobeError(f"These results are of {' and '.join(found)}. Use `summaries`.")
         return next(iter(found.values()), {})

@@ -75,7 +75,7 @@ class RunSummary:
 
 
 def summarise_run(results: Results) -> RunSummary:
-    """Summarise a run's tasks, and the index and families of its suite with the most families."""
+    """Build what `kprobe run` prints: overall and per-task scores, beside known models'."""
     run = results.as_run("")
     summaries = results.summaries
     suite = max(summaries, key=lambda name: len(summaries[name]), default=None)
@@ -84,7 +84,7 @@ def summarise_run(results: Results) -> RunSummary:
     known = [model for model in reference_models(in_suite) if model.name != run.model.name]
 
     def placed(part: str) -> PlacedScore:
-        """Return a family's or the index's score, with the nearest reference models' scores."""
+        """Return a task family's or the overall score, with the known models next to it."""
         theirs = {m.name: m.index if part == "index" else m.families.get(part) for m in known}
         values = {name: found.value for name, found in theirs.items() if found}
         return _placed(means[part], mean_interval(means[part]), values)
@@ -146,7 +146,7 @@ def summary_blocks(summary: RunSummary) -> Iterator[Block]:
 
 
 def _table_of_means(means: Mapping[str, PlacedScore]) -> Grid:
-    """Tabulate the index's and families' skills, with intervals and nearest reference models."""
+    """Tabulate the overall and task-family scores, with intervals and nearest known models."""
     has_neighbours = any(mean.below or mean.above for mean in means.values())
     columns = slice(None if has_neighbours else 3)
     rows = [
@@ -192,7 +192,7 @@ def _known(score: KnownScore | None) -> str:
 
 
 def _notes(summary: RunSummary, means: Mapping[str, PlacedScore]) -> Iterator[str]:
-    """Yield the summary's footnotes: the skill scale, reference scores, and first warnings."""
+    """Yield the summary's footnotes: how to read the scores, published values, and warnings."""
     scale = "A skill of 0 is guessing, and 1 is perfect."
     yield f"{scale} The index is a weighted mean of the families." if summary.index else scale
     if changed := ", ".join(summary.asked_otherwise):

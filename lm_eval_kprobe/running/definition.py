@@ -137,7 +137,7 @@ def _split_scopes(
 
 
 def check_names(run_options: object, tasks: Sequence[TaskDefinition]) -> None:
-    """Raise on an option name that no probe or editor has, suggesting the closest in `tasks`."""
+    """Raise an error on an option name that no probe or editor has, and suggest a similar one."""
     plain, scoped = _split_scopes(run_options, tasks)
     ours = _options_of(tasks)
     for option in (option for layer in (plain, *scoped.values()) for option in layer):
@@ -151,7 +151,7 @@ def _options_of(tasks: Sequence[TaskDefinition]) -> set[str]:
 
 
 def check_use(run_options: object, tasks: Sequence[TaskDefinition], known: Collection[str]) -> None:
-    """Warn of options that no task uses. Raise on an unknown scope or a conflicting editor."""
+    """Warn of options that no task uses. Raise if they name an unknown task or wrong editor."""
     plain, scoped = _split_scopes(run_options, tasks)
     running = {name for task in tasks for name in (task.name, *task.tags)}
     if unknown := sorted(scoped.keys() - running - set(known)):
@@ -171,7 +171,7 @@ def check_use(run_options: object, tasks: Sequence[TaskDefinition], known: Colle
 
 
 def check_wrapping(metadata: Mapping[str, Any]) -> None:
-    """Warn of task options outside the metadata's key "kprobe". Raise on keys like "kprobe_x"."""
+    """Warn of our options outside --metadata's key "kprobe". Raise on keys like "kprobe_x"."""
     # The metadata also holds the model's arguments, of which `seed` is one.
     options = _all_option_names() - {"seed"}
     for key in metadata:

@@ -92,18 +92,19 @@ class CacheSection(Generic[T]):
                 del self.store[self._key(name)]
 
     def _key(self, name: object) -> str:
+        """Return the store's key for an entry: hashes of this section's scope and of `name`."""
         return f"kprobe/{digest(self.scope)}/{digest(name)}"
 
 
 def dataclass_section(store: Store | None, scope: object, kind: type) -> CacheSection[Any]:
-    """Return a section that keeps instances of the dataclass `kind` as JSON."""
+    """Return a key-value cache, under the namespace `scope`, of dataclasses stored as JSON."""
     return CacheSection(
         store, scope, lambda value: json.dumps(asdict(value)), lambda text: kind(**json.loads(text))
     )
 
 
 class TaskCache:
-    """The cached measurements, fits and outcomes of one model on one task."""
+    """Caches one model's work on one task: training scores, learnt parameters and outcomes."""
 
     def __init__(self, store: Store | None, plan: Plan, model: ModelRecord) -> None:
         self._store, probe = store, plan.task.probe
@@ -116,12 +117,12 @@ class TaskCache:
         self._scope = digest([FORMAT_VERSION, code, asked, metrics, identity])
 
     def measurements(self, part: str) -> CacheSection[Measurement]:
-        """Return the section of training items' measurements, keyed by item id."""
+        """Return the cache of the model's scores on one subset's training items, by item id."""
         scope = [self._scope, "measurements", part]
         return CacheSection(self._store, scope, array_to_bytes, array_from_bytes)
 
     def fits(self, part: str) -> CacheSection[Fit]:
-        """Return the section of fits, keyed by the number of training items."""
+        """Return the cache of one subset's learnt parameters, by the number of training items."""
         return CacheSection(
             self._store,
             [self._scope, "fits", part],
@@ -130,6 +131,6 @@ class TaskCache:
         )
 
     def outcomes(self, fit: Fit, linked: Sequence[str] = ()) -> CacheSection[Outcome]:
-        """Return the cache section of outcomes by item id, for this fit and these `linked` ids."""
+        """Return the cache of outcomes by item id, for these parameters and co-scored items."""
         scope = digest([self._scope, "outcomes", fit.chosen(), *linked])
         return dataclass_section(self._store, scope, Outcome)

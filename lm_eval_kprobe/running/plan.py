@@ -39,13 +39,13 @@ class LoadedTask:
                 f"{definition.name} has several items with the id {ids.most_common(1)[0][0]!r}. "
                 "Its probe must give each item its own."
             )
-        self._narrow(definition.setup)
+        self._apply_sample_and_headline(definition.setup)
         if definition.suite:
             definition.suite.check_metrics(definition.name, self.probe.metrics)
         self.input_hashes = inputs.hashes()
 
-    def _narrow(self, setup: Setup) -> None:
-        """Cut the probe's items to the first `setup.sample`, and set its headline metric."""
+    def _apply_sample_and_headline(self, setup: Setup) -> None:
+        """Apply the task YAML's `sample` (keep the first N items) and `headline` (main metric)."""
         self.probe.items = self.probe.items[: setup.sample]
         if setup.headline:
             names = [metric.name for metric in self.probe.metrics]
@@ -57,7 +57,7 @@ class LoadedTask:
             self.probe.metrics = with_headline(self.probe.metrics, setup.headline)
 
     def plan(self, *, limit: int | None = None, samples: Sequence[int] | None = None) -> "Plan":
-        """Return a plan of the items at the indices `samples`, else the first `limit`, or all."""
+        """Choose the items to test: those at indices `samples`, else the first `limit`, or all."""
         items = self.probe.items
         if not samples:
             if limit is not None and limit < 1:
@@ -89,7 +89,7 @@ class Plan:
 
     @cached_property
     def training(self) -> dict[str, Sequence[Item[Any]]]:
-        """Each tested part's training items. A partial run fits on no more than it tests."""
+        """The training items of each tested subset. Under --limit, no more than its test items."""
         probe = self.task.probe
         return {
             part: probe.training_items(part)[: len(tested) if self.partial else None]
@@ -102,7 +102,7 @@ class Plan:
         return self.task.probe.linked(self.items)
 
     def signature(self, items: Sequence[Item[Any]] | None = None) -> Signature:
-        """Build the signature of a run of all the plan's items, or of those given."""
+        """Describe the task's version, options, data and items. Runs compare if these are equal."""
         definition = self.task.definition
         signature = Signature(
             task_version=definition.version,

@@ -59,7 +59,7 @@ class Runner:
         return self._open(only_generates=True).origin.generator
 
     def start(self, plan: Plan, fits: StoredFits = MappingProxyType({})) -> TaskRun:
-        """Check the model and return a `TaskRun` for the plan, which reuses any given `fits`."""
+        """Verify that the model can run a task, fingerprint it, and return a `TaskRun` to score."""
         model = self.check(plan)
         asked_as = model, plan.task.probe.decoding(model)
         if asked_as not in self._records:
@@ -72,7 +72,7 @@ class Runner:
         return TaskRun(plan, caching, record, None, self._ranks, fits)
 
     def run(self, plans: Sequence[Plan], progress: Progress | None = None) -> list[Result]:
-        """Run whole plans. If any of them cannot run, none does.
+        """Score all chosen items of the tasks, and return their results. All are validated first.
 
         With `progress`, the caller shows how the run goes, and the tasks show and log nothing.
         """
@@ -114,7 +114,7 @@ class Runner:
 
 
 def _log_result(result: Result, requests_sent: int) -> None:
-    """Log what a task sent and counted, and warn of what makes its result doubtful."""
+    """Log a finished task's number of requests, its dropped or tied items, and any warnings."""
     if requests_sent:
         log.info("%s sent %s requests.", result.task, f"{requests_sent:,}")
     if counts := result.record.counts:

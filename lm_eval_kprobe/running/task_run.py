@@ -96,7 +96,7 @@ def summarise(
 
 
 class TaskRun:
-    """Scores any of a plan's items, in any number of steps. All ranks get the same outcomes."""
+    """Runs one task on one model, in cached batches that several processes may share."""
 
     def __init__(
         self,
@@ -123,12 +123,12 @@ class TaskRun:
         """How much of the work that `progress` shows is this task's."""
 
     def fit(self) -> dict[str, Fit]:
-        """Fit each part of the task that has no fit yet, and return all fits by part."""
+        """Learn the task's parameters, such as prompt weights, and return them for each subset."""
         self._fit_and_score(list(self.plan.training), ())
         return self._fits
 
     def score(self, items: Items) -> list[Outcome]:
-        """Score items of the plan, after fitting their parts if that is still to do."""
+        """Return these items' outcomes, first learning any parameters that they need."""
         new = [item for item in items if item.id not in self._outcomes]
         self._fit_and_score(list(map_reduce(new, self._probe.part)), new)
         self._asked.update(item.id for item in items)
@@ -143,7 +143,7 @@ class TaskRun:
         return summarise(self.plan, scored, outcomes, self._fits, model, self._seconds)
 
     def _fit_and_score(self, parts: Sequence[str], items: Items) -> None:
-        """Fit those of the parts that have no fit yet, and then score the items."""
+        """Learn any missing parameters of the subsets `parts`, then score `items`, with a bar."""
         started, share = time.perf_counter(), self._ranks.share
         self._model.take_notes()  # those belong to whoever asked before
         training = {part: self.plan.training[part] for part in parts if part not in self._fits}
@@ -157,7 +157,7 @@ class TaskRun:
         with tqdm(total=total, desc=self.plan.name, unit="item", disable=hidden) as self._bar:
             self._fits |= {part: self._fit_part(part, own) for part, own in training.items()}
             mine = [outcome for own in share(sets) for outcome in self._score_linked(own)]
-            mine += self._score_lone(share(lone))
+            mine += self._score_independent(share(lone))
         self._outcomes |= {outcome.id: outcome for outcome in self._ranks.gather(mine)}
         self._notes |= dict(self._ranks.gather(list(self._model.take_notes().items())))
         self._seconds += time.perf_counter() - started
@@ -184,8 +184,8 @@ class TaskRun:
         outcomes = self._probe.score_across_parts(self._model, items, self._fits)
         return checked_outcomes(self._probe, items, outcomes)
 
-    def _score_lone(self, items: Items) -> list[Outcome]:
-        """Score items that depend on no others, in batches that may span several parts."""
+    def _score_independent(self, items: Items) -> list[Outcome]:
+        """Score items in batches, each independently of the others, reusing cached outcomes."""
         by_part = map_reduce(items, self._probe.part)
         sections = {part: self._cache.outcomes(self._fits[part]) for part in by_part}
         return self._cached_or_computed(
@@ -195,7 +195,7 @@ class TaskRun:
         )
 
     def _score_linked(self, items: Items) -> list[Outcome]:
-        """Score interdependent items together, or return their outcomes if all are cached."""
+        """Score a set of items in one call, such as edits that hold together, unless cached."""
         fit = self._fits[self._probe.part(items[0])]
         section = self._cache.outcomes(fit, [item.id for item in items])
         outcomes = [outcome for item in items if (outcome := section.get(item.id))]
@@ -207,7 +207,7 @@ class TaskRun:
         return outcomes
 
     def _fit_part(self, part: str, training: Items) -> Fit:
-        """Fit one part on its training items, unless the cache has the fit."""
+        """Learn one subset's parameters from its training items, or take them from the cache."""
         fits, measurements = self._cache.fits(part), self._cache.measurements(part)
         done = self._done + len(self._ranks.share(training))
         # Each rank has its own cache. After a kill, only some of them may hold the fit.
@@ -224,7 +224,7 @@ class TaskRun:
     def _measured(
         self, training: Items, section: CacheSection[Measurement]
     ) -> Iterator[tuple[Item[Any], Measurement]]:
-        """Yield each training item with its measurement, cached or computed batch by batch."""
+        """Yield each training item with the model's scores on it, cached or computed in batches."""
         measure = partial(self._probe.measure, self._model)
         for step in chunked(training, self._batch_size * self._ranks.count):
             items = self._ranks.share(step)
@@ -256,7 +256,7 @@ class TaskRun:
         return [found[item.id] for item in items]
 
     def _batches(self, items: Items) -> Iterator[Items]:
-        """Yield batches of items. With `progress` set, a median-cost item goes first, alone."""
+        """Yield batches of items. A progress bar first gets one typical item, to estimate time."""
         if items and self.progress and not self._done:  # the bar can then tell how long it takes
             by_cost = sorted(items, key=lambda item: self._probe.cost(item, self._model))
             self.progress(0)  # so that the time before is not taken for this item's

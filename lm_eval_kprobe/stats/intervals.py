@@ -36,7 +36,7 @@ def value_interval(estimate: Estimate, alpha: float = ALPHA) -> tuple[float, flo
 
 
 def is_above_chance(metrics: Sequence[Metric], outcomes: Sequence[Outcome]) -> bool | None:
-    """Tell whether the 95% interval of a task's skill lies above 0. None if it has no skill."""
+    """Tell whether a task's score is significantly above guessing. None if chance is unknown."""
     metric = next((metric for metric in metrics if metric.skill_of), None)
     if metric is None or math.isnan((skill := estimate(metric, outcomes)).value):
         return None
@@ -69,6 +69,7 @@ def difference_interval(
     observed, z = _item_variance(difference, difference, changed), critical_z(alpha)
 
     def is_plausible(truth: float) -> bool:
+        """Tell whether a score test accepts `truth` as the true mean difference."""
         addition = max(0.0, _item_variance(truth, difference, changed) - observed) / items
         if stderr < _NO_ERROR:
             # Relations that are each lost or kept whole show no spread, yet may hold exceptions.
@@ -80,7 +81,7 @@ def difference_interval(
 
 
 def _item_variance(truth: float, difference: float, changed: float) -> float:
-    """Return the maximum-likelihood variance of an item's change, if the true mean is `truth`."""
+    """Return the variance of one paired difference if the true mean is `truth` (Tango 1998)."""
     lost = (changed - difference) / 2
     linear, constant = (2 - difference) * truth - changed, -lost * truth * (1 - truth)
     likeliest_lost = (math.sqrt(max(0.0, linear**2 - 8 * constant)) - linear) / 4

@@ -115,7 +115,7 @@ class Estimate:
 
 
 def total_counts(outcomes: Iterable[Outcome]) -> Counter[str]:
-    """Add up the outcomes' counts, by reason."""
+    """Add up the outcomes' event counts, such as "tied" or "no_reply", by name."""
     counts: Counter[str] = Counter()
     for outcome in outcomes:
         counts.update(outcome.counts)
@@ -133,9 +133,9 @@ def with_headline(metrics: Sequence[Metric], name: str | None) -> list[Metric]:
 
 
 def with_skill(metrics: Sequence[Metric]) -> list[Metric]:
-    """Return the metrics plus `skill`, if its basis has a chance level and a best value.
+    """Return the metrics plus `skill`: (score - chance) / (best - chance), if that is defined.
 
-    The basis is the metric that `gives_skill`, or else the headline.
+    The score is the metric that `gives_skill`, or else the headline.
     """
     basis = next((metric for metric in metrics if metric.gives_skill), headline(metrics))
     if basis is None or basis.chance is None or basis.best is None:
@@ -167,7 +167,7 @@ def chance_level(metric: Metric, outcomes: Sequence[Outcome]) -> float:
 
 
 def applies_to(metric: Metric, outcome: Outcome) -> bool:
-    """Tell whether an outcome has a value for at least one of the metric's columns."""
+    """Tell whether an item has any of the values that the metric is computed from."""
     return any(column in outcome.values for column in metric.columns)
 
 
@@ -196,7 +196,7 @@ def estimate(metric: Metric, outcomes: Sequence[Outcome]) -> Estimate:
 
 
 def _chances(metric: Metric, outcomes: Sequence[Outcome]) -> Floats | AnswerLabels:
-    """Return each item's chance level or, for "blind", the answers from which it is computed."""
+    """Return each item's chance level, or the encoded answers to derive it from by shuffling."""
     if metric.chance == "per_item":
         return np.array([outcome.values.get("chance", math.nan) for outcome in outcomes])
     if metric.chance != "blind":

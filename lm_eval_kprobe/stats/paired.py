@@ -97,7 +97,7 @@ def paired_difference(
 
 
 def _span(reducer: Reducer, metric: Linearised) -> float:
-    """Return the scale of one item's change: the width of the metric's range, else 1 or more."""
+    """Return how much one item can change a metric: the width of its range, or else at least 1."""
     lowest, highest = metric.range
     if lowest is not None and highest is not None:
         return highest - lowest
@@ -110,12 +110,12 @@ def _harmonic_p(before: Floats, after: Floats) -> float:
     centres = np.nanmean(before + after, axis=0) / 2
     halves = np.nan_to_num(after - before) / (2 * np.count_nonzero(~np.isnan(before), axis=0))
 
-    def score(means: Floats) -> Floats:
+    def harmonic_mean_of_rows(means: Floats) -> Floats:
         return np.asarray(len(centres) / (1 / np.maximum(means, _ROUNDING**2)).sum(axis=1))
 
     def difference(sums: Floats) -> Floats:
-        """Return the gap between two runs' harmonic means, at column means centres ± sums."""
-        return score(centres + sums) - score(centres - sums)
+        """Return the two runs' gap in harmonic mean, for each permutation's column `sums`."""
+        return harmonic_mean_of_rows(centres + sums) - harmonic_mean_of_rows(centres - sums)
 
     (observed,) = difference(halves.sum(axis=0, keepdims=True))
     return _resampled_p(halves, difference, abs(observed) - _ROUNDING)
@@ -128,10 +128,10 @@ def _shared_with(table: Table, other: Table) -> Table:
 
 
 def _swap_effects(reducer: Reducer, baseline: Table, candidate: Table) -> Floats:
-    """Return each item's change, with the metric linearised on both runs pooled.
+    """Return how far swapping each item's two outcomes would move the runs' difference.
 
-    Swapping an item's outcomes leaves the pool as it is and only flips that item's sign. So the
-    permutation test holds for F1 and ratios too, with no need to recompute them.
+    The metric is approximated as a sum over items, on both runs pooled. A swap then only flips one
+    item's sign, so the permutation test holds for F1 and ratios too, without recomputing them.
     """
     items = len(baseline.values)
     values = [baseline.values, candidate.values]

@@ -71,7 +71,7 @@ class Table:
         return replace(self, values=values, groups=groups, golds=golds, chance=chance)
 
     def counted_rows(self) -> Labels:
-        """Return the indices of rows with a value. Blind chance omits rows alone in a group."""
+        """Return the rows that count for the metric: those with a value, and a defined chance."""
         rows = np.flatnonzero(~np.isnan(self.values).all(axis=1))
         is_blind = isinstance(self.chance, AnswerLabels)
         return rows[_stratum_sizes(self.groups[rows]) > 1] if is_blind else rows
@@ -118,12 +118,12 @@ def _stratum_sizes(strata: Labels) -> Labels:
 
 
 def _evenly_weighted(value: float, terms: Floats, *strata: Labels) -> Linearised:
-    """Return a linearised metric in which every item weighs the same."""
+    """Bundle a metric's value with equally weighted per-item terms, for its standard error."""
     return Linearised(float(value), terms, np.full(len(terms), 1 / len(terms)), strata)
 
 
 def _mean(table: Table) -> Linearised:
-    """The mean over items."""
+    """Return the mean of the items' values, with per-item terms for its standard error."""
     values = table.values[:, 0]
     return _evenly_weighted(values.mean(), values, table.groups)
 
@@ -147,7 +147,7 @@ def _gold_mean(table: Table) -> Linearised:
 
 
 def _harmonic(table: Table) -> Linearised | None:
-    """Return the harmonic mean of the columns' means, or None if a column has no values."""
+    """Return the harmonic mean of the columns' means, with per-item terms. None if one is empty."""
     shares = (~np.isnan(table.values)).mean(axis=0)
     if not shares.all():
         return None
@@ -160,7 +160,7 @@ def _harmonic(table: Table) -> Linearised | None:
 
 
 def _youden(table: Table) -> Linearised | None:
-    """Youden's J: the sum of two columns' means, less 1."""
+    """Return Youden's J, the sum of two mean success rates less 1, with per-item terms."""
     shares = (~np.isnan(table.values)).mean(axis=0)
     if not shares.all():
         return None
@@ -186,7 +186,7 @@ def _ratio(table: Table) -> Linearised | None:
 
 
 def _auc(table: Table) -> Linearised | None:
-    """The area under the ROC curve, of the columns (score, label), with DeLong's terms."""
+    """Return the ROC AUC of (score, label) rows, with per-item terms for its standard error."""
     scores, is_true = table.values[:, 0], table.values[:, 1] == 1
     if is_true.all() or not is_true.any():
         return None
@@ -241,7 +241,7 @@ def _rated_answers(table: Table) -> tuple[Labels, Floats, Floats]:
 
 
 def _summed_by_item(value: float, effects: Floats, items: Labels, table: Table) -> Linearised:
-    """Linearise a metric computed over answers, by summing the answers' `effects` per item."""
+    """Sum per-answer contributions to a metric into per-item terms, for its standard error."""
     count = len(table.values)
     terms = np.asarray(value + count * np.bincount(items, effects, count), dtype=np.float64)
     return _evenly_weighted(value, terms, table.groups)
@@ -263,7 +263,7 @@ REDUCERS: dict[Reducer, Callable[[Table], Linearised | None]] = {
 
 
 def linearise(reducer: Reducer, table: Table) -> Linearised | None:
-    """Compute a metric, its chance level or its skill, with per-item terms. None if undefined."""
+    """Compute a metric's value, and each item's term in its standard error. None if undefined."""
     plain = REDUCERS[reducer](table) if len(table.values) else None
     if plain is None or table.chance is None:
         return plain and replace(plain, range=table.range)
@@ -286,7 +286,7 @@ def linearise(reducer: Reducer, table: Table) -> Linearised | None:
 
 
 def item_chances(table: Table) -> tuple[Floats, Floats]:
-    """Return two arrays: each item's chance level, and its term in their mean's standard error."""
+    """Return each item's accuracy under guessing, and its term in the standard error of that."""
     assert table.chance is not None
     if not isinstance(table.chance, AnswerLabels):
         return table.chance, table.chance
@@ -300,10 +300,10 @@ def item_chances(table: Table) -> tuple[Floats, Floats]:
 
 
 def _credit_among_others(answers: AnswerLabels) -> tuple[Floats, Floats]:
-    """Score every item's answers against the other items' gold answers, for the chance "blind".
+    """Score each item's answer against the other items' true answers, to estimate guessing.
 
-    Return two sums by item: what its answers earn on the others, and what theirs earn on it.
-    Answers earn the share of an item's gold answers that they include.
+    Return two sums per item: the score of its answer on the others, and of theirs on it. An answer
+    scores the share of an item's true answers that it includes.
     """
     given, gold = answers.given, answers.gold
     weights, is_gold = (given >= 0) * answers.weights[:, None], gold >= 0

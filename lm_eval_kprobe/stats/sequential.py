@@ -47,7 +47,7 @@ def doubling_stages(first: int, total: int) -> list[Stage]:
 
 
 def boundaries(sizes: Sequence[int], spent: Sequence[float]) -> list[float]:
-    """Return each stage's critical z, so that a first false alarm at stage i has `spent[i]`.
+    """Return a sequential test's critical z per stage, where stage i may err with `spent[i]`.
 
     The sum of the items is a random walk. Its distribution among the walks that have not stopped
     is carried from stage to stage on a grid (Armitage, McPherson and Rowe 1969).

@@ -239,7 +239,7 @@ DUAL = (
 
 
 def has_contrast(halves: Sequence[Mapping[str, Any]]) -> bool:
-    """Tell whether the margins of a dual pair's halves, right less wrong, sum to more than 0.
+    """Tell whether a model prefers the right sentence, summed over a question and its variant.
 
     It takes the rounded scores that samples hold, so that stored runs get the same verdicts.
     """

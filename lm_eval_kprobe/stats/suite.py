@@ -25,7 +25,7 @@ _NEGLIGIBLE = 0.05
 
 
 def _list_as_equal_weights(members: object) -> object:
-    """Read a family that is written as a name or a list as members that each weigh 1."""
+    """Turn a task name or a list of them into {name: 1}. Return any other value unchanged."""
     listed = [members] if isinstance(members, str) else members
     return dict.fromkeys(map(str, listed), 1) if isinstance(listed, list) else members
 
@@ -84,7 +84,7 @@ class Suite(BaseModel, frozen=True):
         )
 
     def check_metrics(self, task: str, metrics: Sequence[Metric]) -> None:
-        """Raise an error if the suite names a "`task`/METRIC" that is unknown or has no skill."""
+        """Raise if the suite names a metric of `task` that is unknown or has no chance level."""
         by_member = {f"{task}/{metric.name}": metric for metric in metrics}
         named = [member for member in self.index if member.startswith(f"{task}/")]
         _require_among(by_member, "metrics", self.name, named)
@@ -96,7 +96,7 @@ class Suite(BaseModel, frozen=True):
                 )
 
     def summary(self, skills: Mapping[str, "Skill"]) -> dict[str, Estimate]:
-        """Return the mean skill of each family, and of "index", that lacks none of its skills."""
+        """Return the mean score of each task family and of the suite, if all their tasks ran."""
         return {
             name: mean_skill(weights, skills)
             for name, weights in (self.families | {"index": self.index}).items()
@@ -122,7 +122,7 @@ def shipped_suite_of(task: str) -> Suite | None:
 
 
 def task_of_member(member: str) -> str:
-    """Return the task that a member of a family, such as "TASK/METRIC", belongs to."""
+    """Return the TASK of a name that is written as "TASK" or "TASK/METRIC"."""
     return member.partition("/")[0]
 
 
@@ -185,7 +185,7 @@ class Skill:
 
 
 def task_skill(metric: Metric, outcomes: Sequence[Outcome]) -> Skill | None:
-    """Estimate the skill `metric`, with each item's share and error. None if it is undefined."""
+    """Compute a task's chance-corrected score and its per-item terms, or None if undefined."""
     table = tabulate(metric, outcomes)
     rows = table.counted_rows()
     found = linearise(metric.reducer, table.take(rows))
@@ -204,7 +204,7 @@ def task_skill(metric: Metric, outcomes: Sequence[Outcome]) -> Skill | None:
 def skills_by_task(
     tasks: Mapping[str, tuple[Sequence[Metric], Sequence[Outcome]]], members: Collection[str] = ()
 ) -> dict[str, Skill]:
-    """Return each task's skill by its name, plus those of the "TASK/METRIC" in `members`."""
+    """Return each task's chance-corrected score, plus any "TASK/METRIC" named in `members`."""
     skills = {}
     for task, (metrics, outcomes) in tasks.items():
         for metric in metrics:
@@ -217,9 +217,9 @@ def skills_by_task(
 
 
 def mean_skill(weights: TaskWeights, skills: Mapping[str, Skill]) -> Estimate:
-    """Return the weighted mean of skills, each floored at 0, with its standard error.
+    """Return the weighted mean of tasks' chance-corrected scores, each floored at 0.
 
-    The error allows for items that several tasks ask.
+    Its standard error allows for items that occur in more than one task.
     """
     parts = [(weight, skills[task]) for task, weight in weights.items()]
     errors = _sum_by_item((skill.items, weight * skill.errors) for weight, skill in parts)
@@ -228,7 +228,7 @@ def mean_skill(weights: TaskWeights, skills: Mapping[str, Skill]) -> Estimate:
 
 
 def mean_interval(mean: Estimate) -> tuple[float, float]:
-    """Return the 95% interval of a mean skill. It narrows near 1, and is cut off at 0."""
+    """Return the 95% confidence interval of a suite's or task family's score, within 0 and 1."""
     # No error shows if each task is far below chance, but neither does it if a few items all fail.
     if not mean.value and not mean.stderr:
         return value_interval(mean)
@@ -237,7 +237,7 @@ def mean_interval(mean: Estimate) -> tuple[float, float]:
 
 
 def shows_skill(weights: TaskWeights, skills: Mapping[str, Skill]) -> bool:
-    """Tell whether any task's skill, or the weighted mean, is significant and exceeds 0.05."""
+    """Tell whether a model is clearly above chance, on any one task or on their weighted mean."""
     lows = [value_interval(skills[task].estimate, ALPHA / len(weights))[0] for task in weights]
     mean = mean_skill(weights, skills)
     # The floor keeps good luck and drops bad luck, which lifts a task at chance by 0.4 errors.
@@ -247,7 +247,7 @@ def shows_skill(weights: TaskWeights, skills: Mapping[str, Skill]) -> bool:
 
 
 def paired_p(weights: TaskWeights, one: Mapping[str, Skill], other: Mapping[str, Skill]) -> float:
-    """Return the paired permutation test's p-value for two runs' difference in mean skill."""
+    """Return the paired permutation test's p-value for two runs' difference in overall score."""
     changes = _sum_by_item(
         (run[task].items, sign * weight * run[task].shares)
         for task, weight in weights.items()

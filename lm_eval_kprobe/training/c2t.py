@@ -40,9 +40,9 @@ def train(
     settings: Settings,
     folder: Path,
 ) -> list[float]:
-    """Train new layers, save them with the reader in `folder`, and return each step's loss.
+    """Train layers that let a frozen QA model attend to commonsense triples. Return the losses.
 
-    If `triples` is None, the layers are trained without knowledge, as a control.
+    They are saved with the model in `folder`. If `triples` is None, they get none, as a control.
     """
     reader.require(["reading"], "--method c2t")
     assert isinstance(reader, ReaderModel)
@@ -72,7 +72,7 @@ def train(
 
 
 def new_layers(reader: ReaderModel, triples: Sequence[Triple], seed: int) -> KnowledgeLayers:
-    """Make untrained C2T layers for a reader, from a seed."""
+    """Build untrained layers that let a QA model attend to commonsense triples, from a seed."""
     torch.manual_seed(seed % 2**64)
     return KnowledgeLayers(reader.module, reader.tokenizer, triples)
 
@@ -131,8 +131,10 @@ def _reader_output(reader: ReaderModel, reader_hash: str, batch: Sequence[Exampl
     """Return the reader's states and its two logits for each token of a batch, cached on disk."""
     windows = [example.window for example in batch]
 
-    def read() -> NDArray[np.float16]:
+    def run_qa_model_on_windows() -> NDArray[np.float16]:
         joined = [torch.cat(own, dim=-1) for own in reader.encode(windows)]
         return torch.stack(joined).half().cpu().numpy()
 
-    return torch.from_numpy(cached("readings", [reader_hash, [w.inputs for w in windows]], read))
+    return torch.from_numpy(
+        cached("readings", [reader_hash, [w.inputs for w in windows]], run_qa_model_on_windows)
+    )

@@ -46,7 +46,7 @@ class Factors:
     """Each token's row."""
 
     def joined(self) -> Tensor:
-        """Return each token's key and value side by side, as the network's input."""
+        """Return each token's layer input and output gradient, concatenated into one vector."""
         return torch.cat([self.keys, self.values], dim=1)
 
 
@@ -56,6 +56,7 @@ def gradient_factors(batch: Batch, projections: Sequence[Projection]) -> list[Fa
     taps: dict[int, Tensor] = {}
 
     def tap(place: int, own_keys: Tensor, values: Tensor) -> Tensor:
+        """Forward hook: save a layer's input, and add zeros whose gradient is the output's."""
         keys[place] = own_keys.detach().float()
         taps[place] = torch.zeros_like(values, requires_grad=True)
         return values + taps[place]
@@ -80,6 +81,7 @@ class _LowRankLayer(nn.Module):
         self.bias = nn.Parameter(torch.zeros(width))
 
     def forward(self, z: Tensor) -> Tensor:
+        """Apply a low-rank linear map with a bias to `z`."""
         return z @ self.down @ self.up + self.bias
 
 
@@ -159,7 +161,7 @@ class _Example:
 
 
 class Training:
-    """Trains the network. A step's examples follow from its number, so it resumes exactly."""
+    """Trains MEND's network. Batches are fixed by step number, so training resumes exactly."""
 
     def __init__(
         self,
@@ -174,7 +176,7 @@ class Training:
         self._texts = texts
 
     def measure_statistics(self, rewriter: Rewriter) -> None:
-        """Standardise the network's input by the gradients of the first examples."""
+        """Set the mean and spread that normalise MEND's input, from the first gradients."""
         steps = tqdm(range(_STEPS_FOR_STATISTICS), "Measuring gradients", leave=False)
         rewriter.standardise_by([self._edit_gradients(self._examples(step)) for step in steps])
 
@@ -199,7 +201,7 @@ class Training:
         return [self._numbered_example(step * EDITS_PER_STEP + n) for n in range(EDITS_PER_STEP)]
 
     def _numbered_example(self, number: int) -> _Example:
-        """Build the `number`-th training example: an edit, a rewording, neighbours and text."""
+        """Build training example `number`: an edit, a paraphrase, and texts to leave unchanged."""
         record, ask = self._records[number % len(self._records)], self._weights.answer_row
         salt = f"{self._seed}/{number}"
         neighbours = shuffled(record.neighbours, salt)[:_NEIGHBOURS]
@@ -213,7 +215,7 @@ class Training:
         )
 
     def _edit_gradients(self, examples: Sequence[_Example]) -> list[Factors]:
-        """Return the gradients of the examples' edits, as the factors that the network takes."""
+        """Return the gradient of the loss on the new answers, as per-token low-rank factors."""
         batch = self._weights.batch([example.edit for example in examples])
         return gradient_factors(batch, self._projections)
 
@@ -245,6 +247,7 @@ class Training:
         edit_of_cell = torch.tensor(edit_of_row)[batch.owners]
 
         def changed(change: Factors, keys: Tensor, values: Tensor) -> Tensor:
+            """Forward hook: add to each token's output the low-rank update of its own edit."""
             is_own = edit_of_cell.to(keys.device)[:, None] == change.owners
             return values + (keys.float() @ change.keys.T * is_own) @ change.values
 

@@ -51,7 +51,7 @@ class Engine:
         raise BadReplyError("it does not echo a prompt's log-probabilities")
 
     def reference_logprobs(self, questions: Sequence[TokenQuery]) -> list[Floats]:
-        """Score answers in the plainest way, so that `next_logprobs` can be checked against it."""
+        """Return answers' token log-probabilities by a slow, trusted route, for a self-check."""
         return self.answer_logprobs(questions)
 
     @property
@@ -67,9 +67,9 @@ def token_by_token(question: TokenQuery) -> list[TokenQuery]:
 
 
 def has_fast_call(engine: Engine, encoder: TextEncoder, name: str) -> bool:
-    """Test an engine, and tell whether its `next_logprobs` gives right scores.
+    """Tell whether the engine's fast call, `next_logprobs`, matches its slow one on a test text.
 
-    Raise an error if none of its calls does.
+    Raise an error if the engine gives no usable log-probabilities at all.
     """
     context = encoder.opening + encoder.encode([_CONTEXT])[0]
     questions = [(context, answer) for answer in encoder.behind(ANCHOR, _ANSWERS)]

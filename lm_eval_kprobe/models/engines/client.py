@@ -36,6 +36,7 @@ class Client:
     """Named in every request, for a server that routes them to one of its models."""
 
     def __post_init__(self) -> None:
+        """Open the HTTP session, with retries and a pool of `in_flight` connections."""
         # Every call only reads, so a POST may be repeated too.
         retry = Retry(
             self.retries,

@@ -70,7 +70,7 @@ class LlamaEncoder(TextEncoder):
 
 
 class LlamaServer(Engine):
-    """Scores tokens on llama-server, by forcing them or by listing the whole vocabulary."""
+    """Gets next-token log-probabilities from llama.cpp's HTTP server."""
 
     def __init__(self, client: Client, vocabulary_size: int) -> None:
         properties = client.request("/props")
@@ -93,13 +93,14 @@ class LlamaServer(Engine):
         return list(chain(*self._client.each(lambda run: list(starmap(self._score, run)), runs)))
 
     def reference_logprobs(self, questions: Sequence[TokenQuery]) -> list[Floats]:
+        """Score answers token by token from the full vocabulary's scores, for a self-check."""
         return [
             np.concatenate([self._score_by_listing(*step) for step in token_by_token(question)])
             for question in questions
         ]
 
     def _score(self, prefix: Tokens, tokens: Tokens) -> Floats:
-        """Return next-token log-probabilities, by forcing each token or listing the vocabulary."""
+        """Return the log-probability of each of `tokens` as the next token after `prefix`."""
         if not self._can_force(tokens):
             return self._score_by_listing(prefix, tokens)
         return np.array([self._force_token(prefix, token, 1)["logprob"] for token in tokens])
@@ -131,7 +132,7 @@ class LlamaServer(Engine):
         return dict(entries[0])
 
     def _can_force(self, tokens: Tokens) -> bool:
-        """Tell whether tokens are few enough, and valid text, to be scored by forcing each."""
+        """Tell whether to score these tokens by a `logit_bias` request each: few, valid UTF-8."""
         return len(tokens) <= _MOST_FORCED_TOKENS and all(self._is_text[t] for t in tokens)
 
     def _record_valid_tokens(self, tokens: set[int]) -> None:
@@ -174,11 +175,11 @@ def _generate(
         }
     )
 
-    def ask(text: str) -> Reply:
+    def request_one_completion(text: str) -> Reply:
         try:
             (choice,) = client.request("/v1/completions", {"prompt": text, **settings})["choices"]
         except BadReplyError as error:
             return Reply("", fault="failed", error=str(error))
         return Reply(choice["text"], cut_off=choice["finish_reason"] == "length")
 
-    return client.each(ask, texts)
+    return client.each(request_one_completion, texts)

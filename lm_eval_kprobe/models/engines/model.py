@@ -50,10 +50,10 @@ class EngineModel(CausalModel):
         module: PreTrainedModel | None = None,
         is_greedy: Callable[[Sequence[TokenQuery]], list[bool]] | None = None,
     ) -> None:
-        """`length` is the most tokens that the engine holds, with the one that it generates.
+        """Wrap an inference engine such as vLLM, and test which of its scoring calls work.
 
-        `module` is given where the weights are in this process after all. `is_greedy` tells
-        whether the model would write each answer behind its prefix.
+        `length` is its context length. `module` has the weights, if they are in this process.
+        `is_greedy` tells whether greedy decoding gives each answer.
         """
         self._engine, self._length, self._module = engine, length, module
         self._is_greedy = is_greedy
@@ -93,7 +93,7 @@ class EngineModel(CausalModel):
         return [next(nodes if is_by_node else answers) for is_by_node in by_node]
 
     def _is_cheaper_by_node(self, request: ScoreRequest) -> bool:
-        """Tell whether to score a request by next-token queries instead of whole answers."""
+        """Tell whether a query per distinct prefix costs less than a query per whole answer."""
         if not (self.can_prune and self._engine.scores_answers):
             return self.can_prune
         if request.input_length + 2 > self._length:
@@ -104,7 +104,7 @@ class EngineModel(CausalModel):
         return context + len(np.unique(request.stems)) * node < by_answer
 
     def _score_by_node(self, requests: Sequence[ScoreRequest]) -> list[Floats]:
-        """Return the requested tokens' log-probabilities, from next-token queries by prefix."""
+        """Return the tokens' log-probabilities, from one next-token query per distinct prefix."""
         wanted: defaultdict[Tokens, dict[int, float]] = defaultdict(dict)
         cells = []
         for request in requests:

@@ -36,7 +36,7 @@ _REQUESTS_PER_CALL = 4096
 
 
 class TextRequestModel(Model):
-    """Sends one request per answer, and checks first that the backend will not alter the text."""
+    """Scores through a backend's text `loglikelihood`, with one request for each answer."""
 
     kind = "causal"
     asks_piece_by_piece = True
@@ -66,7 +66,7 @@ class TextRequestModel(Model):
         ]
 
     def score_sentences(self, sentences: Sequence[Sentence], pll: Pll = "original") -> list[Scores]:
-        """Score each prefix from the start; a piece's score is the step between two of them."""
+        """Score each segment of a sentence as the difference between two prefixes' log-probs."""
         counts = [self._piece_lengths(sentence) for sentence in sentences]
         totals = self._score([[("", text) for text in s.prefixes() if text] for s in sentences])
         return [
@@ -81,7 +81,7 @@ class TextRequestModel(Model):
         return {"scorer": "harness", "window": str(self._window), **super().settings()}
 
     def _requests_for(self, gap: Gap) -> tuple[list[ContextAndAnswer], list[int] | None, int]:
-        """Return a gap's text pairs, its answers' token counts and its longest input's length."""
+        """Return a (context, answer) pair per answer, their token counts and the longest input."""
         text, space = split_trailing_space(gap.before)
         if self.encoder is None:
             # Without a space between them, any answer may share a token with the last word.

@@ -105,7 +105,7 @@ class CompletionsServer(Engine):
         yield call
 
     def _score_chosen_tokens(self, call: Sequence[TokenQuery]) -> list[Floats]:
-        """Score the next tokens of some queries in one request, with NaN for those left out."""
+        """Request the log-probabilities of given next tokens, with NaN for any not returned."""
         tokens = sorted({token for _, own in call for token in own})
         prompts = [prefix for prefix, _ in call]
         try:

@@ -31,7 +31,7 @@ def checksum(module: nn.Module) -> str:
 
 
 def signature_hash(module: nn.Module) -> str:
-    """Return the SHA-256 of all parameters in float32, for a helper model's task signature."""
+    """Return the SHA-256 of a module's parameters in float32, to identify a helper model."""
     content = hashlib.sha256()
     for parameter in module.parameters():
         content.update(parameter.detach().float().contiguous().numpy().data)

@@ -58,7 +58,7 @@ class _Widening(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _is_plain(self, value: object) -> bool:
-        """Tell whether a value is no tensor, or a non-empty plain one of our dtype or bool."""
+        """Tell whether an argument is safe to upcast: no tensor subclass, no other float dtype."""
         if not isinstance(value, Tensor):
             return True
         if not value.numel():  # as the output layer's own call, whose work is done elsewhere

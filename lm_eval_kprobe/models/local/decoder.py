@@ -35,7 +35,7 @@ _PASSES_PER_CALL = 4
 
 
 class LongRope:
-    """Handles LongRoPE, whose position encodings change when a pass has a long text."""
+    """Scores short and long texts apart on LongRoPE models, whose encodings depend on length."""
 
     def __init__(self, model: nn.Module) -> None:
         self.encoders: list[Any] = [
@@ -57,28 +57,34 @@ class LongRope:
     def _as_if_long(self, position: int) -> Iterator[None]:
         """Make the rotary embeddings use their long-context scaling, inside a `with` block."""
 
-        def before(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def append_far_position_id(
+            _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+        ) -> Any:
             states, positions = *args, *kwargs.values()
             return (states, pad(positions, (0, 1), value=position)), {}
 
-        def after(_: nn.Module, __: object, tables: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        def drop_appended_position(
+            _: nn.Module, __: object, tables: tuple[Tensor, ...]
+        ) -> tuple[Tensor, ...]:
             return tuple(table[:, :-1] for table in tables)
 
         with ExitStack() as hooks:
             for encoder in self.encoders:
-                hooks.enter_context(encoder.register_forward_pre_hook(before, with_kwargs=True))
-                hooks.enter_context(encoder.register_forward_hook(after))
+                hooks.enter_context(
+                    encoder.register_forward_pre_hook(append_far_position_id, with_kwargs=True)
+                )
+                hooks.enter_context(encoder.register_forward_hook(drop_appended_position))
             yield
 
 
 def _text_lengths(request: ScoreRequest) -> Ints:
-    """For each token that is asked for, the length of the input that scores its whole answer."""
+    """For each token to score, return the input length of the full text that it belongs to."""
     lengths = request.answers.lengths
     return np.repeat(len(request.context) + lengths - 1, lengths)[request.places]
 
 
 def _narrowed(requests: Sequence[ScoreRequest], chosen: Sequence[Bools]) -> list[ScoreRequest]:
-    """Narrow each request to its chosen tokens, and leave out those that have none."""
+    """Return the requests with only the tokens that a boolean mask selects. Drop empty ones."""
     return [
         request._replace(places=np.arange(len(request.answers.flat))[request.places][own])
         for request, own in zip(requests, chosen, strict=True)
@@ -159,7 +165,7 @@ class LocalCausalModel(CausalModel):
         return self._read_tree(requests)
 
     def _read_tree(self, requests: Sequence[ScoreRequest]) -> list[Readout]:
-        """Score requests as one prefix tree, in shorter packed rows if memory runs out."""
+        """Score the requests with shared prefixes computed once, retrying if memory runs out."""
         if not requests:
             return []
         tree = PrefixTree(requests)
@@ -173,7 +179,7 @@ class LocalCausalModel(CausalModel):
                 log.warning("Out of memory. Going on with rows of %d tokens.", error.length // 2)
 
     def _cheapest_rows(self, tree: PrefixTree) -> Iterator[Cut]:
-        """Cut a tree into packed rows if possible, else cache-sharing paths, else plain paths."""
+        """Split a prefix tree into input sequences, in the fastest way that this model supports."""
         obstacle, window = self._packing_obstacle(), self._attention_window or sys.maxsize
         if not obstacle and tree.longest_path > window:
             obstacle = f"some texts are longer than its attention window of {window} tokens"

@@ -59,7 +59,7 @@ class Row:
         return Row(context + answer[:-1], columns, np.array(answer))
 
     def first_read(self) -> "Row":
-        """Return a plain row cut down to its first target and the tokens that predict it."""
+        """Return a copy that scores only the first target token, without the input after it."""
         return Row(self.tokens[: self.columns[0] + 1], self.columns[:1], self.targets[:1])
 
 
@@ -76,17 +76,18 @@ class Readout:
 
     @staticmethod
     def join(parts: Sequence["Readout"]) -> "Readout":
+        """Concatenate several sets of per-token scores into one."""
         return Readout(
             np.concatenate([part.logprobs for part in parts]),
             np.concatenate([part.is_greedy for part in parts]),
         )
 
     def take(self, order: Ints) -> "Readout":
-        """Return the entries at these indices."""
+        """Return the per-token scores at the indices `order`."""
         return Readout(self.logprobs[order], self.is_greedy[order])
 
     def split(self, sizes: Sequence[int]) -> list["Readout"]:
-        """Cut the readout into consecutive parts of these sizes."""
+        """Cut the per-token scores into consecutive parts of these sizes."""
         spans = pairwise(accumulate(sizes, initial=0))
         return [Readout(self.logprobs[a:b], self.is_greedy[a:b]) for a, b in spans]
 
@@ -136,7 +137,7 @@ def blocks(model: PreTrainedModel) -> nn.ModuleList:
 
 
 def final_layers(model: PreTrainedModel) -> list[nn.Module]:
-    """Return the last block's plain linear layers whose results no other position reads."""
+    """Return the last block's linear layers that need to run only where logits are wanted."""
     return [
         module
         for block in blocks(model)[-1:]
@@ -240,7 +241,7 @@ def takes_positions(model: PreTrainedModel) -> bool:
 
 
 def waits_for_mask(model: PreTrainedModel) -> bool:
-    """Tell whether attention is not eager, so that checking a padding mask syncs the device."""
+    """Tell whether passing an attention mask makes the CPU wait for the GPU, as under SDPA."""
     return bool(model.config.get_text_config()._attn_implementation != "eager")
 
 

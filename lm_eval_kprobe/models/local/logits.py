@@ -28,10 +28,10 @@ def upload(numbers: Ints, device: torch.device) -> torch.Tensor:
 
 
 class Selection:
-    """The positions of a batch whose results are read."""
+    """The (row, column) positions of a batch at which logits are needed."""
 
     def __init__(self, rows: Ints, columns: Ints) -> None:
-        """Columns count from the right, since prompt tuning adds positions on the left."""
+        """Store the positions. Columns count from the right, as prompt tuning pads the left."""
         self._cells = np.stack([rows, columns])
         self._uploaded: dict[torch.device, tuple[Tensor, ...]] = {}
 
@@ -62,13 +62,13 @@ def narrowed_layers(layers: Sequence[nn.Module], selection: Selection) -> Iterat
     """Make linear layers compute only the selected positions, and give zero at the others."""
     shapes: dict[nn.Module, torch.Size] = {}
 
-    def before(layer: nn.Module, args: tuple[Tensor, ...]) -> Tensor | None:
+    def keep_selected_inputs(layer: nn.Module, args: tuple[Tensor, ...]) -> Tensor | None:
         if args[0].dim() != 3:
             return None
         shapes[layer] = args[0].shape[:2]
         return selection.of(args[0])
 
-    def after(layer: nn.Module, _: object, output: Tensor) -> Tensor:
+    def scatter_outputs_back(layer: nn.Module, _: object, output: Tensor) -> Tensor:
         if layer not in shapes:
             return output
         whole = output.new_zeros((*shapes.pop(layer), output.shape[-1]))
@@ -77,8 +77,8 @@ def narrowed_layers(layers: Sequence[nn.Module], selection: Selection) -> Iterat
 
     with ExitStack() as hooks:
         for layer in layers:
-            hooks.enter_context(layer.register_forward_pre_hook(before))
-            hooks.enter_context(layer.register_forward_hook(after))
+            hooks.enter_context(layer.register_forward_pre_hook(keep_selected_inputs))
+            hooks.enter_context(layer.register_forward_hook(scatter_outputs_back))
         yield
 
 
@@ -86,7 +86,7 @@ class OutputLayer:
     """Computes logits only where they are read, in float32. Valid while the weights stay."""
 
     def __init__(self, model: PreTrainedModel, dtype: torch.dtype, *, is_last_step: bool) -> None:
-        """With `is_last_step`, the model is known to return this layer's result unchanged."""
+        """Wrap the model's LM head. `is_last_step` says that nothing alters its logits later."""
         self._layer: Any = model.get_output_embeddings()
         # A quantised, adapted, sharded or offloaded layer keeps its own code.
         is_ours = (
@@ -99,27 +99,28 @@ class OutputLayer:
 
     @contextmanager
     def narrowed(self, selection: Selection) -> Iterator[list[Tensor]]:
-        """Compute only the selected positions, and put their states into the yielded list.
+        """In a `with` block, run the LM head only at the selected positions of the batch.
 
-        Hooks keep whatever the model does to its logits afterwards, such as soft-capping. The
-        list stays empty if the model does not call the layer on a batch of rows.
+        The yielded list receives their hidden states. It stays empty if the model does not call its
+        head on a batch. What the model does to its logits afterwards, such as soft-capping, is
+        kept.
         """
         selected: list[Tensor] = []
 
-        def before(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor | None:
+        def keep_selected_states(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor | None:
             if args[0].dim() != 3:
                 return None
             selected.append(selection.of(args[0]))
             return selected[0][None, :0] if self._widens or self._in_blocks else selected[0][None]
 
-        def after(*_: object) -> Tensor | None:
+        def replace_by_float32_logits(*_: object) -> Tensor | None:
             is_due = selected and self._widens and not self._in_blocks
             return self._float32_logits(selected[0])[None] if is_due else None
 
         with ExitStack() as hooks:
             if self._layer is not None:
-                hooks.enter_context(self._layer.register_forward_pre_hook(before))
-                hooks.enter_context(self._layer.register_forward_hook(after))
+                hooks.enter_context(self._layer.register_forward_pre_hook(keep_selected_states))
+                hooks.enter_context(self._layer.register_forward_hook(replace_by_float32_logits))
             yield selected
 
     def logit_blocks(self, states: Tensor, model_logits: Tensor) -> Iterator[Tensor]:
@@ -166,9 +167,9 @@ def _gives_float32(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def target_scores(logit_blocks: Iterable[Tensor], places: Ints, targets: Ints) -> Tensor:
-    """Return the targets' log-probabilities, and how far each lies below the best token.
+    """Return each target token's log-probability, and how far its logit is below the highest.
 
-    The blocks are consecutive parts of the vocabulary, and `places` has each target's line in them.
+    `logit_blocks` are consecutive slices of the vocabulary. `places` has each target's row in them.
     """
     start, maxima, sums = 0, [], []
     for block in logit_blocks:

@@ -114,7 +114,7 @@ class MaskedModel(Model):
         ]
 
     def read(self, sentences: Sequence[Sentence], pll: Pll) -> list[tuple[Readout, list[int]]]:
-        """Mask each scored token in turn. Return each sentence's token scores and piece bounds."""
+        """Mask and score each token in turn. Return the scores, and where each segment ends."""
         rows, all_bounds = [], []
         for sentence in sentences:
             text = sentence.text
@@ -225,21 +225,21 @@ def _ends_in_letter(text: str) -> bool:
 def _joined_to(
     encoder: TransformersEncoder, start: str, answers: tuple[str, ...]
 ) -> tuple[Tokens, dict[Tokens, AnswerTokens], Ints]:
-    """Tokenise each answer together with `start`. A token that spans the join is the answer's.
+    """Tokenise answers that attach to the word `start` without a space, as a suffix does.
 
-    Return the tokens of `start` alone, the answers by the tokens before them, and each answer's
-    place in that order.
+    Return the tokens of `start`, the answers grouped by the tokens that precede them, and each
+    answer's index in that grouping. A token that spans the join counts as the answer's.
     """
     texts = [start + answer for answer in answers]
     alone, *wholes = encoder.encode([start, *texts])
 
-    def before_answer(number: int) -> Tokens:
+    def tokens_preceding_answer(number: int) -> Tokens:
         text, whole = texts[number], wholes[number]
         if whole[: len(alone)] == alone and len(whole) > len(alone):
             return alone
         return whole[: min(_tokens_in(encoder, text, (len(start), len(text))), default=len(whole))]
 
-    groups = map_reduce(range(len(answers)), before_answer)
+    groups = map_reduce(range(len(answers)), tokens_preceding_answer)
     by_start = {
         before: AnswerTokens([wholes[number][len(before) :] for number in numbers])
         for before, numbers in groups.items()

@@ -74,7 +74,7 @@ def unless_out_of_memory(work: Callable[..., T], *arguments: object) -> T | None
 
 
 class RowTooLongError(KprobeError):
-    """Memory ran out on one row alone, so a smaller batch cannot help."""
+    """Memory ran out on a single input sequence, so a smaller batch cannot help."""
 
     def __init__(self, length: int) -> None:
         super().__init__(
@@ -126,7 +126,7 @@ class Network:
 
     @torch.no_grad()
     def read(self, rows: Sequence[Row]) -> list[Readout]:
-        """Score the targets of the rows, which must be all packed or all plain."""
+        """Run token sequences through the model in batches, and score their target tokens."""
         if not rows:
             return []
         with evaluating(self.module):
@@ -141,12 +141,12 @@ class Network:
         return [found[place] for place in np.argsort(order)]
 
     def logits(self, rows: Sequence[Row]) -> torch.Tensor:
-        """Return the logits at each row's `columns`, with gradients. Columns must ascend."""
+        """Run token sequences in one pass, and return logits, with gradients, for their targets."""
         return (self._shared_forward or self.forward())(rows).logits()
 
     @contextmanager
     def fixed_output_layer(self) -> Iterator[None]:
-        """Let the calls of `logits` in a `with` block share one copy of the output layer."""
+        """In a `with` block, reuse one float32 copy of the LM head, which must not change."""
         self._shared_forward = self.forward()
         try:
             yield
@@ -174,7 +174,7 @@ class Network:
         parents: Sequence[int | None],
         kv_cache: KvCache | None,
     ) -> Iterator[tuple[list[int], torch.Tensor]]:
-        """Run the rows below `parents` in batches, recursively. Yield row numbers and scores."""
+        """Run the sequences that continue `parents` from a KV cache, recursively. Yield scores."""
         line_of = {row: line for line, parent in enumerate(parents) for row in following[parent]}
         cached = kv_cache.length if kv_cache else 0
         # The memory that a row's state takes, in tokens of a pass.
@@ -217,7 +217,7 @@ class Network:
 
     @cached_property
     def _final_layers(self) -> list[torch.nn.Module]:
-        """The last layers that may skip unread positions, if a self-check agrees."""
+        """The last layers that can run only where logits are wanted. Empty if that alters them."""
         whole = self.forward()([ANY_ROW]).logits()
         layers = final_layers(self.module)
         narrow = self.forward(layers)([ANY_ROW]).logits()

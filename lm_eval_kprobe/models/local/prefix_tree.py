@@ -68,7 +68,7 @@ class PrefixTree:
         self.longest_path = max(self._depths) + 1
 
     def read(self, network: Network, rows_of_nodes: Iterable[Cut]) -> list[Readout]:
-        """Score the requests, with the tree cut into rows by `subtrees` or by `paths`."""
+        """Run the tree's tokens through the model as the given sequences. Return request scores."""
         cuts = list(rows_of_nodes)
         row_of = np.empty(len(self._tokens), dtype=np.intp)
         column_of = np.empty_like(row_of)
@@ -136,7 +136,7 @@ class PrefixTree:
         return forks
 
     def paths(self, forks: Collection[int] = ()) -> Iterator[Cut]:
-        """Yield a row for each leaf and fork, starting after the previous fork or at the root."""
+        """Yield the tree as unbranched token sequences, cut at `forks` to reuse a KV cache."""
         path: list[int] = []
         numbers = count()
         pending: list[tuple[int, int, int | None]]
@@ -150,7 +150,7 @@ class PrefixTree:
             pending.extend((child, start, parent) for child in self._children[node].values())
 
     def subtrees(self, row_limit: int) -> Iterator[Cut]:
-        """Cut the tree depth first into packed rows. Each starts with its nodes' ancestors."""
+        """Yield the tree as depth-first sequences of at most `row_limit` tokens, for tree masks."""
         row: list[int] = []
         path: list[int] = []
         pending = list(reversed(self._children[_ROOT].values()))
@@ -180,7 +180,7 @@ class PrefixTree:
 
 
 def _even_row_length(tokens: int) -> float:
-    """Return the row length that splits `tokens` evenly into rows of at most the usual size."""
+    """Return the length that splits `tokens` evenly into sequences of at most 256 tokens."""
     with_repeats = tokens * (1 + _USUAL_REPEATS)
     return with_repeats / ceil(with_repeats / _PREFERRED_ROW_TOKENS)
 
@@ -219,7 +219,7 @@ def _forgotten_state(network: Network) -> str | None:
 
 
 def _design_obstacle(model: PreTrainedModel) -> str | None:
-    """Say why a model's architecture rules out packed rows, or return None."""
+    """Say why the architecture cannot take a tree-shaped attention mask, or return None."""
     config = model.config.get_text_config()
     layers = set(getattr(config, "layer_types", None) or ())
     if getattr(model, "_is_stateful", False) or layers - _ATTENTION_LAYERS:
@@ -243,12 +243,12 @@ def attention_window(model: PreTrainedModel) -> int | None:
 
 
 def _tree_of_texts(encoder: TextEncoder, texts: Sequence[Tokens]) -> PrefixTree:
-    """Build the tree that scores each text behind its first token, for a self-check."""
+    """Build a prefix tree that scores all tokens but the first of each text, for a self-check."""
     return PrefixTree([ScoreRequest(encoder.opening + t[:1], AnswerTokens([t[1:]])) for t in texts])
 
 
 def _failed_check(network: Network, tree: PrefixTree, cuts: Iterable[Cut], rows: str) -> str | None:
-    """Return a message if scoring by `cuts` fails or differs from plain rows, or else None."""
+    """Return a message if a fast layout's scores differ from one-text-per-row ones, else None."""
     plain = Readout.join(tree.read(network, tree.paths())).logprobs
     try:
         fast = Readout.join(tree.read(network, cuts)).logprobs

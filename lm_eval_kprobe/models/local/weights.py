@@ -27,7 +27,7 @@ class Batch:
     """Rows laid out for passes with gradients. A cell is a token's index in the flat batch."""
 
     def __init__(self, rows: Sequence[Row], network: Network, packing_limit: int) -> None:
-        """Up to `packing_limit` tokens go end to end into one row, which needs no padding."""
+        """Lay token sequences out for one pass: end to end if short enough in all, else padded."""
         self.rows, self._network = rows, network
         sizes = [len(row.tokens) for row in rows]
         packs = len(rows) > 1 and sum(sizes) <= packing_limit
@@ -40,11 +40,11 @@ class Batch:
         self._laid_out = [_end_to_end(rows, self.starts.tolist())] if packs else rows
 
     def logits(self) -> Tensor:
-        """Return a line of logits for each target of the rows."""
+        """Run the model, and return one logit vector for each target token of the batch."""
         return self._network.logits(self._laid_out)
 
     def means(self, by_target: Tensor) -> Tensor:
-        """Average one number per target within each row."""
+        """Given a value for each target token of the batch, return the mean for each sequence."""
         parts = torch.split(by_target, [len(row.targets) for row in self.rows])
         return torch.stack([part.mean() for part in parts])
 
@@ -88,15 +88,15 @@ class Weights:
         return digest([checksum(self.module), makeup])
 
     def answer_row(self, prompt: str, answer: str) -> Row:
-        """Return the row that scores an answer behind a prompt."""
+        """Tokenise a prompt and its answer into one sequence, whose targets are the answer."""
         return _first_answer_row(self._tokenise_gap(Gap(prompt + space_after(prompt), (answer,))))
 
     def sentence_rows(self, texts: Sequence[str]) -> list[Row]:
-        """Return a row for each text, which scores all of its tokens."""
+        """Tokenise each text into a sequence in which every token is a target to be predicted."""
         return [_first_answer_row(self._tokenise_sentence(Sentence((text,)))) for text in texts]
 
     def logits(self, rows: Sequence[Row]) -> Tensor:
-        """Return a line of logits for each target of the rows."""
+        """Run the model on token sequences, and return one logit vector for each target token."""
         return self._network.logits(rows)
 
     def losses(self, rows: Sequence[Row]) -> Tensor:
@@ -119,6 +119,7 @@ class Weights:
 
 
 def _first_answer_row(request: ScoreRequest) -> Row:
+    """Return the token sequence that scores a request's first answer after its context."""
     return Row.continuing(request.context, request.answers.answers[0])
 
 

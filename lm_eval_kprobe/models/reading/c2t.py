@@ -42,11 +42,11 @@ class KnowledgeLayers(nn.Module):
         size, word_size = reader.config.hidden_size, table.shape[1]
 
         @lru_cache(_PHRASES_REMEMBERED)
-        def embed(phrase: str) -> Tensor:
+        def summed_token_embeddings(phrase: str) -> Tensor:
             tokens = tokenizer(f" {phrase}", add_special_tokens=False)["input_ids"]
             return nn.functional.layer_norm(table[tokens].float().sum(dim=0), [word_size])
 
-        self._embed = embed
+        self._embed = summed_token_embeddings
         self.head, self.tail = nn.Linear(word_size, _WIDTH), nn.Linear(word_size, _WIDTH)
         self.pooling = nn.Sequential(
             nn.Linear(_WIDTH, _WIDTH), nn.Tanh(), nn.Linear(_WIDTH, 1, bias=False)
@@ -96,14 +96,14 @@ class KnowledgeLayers(nn.Module):
 
     def content_hash(self) -> str:
         """Hash the layers' weights and their triples."""
-        return digest([checksum(self), self._triples_as_text()])
+        return digest([checksum(self), self._known_triples_as_json()])
 
     def save(self, folder: Path, reader: PreTrainedModel) -> None:
-        """Save the reader, and beside it these layers with their triples."""
+        """Save the QA model to `folder`, with these added layers and their commonsense triples."""
         setattr(reader.config, _MARK, _FORMAT_VERSION)
         reader.save_pretrained(folder)
         torch.save(
-            {"layers": self.state_dict(), "triples": self._triples_as_text()}, folder / _FILE
+            {"layers": self.state_dict(), "triples": self._known_triples_as_json()}, folder / _FILE
         )
 
     @classmethod
@@ -126,5 +126,5 @@ class KnowledgeLayers(nn.Module):
             ) from error
         return layers.eval()
 
-    def _triples_as_text(self) -> str:
+    def _known_triples_as_json(self) -> str:
         return json.dumps([(t.relation, t.head, t.tail) for t in self.index.triples])

@@ -47,7 +47,7 @@ class Window:
         return [0, *range(self.start, self.start + len(self.characters))]
 
     def target(self, answer: Span | None) -> Span:
-        """Return an answer's start and end as indices into `places`, or (0, 0) if it is outside."""
+        """Return an answer's first and last token, from 1, or (0, 0) if not in this window."""
         own = self.characters
         if answer is None or answer[0] < own[0][0] or answer[1] > own[-1][1]:
             return 0, 0
@@ -58,7 +58,7 @@ class Window:
 def best_extract(
     passage: Passage, windows: Sequence[Window], logits: Sequence[NDArray[np.float32]]
 ) -> Extract:
-    """Choose the likeliest answer from each window's start and end logits at its `places`."""
+    """Return the likeliest answer span in a passage, from its windows' start and end logits."""
     spans, no_answers = [], []
     for window, own in zip(windows, logits, strict=True):
         starts, ends = own[1:].T
@@ -123,7 +123,7 @@ class ReaderModel(ModelWithoutScores):
         self._tokens_per_pass = tokens_per_pass
 
     def windows(self, passage: Passage) -> list[Window]:
-        """Cut a passage into overlapping windows. Return [] if it is empty or has no room."""
+        """Cut a passage into overlapping model inputs. Return [] if the question is too long."""
         pair = self.tokenizer(
             passage.question,
             passage.text,

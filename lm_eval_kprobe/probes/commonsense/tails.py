@@ -62,7 +62,7 @@ Queries = tuple[TailQuery, ...]
 
 
 class TailProbe(Probe[Queries]):
-    """Ranks the tails of one head under each relation of a group, among the same candidates."""
+    """Ranks candidate words as the tail of commonsense triples: (oven, UsedFor, ___)."""
 
     options_type = TailOptions
     batch_size = 50
@@ -102,14 +102,14 @@ class TailProbe(Probe[Queries]):
         self.items = round_robin(by_relation)
 
     def _relation_groups(self) -> Iterable[Sequence[str]]:
-        """Return the sets of relations that are asked together. By default, each is asked alone."""
+        """Return the tuples of relations that each make one item. By default, one relation each."""
         return [(relation,) for relation in sorted(self._tails)]
 
     @abstractmethod
     def _judge(
         self, item: Item[Queries], candidates: Candidates, scores: Sequence[Floats]
     ) -> Outcome:
-        """Turn the candidates' scores under each of an item's queries into its outcome."""
+        """Compute an item's metrics, such as hits at k, from its candidate words' scores."""
 
     def in_scoring_order(self, items: Sequence[Item[Queries]]) -> Sequence[Item[Queries]]:
         """Keep each relation's heads together, since they have the same candidates."""
@@ -144,8 +144,10 @@ class TailProbe(Probe[Queries]):
         return outcomes
 
     def _items(self, relations: Sequence[str]) -> list[Item[Queries]]:
-        """Make an item of each tested head that has a candidate tail under all these relations."""
-        words = self._vocabulary or tuple(sorted({w for r in relations for w in self._typed(r)}))
+        """Build a test item for each head word with a known tail under all of these relations."""
+        words = self._vocabulary or tuple(
+            sorted({w for r in relations for w in self._candidate_tails(r)})
+        )
         allowed = set(words)
         heads = [
             head
@@ -167,14 +169,14 @@ class TailProbe(Probe[Queries]):
             items.append(Item(f"{group}/{head}", group, question, gold, tuple(queries)))
         return items
 
-    def _typed(self, relation: str) -> list[str]:
+    def _candidate_tails(self, relation: str) -> list[str]:
         """Return up to 1000 candidate tails: the relation's commonest, then all relations'."""
         words = dict.fromkeys([*_commonest_words(self._uses[relation]), *self._commonest_overall])
         return list(words)[:_CANDIDATES]
 
 
 def _ranking(query: TailQuery, candidates: Candidates) -> Ranking:
-    """Build a query's ranking, in which only the right and the best tails need exact scores."""
+    """Build a pruned scoring request in which true tails and the top 100 get exact scores."""
     gap = replace(query.gap, answers=candidates.words)
     golds = [candidates.index[gold] for gold in query.golds if gold in candidates.index]
     return Ranking([gap], golds, partial(contenders, best=max(standard.TOP_TAILS)))
@@ -192,7 +194,7 @@ def _top(candidates: Candidates, scores: Floats, k: int, *, with_ties: bool = Fa
 
 
 def _recall(golds: Sequence[str], candidates: Candidates, top: set[str]) -> float:
-    """Return the share of `golds` in `top`, ignoring those that "vocab" mode has no token for."""
+    """Return the share of true answers that are in `top`, of those that could be ranked."""
     asked = {gold for gold in golds if not candidates.excuses(gold)}
     return len(asked & top) / len(asked)
 

@@ -128,6 +128,7 @@ class Likelihood(TripleProbe):
         return self._dev
 
     def measure(self, model: Model, training: Sequence[Item[Triple]]) -> list[Measurement]:
+        """Return the log-probability per token of each training triple's sentence."""
         return [np.array([score]) for _, score in self._scored_sentences(model, training)]
 
     def fit(self, model: Model, part: str, measured: Measured[Triple]) -> Threshold:
@@ -215,7 +216,7 @@ class Weighting(Fit):
 
 
 class Pmi(TripleProbe):
-    """Scores a triple by how much its head and tail predict each other, and clusters the scores."""
+    """Judges triples true or false by the pointwise mutual information of head and tail."""
 
     options_type = PmiOptions
     metrics = standard.PMI
@@ -247,7 +248,7 @@ class Pmi(TripleProbe):
         ]
 
     def finish(self, outcomes: list[Outcome]) -> tuple[list[Outcome], Fit]:
-        """Score each triple as lambda * conditional - marginal, and classify by two Gaussians."""
+        """Compute each triple's weighted PMI, and label it by a two-Gaussian mixture of all."""
         conditional = np.array([outcome.values["conditional"] for outcome in outcomes])
         marginal = np.array([outcome.values["marginal"] for outcome in outcomes])
         weights = _AIC_LAMBDAS if isinstance(self._lambda, str) else [self._lambda]
@@ -260,7 +261,7 @@ class Pmi(TripleProbe):
 
 
 def _two_gaussians(scores: Floats, seed: int) -> tuple[float, list[Any]]:
-    """Fit two Gaussians. Return the AIC, and whether each score is in the upper one, or None."""
+    """Fit a two-Gaussian mixture. Return its AIC, and whether each score is in the upper one."""
     from sklearn.mixture import GaussianMixture
 
     if not np.ptp(scores):

@@ -23,7 +23,7 @@ DEFAULT_EDITOR = "ike"
 
 
 def editor_name(editor: object) -> str:
-    """Return an editor's name. A class is registered first, and a string is returned as it is."""
+    """Return an editor's name as a string. A class is added to the registry of editors first."""
     if isinstance(editor, type):
         return EDITORS.add(editor)
     if not isinstance(editor, str):
@@ -57,6 +57,7 @@ class Findings:
     details: dict[str, Any] = field(default_factory=dict)
 
     def __or__(self, other: "Findings") -> "Findings":
+        """Merge two sets of metric values, counts and details. On a shared key, `other` wins."""
         return Findings(
             self.values | other.values, self.counts | other.counts, self.details | other.details
         )
@@ -101,7 +102,7 @@ class EditingProbe(Probe[RecordT]):
 
     @classmethod
     def options_for(cls, given: Mapping[str, Any]) -> type[Options]:
-        """Return an options class with the probe's options and those of its editor."""
+        """Return a class with both the probe's options and those of the editor named in `given`."""
         choice = Options if cls.fixed_editor else EditorChoice
         return joined(choice, cls.options_type, cls.editor_type(given).options_type)
 

@@ -41,7 +41,7 @@ class CounterFact(EditingProbe[EditRecord]):
 
     @classmethod
     def options_for(cls, given: Mapping[str, Any]) -> type[Options]:
-        """Return the class of the probe's and editor's options, plus side effects' if it edits."""
+        """Return the class of all options: the probe's, the editor's and those of side effects."""
         options = super().options_for(given)
         return options if cls.editor_type(given) is NoEdit else joined(options, SideEffectOptions)
 
@@ -106,9 +106,10 @@ class CounterFact(EditingProbe[EditRecord]):
         ]
 
     def _edits_to_make(self, records: Sequence[EditRecord]) -> list[tuple[Edit, list[Quiz]]]:
-        """List the edits to apply for some cases, each with the quizzes to ask while it holds.
+        """Pair each edit to apply with the questions to ask the model while it is applied.
 
-        Each case has its plain quiz and then, if there are stricter measures, one for those.
+        Each case has its standard questions and then, if extra measures are chosen, a set for
+        those.
         """
         facts, at_once = list(map(NewFact.of, records)), self._options.edits_at_once or 1
         asked: list[tuple[Edit, list[Quiz]]] = []
@@ -128,7 +129,7 @@ class CounterFact(EditingProbe[EditRecord]):
         return asked
 
     def _questions(self, record: EditRecord) -> list[Gap]:
-        """Return a case's gaps: its prompt, paraphrases, neighbours and wrong relations."""
+        """Return an edit's cloze questions: its prompt, paraphrases, neighbours and decoys."""
         own_prompts = (record.prompt, *record.paraphrases)
         patterns = (self._wrong_relations or {}).get(record.relation, [])
         return [
@@ -144,7 +145,7 @@ class CounterFact(EditingProbe[EditRecord]):
         old_before: float | None,
         is_contradicted: bool,
     ) -> Outcome:
-        """Turn a case's scores into its outcome, with every metric that it allows."""
+        """Compute one edit's efficacy, generalisation, specificity and side effects from scores."""
         record, (edited, *measured) = item.record, answered
         sizes = [1, len(record.paraphrases), len(record.neighbours), None]
         first, paraphrases, neighbours, others = split_into(edited.scored, sizes)
@@ -203,7 +204,7 @@ class KnowEditSetup(Setup):
 
 
 class KnowEdit(CounterFact):
-    """The same test on KnowEdit's files (Zhang et al. 2024), which name no relations."""
+    """CounterFact's test of knowledge editing, on the KnowEdit data (Zhang et al. 2024)."""
 
     setup_type = KnowEditSetup
 

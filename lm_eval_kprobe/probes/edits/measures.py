@@ -57,7 +57,7 @@ def editing_metrics(
     *,
     edited: bool,
 ) -> list[Metric]:
-    """Return the metrics that these edits allow, and warn of those that are left out."""
+    """Return the editing metrics that the data has the fields for, and warn of the others."""
     lacking: dict[str, tuple[str, ...]] = {}
     if not any(record.old for record in tested):
         lacking["old answers"] = _NEEDING_OLD if edited else (*_NEEDING_OLD, "logp")
@@ -98,7 +98,7 @@ def forgetting(old_before: float, old_after: float) -> dict[str, float]:
 
 
 def over_editing(new: float, under_wrong: Sequence[Floats], threshold: float) -> dict[str, float]:
-    """Return log CKA (new answer, right vs wrong relations), and if CKA is under `threshold`."""
+    """Return the log ratio of the new answer's probability to that under decoy prompts (CKA)."""
     if not under_wrong:
         return {}
     log_mean = np.logaddexp.reduce(np.concatenate(under_wrong)) - math.log(len(under_wrong))
@@ -137,11 +137,11 @@ class Measures:
             raise KprobeError(f"fluency samples from a model's own weights, but {why} {way_out}")
 
     def quiz(self, record: EditRecord) -> Quiz | None:
-        """Return what the chosen measures ask about a record, or None if none is chosen."""
+        """Return the extra questions for optional metrics such as fluency, or None without any."""
         return Quiz(self.primed(record), partial(self._examine, record)) if self._names else None
 
     def primed(self, record: EditRecord) -> list[Gap]:
-        """Return the neighbours' gaps with the new fact stated before them, for `ns_primed`.
+        """Return the edit's neighbouring questions, each preceded by the new fact, for `ns_primed`.
 
         The measure is that of Hoelscher-Obermaier et al. (2023).
         """
@@ -152,7 +152,7 @@ class Measures:
         return [question(stated + n.prompt, n.answer, record.new) for n in record.neighbours]
 
     def room(self, record: EditRecord) -> list[Gap]:
-        """Return dummy gaps as long as the measures' queries, to reserve context window space."""
+        """Return placeholder questions that reserve context window space for optional metrics."""
         gaps = self.primed(record)
         if "portability" in self._names:
             gaps += [question(c.prompt, c.answer) for c in _answerable_consequences(record)]
@@ -164,7 +164,7 @@ class Measures:
         return gaps
 
     def _examine(self, record: EditRecord, model: EditedModel) -> Findings:
-        """Compute the chosen ones of es_generated, ps_generated, portability and fluency."""
+        """Compute the enabled optional metrics, such as fluency, on the edited model."""
         found = Findings()
         for name, prompts in self._prompts_to_continue(record).items():
             found |= _judge_generated(name, prompts, record.new, model)
@@ -175,7 +175,7 @@ class Measures:
         return found
 
     def _prompts_to_continue(self, record: EditRecord) -> dict[str, Sequence[str]]:
-        """Return the prompts that the model continues, for each chosen measure that needs any."""
+        """Return, by enabled metric, the prompts from which the edited model must generate text."""
         prompts = {"es_generated": [record.prompt], "ps_generated": record.paraphrases}
         return {name: own for name, own in prompts.items() if own and name in self._names}
 
@@ -197,7 +197,7 @@ def _answerable_consequences(record: EditRecord) -> list[Consequence]:
 
 
 def _portability(record: EditRecord, model: Model) -> Findings:
-    """Measure whether the model knows an edit's consequences, as the share of right tokens.
+    """Measure the share of answer tokens predicted greedily, on questions that an edit implies.
 
     It is averaged by question, then by kind of question, and then over the kinds.
     """

@@ -22,7 +22,7 @@ _NEIGHBOURS = 2
 
 
 class Selectivity(EditingProbe[EditRecord]):
-    """Asks each of KnowEdit's cases one paraphrase and two neighbours, which are drawn by hash."""
+    """A short editing test: does the new answer win on a paraphrase, but not on other facts?"""
 
     setup_type = KnowEditSetup
     options_type = CaseOptions
@@ -65,7 +65,7 @@ def _questions(record: EditRecord) -> list[Gap]:
 
 
 def _judge(item: Item[EditRecord], answered: EditedAnswers) -> Outcome:
-    """Turn the scores of a case's questions into its outcome."""
+    """Compute whether an edit's new answer won on the paraphrase and lost on the neighbours."""
     record, asked, can_read = item.record, answered.scored, answered.can_read
     gap, reworded = asked[0]
     values = {

@@ -37,13 +37,14 @@ class TempLama(EditingProbe[Chain]):
         return len(item.record.answers) ** 2 + 1
 
     def score(self, model: Model, items: Sequence[Item[Chain]], fit: Fit) -> list[Outcome]:
+        """Teach each fact's yearly answers as edits, and test how many the model then recalls."""
         asked = [edit for item in items for edit in _edits(item.record)]
         answers = chunked(self.ask_under_edits(model, asked), 2)
         return [_judge(item, *own) for item, own in zip(items, answers, strict=True)]
 
 
 def _judge(item: Item[Chain], after_first: EditedAnswers, after_all: EditedAnswers) -> Outcome:
-    """Turn the scores after the first edit, and after all edits, into an outcome."""
+    """Compute a changing fact's accuracy over the years, and how its oldest answer faded."""
     years, golds = zip(*item.record.answers, strict=True)
     answers, final = tuple(dict.fromkeys(golds)), [row for _, row in after_all.scored]
     can_read = [after_all.can_read[answer] for answer in answers]
@@ -67,7 +68,7 @@ def _judge(item: Item[Chain], after_first: EditedAnswers, after_all: EditedAnswe
 
 
 def _edits(chain: Chain) -> list[tuple[Edit, Sequence[Quiz]]]:
-    """Return two edits with quizzes: one teaches and asks the first year, the other all years."""
+    """Build two edits with their questions: one of the first year's answer, one of all years'."""
     record, answers = chain.as_record(), dict.fromkeys(gold for _, gold in chain.answers)
     facts = [NewFact(chain.prompt(y), gold, chain.subject_span(y)) for y, gold in chain.answers]
     questions = [question(fact.prompt, *answers) for fact in facts]

@@ -36,7 +36,7 @@ class FactQuery:
         return [Gap(before, self.candidates.names, after) for before, after in sides]
 
     def ranking(self) -> Ranking:
-        """Return the gaps, and say which answers in them need exact scores."""
+        """Build a pruned scoring request: the cloze texts, and which answers need exact scores."""
         # Pruning would take each alias for a candidate of its own.
         if self.pruning and not self.candidates.has_aliases:
             return Ranking(self.gaps(), [] if self.gold is None else [self.gold], self.pruning)
@@ -57,7 +57,7 @@ class Asker:
         return self._sees_left_only(kind) and not prompt.subject_first
 
     def usable(self, prompts: Iterable[Prompt], kind: ModelKind) -> list[Prompt]:
-        """Drop the prompts that hide the subject from this kind of model, or look alike to it."""
+        """Drop duplicate prompts, and those where a causal model would not yet see the subject."""
         allowed = (prompt for prompt in prompts if not self.hides_subject(prompt, kind))
         return list(unique_everseen(allowed, lambda prompt: self.as_seen(prompt, kind)))
 

@@ -61,7 +61,7 @@ class LamaOptions(RelationOptions):
     scoring: Scoring = "cloze"
 
     def asker(self) -> Asker:
-        """Return an `Asker` that follows the options `scoring`, `pll` and `scorer`."""
+        """Return the scorer of candidate answers, set up from `scoring`, `pll` and `scorer`."""
         return Asker(self.scoring, self.pll, prunes=self.prunes)
 
     def vocabulary(self, inputs: Inputs) -> tuple[str, ...] | None:
@@ -86,7 +86,7 @@ class RelationProtocol(NamedTuple):
 
 
 class FactProbe(Probe[Fact]):
-    """Ranks the candidate objects of each fact. Each relation is fitted separately."""
+    """Tests factual knowledge by ranking the candidate objects of each (subject, relation)."""
 
     batch_size = 512
 
@@ -126,7 +126,7 @@ class FactProbe(Probe[Fact]):
         return self._asker.usable(prompts, model.kind)
 
     def _usable_for(self, model: Model, item: Item[Fact]) -> Sequence[Prompt]:
-        """Return those of an item's prompts that this model can be asked."""
+        """Return the item's prompts without duplicates and those that hide the subject."""
         return self._usable(model, self._prompts(item))
 
     def _words(self, relation: str) -> tuple[str, ...]:
@@ -148,7 +148,7 @@ class FactProbe(Probe[Fact]):
         return self._candidates_among(model, words, answers, aliases)
 
     def _coverage(self, model: Model, name: str) -> dict[str, int]:
-        """Count a relation's candidates that the model can read, and those that it cannot."""
+        """Count a relation's candidate answers that the tokenizer can spell, and the others."""
         relation = self._relations[name]
         wrong = {word for fact in relation.test for word in fact.wrong}
         own = tuple(sorted({*relation.objects, *wrong})) if wrong else ()
@@ -161,7 +161,7 @@ class FactProbe(Probe[Fact]):
     def score_across_parts(
         self, model: Model, items: Sequence[Item[Fact]], fits: Mapping[str, Any]
     ) -> list[Outcome]:
-        """Score facts of several relations in shared batches. Skipped facts get a count of why."""
+        """Rank the candidate answers of facts from several relations, in shared batches."""
         relations = {item.group for item in items}
         protocols = {name: self._protocol(model, name, fits[name]) for name in relations}
         candidates_of = cache(partial(self._candidates, model))
@@ -183,12 +183,12 @@ class FactProbe(Probe[Fact]):
         for item, (table, means) in zip(asked, tables, strict=True):
             candidates = queries[item.id].candidates
             outcome = protocols[item.group].judge(item, candidates, table)
-            outcomes[item.id] = _finished(outcome, item.record, candidates, means)
+            outcomes[item.id] = _with_logp_and_uncued(outcome, item.record, candidates, means)
         return [outcomes[item.id] for item in items]
 
     @abstractmethod
     def _protocol(self, model: Model, relation: str, fit: Any) -> RelationProtocol:
-        """Return the prompts, pruning rule and judging function for a relation's tested facts."""
+        """Return how to test a relation: its prompts, which scores to skip, and how to grade."""
 
 
 def _own_candidates(fact: Fact) -> tuple[str, ...]:
@@ -201,8 +201,10 @@ def accuracy_by_wording(gold: str, answers: Sequence[str | None]) -> tuple[float
     return answers.count(gold) / len(answers), [answer or "" for answer in answers]
 
 
-def _finished(outcome: Outcome, fact: Fact, candidates: Candidates, means: Floats) -> Outcome:
-    """Add the gold's mean `logp` and, unless the subject gives the object away, `acc_uncued`."""
+def _with_logp_and_uncued(
+    outcome: Outcome, fact: Fact, candidates: Candidates, means: Floats
+) -> Outcome:
+    """Add the true answer's `logp`, and `acc_uncued` if the subject does not contain the answer."""
     values = dict(outcome.values)
     if not is_cued(fact.subject, fact.object):
         values["acc_uncued"] = values["acc"]
@@ -225,9 +227,9 @@ def as_items(relation: Relation, facts: Sequence[Fact]) -> list[Item[Fact]]:
 def load_relations(
     published: ReadPublished, inputs: Inputs, options: RelationOptions, seed: int | None = None
 ) -> list[Relation]:
-    """Return the relations to test, from the user's facts and prompts or else published ones.
+    """Load the relations to test, with facts and prompts from the user's files or published.
 
-    `seed` divides facts that name no split, for probes that need some to fit on.
+    With `seed`, a user's facts that have no split column are halved into training and test.
     """
     relations, layout = options.relations, options.layout()
     own_prompts = None
@@ -272,7 +274,7 @@ def _with_own_prompts(relation: Relation, prompt_set: PromptSet) -> Relation:
 
 
 def _published_prompts(published: ReadPublished, names: Collection[str]) -> list[Relation]:
-    """Read published relations for their prompts, or say how to supply missing ones."""
+    """Load the published relations `names`, or raise an error that asks for a prompts file."""
     try:
         return published(names)
     except UnknownRelationError as error:

@@ -113,7 +113,7 @@ class LamaEnsemble(FactProbe):
         return as_items(relation, first(usable, self._train_facts))
 
     def measure(self, model: Model, training: Sequence[Item[Fact]]) -> list[Measurement]:
-        """Return each fact's (prompt x candidate) table, which is empty if it cannot be asked."""
+        """Return each training fact's log-probabilities by prompt and candidate answer."""
         tables = {}
         if prompts := self._usable_for(model, training[0]):
             candidates = self._candidates(model, training[0].group)
@@ -160,7 +160,7 @@ class LamaEnsemble(FactProbe):
         return Ensemble(prompts=ranked, train_facts=len(scores), counts=counts, **coverage)
 
     def _from_saved_fit(self, saved: SavedFit, model: Model, part: str) -> Ensemble:
-        """Return a relation's saved ensemble. Raise if the model would not see the subject."""
+        """Return a relation's saved prompt weights. Raise if a prompt does not suit the model."""
         entries = saved.relations[part]
         if any(self._asker.hides_subject(Prompt(entry.prompt), model.kind) for entry in entries):
             raise KprobeError(
@@ -191,7 +191,7 @@ class LamaEnsemble(FactProbe):
 
 
 def _needed_exact(bounds: Floats, exact: Bools, weights: Floats) -> Bools:
-    """Mark the scores that `_judge` reads: the best of each prompt, and of each sum of prompts."""
+    """Mark the (prompt, answer) scores that could win under one prompt or under an ensemble."""
     marked = contenders(bounds, exact, 1) | contenders_of_sum(bounds, exact, weights, LEADERS)
     for k in standard.TOP_PROMPTS:
         marked |= contenders_of_sum(bounds, exact, np.ones(min(k, len(weights))), 1)
@@ -201,7 +201,7 @@ def _needed_exact(bounds: Floats, exact: Bools, weights: Floats) -> Bools:
 def _judge(
     item: Item[Fact], candidates: Candidates, table: Floats, weights: Floats, manual_row: int | None
 ) -> Outcome:
-    """Turn a fact's (prompt x candidate) scores into its outcome under each kind of ensemble."""
+    """Grade a fact under the weighted ensemble, the best 1, 3 and 5 prompts, and each prompt."""
     ranked = table[: len(weights)]
     combined = weighted_sum(ranked, weights)
     predictions = {"acc": candidates.prediction(combined)}

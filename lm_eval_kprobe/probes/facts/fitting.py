@@ -34,12 +34,14 @@ class TrainingScores:
         self._file = SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115 (see close)
 
     def close(self) -> None:
+        """Close and delete the temporary file that holds the score tables."""
         self._file.close()
 
     def __len__(self) -> int:
         return len(self._golds)
 
     def __iter__(self) -> Iterator[tuple[Floats, int]]:
+        """Yield each training fact's (prompt x candidate) scores, and its true answer's index."""
         self._file.seek(0)
         for gold in self._golds:
             table = np.frombuffer(self._file.read(self._table_bytes), dtype=np.float32)
@@ -124,12 +126,12 @@ class SavedFit(BaseModel):
 
 
 def fact_hash(fact: Fact) -> str:
-    """Identify a fact in a saved fit, without revealing its text."""
+    """Hash a fact, so that a file of prompt weights can list it without revealing its text."""
     return digest([fact.relation, fact.subject, fact.object])
 
 
 def read_fit(path: Path, inputs: Inputs, tested: Collection[Fact]) -> SavedFit:
-    """Read a saved fit. Refuse one that lacks a tested relation or was fitted on a tested fact."""
+    """Read saved prompt weights. Raise if they lack a tested relation or saw a tested fact."""
     file = inputs.open("fit", path)
     saved = file.validate(SavedFit, file.json(), "which should come from `kprobe fit`")
     if missing := sorted({fact.relation for fact in tested} - saved.relations.keys()):

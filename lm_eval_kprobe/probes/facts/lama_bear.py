@@ -40,7 +40,7 @@ from lm_eval_kprobe.stats.metrics import Outcome
 
 
 class UnfittedProbe(FactProbe):
-    """Asks facts under the prompts as they are given."""
+    """A probe of facts that uses its prompts as given, and learns no weights for them."""
 
     def __init__(
         self, relations: Sequence[Relation], options: RelationOptions, inputs: Inputs
@@ -72,7 +72,7 @@ class SinglePromptProbe(UnfittedProbe):
         return [self._relations[item.group].prompt_of(item.record)]
 
     def fit(self, model: Model, part: str, measured: Measured[Fact]) -> Fit:
-        """Learn nothing: record the relation's prompt and how many candidates are readable."""
+        """Learn nothing. Record the prompt, and how many candidates the tokenizer can spell."""
         relation = self._relations[part]
         counts = {"prompts_unused": max(0, len(relation.prompts) - 1)}
         return OnePrompt(prompt=relation.manual.text, counts=counts, **self._coverage(model, part))
@@ -148,7 +148,7 @@ class Lama(SinglePromptProbe):
 
 
 class Bear(SinglePromptProbe):
-    """BEAR: ranks the whole statements that the candidates make."""
+    """BEAR: fills each candidate into the sentence, and ranks the sentences by likelihood."""
 
     options_type = RelationOptions
     metrics = standard.BEAR
@@ -184,7 +184,7 @@ class WordingsProbe(UnfittedProbe):
         return [own] if own else self._relations[item.group].prompts
 
     def fit(self, model: Model, part: str, measured: Measured[Fact]) -> Fit:
-        """Learn nothing: record the usable prompts, and how many candidates the model can read."""
+        """Learn nothing. Record the prompts used, and how many candidates the tokenizer spells."""
         offered = self._relations[part].prompts
         prompts = [prompt.text for prompt in self._usable(model, offered)]
         counts = {"prompts_unused": len(offered) - len(prompts)}
@@ -195,7 +195,7 @@ class WordingsProbe(UnfittedProbe):
         return RelationProtocol(partial(self._usable_for, model), lambda _: best_only, self._judge)
 
     def _judge(self, item: Item[Fact], candidates: Candidates, table: Floats) -> Outcome:
-        """Turn a fact's (prompt x candidate) scores into an outcome, with its commonest answer."""
+        """Grade a fact under each prompt. The prediction is the answer that most prompts give."""
         answers = [candidates.prediction(row) for row in table]
         share, each = accuracy_by_wording(item.gold, answers)
         values = {"acc": share, "acc_mean": share, "acc_all": share == 1}
@@ -210,7 +210,7 @@ class WordingsProbe(UnfittedProbe):
 
 
 class LamaWordings(WordingsProbe):
-    """Ranks the candidates as fillers of each prompt's gap. Published prompts are ParaRel's."""
+    """LAMA's cloze test under several paraphrased prompts for each relation, from ParaRel."""
 
     options_type = LamaOptions
     metrics = standard.WORDINGS
@@ -237,11 +237,11 @@ class BearWordings(WordingsProbe):
         super().__init__(relations, options, inputs)
 
     def _usable(self, model: Model, prompts: Sequence[Prompt]) -> Sequence[Prompt]:
-        """Return all prompts unfiltered, as BEAR's leaderboard counts a repeated one twice."""
+        """Keep all prompts, even duplicates, since BEAR's leaderboard averages over all three."""
         return prompts
 
     def _judge(self, item: Item[Fact], candidates: Candidates, table: Floats) -> Outcome:
-        """Return the base outcome, plus `confidence_N` and `acc_N` for each template N."""
+        """Grade a fact under each template N, adding that template's `confidence_N` and `acc_N`."""
         outcome = super()._judge(item, candidates, table)
         values = dict(outcome.values)
         for number, scores in enumerate(table, start=1):

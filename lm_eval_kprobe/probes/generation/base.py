@@ -73,7 +73,7 @@ class ReplyProbe(Probe[RecordT]):
 
     @abstractmethod
     def prompts(self, model: Model, item: Item[RecordT]) -> Prompts:
-        """Build the prompts of one item."""
+        """Return the texts to send to the model for one item, for it to generate replies to."""
 
     @abstractmethod
     def grade(self, item: Item[RecordT], replies: Sequence[Reply]) -> Outcome:
@@ -135,7 +135,7 @@ class ReplyProbe(Probe[RecordT]):
         return outcomes
 
     def finish(self, outcomes: list[Outcome]) -> tuple[list[Outcome], Fit]:
-        """Return the outcomes unchanged, or raise if there are 4 or more replies, all empty."""
+        """Raise an error if the model gave only empty replies. Else return the outcomes as is."""
         texts = [text for outcome in outcomes for text in outcome.details.get("replies", ())]
         missing = sum(outcome.counts.get("no_reply", 0) for outcome in outcomes)
         if missing == len(texts) >= _TELLING_REPLIES and all(Reply(t).is_missing for t in texts):

@@ -45,7 +45,7 @@ class GeneratedFacts(ReplyProbe[Fact]):
     metrics = WRITTEN_FACTS
 
     def __init__(self, setup: Setup, options: GeneratedFactOptions, inputs: Inputs) -> None:
-        def published(names: Collection[str] | None) -> list[Relation]:
+        def read_published_relations(names: Collection[str] | None) -> list[Relation]:
             if setup.data == "mini":
                 return read_mini_facts(inputs, names)
             if options.facts:
@@ -60,7 +60,7 @@ class GeneratedFacts(ReplyProbe[Fact]):
         self._template = load_template(
             inputs, options.template, "facts.jinja", examples=[], question="90001"
         )
-        relations = load_relations(published, inputs, options)
+        relations = load_relations(read_published_relations, inputs, options)
         self.counts = inputs.counts()
         self._relations = {relation.name: relation for relation in relations}
         self._candidates = cache(self._index_candidates)
@@ -106,7 +106,7 @@ class GeneratedIkeOptions(ReplyOptions, CaseOptions, IkeOptions):
 
 
 class GeneratedIke(ReplyProbe[EditRecord]):
-    """Puts a new fact into the prompt, and checks for which subjects the model then writes it."""
+    """Puts a new fact in the prompt, and tests that the model writes it only where it applies."""
 
     options_type = GeneratedIkeOptions
     fixed_editor = "ike"
@@ -147,14 +147,14 @@ class GeneratedIke(ReplyProbe[EditRecord]):
 
 
 class _WithRoomToReply(EditedModel):
-    """A model whose `fits` also counts the chat template and the reply, for an editor to ask."""
+    """Wraps a model so that its length check leaves room for the chat template and a reply."""
 
     def __init__(self, model: Model, decoding: Decoding) -> None:
         super().__init__(model)
         self._decoding = decoding
 
     def fits(self, gap: Gap) -> bool:
-        """Tell whether the text before the gap, the chat template and a reply fit the window."""
+        """Tell whether the prompt `gap.before`, the chat template and a reply fit the window."""
         return self.generator.fits(gap.before, self._decoding)
 
 
@@ -163,7 +163,7 @@ class GeneratedDualOptions(ReplyOptions, DualOptions):
 
 
 class GeneratedDual(ReplyProbe[DualPair]):
-    """Asks which of two sentences makes sense, in both orders, before and after a small change."""
+    """Asks which of two sentences makes sense, and again after a word in them is changed."""
 
     options_type = GeneratedDualOptions
     metrics = WRITTEN_DUAL

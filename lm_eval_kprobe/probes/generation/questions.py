@@ -56,7 +56,7 @@ class SimpleQaOptions(ReplyOptions):
     judge_max_tokens: Positive = Field(256, exclude=True)
 
     @field_serializer("judge")
-    def _without_keys_and_addresses(self, judge: str | None) -> str | None:
+    def _judge_name_without_credentials(self, judge: str | None) -> str | None:
         return judge and public_name(judge)
 
 
@@ -130,7 +130,7 @@ class SimpleQa(ReplyProbe[PlainQuestion]):
         return outcomes
 
     def finish(self, outcomes: list[Outcome]) -> tuple[list[Outcome], Fit]:
-        """Warn of unreadable verdicts from the judge, then finish as the base class does."""
+        """Warn if the judge model gave unreadable verdicts, and raise if all replies were empty."""
         if unread := [o.details["judge"] for o in outcomes if "unreadable_verdict" in o.counts]:
             log.warning(
                 "The judge gave no readable verdict on %d of %d replies, so the rule graded "
@@ -185,7 +185,7 @@ class Judge:
     def verdicts(
         self, cases: Sequence[tuple[PlainQuestion, Reply]]
     ) -> list[tuple[ReplyVerdict | None, Reply]]:
-        """Ask the judge model about each reply. Return its verdict (or None) and what it wrote."""
+        """Ask the judge model to grade replies. Return each verdict, or None, and what it wrote."""
         if not cases:
             return []
         if not (generator := self._generator):
@@ -215,10 +215,14 @@ class Judge:
 def _quoted(value: str | Sequence[str]) -> str:
     """Return a text as a JSON string with "<" and "[" escaped, or several joined by commas."""
 
-    def escaped(text: str) -> str:
+    def as_escaped_json_string(text: str) -> str:
         return json.dumps(text, ensure_ascii=False).replace("<", r"\u003c").replace("[", r"\u005b")
 
-    return escaped(value) if isinstance(value, str) else ", ".join(map(escaped, value))
+    return (
+        as_escaped_json_string(value)
+        if isinstance(value, str)
+        else ", ".join(map(as_escaped_json_string, value))
+    )
 
 
 def read_verdict(reply: Reply) -> ReplyVerdict | None:

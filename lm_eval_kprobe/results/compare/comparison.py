@@ -29,7 +29,7 @@ class Side:
 
     @classmethod
     def of(cls, run: Run, name: str = "") -> Self:
-        """Describe the side that a run stands for, under its model's name or the one given."""
+        """Record a run's model name (or `name`), model kind and file, to label it in the output."""
         return cls(name or run.model.name, run.model.kind, str(run.file))
 
 
@@ -82,6 +82,7 @@ class Comparison:
 
     @property
     def models_line(self) -> str:
+        """A line of text that names the candidate model and the baseline model."""
         return f"Candidate: {self.candidate.model}. Baseline: {self.baseline.model}."
 
     @property
@@ -111,7 +112,7 @@ def compare_runs(
     }
     rules = policy.rules(gateable)
 
-    def paired(task: str) -> TaskPair:
+    def load_both_runs_of_task(task: str) -> TaskPair:
         before, after = (TaskOutcomes(r.tasks[task], r.outcomes(task)) for r in runs)
         whole = Stage(len(before.outcomes), len(before.outcomes))
         return TaskPair(task, before, after, rules[task], whole).with_logp_gate()
@@ -120,7 +121,9 @@ def compare_runs(
     if left_out := sorted((baseline.tasks | candidate.tasks).keys() - set(tasks)):
         notes.append(f"Not compared: {', '.join(left_out)}.")
     notes += data_notes(candidate, tasks)
-    found = conclude(Side.of(baseline), Side.of(candidate), map(paired, tasks), examples, notes)
+    found = conclude(
+        Side.of(baseline), Side.of(candidate), map(load_both_runs_of_task, tasks), examples, notes
+    )
     return replace(found, differences=makeup_changes(baseline.model.makeup, candidate.model.makeup))
 
 

@@ -55,7 +55,7 @@ def statistics(comparison: Comparison) -> Iterator[Block]:
 
 
 def details(task: TaskComparison) -> Iterator[Block]:
-    """Yield all of a task's metrics, and where the task moved."""
+    """Yield a table of all a task's metrics, and the relations and items whose scores changed."""
     rows = [(*_finding_cells(finding), f"{finding.paired:,}") for finding in task.metrics]
     yield Grid((*_FINDING_HEADERS, f"{task.metrics[0].unit}s"), rows)
     yield from _describe_causes(task)
@@ -103,7 +103,7 @@ def _reason(finding: Finding) -> str:
 
 
 def _describe_causes(task: TaskComparison) -> Iterator[str]:
-    """Yield a sentence each on changed answers, takeovers and collapsed relations."""
+    """Yield sentences on changed answers, one answer dominating, and relations that halved."""
     if task.causes.answers_changed > 0:
         yield f"{task.causes.answers_changed:.1%} of the answers changed."
     phrases = [

@@ -58,7 +58,7 @@ class TaskPair:
         return [pair for pair in pairs if relation in (None, pair[0].group)]
 
     def answered(self, relation: str | None = None) -> list[OutcomePair]:
-        """Pair the outcomes of only those items that no missing reply keeps from being compared."""
+        """Return (baseline, candidate) outcomes of the items to which both models replied."""
         return [pair for pair in self.outcomes(relation) if not _lacks_reply(*pair)]
 
     @property
@@ -76,7 +76,7 @@ class TaskPair:
         return None
 
     def with_logp_gate(self) -> "TaskPair":
-        """Return the pair with the default tolerance for `logp`, if the runs compare in that."""
+        """Return a copy with a default limit on the drop in log-probability, if that compares."""
         if self.why_incomparable(LOGP):
             return self
         rules = with_tolerance(self.rules, LOGP, LOGP_TOLERANCE)
@@ -115,7 +115,7 @@ class Evidence:
 
     @property
     def has_target(self) -> bool:
-        """Whether the rule asks for something that a candidate can miss without any drop."""
+        """Whether the policy sets a floor, a ceiling or a required gain for this metric."""
         return (self.rule.floor, self.rule.ceiling, self.rule.min_gain) != (None, None, None)
 
     @property
@@ -125,13 +125,13 @@ class Evidence:
 
     @property
     def largest_drop(self) -> float:
-        """The worst end of the interval, as a drop, if all items without a reply were lost."""
+        """The largest drop in the confidence interval, with unanswered items counted as wrong."""
         low, high = self.difference.low, self.difference.high
         return _with_missing(-low if self.metric.higher_is_better else high, self.missing, 1)
 
     @property
     def largest_gain(self) -> float:
-        """The best end of the interval, as a gain, if all items without a reply were gained."""
+        """The largest gain in the confidence interval, with unanswered items counted as right."""
         low, high = self.difference.low, self.difference.high
         return _with_missing(high if self.metric.higher_is_better else -low, self.missing, 1)
 
@@ -142,22 +142,22 @@ def _with_missing(value: float, missing: float, assumed: float) -> float:
 
 
 def _lacks_reply(before: Outcome, after: Outcome) -> bool:
-    """Tell whether missing replies keep an item from being compared.
+    """Tell whether an item cannot be compared, because one or both models did not reply.
 
-    An item with several questions still counts if both sides left equally many unanswered.
+    An item with several questions is still compared if both left equally many unanswered.
     """
     first, second = (outcome.counts.get("no_reply", 0) for outcome in (before, after))
     return first != second or first >= (len(before.details.get("replies", ())) or 1)
 
 
 def metrics_of(*records: TaskRecord) -> dict[str, Metric]:
-    """Return, by name, the metrics that any of the records has, each as the first declares it."""
+    """Return all the metrics of the task records, by name. For a repeated name, the first wins."""
     metrics = chain.from_iterable(record.metrics for record in records)
     return {m.name: m for m in unique_everseen(metrics, key=lambda metric: metric.name)}
 
 
 def weigh_task(pair: TaskPair) -> Iterator[Evidence]:
-    """Yield the measured difference in each metric that both runs have, or that has a rule."""
+    """Yield the candidate-minus-baseline difference, with its statistics, for each task metric."""
     before, after, stage = pair.before, pair.after, pair.stage
     metrics = metrics_of(before.record, after.record)
     for (name, relation), rule in pair.rules.items():
@@ -231,10 +231,10 @@ def weigh_tables(metric: Metric, rule: Rule, before: Table, after: Table, stage:
 
 
 def _with_agreeing_p(difference: Difference, metric: Metric, alpha: float) -> Difference:
-    """Adjust a difference's interval or p, so that the interval excludes 0 exactly if p <= alpha.
+    """Make a difference's confidence interval and p-value agree on whether it is significant.
 
-    The two come from different methods, which can disagree on few items. The reading that is worse
-    for the candidate then wins, except that only the exact test can establish a drop.
+    On few items their methods can disagree. A gain then counts only if both show it, and a drop
+    only if the exact test behind p does.
     """
     value, low, high, p = difference.value, difference.low, difference.high, difference.p
     if p > alpha and (low > 0 or high < 0):

@@ -108,7 +108,7 @@ class Causes:
 
 
 def credit(metric: Metric, outcome: Outcome) -> float:
-    """Return one item's own score, by which it counts as lost, gained or wrong."""
+    """Return one item's own score in a metric, such as 1 for right and 0 for wrong."""
     if metric.reducer in ("auc", "f1"):
         # These have no value for a single item, but its verdict is right or wrong.
         return float(outcome.prediction == outcome.gold)
@@ -116,7 +116,7 @@ def credit(metric: Metric, outcome: Outcome) -> float:
 
 
 def explain_task(metric: Metric, task: TaskPair, examples: int) -> tuple[Changes, Causes]:
-    """Find the items and relations that moved in a metric, and the patterns among them."""
+    """List the items and relations that got better or worse, and likely causes of a drop."""
     pairs = [pair for pair in task.answered() if all(applies_to(metric, side) for side in pair)]
     by_relation = map_reduce(pairs, lambda pair: pair[0].group)
     moved = _relation_changes(metric, by_relation)
@@ -144,7 +144,7 @@ def _lost_and_gained(
     """Return the items that got worse and those that got better, the largest change first."""
     direction = 1 if metric.higher_is_better else -1
 
-    def gain(item: ItemChange) -> float:
+    def score_improvement(item: ItemChange) -> float:
         return direction * (item.candidate.credit - item.baseline.credit)
 
     items = []
@@ -153,8 +153,12 @@ def _lost_and_gained(
             old, new = (GradedAnswer(o.prediction, credit(metric, o)) for o in (before, after))
             items.append(ItemChange(before.id, before.question, before.gold, old, new))
     # Among equal changes, hash order gives a fair sample and not the start of the alphabet.
-    moved = sorted(hash_order(items, lambda item: item.id), key=lambda item: -abs(gain(item)))
-    return [item for item in moved if gain(item) < 0], [item for item in moved if gain(item) > 0]
+    moved = sorted(
+        hash_order(items, lambda item: item.id), key=lambda item: -abs(score_improvement(item))
+    )
+    return [item for item in moved if score_improvement(item) < 0], [
+        item for item in moved if score_improvement(item) > 0
+    ]
 
 
 def _relation_changes(
@@ -170,7 +174,7 @@ def _relation_changes(
 
 
 def _find_takeover(relation: str, pairs: Sequence[OutcomePair]) -> Takeover | None:
-    """Find an answer that the candidate gives to most of a relation, far more than the baseline."""
+    """Find one answer that the new model now gives to most of a relation's items, or None."""
     ((answer, now),) = Counter(after.prediction for _, after in pairs).most_common(1)
     gains = [
         (after.prediction == answer) - (before.prediction == answer) for before, after in pairs
@@ -230,7 +234,7 @@ def task_caveats(pair: TaskPair, evidence: Sequence[Evidence]) -> Iterator[str]:
 
 
 def _has_unmatched_cut_offs(side: Sequence[Outcome], other: Sequence[Outcome]) -> bool:
-    """Tell whether, on some item, one side was cut off and lacks more replies than the other."""
+    """Tell whether `side` lost a reply to the token limit on an item that `other` answered."""
     return any(
         "cut_off" in own.counts and own.counts.get("no_reply", 0) > theirs.counts.get("no_reply", 0)
         for own, theirs in zip(side, other, strict=True)
@@ -258,7 +262,7 @@ class MakeupChange:
 
 
 def makeup_changes(baseline: Makeup, candidate: Makeup) -> list[MakeupChange]:
-    """List the settings that differ, among the parts that can be seen on both sides."""
+    """List the config, tokenizer and chat template settings in which two models differ."""
     return [
         MakeupChange(part, key, before.get(key), after.get(key))
         for part, before in baseline.items()

@@ -71,7 +71,7 @@ class _Ruling:
 
 
 def judge(by_task: Mapping[str, Sequence[Evidence]]) -> dict[str, list[Finding]]:
-    """Give each metric of each task its verdict, with Holm's correction over all of them."""
+    """Decide pass, fail or inconclusive for each metric, with Holm's correction over all."""
     all_evidence = list(chain(*by_task.values()))
     # Each stage at a growing sample is one more chance of a false alarm.
     p_values = [e.difference.p * e.stage.planned if e.is_tested else math.nan for e in all_evidence]
@@ -91,7 +91,7 @@ def judge(by_task: Mapping[str, Sequence[Evidence]]) -> dict[str, list[Finding]]
 
 
 def overall(findings: Iterable[Finding]) -> Verdict:
-    """Return the worst verdict among the findings. Where nothing is gated, nothing can pass."""
+    """Return the worst of the metrics' verdicts, or "inconclusive" if no metric has one."""
     verdicts = {finding.verdict for finding in findings}
     if "fail" in verdicts:
         return "fail"
@@ -99,7 +99,7 @@ def overall(findings: Iterable[Finding]) -> Verdict:
 
 
 def _failing_ruling(evidence: Evidence, p_holm: float) -> _Ruling | None:
-    """Return the ruling if the metric breaks a rule, and None otherwise."""
+    """Return the verdict and reason if a metric dropped too far or missed a limit, else None."""
     rule, value = evidence.rule, evidence.candidate_value
     if p_holm <= ALPHA and evidence.drop > (rule.tolerance or 0) + ROUNDING:
         beyond = f", beyond the tolerance of {rule.tolerance:g}" if rule.tolerance else ""
@@ -156,7 +156,7 @@ def _pass_or_inconclusive(evidence: Evidence, tests: int, could_fail: bool) -> _
 
 
 def _ruling_on_gain(evidence: Evidence, min_gain: float) -> _Ruling:
-    """Pass a metric whose whole interval lies above `min_gain`, which meets any tolerance too."""
+    """Return "pass" if the gain's whole interval is above `min_gain`, and else "inconclusive"."""
     if (least := -evidence.largest_drop) > min_gain:
         return _Ruling("pass")
     reason = f"could have gained as little as {least:z.4f}, where {min_gain:g} is required"
@@ -164,7 +164,7 @@ def _ruling_on_gain(evidence: Evidence, min_gain: float) -> _Ruling:
 
 
 def _is_clear_of_limits(rule: Rule, lowest: float, highest: float) -> bool:
-    """Tell whether a whole interval lies above the floor and below the ceiling."""
+    """Tell whether an interval lies wholly within the policy's minimum and maximum for a metric."""
     return (rule.floor is None or lowest >= rule.floor) and (
         rule.ceiling is None or highest <= rule.ceiling
     )
@@ -178,7 +178,7 @@ def _growth_to_fail(evidence: Evidence, tests: int, losses_to_fail: int) -> floa
 
 
 def _growth_to_clear(evidence: Evidence, allowed_drop: float) -> float:
-    """Estimate by what factor the sample must grow to rule out more than `allowed_drop`."""
+    """Estimate how many times more items would show that the drop is within `allowed_drop`."""
     if (room := allowed_drop - evidence.drop) <= ROUNDING:
         return math.inf
     # One part of the interval shrinks with the root of the sample's size, the rest with its size.
@@ -190,7 +190,7 @@ def _growth_to_clear(evidence: Evidence, allowed_drop: float) -> float:
 def _withhold_if_guessing(
     all_evidence: Sequence[Evidence], findings: list[Finding]
 ) -> list[Finding]:
-    """Turn passes into inconclusive verdicts, if guessing could match every gated metric."""
+    """Turn "pass" into "inconclusive" if the baseline is no better than chance on every metric."""
     gated = [e for e, finding in zip(all_evidence, findings, strict=True) if finding.verdict]
     if not all(evidence.rewards_guessing for evidence in gated):
         return findings
@@ -235,7 +235,7 @@ def _as_finding(
 
 
 def _items_needed(paired: int, growth: float) -> int | None:
-    """Return the size of the grown sample, rounded up to two digits since it is an estimate."""
+    """Estimate the items needed for a clear verdict: `paired` x `growth`, rounded up. Or None."""
     if not math.isfinite(growth):
         return None
     items = max(paired + 1, math.ceil(paired * growth))

@@ -45,7 +45,7 @@ class Rule(BaseModel):
     """The floor's counterpart, for a metric where lower is better."""
 
     def given(self) -> dict[str, float]:
-        """Return the limits that are set, by key. A rule without any gates nothing by itself."""
+        """Return those of tolerance, min_gain, floor and ceiling that are set, as a dictionary."""
         return self.model_dump(include=set(Rule.model_fields), exclude_none=True)
 
 
@@ -77,9 +77,10 @@ class Policy(BaseModel):
     """By task name or glob, then by metric. A name overrides a glob, a longer glob a shorter."""
 
     def for_tasks(self, chosen: Collection[str], known: Collection[str]) -> "Policy":
-        """Return the policy without the tables of the `known` tasks that were not `chosen`.
+        """Return the policy without its sections for `known` tasks that are not being checked.
 
-        A misspelt name stays, and so does a required gain, so that `rules` refuses them.
+        Sections with a misspelt task or a required gain stay, so that `rules` reports them as
+        errors.
         """
         kept = {
             pattern: table
@@ -91,7 +92,7 @@ class Policy(BaseModel):
         return self.model_copy(update={"tasks": kept})
 
     def rules(self, tasks: Mapping[str, Gateable]) -> dict[str, TaskRules]:
-        """Give each metric of each task its rule. An entry that would have no effect is refused."""
+        """Resolve the policy into limits for each task and metric. Raise on a useless setting."""
         rules: dict[str, TaskRules] = {
             name: {(metric, None): Rule() for metric in tasks[name].metrics} for name in tasks
         }
@@ -106,7 +107,7 @@ class Policy(BaseModel):
         return rules
 
     def _headline_settings(self, tasks: Mapping[str, Gateable]) -> Iterator[_Setting]:
-        """Yield what the keys at the top of the policy set for the tasks' headline metrics."""
+        """Yield the policy-wide tolerance and min_gain, applied to each task's main metric."""
         to_learn = [name for name in tasks if tasks[name].has_own_files] or list(tasks)
         for key, names in (("tolerance", list(tasks)), ("min_gain", to_learn)):
             if (value := getattr(self, key)) is None:
@@ -131,7 +132,7 @@ def _specific_last(patterns: Iterable[str]) -> list[str]:
 
 
 def _all_rules(table: Mapping[str, MetricRule]) -> list[Rule]:
-    """Return a table's rules, on whole metrics and on relations."""
+    """Return all limits in a task's section of the policy, including the per-relation ones."""
     return [rule for entry in table.values() for rule in (entry, *entry.relations.values())]
 
 
@@ -164,7 +165,7 @@ def _unknown_name(name: str, kind: str, tasks: str, known: Iterable[Iterable[str
 
 
 def _check_rule_suits_metric(rule: Rule, metric: Metric, task: str) -> None:
-    """Refuse a limit on the wrong side of a metric, or a percentage for a fraction."""
+    """Raise on a floor where lower is better (or the reverse), or on 5 written for 0.05."""
     better, right, wrong = (
         ("higher", "floor", "ceiling") if metric.higher_is_better else ("lower", "ceiling", "floor")
     )
@@ -183,7 +184,7 @@ def _check_rule_suits_metric(rule: Rule, metric: Metric, task: str) -> None:
 
 
 def chosen_policy(file: Path | None, tolerance: float | None, min_gain: float | None) -> Policy:
-    """Return the policy that the flags give. They replace the keys at the top of the file."""
+    """Read the policy file, if any, and override its tolerance and min_gain with the flags'."""
     policy = read_policy(file) if file else Policy()
     for key, value in (("tolerance", tolerance), ("min_gain", min_gain)):
         if value is None:

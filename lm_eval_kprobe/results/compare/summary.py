@@ -38,7 +38,7 @@ def _verdict_line(comparison: Comparison) -> str:
 
 
 def _findings_on_keeping(comparison: Comparison) -> list[Finding]:
-    """Return the findings that test for lost knowledge: those of the tasks without a `min_gain`."""
+    """Return the checked metrics that guard old knowledge: those of tasks with no required gain."""
     return [
         finding
         for task, finding in comparison.gated_findings
@@ -47,7 +47,7 @@ def _findings_on_keeping(comparison: Comparison) -> list[Finding]:
 
 
 def _main_reason(comparison: Comparison) -> str:
-    """Say in one sentence what the candidate learned and lost, or why nothing is decided."""
+    """Return one sentence that gives the main reason for the pass, fail or inconclusive verdict."""
     gated = [finding for _, finding in comparison.gated_findings]
     gains = {f.verdict for f in gated if f.rule.min_gain is not None}
     failed = [f for f in gated if f.rule.min_gain is None and f.verdict == "fail"]
@@ -83,7 +83,7 @@ def _main_reason(comparison: Comparison) -> str:
 
 
 def _reasons(comparison: Comparison) -> list[str]:
-    """Return what was learned, lost and kept, a line each, with the most important first."""
+    """Return the summary's bullet points: which scores rose, fell or held, most important first."""
     gated = comparison.gated_findings
     gains = [(task, f) for task, f in gated if f.rule.min_gain is not None]
     others = [(task, f) for task, f in gated if f.rule.min_gain is None]
@@ -135,12 +135,16 @@ def _describe_gain(task: TaskComparison, finding: Finding) -> str:
 
 
 def _describe_losses(failed: Sequence[_Found], undecided: Sequence[_Found]) -> Iterator[str]:
-    """Yield a line for each metric that failed, and then lines on where the worst task lost."""
+    """Yield a line for each failed metric, then the relations and an item that got worse."""
     # A policy may fail `logp` for a floor, which the line on probabilities would not explain.
     unlikely = [(task, f) for task, f in failed if f.metric == LOGP and not f.misses_limit]
     scores = [(task, f) for task, f in failed if f.metric != LOGP or f.misses_limit]
     # A task stops at its first failure, which may leave a clear drop in its headline undecided.
-    scores += [(t, f) for t, f in undecided if _has_failed(t) and f.headline and _is_clear_drop(f)]
+    scores += [
+        (t, f)
+        for t, f in undecided
+        if _has_metric_with_fail_verdict(t) and f.headline and _is_clear_drop(f)
+    ]
     scores.sort(key=lambda found: -abs(found[1].difference / (found[1].baseline or 1)))
     lines = []
     for task, finding in scores:
@@ -157,7 +161,7 @@ def _describe_losses(failed: Sequence[_Found], undecided: Sequence[_Found]) -> I
         yield from _locate_loss(next((t for t in tasks if t.changes.relations), tasks[0]))
 
 
-def _has_failed(task: TaskComparison) -> bool:
+def _has_metric_with_fail_verdict(task: TaskComparison) -> bool:
     return any(finding.verdict == "fail" for finding in task.findings)
 
 
@@ -199,7 +203,11 @@ def _locate_loss(task: TaskComparison) -> Iterator[str]:
 def _describe_undecided(undecided: Sequence[_Found], *, briefly: bool) -> Iterator[str]:
     """Yield a line for each inconclusive metric or, `briefly`, one for them all."""
     if briefly:
-        if unfailed := [(task, finding) for task, finding in undecided if not _has_failed(task)]:
+        if unfailed := [
+            (task, finding)
+            for task, finding in undecided
+            if not _has_metric_with_fail_verdict(task)
+        ]:
             yield f"Undecided: {_list_titles(unfailed)}."
     else:
         yield from _first_few(
@@ -215,7 +223,7 @@ def _why_undecided(finding: Finding) -> str:
 
 
 def _describe_kept(passed: Sequence[_Found], *, briefly: bool) -> Iterator[str]:
-    """Yield lines on the tasks that passed, and a warning for any relation that collapsed there."""
+    """Yield lines on the tasks that passed, warning of any relation there that fell by half."""
     whole = [
         (task, finding)
         for task, finding in passed
@@ -306,7 +314,7 @@ def _list_titles(found: Sequence[_Found]) -> str:
 
 
 def _first_few(lines: Sequence[str]) -> list[str]:
-    """Return the first lines of one kind. The last of them says how many more there are."""
+    """Return the first three lines, with a note on the last of how many were left out."""
     shown = list(lines[:_MOST_OF_A_KIND])
     if more := len(lines) - len(shown):
         shown[-1] += f" The statistics list {more} more."

@@ -78,7 +78,7 @@ class Board:
 
     @property
     def among_references(self) -> list[BoardRow | ReferenceRow]:
-        """The rows of `listed`, with each reference model above the first that it outscores."""
+        """The board's rows, with rows of known reference models merged in by overall score."""
         rows: list[BoardRow | ReferenceRow] = []
         waiting = list(self.references)
         for row in self.listed:
@@ -89,7 +89,7 @@ class Board:
         return rows + waiting
 
     def among_published(self, task: str) -> list[tuple[str, float, Score | None]]:
-        """Return names and values, best first. Only this board's own models have a Score."""
+        """Merge our models' scores on a task with its published leaderboard's, best first."""
         own = [(row.model, s.value, s) for row in self.rows if (s := row.scores.get(task))]
         others = [(name, value, None) for name, value in self.published[task].items()]
         return sorted([*own, *others], key=lambda entry: -entry[1])
@@ -109,7 +109,7 @@ class Board:
         return sorted({task for row in self.rows for task in row.verdicts})
 
     def having(self, family: str) -> list[str]:
-        """Return the models that have a score in a family."""
+        """Return the names of the models that have a score in a task family, such as "facts"."""
         return [row.model for row in self.rows if family in row.families]
 
     @property
@@ -132,7 +132,7 @@ class Board:
         return f"Among the reference models, an index of {index.value:.3f} is {relations}."
 
     def strengths(self, row: BoardRow) -> Iterator[str]:
-        """Say in which families a model is best and worst, alone and beside a reference model."""
+        """Yield sentences on a model's best and worst task family, also beside a known model."""
         if not row.above_chance or len(own := row.families) < 2:
             return
         worst, *_, best = sorted(own, key=lambda family: own[family].value)
@@ -153,7 +153,7 @@ class Board:
             yield f"Beside {nearest}, the nearest reference model, it is {found}."
 
     def _reference_indexes(self) -> dict[str, Score]:
-        """Return each reference model's index, by its name, the best first."""
+        """Return each known reference model's overall score, by its name, the best first."""
         return {known.model: known.index for known in self.references if known.index}
 
 
@@ -179,5 +179,5 @@ def _clear_sign(one: Score, other: Score) -> int:
 
 
 def _families(names: Sequence[str]) -> str:
-    """Join the families' titles with "and", for use in a sentence."""
+    """Join the display names of task families, such as Facts and Editing, with "and"."""
     return " and ".join(about_family(name).title for name in names)

@@ -160,7 +160,7 @@ def read_report_data(
 
 
 def _with_variants(runs: Sequence[Run]) -> Sequence[Run]:
-    """If a model ran one task under several editors, make each a task, such as "TASK (rome)".
+    """Name a task after its editor, as "TASK (rome)", if a model ran it under several editors.
 
     Each model's runs are then joined into one. Otherwise the runs are returned as they are.
     """
@@ -175,7 +175,7 @@ def _with_variants(runs: Sequence[Run]) -> Sequence[Run]:
 
 
 def _joined(runs: Sequence[Run], varied: set[str]) -> Run:
-    """Join one model's runs, and add the variant to the name of each task in `varied`."""
+    """Merge one model's runs into one, adding the editor to the names of the tasks in `varied`."""
     tasks: dict[str, TaskRecord] = {}
     sources: dict[str, Run] = {}
     for run in runs:
@@ -194,7 +194,7 @@ def _joined(runs: Sequence[Run], varied: set[str]) -> Run:
 
 
 def _signature_to_match(record: TaskRecord) -> dict[str, Any]:
-    """Return the part of a signature that a report's runs must share: all but chat and items."""
+    """Return the task settings that must be equal for runs to appear in the same report."""
     signature = record.readable_signature()
     signature["options"].pop("chat", None)
     if record.edit_count.together <= 1:  # Otherwise each result depends on the other items.
@@ -203,7 +203,7 @@ def _signature_to_match(record: TaskRecord) -> dict[str, Any]:
 
 
 def _shared_items(entries: Sequence[Entry], task: str) -> set[str] | None:
-    """Return the ids of the items that all entries have, or None if they all have the same."""
+    """Return the item ids that all models were tested on, or None if their items are identical."""
     different = {entry.records[task].signature.items: entry.run for entry in entries}.values()
     if len(different) == 1:
         return None
@@ -216,7 +216,7 @@ def _shared_items(entries: Sequence[Entry], task: str) -> set[str] | None:
 
 
 def _add_scores(entry: Entry, task: str, outcomes: Sequence[Outcome], suite: Suite | None) -> None:
-    """Store in the entry all that the report needs of one task's outcomes."""
+    """Compute one model's metrics, per-relation scores and warnings on a task, into `entry`."""
     record = entry.records[task]
     metrics = {metric.name: metric for metric in record.metrics}
     entry.scores[task] = {name: score_of(metric, outcomes) for name, metric in metrics.items()}
@@ -238,6 +238,7 @@ def _main_suite(entries: Sequence[Entry]) -> Suite | None:
     """Choose the suite that the runs cover best. In a tie, prefer one with reference models."""
 
     def preference(suite: Suite) -> tuple[float, bool]:
+        """Return a sort key: how much of the suite was run, then if known models have it."""
         own = [{t: e.records[t] for t in suite.tasks if t in e.records} for e in entries]
         return sum(map(len, own)) / len(suite.tasks), any(map(reference_models, own))
 

@@ -23,7 +23,7 @@ _VERDICTS = {"acc": "right", "wrong": "wrong", "declined": "declined"}
 
 
 def rank_models(data: ReportData) -> Leaderboard:
-    """Rank the models, on a separate board for each way in which they were asked."""
+    """Build the leaderboard, with separate rankings for causal, masked and chat models etc."""
     if not data.headlines:
         raise KprobeError(
             f"Nothing can be ranked, for want of a headline metric in {', '.join(data.tasks)}. "
@@ -39,7 +39,7 @@ def rank_models(data: ReportData) -> Leaderboard:
 
 
 def _board(board_key: BoardKey, entries: Sequence[Entry], data: ReportData) -> Board:
-    """Rank one board's entries: by the index if all have it, or else by their shared tasks."""
+    """Build one ranking of models: by the suite's overall score, or else by their shared tasks."""
     shared = _shared_tasks(board_key, entries, data.headlines)
     skilled = [task for task in shared if all(task in entry.skills for entry in entries)]
     weights: Mapping[str, float] = {task: 1 / len(skilled) for task in skilled}
@@ -51,7 +51,7 @@ def _board(board_key: BoardKey, entries: Sequence[Entry], data: ReportData) -> B
     ranks, steps = ranking.ranks(), _steps(entries)
     listed = sorted(ranks, key=lambda entry: steps.get(entry, 0))
 
-    def row(entry: Entry) -> BoardRow:
+    def board_row_of_model(entry: Entry) -> BoardRow:
         means = {name: _skill_score(mean) for name, mean in summaries[entry].items()}
         return BoardRow(
             ranks[entry],
@@ -80,7 +80,7 @@ def _board(board_key: BoardKey, entries: Sequence[Entry], data: ReportData) -> B
         ranked_by="index" if weights is index else "mean_skill" if weights else "mean_rank",
         ranked_on=list(shared),
         overall_on=sorted(set(map(task_of_member, weights))),
-        rows=list(map(row, ranks)),
+        rows=list(map(board_row_of_model, ranks)),
         leaders=best,
         gaps=[ranking.gap(*pair) for pair in pairwise(listed)],
         # A board shows families if it has any, so a reference model then needs one too.
@@ -112,9 +112,9 @@ def _steps(entries: Sequence[Entry]) -> dict[Entry, int]:
 
 
 def _references(entries: Sequence[Entry], data: ReportData) -> list[ReferenceRow]:
-    """Return the reference models that were asked what these entries were, the best first."""
+    """Return rows for the known models that were run on the same tasks and items, best first."""
 
-    def row(known: ReferenceModel) -> ReferenceRow:
+    def reference_row_of_model(known: ReferenceModel) -> ReferenceRow:
         scores = {}
         for task, metrics in known.tasks.items():
             found = metrics[name := data.headlines[task].name]
@@ -123,8 +123,12 @@ def _references(entries: Sequence[Entry], data: ReportData) -> list[ReferenceRow
         index = _skill_score(known.index) if known.index else None
         return ReferenceRow(known.name, known.parameters, index, families, scores)
 
-    def level(row: ReferenceRow) -> float:
-        return row.index.value if row.index else sum(s.value for s in row.scores.values())
+    def overall_score_for_sorting(row: ReferenceRow) -> float:
+        return (
+            reference_row_of_model.index.value
+            if reference_row_of_model.index
+            else sum(s.value for s in reference_row_of_model.scores.values())
+        )
 
     whole = {
         task: record
@@ -132,7 +136,11 @@ def _references(entries: Sequence[Entry], data: ReportData) -> list[ReferenceRow
         for task, record in entry.records.items()
         if record.suite == data.suite and not data.is_cut(entry, task)
     }
-    return sorted(map(row, reference_models(whole)), key=level, reverse=True)
+    return sorted(
+        map(reference_row_of_model, reference_models(whole)),
+        key=overall_score_for_sorting,
+        reverse=True,
+    )
 
 
 def _shared_tasks(
@@ -153,12 +161,12 @@ def _shared_tasks(
 
 
 def _skill_score(mean: Estimate) -> Score:
-    """Give a mean skill its interval, and the chance level 0."""
+    """Wrap a mean of chance-corrected scores as a `Score`, with its 95% interval."""
     return Score(SKILL, mean.value, *mean_interval(mean), mean.items, chance=0.0)
 
 
 def _notes(data: ReportData, boards: Sequence[Board]) -> Iterator[str]:
-    """Say what the ranks leave out, and which items the scores rest on."""
+    """Yield footnotes on tasks left out of the ranking, and on runs that had different items."""
     if unranked := [task for task in data.tasks if task not in data.headlines]:
         yield f"Not ranked, for want of a headline metric: {', '.join(unranked)}."
     for board in boards:

@@ -83,9 +83,9 @@ def _with_closing(blocks: list[Block], leaderboard: Leaderboard) -> str:
 
 
 def _ranks_table(board: Board) -> Grid:
-    """Tabulate the overall score and the families, with the reference models in between."""
+    """Build the ranking table of overall and task-family scores, with known reference models."""
 
-    def cells(row: BoardRow | ReferenceRow) -> list[str]:
+    def rank_name_and_score_cells(row: BoardRow | ReferenceRow) -> list[str]:
         families = [_with_interval(row.families.get(family)) for family in board.leaders]
         if isinstance(row, ReferenceRow):
             index = row.index if board.ranked_by == "index" else None
@@ -94,7 +94,7 @@ def _ranks_table(board: Board) -> Grid:
         return [str(row.rank), row.model, overall, *families]
 
     headers = ["rank", "model", board.ranked_by.replace("_", " "), *board.leaders]
-    return Grid(headers, list(map(cells, board.among_references)))
+    return Grid(headers, list(map(rank_name_and_score_cells, board.among_references)))
 
 
 def _task_table(board: Board, whole: Leaderboard) -> Grid:
@@ -107,7 +107,7 @@ def _task_table(board: Board, whole: Leaderboard) -> Grid:
 
 
 def _task_cell(row: BoardRow, task: str) -> str:
-    """Write a headline metric with its chance, and the verdicts of the replies if it has them."""
+    """Format a model's score on a task, with chance level and right/wrong/declined shares."""
     score = row.scores.get(task)
     parts = [_with_interval(score)]
     if score and not math.isnan(score.chance):
@@ -117,7 +117,7 @@ def _task_cell(row: BoardRow, task: str) -> str:
 
 
 def _findings(board: Board) -> Iterator[Block]:
-    """Yield the sentences on reference models and gaps, and the tables of published values."""
+    """Yield text on how the models compare with each other, known models and published scores."""
     for row in board.listed:
         if placed := board.placement(row):
             yield " ".join([f"{row.model}:", placed, *board.strengths(row)])
@@ -164,7 +164,7 @@ def as_model_card(leaderboard: Leaderboard) -> str:
 def _card_results(leaderboard: Leaderboard, row: BoardRow) -> Iterator[tuple[str, str, Score]]:
     """Yield each row of a model card: the suite or task, the metric's name, and the score.
 
-    A suite with an index is shown by that and its families, in place of its tasks.
+    A whole suite is shown by its overall and task-family scores, in place of its tasks.
     """
     suite, summed_up = leaderboard.suite, []
     if suite and row.index:

@@ -43,7 +43,7 @@ class _Missed:
         return is_fit_to_print(self.question, self.gold, *(error.answer for error in self.errors))
 
     def as_row(self, numbers: Mapping[str, int]) -> list[object]:
-        """Return the item as the page's script reads it, with models given by number."""
+        """Return [relation, question, true answer, errors], as JSON for the HTML report."""
         errors = [[*error, [numbers[m] for m in models]] for error, models in self.errors.items()]
         return [self.group, self.question, self.gold, errors]
 
@@ -69,7 +69,7 @@ class Mistakes:
     def rows(
         self, models: Sequence[str], room: int = _BYTES_IN_PAGE
     ) -> dict[str, list[list[object]]]:
-        """Return each task's rows, with models as their places in `models`.
+        """Return each task's wrongly answered items as JSON rows, within `room` bytes in all.
 
         Tasks get equal room, and what a small one leaves goes to the larger ones. A task that does
         not fit keeps a fair mix of its relations.

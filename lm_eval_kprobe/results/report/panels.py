@@ -40,7 +40,7 @@ class RelationRow:
 
 
 class Card:
-    """What the page shows of one task."""
+    """The data for one task's section of the HTML report: scores, warnings and best models."""
 
     def __init__(self, data: ReportData, task: str, entries: Sequence[Entry]) -> None:
         self.task, self.headline, self.tested = task, data.headlines.get(task), data.items[task]
@@ -62,7 +62,7 @@ class Card:
 
     @cached_property
     def relations(self) -> list[RelationRow]:
-        """The rows of the task's heat map of its headline metric, the best known relation first."""
+        """The heat map's rows: each relation's score under each model, the highest scores first."""
         rows = []
         for relation, item in self._examples.items():
             if relation and self.headline and self.about.group:
@@ -73,7 +73,7 @@ class Card:
 
     @cached_property
     def ensemble_steps(self) -> dict[str, dict[str, Score]]:
-        """Each model's accuracy from the manual prompt to the oracle, if the task has those."""
+        """Each model's accuracy with the manual prompt, the best 1, 3 and 5, weights and oracle."""
         return {
             entry.name: {label: scores[metric] for metric, label in _ENSEMBLE_STEPS.items()}
             for entry in self.entries
@@ -94,14 +94,14 @@ class Card:
 
 
 def task_cards(data: ReportData, entries: Sequence[Entry]) -> dict[str, Card]:
-    """Return a card for each task: those of the index in its order, and then the others."""
+    """Build the HTML report's section for each task, with the suite's tasks first."""
     first = map(task_of_member, data.suite.index if data.suite else ())
     tasks = [task for task in dict.fromkeys([*first, *data.tasks]) if task in data.tasks]
     return {task: Card(data, task, entries) for task in tasks}
 
 
 def by_family(cards: dict[str, Card], suite: Suite | None) -> dict[str, list[Card]]:
-    """Group the cards by family. Those of tasks in no family come under the empty name."""
+    """Group the report's task sections by task family, such as "facts", or else under ""."""
     families = suite.families if suite else {}
     return map_reduce(
         cards.values(), lambda card: next((f for f in families if card.task in families[f]), "")
@@ -154,7 +154,7 @@ class EditorPoint:
 
 
 def editor_points(entries: Sequence[Entry]) -> list[EditorPoint]:
-    """Return the editors' results and, only as their point of reference, the unedited models'."""
+    """Collect each model's scores under each editor, for a chart. Empty if no editor was run."""
     points = [
         EditorPoint(task, entry.name, record, entry.scores[task])
         for entry in entries
@@ -182,13 +182,13 @@ def score_by_edits(points: Sequence[EditorPoint]) -> Chart | None:
 
 
 class Difficulty:
-    """Collects exact match by word overlap, for the tasks that rate their questions' difficulty."""
+    """Collects the data for a chart of SQuAD accuracy against question-passage similarity."""
 
     def __init__(self) -> None:
         self._lines: dict[str, list[Line]] = {}
 
     def add(self, entry: Entry, task: str, lead: Metric, outcomes: Sequence[Outcome]) -> None:
-        """Add one model's lines. A task without difficulty ratings is skipped."""
+        """Add one model's curve of accuracy by similarity bin. Skip all tasks but SQuAD's."""
         if "em_hard" not in entry.scores[task]:
             return
         # Questions with and without an answer have opposite trends.

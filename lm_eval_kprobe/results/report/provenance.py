@@ -53,6 +53,7 @@ class Licence:
 
     @property
     def commercial_use(self) -> str:
+        """Whether commercial use is "allowed", "not allowed" or "unknown", as that text."""
         return {True: "allowed", False: "not allowed", None: "unknown"}[self.commercial]
 
 
@@ -94,7 +95,7 @@ def _distinct(values: Iterable[str]) -> str:
 
 
 def _commands(entry: Entry) -> tuple[list[str], str]:
-    """Return a command for each set of tasks that ran alike, and a note on using them."""
+    """Return the lm_eval commands that would reproduce a run, and a note on using them."""
     records, launch = entry.records, entry.run.launch
     if not (model := _model_flags(entry)):
         return [], (
@@ -104,13 +105,13 @@ def _commands(entry: Entry) -> tuple[list[str], str]:
     if any(r.partial and not (launch.limit or r.limit) for r in records.values()):
         return [], "No command repeats this run: its items were chosen one by one. See its samples."
 
-    def settings(task: str) -> str:
+    def limit_and_options_as_json(task: str) -> str:
         limit, variant = launch.limit or records[task].limit, task.removeprefix(task_of(task))
         return json.dumps([limit, variant, records[task].run_options], sort_keys=True)
 
     commands = [
         shlex.join(["lm_eval", *model, *_task_flags(entry, tasks), *_OUTPUT_FLAGS])
-        for tasks in map_reduce(records, settings).values()
+        for tasks in map_reduce(records, limit_and_options_as_json).values()
     ]
     notes = []
     text = " ".join(commands)
@@ -165,11 +166,11 @@ def _publishable(
     The options of other tasks are dropped, paths lose their folders, and API keys are hidden.
     """
 
-    def names_in(records: dict[str, TaskRecord]) -> set[str]:
+    def task_and_option_names_in(records: dict[str, TaskRecord]) -> set[str]:
         options = (name for r in records.values() for name in (*r.signature.options, *r.own_files))
         return {*map(task_of, records), *options}
 
-    foreign = names_in(whole_run) - names_in(shown)
+    foreign = task_and_option_names_in(whole_run) - task_and_option_names_in(shown)
     file_options = {option for record in whole_run.values() for option in record.own_files}
     kept = {}
     for name, value in options.items():
@@ -177,7 +178,7 @@ def _publishable(
             value = PurePath(value).name
         elif isinstance(value, str):  # A helper model is written as BACKEND:NAME=VALUE,...
             value = _ARGUMENT.sub(lambda m: f"{m[1]}={without_secrets({m[1]: m[2]})[m[1]]}", value)
-        elif isinstance(value, dict) and name not in names_in(shown) - shown.keys():
+        elif isinstance(value, dict) and name not in task_and_option_names_in(shown) - shown.keys():
             value = _publishable(value, shown, whole_run)  # the options of a task or a tag
         if name not in foreign and value != {}:
             kept[name] = value

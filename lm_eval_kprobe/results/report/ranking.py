@@ -41,7 +41,7 @@ class ModelGap:
     tasks: list[TaskGap]
 
     def sentences(self, title_of: Callable[[str], str] = str) -> Iterator[str]:
-        """Say whether the gap is real, and name the tasks that the overall score hides."""
+        """Yield sentences on whether two models differ significantly, overall and by task."""
         if self.is_real:
             yield f"{self.ahead} is ahead of {self.behind}, and the gap is real."
         else:
@@ -63,7 +63,7 @@ class _Standing(IntEnum):
 
 
 class ModelOrder:
-    """Orders the entries of one board by mean skill or, without `weights`, by mean rank."""
+    """Orders models by mean chance-corrected score or, without `weights`, by mean rank."""
 
     def __init__(
         self, entries: Sequence[Entry], headlines: Mapping[str, Metric], weights: TaskWeights
@@ -79,7 +79,7 @@ class ModelOrder:
         self._in_order = order
 
     def ranks(self) -> dict[Entry, int]:
-        """Return each model's rank. Models share one unless a model of that rank beats the next."""
+        """Return each model's rank. Models that do not differ significantly share a rank."""
         ranks: dict[Entry, int] = {}
         tied: list[Entry] = []
         for entry in self._in_order:
@@ -90,13 +90,13 @@ class ModelOrder:
         return ranks
 
     def gap(self, one: Entry, other: Entry) -> ModelGap:
-        """Say whether one of two models is really ahead, and in which tasks they differ."""
+        """Test two models against each other by paired tests, overall and on each task."""
         ahead, behind = sorted([one, other], key=self._in_order.index)
         tasks = _task_gaps(ahead, behind, self._headlines)
         return ModelGap(ahead.name, behind.name, self._beats(ahead, behind), tasks)
 
     def _beats(self, ahead: Entry, behind: Entry) -> bool:
-        """Tell whether a model is significantly ahead. One that may be guessing never is."""
+        """Tell whether `ahead` is significantly better than `behind`, and not merely at chance."""
         if not self._weights:
             gaps = _task_gaps(ahead, behind, self._headlines)
             return any(gap.metric == self._headlines[gap.task].name for gap in gaps)
@@ -110,7 +110,7 @@ class ModelOrder:
 
 
 def leaders(entries: Sequence[Entry], weights: TaskWeights) -> list[Entry]:
-    """Return the model with the best mean skill, and those that it does not significantly beat.
+    """Return the best-scoring model on these tasks, and those that are not significantly worse.
 
     The list is empty if even the best is not clearly above chance.
     """
@@ -121,7 +121,7 @@ def leaders(entries: Sequence[Entry], weights: TaskWeights) -> list[Entry]:
 
 
 def _task_gaps(one: Entry, other: Entry, headlines: Mapping[str, Metric]) -> list[TaskGap]:
-    """Test each task's headline and `logp` as `kprobe compare` does. Headlines come first."""
+    """Return the significant differences between two models in each task's main metric and logp."""
     tests = list(headlines.items())
     tests += [(task, logp) for task in headlines if (logp := _shared_logp(one, other, task))]
     changes = [
@@ -137,7 +137,7 @@ def _task_gaps(one: Entry, other: Entry, headlines: Mapping[str, Metric]) -> lis
 
 
 def _standing(entry: Entry, rivals: Sequence[Entry], weights: TaskWeights) -> _Standing:
-    """Class a model as above chance, at chance, or broken: far below a rival in `logp`."""
+    """Class a model as above chance, at chance, or broken (log-probability far below another's)."""
     if shows_skill(weights, entry.skills):
         return _Standing.ABOVE_CHANCE
     is_broken = any(_logp_lead(rival, entry) > _FAR_LESS_LIKELY for rival in rivals)

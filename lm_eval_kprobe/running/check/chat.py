@@ -73,7 +73,7 @@ def sample_chat(generator: Generator | None) -> ChatSample:
 def judge_chat(
     baseline: Makeup, candidate: Makeup, before: ChatSample | None, after: ChatSample
 ) -> ChatCheck:
-    """Judge whether the candidate still chats, from both models' settings and test replies.
+    """Pass or fail the new model on answering easy chat questions and ending its replies.
 
     `before` is None for a stored baseline, which cannot be asked.
     """
@@ -100,7 +100,7 @@ def judge_chat(
 
 
 def _find_decline(before: ChatSample, after: ChatSample) -> ChatCheck | None:
-    """Return "fail" or "inconclusive" if `after` answers or stops clearly less, else None."""
+    """Return "fail" if half as many replies are right or ended, "inconclusive" if fewer end."""
     reason = f"the candidate {after.describe()}. The baseline {before.describe()}."
     for old, new in ((before.answered, after.answered), (before.stopped, after.stopped)):
         if old >= _HALF and 2 * new < old:
@@ -117,11 +117,11 @@ def _within_window(generator: Generator, decoding: Decoding) -> Decoding:
 
 
 def _lost_ending(baseline: Makeup, candidate: Makeup) -> str | None:
-    """Return the text with which the candidate's template ends a reply, if that is no end token.
+    """Return the new chat template's end-of-reply text if it is not a stop token, else None.
 
-    Return None if it is one, or if the baseline had the same fault. The harness stops at the end
-    tokens of both the tokenizer and the generation settings, but other programs read only one of
-    them. So the plain questions would miss a fault in one.
+    It is None too if the baseline had that mismatch. Test questions can miss it, since the harness
+    stops at both the tokenizer's and the generation settings' tokens, and other programs at only
+    one.
     """
     sides = baseline, candidate
     old, new = (side.get("chat template", {}).get("after_reply") or "" for side in sides)

@@ -41,7 +41,7 @@ _ROLES = ("baseline", "candidate")
 
 
 class ModelSide:
-    """A model that is loaded only while it is scored. Its runner's cache spares repeated work."""
+    """The baseline or the candidate model of a check, which is loaded only while it is scored."""
 
     def __init__(self, role: str, name: str, makeup: Makeup, load: Callable[[], Runner]) -> None:
         self.role, self.name, self.makeup, self._load = role, name, makeup, load
@@ -73,9 +73,9 @@ class ModelSide:
     def score(
         self, sizes: Sequence[tuple[StagedPlan, int]], fitted: Mapping[str, Result] | None = None
     ) -> None:
-        """Score the given number of each plan's first items, and keep the result in `results`.
+        """Score the given number of each task's first items, and store the results in `results`.
 
-        An ensemble takes its prompts and weights from `fitted`, the other side's results.
+        A prompt ensemble reuses the prompt weights in `fitted`, the results of the other model.
         """
         for plan, size in sizes:
             kind = self.runner().check(plan).kind
@@ -96,7 +96,7 @@ class ModelSide:
             clear_device_cache()
 
     def _with_earlier_stages(self, result: Result) -> Result:
-        """Add the earlier stages' time and settings, and refuse a model that changed since."""
+        """Add earlier rounds' run time to a result. Raise if the model's weights changed since."""
         if result.task not in self.results:
             return result
         earlier, record = self.results[result.task].record, result.record
@@ -114,19 +114,19 @@ class ModelSide:
 
 
 def _borrowed_fits(record: TaskRecord) -> dict[str, dict[str, Any]]:
-    """Return a record's fits, marked with the model that they were fitted with."""
+    """Return a run's learnt prompt weights for reuse, labelled with the model they came from."""
     return {part: fit | {"fitted_with": record.model.name} for part, fit in record.fits.items()}
 
 
 class StoredSide:
-    """A baseline that has answered already. The check can use only the items that it has."""
+    """The baseline of a check, when it is given as a saved run instead of a model."""
 
     def __init__(self, run: Run) -> None:
         self.run, self.name, self.makeup = run, run.model.name, run.model.makeup
         self.results: dict[str, Result] = {}
 
     def available_items(self, task: LoadedTask) -> Sequence[Item[Any]]:
-        """Return the task's items that the stored run has. Raise if the signatures differ."""
+        """Return the task's items that the saved run has. Raise if it had other options or data."""
         name = task.definition.name
         if name not in self.run.tasks:
             raise KprobeError(
@@ -143,7 +143,7 @@ class StoredSide:
         return items
 
     def score(self, sizes: Sequence[tuple[StagedPlan, int]]) -> None:
-        """Put in `results` a summary of the stored outcomes of each plan's first `size` items."""
+        """Fill `results` with metrics on each task's first items, from the saved run's answers."""
         for plan, size in sizes:
             stored, items = self.run.tasks[plan.name], plan.items[:size]
             by_id = {outcome.id: outcome for outcome in self.run.outcomes(plan.name)}
@@ -192,7 +192,7 @@ class StagedCheck:
         self._stage = 0
 
     def run(self, examples: int, output: Path | None, *, test_chat: bool) -> Comparison:
-        """Test chat, score both models in stages, save to `output`, and return the comparison."""
+        """Run the release check, on growing samples until it is decided, and return the result."""
         differences = makeup_changes(self._baseline.makeup, self._candidate.makeup)
         if differences:
             log.info("The two models differ in: %s.", describe_changes(differences))
@@ -214,7 +214,7 @@ class StagedCheck:
         return comparison
 
     def _inspect_models(self, test_chat: bool) -> ChatCheck | None:
-        """Check that the models can run the tasks. Return the chat test's result, if it ran."""
+        """Raise if a model cannot run the tasks. For chat models, test that they still converse."""
         baseline, candidate = self._baseline, self._candidate
         plans = list(self._plans.values())
         before = chat = None
@@ -238,7 +238,7 @@ class StagedCheck:
     def _conclude(
         self, stages: Mapping[str, Stage], examples: int, output: Path | None
     ) -> Comparison:
-        """Compare both sides' scored items, saving the runs to any `output`. Raise if no gate."""
+        """Build the final comparison, and save both runs to `output`. Raise if it tests nothing."""
         results = [self._mark_shared_fits(side.results) for side in self._sides]
         runs = [own.as_run(role) for own, role in zip(results, _ROLES, strict=True)]
         sides = [
@@ -257,7 +257,7 @@ class StagedCheck:
         return comparison
 
     def _score_stage(self, stages: Mapping[str, Stage]) -> dict[str, list[Evidence]]:
-        """Score the tasks up to their stages on both sides, and return the gated evidence."""
+        """Score both models up to each task's current sample size, and return the differences."""
         self._stage += 1
         listed = ", ".join(f"{name} {stage.items:,}" for name, stage in stages.items())
         log.info("Stage %d. Items so far, of each task without a verdict: %s", self._stage, listed)
@@ -278,7 +278,7 @@ class StagedCheck:
         return {name: _gated_evidence(self._pair(name, stage)) for name, stage in stages.items()}
 
     def _pair(self, name: str, stage: Stage) -> TaskPair:
-        """Return both sides' outcomes so far on the task `name`, with its rules, for comparison."""
+        """Bundle both models' outcomes so far on the task `name` with its tolerances and limits."""
         before, after = (
             TaskOutcomes(result.record, sorted(result.outcomes, key=lambda outcome: outcome.id))
             for result in (self._baseline.results[name], self._candidate.results[name])
@@ -286,9 +286,9 @@ class StagedCheck:
         return TaskPair(name, before, after, self._plans[name].rules, stage).with_logp_gate()
 
     def _mark_shared_fits(self, results: Mapping[str, Result]) -> Results:
-        """Add a hash of the check's fit to each ensemble's signature.
+        """Tag prompt ensembles' results, so that they are never ranked among ordinary runs.
 
-        That fit is small or borrowed, so the run must not be ranked among ordinary ones.
+        Their prompt weights were learnt on few facts, or on the other model.
         """
         signed = dict(results)
         for name, result in results.items():
@@ -301,6 +301,6 @@ class StagedCheck:
 
 
 def _gated_evidence(pair: TaskPair) -> list[Evidence]:
-    """Return the baseline-to-candidate difference (`Evidence`) for each metric that has a rule."""
+    """Return the candidate-minus-baseline difference in each metric that has a policy limit."""
     gated = {target: rule for target, rule in pair.rules.items() if rule.given()}
     return list(weigh_task(replace(pair, rules=gated)))

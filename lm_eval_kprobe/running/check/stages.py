@@ -41,7 +41,7 @@ class StagedPlan(Plan):
 
     @cached_property
     def training(self) -> dict[str, Sequence[Item[Any]]]:
-        """Each part's training items. An ensemble gets only the first few."""
+        """The training items by relation. A prompt ensemble gets only a few, for speed."""
         whole = Plan(self.task, self.items).training
         if not self.task.probe.shares_fit:
             return whole
@@ -85,7 +85,7 @@ def _weighs_relations_alike(metric: Metric) -> bool:
 
 
 def mixed_order(items: Sequence[GroupedT], metric: Metric, seed: int) -> list[GroupedT]:
-    """Shuffle items so that each prefix samples relations in proportion to their metric weight."""
+    """Shuffle items so that any first N of them are a stratified sample of the relations."""
     places = {}
     for relation, members in map_reduce(items, lambda item: item.group).items():
         start = int(digest([seed, relation]), 16) / 16**16
@@ -98,7 +98,7 @@ def mixed_order(items: Sequence[GroupedT], metric: Metric, seed: int) -> list[Gr
 def default_tolerance(usual: float, metric: Metric, relations: Sequence[str]) -> float:
     """Return the `usual` tolerance, or a larger one if the task has too few items to decide it.
 
-    `relations` holds each item's relation. Uneven relations of equal weight count as fewer items.
+    `relations` holds each item's relation. A macro average over uneven ones counts as fewer items.
     """
     items, sizes = float(len(relations)), Counter(relations).values()
     if _weighs_relations_alike(metric):
@@ -116,16 +116,17 @@ def plan_stages(rules: TaskRules, total: int) -> list[Stage]:
 
 
 def can_be_sampled(metric: Metric, lead: Metric) -> bool:
-    """Tell whether `metric` can be estimated from the first items, in the order made for `lead`."""
+    """Tell whether a sample stratified for the main metric, `lead`, also estimates `metric`."""
     if metric.reducer == "gold_mean":  # a sample lacks most of the rare answers
         return False
     return _weighs_relations_alike(metric) or not _weighs_relations_alike(lead)
 
 
 def items_to_fit_on(first_stage: int, parts: int) -> int:
-    """Return how many training items an ensemble gets in each of `parts` relations.
+    """Return how many training facts per relation a check uses to learn prompt weights.
 
-    Both models use the same fit, so a small one makes a fair comparison.
+    It is the first sample's size over the number of relations. Both models use the same weights, so
+    a few facts make a fair comparison.
     """
     return max(_FEWEST_TO_FIT, first_stage // parts)
 
@@ -134,9 +135,9 @@ def settle(
     plans: Mapping[str, Sequence[Stage]],
     weigh: Callable[[Mapping[str, Stage]], Mapping[str, Sequence[Evidence]]],
 ) -> tuple[Verdict, dict[str, Stage]]:
-    """Run stages until each task is decided. Return the overall verdict and their last stages.
+    """Enlarge each task's sample until it passes or fails. Return the verdict and final sizes.
 
-    `weigh` scores the given tasks as far as their stages, and returns the evidence on each.
+    `weigh` scores the given tasks up to the given sizes, and returns their metrics' differences.
     """
     ahead = {task: iter(stages) for task, stages in plans.items()}
     reached: dict[str, Stage] = {}
@@ -152,7 +153,7 @@ def settle(
 
 
 def _needs_more_items(evidence: Sequence[Evidence], findings: Sequence[Finding]) -> bool:
-    """Tell whether a task has not failed, and has an open verdict that more items could settle."""
+    """Tell whether a task has not failed, and has an inconclusive metric that more items help."""
     # No number of items removes an obstacle, such as a rule on a metric that one run lacks.
     return overall(findings) != "fail" and any(
         finding.verdict == "inconclusive" and not found.obstacle
