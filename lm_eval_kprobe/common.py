@@ -4,7 +4,8 @@ import hashlib
 import json
 import logging
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Literal
 # A child of the harness's logger, so that our lines share its handler, format and level.
 log = logging.getLogger("lm_eval.kprobe")
 _MOST_NAMES_LISTED = 15
+CHECK_THE_NAME = "Check the name or the folder, the model's arguments, and the network."
 
 
 class KprobeError(Exception):
@@ -45,6 +47,17 @@ def warn_once(message: str) -> None:
 def first_line(error: BaseException) -> str:
     """Return the first line of an error's message."""
     return str(error).strip().partition("\n")[0]
+
+
+@contextmanager
+def explaining_errors(what: str, advice: str = CHECK_THE_NAME) -> Iterator[None]:
+    """Re-raise errors from loading `what` in a `with` block as a `KprobeError` with `advice`."""
+    try:
+        yield
+    except KprobeError:
+        raise
+    except Exception as error:  # backends report a bad name, file or argument by any type of error
+        raise KprobeError(f"Could not load {what} ({first_line(error)}). {advice}") from error
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

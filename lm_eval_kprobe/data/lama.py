@@ -14,7 +14,7 @@ from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.parsing import InputFile
 from lm_eval_kprobe.data.prompt_sets import prompt_rows
 from lm_eval_kprobe.data.sources import is_published
-from lm_eval_kprobe.data.tables import read_records
+from lm_eval_kprobe.data.tables import RecordReader
 from lm_eval_kprobe.data.text import VerbatimText
 
 PublishedPrompts = Literal["manual", "mine", "paraphrase", "manual_paraphrase", "pararel"]
@@ -104,7 +104,7 @@ def read_common_vocabulary(inputs: Inputs) -> tuple[str, ...]:
 
 
 def _read_facts(file: InputFile, relation: str) -> tuple[Fact, ...]:
-    return tuple(Fact(relation, row.subject, row.object) for row in read_records(file, _FactRow))
+    return tuple(Fact(relation, row.subject, row.object) for _, row in RecordReader(file, _FactRow))
 
 
 def _published_prompts(

@@ -15,7 +15,7 @@ from lm_eval_kprobe.data.columns import column
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.parsing import InputFile, explain
 from lm_eval_kprobe.data.rows import format_of
-from lm_eval_kprobe.data.tables import read_records
+from lm_eval_kprobe.data.tables import RecordReader
 
 _FORMAT = (
     '{"data": [{"paragraphs": [{"context": ..., "qas": [{"id": ..., "question": ..., '
@@ -134,7 +134,7 @@ def _entries(file: InputFile) -> Iterator[tuple[str, _QuestionEntry]]:
     )
     try:
         if not (format_of(file) == "json" and _NESTED.search(file.text)):
-            yield from ((row.context, row.as_entry()) for row in read_records(file, _FlatRow))
+            yield from ((row.context, row.as_entry()) for _, row in RecordReader(file, _FlatRow))
         elif isinstance(content := file.json(), dict) and "data" in content:
             articles = _File.model_validate(content).data
             yield from ((p.context, q) for a in articles for p in a.paragraphs for q in p.qas)

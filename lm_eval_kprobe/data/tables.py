@@ -183,10 +183,6 @@ class RecordReader(Generic[ModelT]):
         return file.validate(match.model, fields, place, **spelled)
 
 
-def read_records(file: InputFile, model: type[ModelT]) -> list[ModelT]:
-    return [record for _, record in RecordReader(file, model)]
-
-
 def open_tables(
     path: Path, role: str, inputs: Inputs
 ) -> Iterator[tuple[InputFile, str, SplitName | None]]:

@@ -71,13 +71,11 @@ class Projection:
         The inputs and the outputs are matrices with one row per token.
         """
 
-        def replace_layer_output(
-            _: nn.Module, inputs: tuple[Tensor, ...], values: Tensor
-        ) -> Tensor:
+        def swap_output(_: nn.Module, inputs: tuple[Tensor, ...], values: Tensor) -> Tensor:
             changed = change(inputs[0].flatten(end_dim=-2), values.flatten(end_dim=-2))
             return changed.to(values.dtype).view_as(values)
 
-        with self.module.register_forward_hook(replace_layer_output):
+        with self.module.register_forward_hook(swap_output):
             yield
 
     def _transposed_if_conv1d(self, matrix: Tensor) -> Tensor:
@@ -168,15 +166,14 @@ def read_states(batch: Batch, projection: Projection) -> tuple[Tensor, Tensor]:
     """
     seen: list[Tensor] = []
 
-    def save_output_and_stop_pass(
-        _: object, __: object, output: Tensor | tuple[Tensor, ...]
-    ) -> NoReturn:
+    def save_and_stop(_: object, __: object, output: Tensor | tuple[Tensor, ...]) -> NoReturn:
+        """Forward hook: keep the block's output, and abort the rest of the pass."""
         seen.append(output[0] if isinstance(output, tuple) else output)
         raise _LayerDoneError
 
     with (
         projection.module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])),
-        projection.block.register_forward_hook(save_output_and_stop_pass),
+        projection.block.register_forward_hook(save_and_stop),
         suppress(_LayerDoneError),
     ):
         batch.logits()

@@ -203,14 +203,13 @@ class Stance(NameFinder):
         if self._keys.isdisjoint(_RANGE_OR_HEDGE if is_number else _HEDGES):
             return None
 
-        def is_still_part_of_answer(word: Word) -> bool:
+        def in_answer(word: Word) -> bool:
+            """Tell whether a word still belongs to the answer, as a surname or a unit does."""
             is_unit = (is_number or name.is_phrase) and word.is_content and word.key not in _LINKS
             return word.key == "," or (own.is_name and word.is_name) or is_unit
 
         words = map(self.at, range(end + step, end + step * _HEDGE_REACH, step))
-        link, rest = before_and_after(
-            lambda w: w.key in _LINKS, dropwhile(is_still_part_of_answer, words)
-        )
+        link, rest = before_and_after(lambda w: w.key in _LINKS, dropwhile(in_answer, words))
         keys, other = {word.key for word in link} - name.keys, next(rest, None)
         if not other or other.kind != own.kind or not (name.is_phrase or self.is_own(other)):
             return None

@@ -20,14 +20,10 @@ from transformers import (
 )
 from transformers.models.auto import modeling_auto
 
-from lm_eval_kprobe.common import KprobeError, log, print_errors_plainly
+from lm_eval_kprobe.common import KprobeError, explaining_errors, log, print_errors_plainly
 from lm_eval_kprobe.harness.adapters import holds_reader, local_model, open_model
 from lm_eval_kprobe.harness.batches import placed
-from lm_eval_kprobe.harness.model_files import (
-    ModelFiles,
-    explaining_errors,
-    explaining_tokenizer_errors,
-)
+from lm_eval_kprobe.harness.model_files import ModelFiles, explaining_tokenizer_errors
 from lm_eval_kprobe.models.answers import AnswerTokens, ScoreRequest
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.local.decoder import LocalCausalModel
@@ -36,7 +32,7 @@ from lm_eval_kprobe.models.local.masked import MaskedModel, is_masked
 from lm_eval_kprobe.models.local.network import evaluating
 from lm_eval_kprobe.models.queries import Sentence
 from lm_eval_kprobe.models.source import storable_arguments
-from lm_eval_kprobe.models.tokens import require_vocabulary
+from lm_eval_kprobe.models.tokens import Tokens, require_vocabulary
 
 T = TypeVar("T")
 TokenisedRequest = tuple[tuple[str, str] | None, list[int], list[int]]
@@ -180,17 +176,14 @@ class KprobeLM(HFLM):
         if self.backend != "causal" or not isinstance(model, LocalCausalModel):
             return list(super()._loglikelihood_tokens(requests, disable_tqdm, **kwargs))
 
-        def continuation_token_scores(
-            pairs: Sequence[tuple[tuple[int, ...], tuple[int, ...]]],
-        ) -> list[Readout]:
+        def token_scores(pairs: Sequence[tuple[Tokens, Tokens]]) -> list[Readout]:
             return model.read_out(
                 [ScoreRequest(start, AnswerTokens([answer])) for start, answer in pairs]
             )
 
         pairs = [self._cut_to_window(context, answer) for _, context, answer in requests]
-        return self._score_in_steps(
-            pairs, [texts for texts, _, _ in requests], continuation_token_scores, disable_tqdm
-        )
+        cache_keys = [texts for texts, _, _ in requests]
+        return self._score_in_steps(pairs, cache_keys, token_scores, disable_tqdm)
 
     def loglikelihood_rolling(self, *args: Any, **kwargs: Any) -> list[float]:
         """Score whole texts as `HFLM` does, but refuse a masked model or a reader."""
@@ -211,9 +204,7 @@ class KprobeLM(HFLM):
         if is_masked(self.config):
             raise KprobeError(f"A masked model cannot run {work} tasks. Leave those out.")
 
-    def _cut_to_window(
-        self, context: list[int], answer: list[int]
-    ) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def _cut_to_window(self, context: list[int], answer: list[int]) -> tuple[Tokens, Tokens]:
         """Return (context, answer), with the context truncated on the left to fit the window."""
         room = self.max_length + 1 - len(answer)
         if not answer or room < 1:

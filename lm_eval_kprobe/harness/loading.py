@@ -14,11 +14,11 @@ from lm_eval.models.api_models import TemplateAPI
 from lm_eval.models.gguf import GGUFLM
 from lm_eval.utils import simple_parse_args_string
 
-from lm_eval_kprobe.common import KprobeError, suggestion
+from lm_eval_kprobe.common import CHECK_THE_NAME, KprobeError, explaining_errors, suggestion
 from lm_eval_kprobe.harness.adapters import makeup_of, open_model
 from lm_eval_kprobe.harness.backend import KprobeLM
 from lm_eval_kprobe.harness.batches import placed
-from lm_eval_kprobe.harness.model_files import CHECK_THE_NAME, ModelFiles, explaining_errors
+from lm_eval_kprobe.harness.model_files import ModelFiles
 from lm_eval_kprobe.harness.registration import register_backend
 from lm_eval_kprobe.models.base import Model
 from lm_eval_kprobe.models.queries import Makeup

@@ -1,8 +1,8 @@
 """Finds and checks the files of a transformers model or a PEFT adapter, before weights load."""
 
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -18,7 +18,7 @@ from transformers import (
 )
 from transformers.utils import cached_file, find_adapter_config_file
 
-from lm_eval_kprobe.common import KprobeError, first_line
+from lm_eval_kprobe.common import KprobeError, explaining_errors
 from lm_eval_kprobe.models.local.masked import is_masked
 from lm_eval_kprobe.models.makeup import network_makeup, text_makeup
 from lm_eval_kprobe.models.queries import Makeup
@@ -27,18 +27,6 @@ from lm_eval_kprobe.models.tokens import SAVE_THE_TOKENIZER, require_vocabulary
 
 _WHOLE_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 _TRAINING_LEFTOVERS = ["checkpoint-*/*", "runs/*", "*.gguf", "*.pt", "*.pth"]
-CHECK_THE_NAME = "Check the name or the folder, the model's arguments, and the network."
-
-
-@contextmanager
-def explaining_errors(what: str, advice: str = CHECK_THE_NAME) -> Iterator[None]:
-    """Re-raise errors from loading `what` in a `with` block as a `KprobeError` with `advice`."""
-    try:
-        yield
-    except KprobeError:
-        raise
-    except Exception as error:  # backends report a bad name, file or argument by any type of error
-        raise KprobeError(f"Could not load {what} ({first_line(error)}). {advice}") from error
 
 
 @dataclass(frozen=True)

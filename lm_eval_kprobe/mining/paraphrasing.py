@@ -8,7 +8,7 @@ from typing import Any
 
 from more_itertools import flatten, unique_everseen
 
-from lm_eval_kprobe.common import KprobeError, first_line, suggestion
+from lm_eval_kprobe.common import KprobeError, explaining_errors, suggestion
 
 DEFAULT_TRANSLATOR = "Helsinki-NLP/opus-mt-{source}-{target}"
 
@@ -87,12 +87,8 @@ def _load_translator(name: str, device: str | None) -> tuple[Any, Any]:
     import torch
     from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
-    try:
+    advice = "Check --pivot and the network, or name another model or a folder with --translator."
+    with explaining_errors(f"the translator {name}", advice):
         model = AutoModelForSeq2SeqLM.from_pretrained(name)
         tokenizer = AutoTokenizer.from_pretrained(name)
-    except (OSError, ValueError) as error:
-        raise KprobeError(
-            f"Could not load the translator {name} ({first_line(error)}). Check --pivot "
-            "and the network, or name another model or a folder with --translator."
-        ) from error
     return tokenizer, model.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))

@@ -99,12 +99,10 @@ def answer_tokeniser(encoder: TextEncoder) -> Callable[[str, str, tuple[str, ...
     """Return a caching function that tokenises answers as they would be after a given word."""
 
     @lru_cache(maxsize=64)
-    def tokenise_answers_after_word(
-        anchor: str, space: str, answers: tuple[str, ...]
-    ) -> AnswerTokens:
+    def tokenise_after(anchor: str, space: str, answers: tuple[str, ...]) -> AnswerTokens:
         return AnswerTokens(encoder.behind(anchor, [space + answer for answer in answers]))
 
-    return tokenise_answers_after_word
+    return tokenise_after
 
 
 class ScoreCache:

@@ -1,11 +1,11 @@
 """Helper models that prepare questions. They run on the CPU, so all machines ask the same."""
 
-from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Generic, TypeVar
 
-from lm_eval_kprobe.common import KprobeError, first_line
+from lm_eval_kprobe.common import KprobeError, explaining_errors
 from lm_eval_kprobe.models.base import Model, Origin
 
 T = TypeVar("T")
@@ -29,7 +29,8 @@ def load_encoder(name: str) -> AuxiliaryModel[Any]:
 
     from lm_eval_kprobe.models.local.checksum import signature_hash
 
-    model = _load_or_explain(lambda: SentenceTransformer(name, device="cpu"), name, "encoder")
+    with _loading(name, "encoder"):
+        model = SentenceTransformer(name, device="cpu")
     return AuxiliaryModel(model, signature_hash(model))
 
 
@@ -45,13 +46,11 @@ def load_coherency_model(name: str) -> AuxiliaryModel[Model]:
     from lm_eval_kprobe.models.local.network import Network
     from lm_eval_kprobe.models.tokens import TransformersEncoder
 
-    option = "coherency_model"
-    model = _load_or_explain(
-        lambda: AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), name, option
-    )
+    with _loading(name, "coherency_model"):
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        tokenizer = AutoTokenizer.from_pretrained(name)
     if is_masked(model.config):
-        raise KprobeError(f"The {option} must be a causal model, and {name} is a masked one.")
-    tokenizer = _load_or_explain(lambda: AutoTokenizer.from_pretrained(name), name, option)
+        raise KprobeError(f"The coherency_model must be causal, and {name} is a masked model.")
     judge = LocalCausalModel(
         Network(model),
         TransformersEncoder(tokenizer),
@@ -62,12 +61,7 @@ def load_coherency_model(name: str) -> AuxiliaryModel[Model]:
     return AuxiliaryModel(judge, signature_hash(model))
 
 
-def _load_or_explain(load: Callable[[], T], name: str, option: str) -> T:
-    """Call `load`, and turn a failure into a message about the helper model and its option."""
-    try:
-        return load()
-    except (OSError, ValueError) as error:
-        raise KprobeError(
-            f"Could not load the helper model {name} ({first_line(error)}). Run `kprobe "
-            f"data fetch` with a network, or set the option {option} to a local folder."
-        ) from error
+def _loading(name: str, option: str) -> AbstractContextManager[None]:
+    """Turn a failure to load the helper model `name` into a message that names its option."""
+    advice = f"Run `kprobe data fetch` with a network, or set the option {option} to a folder."
+    return explaining_errors(f"the helper model {name}", advice)

@@ -131,10 +131,10 @@ def _reader_output(reader: ReaderModel, reader_hash: str, batch: Sequence[Exampl
     """Return the reader's states and its two logits for each token of a batch, cached on disk."""
     windows = [example.window for example in batch]
 
-    def run_qa_model_on_windows() -> NDArray[np.float16]:
+    def run_model() -> NDArray[np.float16]:
         joined = [torch.cat(own, dim=-1) for own in reader.encode(windows)]
         return torch.stack(joined).half().cpu().numpy()
 
     return torch.from_numpy(
-        cached("readings", [reader_hash, [w.inputs for w in windows]], run_qa_model_on_windows)
+        cached("readings", [reader_hash, [w.inputs for w in windows]], run_model)
     )

@@ -20,7 +20,7 @@ from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.own_facts import read_facts
 from lm_eval_kprobe.data.parsing import InputFile
 from lm_eval_kprobe.data.prompt_sets import read_prompts
-from lm_eval_kprobe.data.tables import Layout, read_records
+from lm_eval_kprobe.data.tables import Layout, RecordReader
 from lm_eval_kprobe.data.triples import read_own_triples
 
 CASES = Path(__file__).parent / "cases"
@@ -70,7 +70,8 @@ cells = st.text("ab 𝔘é\"',;|\t\n\\", max_size=6).map(lambda text: text.lstri
 def test_whatever_the_csv_module_writes_is_read_back_equal(rows, mark, quoting, end, encoding):
     writer = csv.writer(out := io.StringIO(), delimiter=mark, quoting=quoting, lineterminator=end)
     writer.writerows([Cells.model_fields, *rows])
-    read = read_records(InputFile("table", out.getvalue().encode(encoding)), Cells)
+    file = InputFile("table", out.getvalue().encode(encoding))
+    read = [row for _, row in RecordReader(file, Cells)]
     assert [(row.first, row.second, row.third) for row in read] == rows
 
 

@@ -57,23 +57,23 @@ class LongRope:
     def _as_if_long(self, position: int) -> Iterator[None]:
         """Make the rotary embeddings use their long-context scaling, inside a `with` block."""
 
-        def append_far_position_id(
-            _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-        ) -> Any:
+        def add_position(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            """Pre-hook: append a large position id, which triggers long-context scaling."""
             states, positions = *args, *kwargs.values()
             return (states, pad(positions, (0, 1), value=position)), {}
 
-        def drop_appended_position(
+        def drop_position(
             _: nn.Module, __: object, tables: tuple[Tensor, ...]
         ) -> tuple[Tensor, ...]:
+            """Hook: remove the appended position from the rotary cosine and sine tables."""
             return tuple(table[:, :-1] for table in tables)
 
         with ExitStack() as hooks:
             for encoder in self.encoders:
                 hooks.enter_context(
-                    encoder.register_forward_pre_hook(append_far_position_id, with_kwargs=True)
+                    encoder.register_forward_pre_hook(add_position, with_kwargs=True)
                 )
-                hooks.enter_context(encoder.register_forward_hook(drop_appended_position))
+                hooks.enter_context(encoder.register_forward_hook(drop_position))
             yield
 
 

@@ -146,7 +146,7 @@ class TailProbe(Probe[Queries]):
     def _items(self, relations: Sequence[str]) -> list[Item[Queries]]:
         """Build a test item for each head word with a known tail under all of these relations."""
         words = self._vocabulary or tuple(
-            sorted({w for r in relations for w in self._candidate_tails(r)})
+            sorted({w for r in relations for w in self._tail_words(r)})
         )
         allowed = set(words)
         heads = [
@@ -169,7 +169,7 @@ class TailProbe(Probe[Queries]):
             items.append(Item(f"{group}/{head}", group, question, gold, tuple(queries)))
         return items
 
-    def _candidate_tails(self, relation: str) -> list[str]:
+    def _tail_words(self, relation: str) -> list[str]:
         """Return up to 1000 candidate tails: the relation's commonest, then all relations'."""
         words = dict.fromkeys([*_commonest_words(self._uses[relation]), *self._commonest_overall])
         return list(words)[:_CANDIDATES]

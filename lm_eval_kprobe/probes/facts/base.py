@@ -183,7 +183,7 @@ class FactProbe(Probe[Fact]):
         for item, (table, means) in zip(asked, tables, strict=True):
             candidates = queries[item.id].candidates
             outcome = protocols[item.group].judge(item, candidates, table)
-            outcomes[item.id] = _with_logp_and_uncued(outcome, item.record, candidates, means)
+            outcomes[item.id] = _with_logp(outcome, item.record, candidates, means)
         return [outcomes[item.id] for item in items]
 
     @abstractmethod
@@ -201,9 +201,7 @@ def accuracy_by_wording(gold: str, answers: Sequence[str | None]) -> tuple[float
     return answers.count(gold) / len(answers), [answer or "" for answer in answers]
 
 
-def _with_logp_and_uncued(
-    outcome: Outcome, fact: Fact, candidates: Candidates, means: Floats
-) -> Outcome:
+def _with_logp(outcome: Outcome, fact: Fact, candidates: Candidates, means: Floats) -> Outcome:
     """Add the true answer's `logp`, and `acc_uncued` if the subject does not contain the answer."""
     values = dict(outcome.values)
     if not is_cued(fact.subject, fact.object):

@@ -215,14 +215,10 @@ class Judge:
 def _quoted(value: str | Sequence[str]) -> str:
     """Return a text as a JSON string with "<" and "[" escaped, or several joined by commas."""
 
-    def as_escaped_json_string(text: str) -> str:
+    def escaped(text: str) -> str:
         return json.dumps(text, ensure_ascii=False).replace("<", r"\u003c").replace("[", r"\u005b")
 
-    return (
-        as_escaped_json_string(value)
-        if isinstance(value, str)
-        else ", ".join(map(as_escaped_json_string, value))
-    )
+    return escaped(value) if isinstance(value, str) else ", ".join(map(escaped, value))
 
 
 def read_verdict(reply: Reply) -> ReplyVerdict | None:

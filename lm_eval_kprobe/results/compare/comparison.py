@@ -112,7 +112,7 @@ def compare_runs(
     }
     rules = policy.rules(gateable)
 
-    def load_both_runs_of_task(task: str) -> TaskPair:
+    def load_pair(task: str) -> TaskPair:
         before, after = (TaskOutcomes(r.tasks[task], r.outcomes(task)) for r in runs)
         whole = Stage(len(before.outcomes), len(before.outcomes))
         return TaskPair(task, before, after, rules[task], whole).with_logp_gate()
@@ -121,9 +121,7 @@ def compare_runs(
     if left_out := sorted((baseline.tasks | candidate.tasks).keys() - set(tasks)):
         notes.append(f"Not compared: {', '.join(left_out)}.")
     notes += data_notes(candidate, tasks)
-    found = conclude(
-        Side.of(baseline), Side.of(candidate), map(load_both_runs_of_task, tasks), examples, notes
-    )
+    found = conclude(Side.of(baseline), Side.of(candidate), map(load_pair, tasks), examples, notes)
     return replace(found, differences=makeup_changes(baseline.model.makeup, candidate.model.makeup))
 
 

@@ -144,7 +144,8 @@ def _lost_and_gained(
     """Return the items that got worse and those that got better, the largest change first."""
     direction = 1 if metric.higher_is_better else -1
 
-    def score_improvement(item: ItemChange) -> float:
+    def gain(item: ItemChange) -> float:
+        """Return how much better the candidate scored on an item than the baseline."""
         return direction * (item.candidate.credit - item.baseline.credit)
 
     items = []
@@ -153,12 +154,8 @@ def _lost_and_gained(
             old, new = (GradedAnswer(o.prediction, credit(metric, o)) for o in (before, after))
             items.append(ItemChange(before.id, before.question, before.gold, old, new))
     # Among equal changes, hash order gives a fair sample and not the start of the alphabet.
-    moved = sorted(
-        hash_order(items, lambda item: item.id), key=lambda item: -abs(score_improvement(item))
-    )
-    return [item for item in moved if score_improvement(item) < 0], [
-        item for item in moved if score_improvement(item) > 0
-    ]
+    moved = sorted(hash_order(items, lambda item: item.id), key=lambda item: -abs(gain(item)))
+    return [item for item in moved if gain(item) < 0], [item for item in moved if gain(item) > 0]
 
 
 def _relation_changes(

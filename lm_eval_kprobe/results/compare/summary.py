@@ -140,11 +140,7 @@ def _describe_losses(failed: Sequence[_Found], undecided: Sequence[_Found]) -> I
     unlikely = [(task, f) for task, f in failed if f.metric == LOGP and not f.misses_limit]
     scores = [(task, f) for task, f in failed if f.metric != LOGP or f.misses_limit]
     # A task stops at its first failure, which may leave a clear drop in its headline undecided.
-    scores += [
-        (t, f)
-        for t, f in undecided
-        if _has_metric_with_fail_verdict(t) and f.headline and _is_clear_drop(f)
-    ]
+    scores += [(t, f) for t, f in undecided if _has_failed(t) and f.headline and _is_clear_drop(f)]
     scores.sort(key=lambda found: -abs(found[1].difference / (found[1].baseline or 1)))
     lines = []
     for task, finding in scores:
@@ -161,7 +157,8 @@ def _describe_losses(failed: Sequence[_Found], undecided: Sequence[_Found]) -> I
         yield from _locate_loss(next((t for t in tasks if t.changes.relations), tasks[0]))
 
 
-def _has_metric_with_fail_verdict(task: TaskComparison) -> bool:
+def _has_failed(task: TaskComparison) -> bool:
+    """Tell whether any of a task's metrics got the verdict "fail"."""
     return any(finding.verdict == "fail" for finding in task.findings)
 
 
@@ -203,11 +200,7 @@ def _locate_loss(task: TaskComparison) -> Iterator[str]:
 def _describe_undecided(undecided: Sequence[_Found], *, briefly: bool) -> Iterator[str]:
     """Yield a line for each inconclusive metric or, `briefly`, one for them all."""
     if briefly:
-        if unfailed := [
-            (task, finding)
-            for task, finding in undecided
-            if not _has_metric_with_fail_verdict(task)
-        ]:
+        if unfailed := [(task, finding) for task, finding in undecided if not _has_failed(task)]:
             yield f"Undecided: {_list_titles(unfailed)}."
     else:
         yield from _first_few(

@@ -114,7 +114,7 @@ def _steps(entries: Sequence[Entry]) -> dict[Entry, int]:
 def _references(entries: Sequence[Entry], data: ReportData) -> list[ReferenceRow]:
     """Return rows for the known models that were run on the same tasks and items, best first."""
 
-    def reference_row_of_model(known: ReferenceModel) -> ReferenceRow:
+    def reference_row(known: ReferenceModel) -> ReferenceRow:
         scores = {}
         for task, metrics in known.tasks.items():
             found = metrics[name := data.headlines[task].name]
@@ -123,12 +123,8 @@ def _references(entries: Sequence[Entry], data: ReportData) -> list[ReferenceRow
         index = _skill_score(known.index) if known.index else None
         return ReferenceRow(known.name, known.parameters, index, families, scores)
 
-    def overall_score_for_sorting(row: ReferenceRow) -> float:
-        return (
-            reference_row_of_model.index.value
-            if reference_row_of_model.index
-            else sum(s.value for s in reference_row_of_model.scores.values())
-        )
+    def overall_score(row: ReferenceRow) -> float:
+        return row.index.value if row.index else sum(s.value for s in row.scores.values())
 
     whole = {
         task: record
@@ -136,11 +132,7 @@ def _references(entries: Sequence[Entry], data: ReportData) -> list[ReferenceRow
         for task, record in entry.records.items()
         if record.suite == data.suite and not data.is_cut(entry, task)
     }
-    return sorted(
-        map(reference_row_of_model, reference_models(whole)),
-        key=overall_score_for_sorting,
-        reverse=True,
-    )
+    return sorted(map(reference_row, reference_models(whole)), key=overall_score, reverse=True)
 
 
 def _shared_tasks(
