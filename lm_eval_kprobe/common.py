@@ -57,7 +57,8 @@ def explaining_errors(what: str, advice: str = CHECK_THE_NAME) -> Iterator[None]
     except KprobeError:
         raise
     except Exception as error:  # backends report a bad name, file or argument by any type of error
-        raise KprobeError(f"Could not load {what} ({first_line(error)}). {advice}") from error
+        cause = first_line(error) or type(error).__name__
+        raise KprobeError(f"Could not load {what} ({cause}). {advice}") from error
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -42,12 +42,12 @@ def cached_each(
     *,
     mapped: bool = False,
 ) -> list[Array]:
-    """Return a cached array for each key, memory-mapped if `mapped`. Compute the missing ones."""
+    """Return an array per key from the disk cache. `compute` gets all missing keys at once."""
     folder = cache_folder() / f"{kind}-v{_CACHE_VERSION}"
     paths = [folder / f"{digest(key)}.npy" for key in keys]
     load = partial(np.load, mmap_mode="c" if mapped else None)  # torch takes no read-only array
     found = {}
-    for path in filter(Path.exists, set(paths)):
+    for path in filter(os.path.exists, set(paths)):
         try:
             found[path] = load(path)
         except (EOFError, OSError, ValueError):
@@ -55,7 +55,7 @@ def cached_each(
     if missing := {path: key for path, key in zip(paths, keys, strict=True) if path not in found}:
         for path, array in zip(missing, compute(list(missing.values())), strict=True):
             write_atomically(path, array_to_bytes(array))
-            found[path] = load(path)
+            found[path] = load(path) if mapped else array
     return [found[path] for path in paths]
 
 

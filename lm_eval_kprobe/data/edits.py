@@ -90,7 +90,7 @@ class Chain:
         return end - len(self.question), end - len(_CHAIN_WORDING[self.relation])
 
     def as_record(self) -> EditRecord:
-        """Return the fact's latest change as an edit that must leave the year before intact."""
+        """Turn a time-varying fact's last change into an edit, from the old answer to the new."""
         (earlier_year, old), (year, new) = self.answers[-2:]
         return EditRecord(
             self.id,
@@ -203,7 +203,7 @@ class _Portability(BaseModel):
     ground_truth: Annotated[OptionalText, BeforeValidator(_first_text)] = ""
 
 
-def _by_kind(value: object) -> object:
+def _as_dict_by_kind(value: object) -> object:
     """Wrap a list of questions as {"all": list}, KnowEdit's form. Return other values as is."""
     return {"all": value} if isinstance(value, list) else value
 
@@ -232,7 +232,9 @@ class _FlatRow(BaseModel):
     neighbour_answers: tuple[_OptionalAnswer, ...] = column(
         "locality_ground_truth", "loc_ans", "neighbour_answer", "neighbor_answer", default=()
     )
-    locality: Annotated[dict[str, list[_Locality] | None] | None, BeforeValidator(_by_kind)] = None
+    locality: Annotated[
+        dict[str, list[_Locality] | None] | None, BeforeValidator(_as_dict_by_kind)
+    ] = None
     split: SplitField = None
 
     @model_validator(mode="after")
@@ -261,7 +263,7 @@ class _FlatRow(BaseModel):
 
 class _RowWithPortability(_FlatRow):
     portability: Annotated[
-        dict[str, list[_Portability] | None] | None, BeforeValidator(_by_kind)
+        dict[str, list[_Portability] | None] | None, BeforeValidator(_as_dict_by_kind)
     ] = None
 
     def as_edit(self, edit_id: str) -> EditRecord:

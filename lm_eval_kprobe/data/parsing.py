@@ -115,7 +115,7 @@ class InputFile:
         return KprobeError(f"{self.name}, {place}: {problem}")
 
     def sign_as_reread(self) -> None:
-        """Change this file's recorded hash, so that runs that parsed it otherwise don't compare."""
+        """Change the file's recorded hash after a parser change, so old runs don't compare."""
         self.log.features.add("reread")
 
     @cached_property

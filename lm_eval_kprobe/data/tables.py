@@ -37,7 +37,7 @@ class Layout:
         return replace(self, columns=columns, lenient=True)
 
     def for_facts(self) -> "Layout":
-        """Return a copy for reading a facts file whose prompts come from a separate file."""
+        """Return a copy for a facts file, which ignores its prompt and question columns."""
         columns = {key: to for key, to in self.columns.items() if key != "prompt"}
         return replace(self, columns={"question": None, **columns})
 

@@ -34,7 +34,7 @@ def tidy(text: str) -> str:
 
 
 def _tidy_unless_published(text: str, info: ValidationInfo) -> str:
-    """Normalise Unicode in a user's text field. Raise on control codes or a stringified list."""
+    """Validate a text field, and normalise its Unicode unless it is from a published data set."""
     if "\0" in text or "\x1b" in text:
         raise ValueError("should hold no control characters")
     if _PRINTED_LIST.fullmatch(text):

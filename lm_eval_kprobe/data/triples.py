@@ -71,7 +71,7 @@ def read_training_triples(inputs: Inputs) -> list[Triple]:
 
 
 def read_known_triples(inputs: Inputs) -> list[Triple]:
-    """Read the training set, and the list of synonyms and antonyms."""
+    """Read ConceptNet's true triples: the training set, plus Synonym and Antonym triples."""
     word_pairs = inputs.published("conceptnet/synonym-antonym-single-word.txt")
     rows = (line.split("\t") for _, line in word_pairs.lines())
     related = [Triple(relation, head, tail) for head, relation, tail in rows]

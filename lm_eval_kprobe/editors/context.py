@@ -129,9 +129,9 @@ class PromptEditor(Editor):
     def _with_context(
         self, model: Model, edit: Edit, offered: Sequence[Demonstration]
     ) -> tuple[EditedModel, list[Demonstration]]:
-        """Put the facts and demonstrations that fit before the model's questions.
+        """Return the model with the new facts and in-context examples put before each question.
 
-        Return that edited model, and those of the `offered` demonstrations that it shows.
+        Those that do not fit the context window are dropped. The examples kept are returned too.
         """
         room = [*edit.facts, *edit.later_facts]
         if edit.of_several_cases:

@@ -149,14 +149,14 @@ class Embeddings:
         inputs.record("encoder", helper.weights_hash)
         texts = [f"{record.prompt} {record.old} {record.new}" for record in records]
 
-        def embed() -> NDArray[np.float32]:
+        def embed_records() -> NDArray[np.float32]:
             log.info("Embedding %d records with %s. This is done once.", len(texts), encoder)
             vectors: NDArray[np.float32] = helper.model.encode(
                 texts, batch_size=128, normalize_embeddings=True, show_progress_bar=True
             )
             return vectors
 
-        self._vectors = cached("embeddings", [helper.weights_hash, texts], embed)
+        self._vectors = cached("embeddings", [helper.weights_hash, texts], embed_records)
         self._row = {record.id: row for row, record in enumerate(records)}
 
     def nearest_first(self, record: EditRecord, others: Sequence[EditRecord]) -> list[EditRecord]:

@@ -103,7 +103,7 @@ class SubjectEditor(WeightEditor):
         self.text = OrdinaryText(options, inputs)
 
     def check(self, model: Model) -> None:
-        """Raise an error for missing matrices or too short a corpus. Warn of a slow CPU dtype."""
+        """Raise if the model has no MLP to edit or the corpus is too short. Warn of slow dtypes."""
         super().check(model)
         width = max(p.weight.shape[1] for p in self.projections(model.weights))
         self.text.require(model.weights, width, self.name)
@@ -134,7 +134,7 @@ class SubjectEditor(WeightEditor):
     def shift(self, contexts: Contexts, projection: Projection, norm: float) -> Tensor:
         """Optimise a vector that, added to the MLP's output at the subject, gives the new answer.
 
-        `norm` is the length of that output, which scales the weight decay and caps the vector.
+        `norm` is the length of the shifted state. It scales the weight decay and caps the vector.
         """
         shift = projection.weight.new_zeros(len(projection.weight), dtype=torch.float32)
         optimiser = torch.optim.Adam([shift.requires_grad_()], self.options.learning_rate)

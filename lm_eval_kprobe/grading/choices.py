@@ -30,12 +30,12 @@ _REACH = 30
 
 
 def in_both_orders(pair: Sequence[Choice]) -> list[Sequence[str]]:
-    """Return each of two questions' sentence pairs in order (A, B) and (B, A): four lists."""
+    """Given two A-or-B questions, return the sentences of each as (A, B) and as (B, A)."""
     return [order for half in pair for order in (half.sentences, half.sentences[::-1])]
 
 
 def pair_outcome(blank: Outcome, replies: Sequence[Reply], pair: Sequence[Choice]) -> Outcome:
-    """Grade the replies to two A-or-B questions, each asked in both orders, which must agree."""
+    """Grade replies to two A-or-B questions. Each is right only if right in both orders."""
     golds = [half.sentences[half.gold] for half in pair]
     chosen, grades = [], []
     for place, (reply, order) in enumerate(zip(replies, in_both_orders(pair), strict=True)):

@@ -142,7 +142,7 @@ class NameFinder:
     def _partial_match(
         self, name: Name, wanted: Sequence[Word], ignored: Collection[int]
     ) -> WordSpan | None:
-        """Return where the reply has most of a name's words, or None if it has too few of them."""
+        """Return the span of a partly given name. None if too few words match or one differs."""
         found = {}
         for word in wanted:
             places = (p for p in self._places.get(word.stem, ()) if p not in ignored)

@@ -118,7 +118,7 @@ def fact_outcome(
 def edit_outcome(
     blank: Outcome, prompts: Sequence[str], replies: Sequence[Reply], old: str, paraphrases: int
 ) -> Outcome:
-    """Grade whether replies give an edit's new answer to its prompts, and not to unrelated ones."""
+    """Grade the replies to an edit's prompt, then its paraphrases, then unrelated prompts."""
     new, own = blank.gold, 1 + paraphrases
     candidates = AnswerIndex(filter(None, (new, old)))
     grades = []

@@ -62,7 +62,7 @@ class Stance(NameFinder):
         return span is not None and not self._is_hedged(span, name, true)
 
     def names_something(self, *, is_guess: bool) -> bool:
-        """Tell whether the reply holds a guess: a name or number that is not in the question."""
+        """Tell whether the reply adds a name or number or, if `is_guess`, any few new words."""
         own = [place for place, word in enumerate(self._words) if self.is_own(word)]
         if is_guess and 0 < len(own) <= 2 * _SHORT_ANSWER:
             return True
@@ -83,7 +83,7 @@ class Stance(NameFinder):
         return self._ignored | self._side_clause(name)
 
     def _side_clause(self, name: Name) -> set[int]:
-        """Return the word indices of the aside in "It is X, near NAME", which is not the answer."""
+        """In "It is X, near NAME", return the indices of ", near NAME", as the answer is X."""
         clause = list(takewhile(lambda word: word.key not in ",;(", self._first_sentence))
         own = list(filter(self.is_own, clause))
         after = [self.at(len(clause) + step) for step in (1, 2, 3)]

@@ -48,7 +48,7 @@ def open_model(
     """Wrap an lm-eval model in our `Model` interface, using the fastest way to score it.
 
     `force_harness` scores only through lm-eval's `loglikelihood`. `chat` scores texts as replies in
-    the chat template. `only_generates` skips the test of a server's log-probabilities.
+    the chat template. `only_generates` wraps a server as a model that gives no scores.
     """
     if holds_reader(lm):
         _require_head(lm, "question-answering model", READER_HEAD, f"{READER_HEAD}Simple")

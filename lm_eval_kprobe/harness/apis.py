@@ -72,7 +72,7 @@ class ApiSender:
         self._fatal: KprobeError | None = None
 
     def __call__(self, texts: Sequence[str], decoding: Decoding) -> Iterator[Reply]:
-        """Yield every reply that was paid for, and only then raise an error that ends the run."""
+        """Send the prompts to the API and yield the replies. A fatal error is raised only after."""
         self._fatal = None
         with ThreadPoolExecutor(max(1, self._lm._concurrent, self._lm._batch_size)) as pool:
             yield from pool.map(lambda text: self._reply_or_fault(text, decoding), texts)

@@ -117,7 +117,7 @@ def _takes_tokens(lm: LM) -> bool:
 
 
 def _llama_model(lm: LM, client: Client, listed_name: str, origin: Origin) -> EngineModel:
-    """Wrap llama-server's model: the user's choice on a router, or else `listed_name`."""
+    """Wrap the model of a llama.cpp server. If it serves several, take the one the user named."""
     client = routed(client, _wanted_model(lm))
     card = _model_card(client, client.model or listed_name)
     try:

@@ -208,7 +208,7 @@ class _Request(Instance):
 
 
 def _answer_requests(lm: LM, requests: list[_Request]) -> list[str | None]:
-    """Run the requests' tasks, and return each request's prediction. This is `LM.kprobe`."""
+    """Answer lm-eval's requests of our own type, by running their tasks on the model `lm`."""
     tasks = list(dict.fromkeys(request.task for request in requests))
     definitions = [task.definition for task in tasks]
     for run_options in {repr(task.run_options): task.run_options for task in tasks}.values():

@@ -78,7 +78,10 @@ class Model(ABC):
 
     @abstractmethod
     def score_sentences(self, sentences: Sequence[Sentence], pll: Pll = "original") -> list[Scores]:
-        """Return the log-probability of each segment, such as a word, of each sentence."""
+        """Return the log-probability of each of a sentence's `pieces`, such as its words.
+
+        A masked model gives the kind of pseudo-log-likelihood that `pll` names.
+        """
 
     @abstractmethod
     def fits(self, gap: Gap) -> bool:
@@ -91,7 +94,7 @@ class Model(ABC):
         return [Scores.join(list(islice(scored, len(texts)))) for texts in groups]
 
     def rank(self, rankings: Sequence[Ranking]) -> list[Scores]:
-        """Score candidate answers, giving only an upper bound to those that cannot rank high."""
+        """Return `Scores` per cloze text. Answers that cannot rank high get only an upper bound."""
         return self.score_answers([gap for ranking in rankings for gap in ranking.gaps])
 
     def unmask(self, queries: Sequence[HiddenSpan]) -> Floats:
@@ -99,7 +102,7 @@ class Model(ABC):
         raise KprobeError(f"Only a masked model restores hidden words, and {self.name} is none.")
 
     def ranks_first(self, gaps: Sequence[Gap]) -> list[Bools]:
-        """Tell for each token of each given answer whether greedy decoding would produce it."""
+        """Given texts with one answer each, tell which answer tokens are the model's top choice."""
         raise self.refusal("token_ranks", "This call")
 
     def extract(self, passages: Sequence[Passage]) -> list[Extract]:

@@ -57,7 +57,7 @@ class TextEncoder(ABC):
         return {"bos": opens, "tokenizer": digest(self.encode(TELLING_TEXTS))}
 
     def find_special_tokens(self, wrapped_anchor: Sequence[int]) -> None:
-        """Work out the BOS and EOS tokens that wrap a text, from the encoding of a sample word."""
+        """Set the BOS and EOS tokens from the ids of the word ANCHOR, encoded with them."""
         (bare,), wrapped = self.encode([ANCHOR]), tuple(wrapped_anchor)
         start = wrapped.index(bare[0])
         self.opening, self.closing = wrapped[:start], wrapped[start + len(bare) :]

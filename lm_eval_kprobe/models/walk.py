@@ -46,7 +46,7 @@ class AnswerTree:
     def next_tokens(
         self, wanted: Bools, *, to_the_end: bool, root: bool = False
     ) -> ScoreRequest | None:
-        """Return a request to score the wanted answers one token further, or `to_the_end`."""
+        """Return a request for each wanted answer's first unscored token, or for all of them."""
         answers, unknown = self.request.answers, self.scores == UNKNOWN
         stem_list, stem_before = answers.stems
         ahead = unknown & wanted.repeat(answers.lengths)
@@ -97,7 +97,7 @@ _Step = tuple[AnswerTree, ScoreRequest | None]
 
 
 def _first_steps(ranking: Ranking, trees: Sequence[AnswerTree], keeps_context: bool) -> list[_Step]:
-    """Return pruning's first requests: each answer's first token, and required answers whole."""
+    """Return the first round of a pruned search: all answers' first tokens, the true one whole."""
     always = np.zeros(len(ranking.gaps[0].answers), dtype=bool)
     always[list(ranking.always)] = True
     steps = []

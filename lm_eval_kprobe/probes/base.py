@@ -202,7 +202,7 @@ class Probe(ABC, Generic[RecordT]):
         return [np.empty(0) for _ in training]
 
     def fit(self, model: Model, part: str, measured: Measured[RecordT]) -> Fit:
-        """Learn parameters, such as a threshold, from all of a subset's scored training items."""
+        """Learn parameters, such as a threshold, from training scores. Read all of `measured`."""
         return Fit()
 
     def finish(self, outcomes: list[Outcome]) -> tuple[list[Outcome], Fit]:

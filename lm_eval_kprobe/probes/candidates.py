@@ -93,7 +93,7 @@ class Candidates:
         return self._one_token_only and gold not in self.index
 
     def counts(self, golds: Collection[str]) -> dict[str, int]:
-        """Count, by reason, true answers that are no candidates or tokenise like another one."""
+        """Count the true answers that are missing from the candidates, and those that collide."""
         missing = "gold_not_in_vocabulary" if self._one_token_only else "gold_unreadable"
         return {
             missing: sum(gold not in self.index for gold in golds),

@@ -197,11 +197,11 @@ class Squad(ReplyProbe[Reading]):
         return replace(self._blank(item), counts={"too_long": 1})
 
     def _blank(self, item: Item[Reading]) -> Outcome:
-        """Return an ungraded outcome that holds only the question's similarity to its passage."""
+        """Start an item's outcome, yet without a grade, with its question-passage similarity."""
         return item.outcome(details={"cosine": round(item.record.cosine, 4)})
 
     def _wordings(self, item: Item[Reading]) -> list[str]:
-        """Return the wordings in which a question is asked."""
+        """Return the versions of an item's question to ask. Here, that is only the original."""
         return [item.question]
 
     def _grade_answers(self, item: Item[Reading], extracts: Sequence[Extract]) -> Outcome:

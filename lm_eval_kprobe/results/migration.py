@@ -53,7 +53,7 @@ _TEMPLAMA_WITHOUT_DEMONSTRATIONS = ("none", "prompt", "ft", "ft_l", "rome")
 
 
 def canonical_signature(signature: Signature) -> Signature:
-    """Reset the options that cannot change a score to fixed values, in a task's description.
+    """Return a task's signature with the options that cannot change a score at fixed values.
 
     Runs that differ only in those options then compare, whichever release made them.
     """
@@ -98,7 +98,7 @@ def migrated_outcome(probe: str, outcome: Outcome, version: int) -> Outcome:
 
 
 def _with_corrected_skill(record: TaskRecord) -> list[Metric]:
-    """Return an old run's metrics with `skill` based on `acc_contrast` or on `selectivity`."""
+    """Return an old run's metrics, with its faulty `skill` redefined as new runs define it."""
     probe, main = record.signature.probe, headline(record.metrics)
     if probe == "dual":
         return with_skill([*record.metrics, standard.ACC_CONTRAST])

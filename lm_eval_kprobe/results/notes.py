@@ -86,7 +86,7 @@ def _same_answer_warnings(scored: Sequence[Outcome]) -> Iterator[str]:
 
 
 def _count_alike(groups: Sequence[Sequence[Outcome]]) -> str | None:
-    """Return "31 of 36" if suspiciously many predictions are one answer per group, else None.
+    """Return "31 of 36" if nearly all predictions equal their group's commonest one, else None.
 
     They are not suspicious if the true answers are about as uniform.
     """

@@ -111,7 +111,7 @@ def _alias(stored: Outcome) -> str | None:
 
 
 def _regrade_edits(record: TaskRecord, stored: Sequence[Outcome]) -> list[Outcome]:
-    """Regrade the replies of an editing task, inferring how many in each are to paraphrases."""
+    """Grade an old editing run's replies again, inferring which of them answered paraphrases."""
     possible = [_possible_paraphrases(outcome, record) for outcome in stored]
     votes = Counter(
         (len(outcome.details["replies"]), count)
@@ -181,7 +181,7 @@ def _splits(text: str, separator: str) -> list[tuple[str, str]]:
 
 
 def _regrade_readings(record: TaskRecord, stored: Sequence[Outcome]) -> list[Outcome]:
-    """Grade stored SQuAD replies again. An answer that was stored as right counts as true."""
+    """Grade stored SQuAD replies again, adding past exact matches to the one stored true answer."""
     graded = []
     for outcome in stored:
         wordings = outcome.details.get("answers", {})

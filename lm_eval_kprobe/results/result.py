@@ -110,7 +110,7 @@ class Results(Mapping[str, Result]):
         return Run(Path(label), records, lambda task: self[task].outcomes)
 
     def skills(self, members: Collection[str]) -> dict[str, Skill]:
-        """Return the chance-corrected score of each of `members` ("TASK" or "TASK/METRIC")."""
+        """Return the chance-corrected score of each "TASK" or "TASK/METRIC" that has one."""
         tasks = self.keys() & map(task_of_member, members)
         return skills_by_task(
             {t: (self[t].record.metrics, self[t].outcomes) for t in tasks}, members
@@ -118,18 +118,18 @@ class Results(Mapping[str, Result]):
 
     @property
     def summaries(self) -> dict[str, dict[str, Estimate]]:
-        """For each suite, the mean score of each task family, and the overall "index"."""
+        """By suite, the score of each complete task family, and "index" if all are complete."""
         found = {s.name: s.summary(self.skills(s.index)) for s in self.as_run("").suites}
         return {suite: summary for suite, summary in found.items() if summary}
 
     @property
     def index(self) -> Estimate | None:
-        """The suite's overall score, from 0 (chance) to 1, or None if it lacks a task."""
+        """The suite's overall score, from 0 (chance) to 1. None if any task lacks a score."""
         return self._only_summary().get("index")
 
     @property
     def families(self) -> dict[str, Estimate]:
-        """The score, from 0 (chance) to 1, of each family of tasks, such as "facts", that ran."""
+        """The score, from 0 (chance) to 1, of each task family whose tasks all have one."""
         return {name: mean for name, mean in self._only_summary().items() if name != "index"}
 
     def _only_summary(self) -> dict[str, Estimate]:

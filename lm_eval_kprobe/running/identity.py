@@ -94,7 +94,7 @@ def fingerprint(
 def _fingerprint_of_replies(
     model: Model, store: Store | None, decoding: Decoding, vet: Vet | None
 ) -> str:
-    """Identify an API model by hashing its replies to fixed prompts, or near-equal cached ones."""
+    """Identify an API model by a hash of its replies to fixed prompts, tolerating small noise."""
     replies = model.generator.write(_PROMPTS, decoding)
     if vet:
         vet(replies)
@@ -118,7 +118,7 @@ def _as_first_seen(
     distance: Callable[[list[T], list[T]], float],
     allowed: float,
 ) -> list[T]:
-    """Return a model's cached test answers if these are nearly equal, so that its id is stable."""
+    """Return a server's cached fingerprint answers if `answers` are near them, else store these."""
     section: CacheSection[list[list[T]]] = CacheSection(store, "models", json.dumps, json.loads)
     seen = section.get(name) or []
     nearest = min(seen, key=partial(distance, answers), default=None)

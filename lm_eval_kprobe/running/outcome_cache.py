@@ -131,6 +131,6 @@ class TaskCache:
         )
 
     def outcomes(self, fit: Fit, linked: Sequence[str] = ()) -> CacheSection[Outcome]:
-        """Return the cache of outcomes by item id, for these parameters and co-scored items."""
+        """Return the cache of item outcomes that were scored with the learnt parameters `fit`."""
         scope = digest([self._scope, "outcomes", fit.chosen(), *linked])
         return dataclass_section(self._store, scope, Outcome)

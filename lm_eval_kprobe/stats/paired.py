@@ -97,7 +97,7 @@ def paired_difference(
 
 
 def _span(reducer: Reducer, metric: Linearised) -> float:
-    """Return how much one item can change a metric: the width of its range, or else at least 1."""
+    """Return the width of a metric's range, or a stand-in scale if the metric is unbounded."""
     lowest, highest = metric.range
     if lowest is not None and highest is not None:
         return highest - lowest
@@ -122,13 +122,13 @@ def _harmonic_p(before: Floats, after: Floats) -> float:
 
 
 def _shared_with(table: Table, other: Table) -> Table:
-    """Return `table` with only the values that `other` has too, and without items left empty."""
+    """Return `table` with its values blanked where `other` has none, and empty rows dropped."""
     table = replace(table, values=np.where(np.isnan(other.values), math.nan, table.values))
     return table.take(table.counted_rows())
 
 
 def _swap_effects(reducer: Reducer, baseline: Table, candidate: Table) -> Floats:
-    """Return how far swapping each item's two outcomes would move the runs' difference.
+    """Return each item's part in the candidate-minus-baseline difference, for permutation tests.
 
     The metric is approximated as a sum over items, on both runs pooled. A swap then only flips one
     item's sign, so the permutation test holds for F1 and ratios too, without recomputing them.

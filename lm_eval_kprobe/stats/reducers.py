@@ -71,7 +71,7 @@ class Table:
         return replace(self, values=values, groups=groups, golds=golds, chance=chance)
 
     def counted_rows(self) -> Labels:
-        """Return the rows that count for the metric: those with a value, and a defined chance."""
+        """Return the rows with a value. If chance comes from shuffling, skip one-row groups."""
         rows = np.flatnonzero(~np.isnan(self.values).all(axis=1))
         is_blind = isinstance(self.chance, AnswerLabels)
         return rows[_stratum_sizes(self.groups[rows]) > 1] if is_blind else rows
@@ -147,7 +147,7 @@ def _gold_mean(table: Table) -> Linearised:
 
 
 def _harmonic(table: Table) -> Linearised | None:
-    """Return the harmonic mean of the columns' means, with per-item terms. None if one is empty."""
+    """Return the harmonic mean of the columns' means, with terms for its standard error."""
     shares = (~np.isnan(table.values)).mean(axis=0)
     if not shares.all():
         return None
@@ -263,7 +263,7 @@ REDUCERS: dict[Reducer, Callable[[Table], Linearised | None]] = {
 
 
 def linearise(reducer: Reducer, table: Table) -> Linearised | None:
-    """Compute a metric's value, and each item's term in its standard error. None if undefined."""
+    """Compute a metric (or its chance or skill), and each item's term in its standard error."""
     plain = REDUCERS[reducer](table) if len(table.values) else None
     if plain is None or table.chance is None:
         return plain and replace(plain, range=table.range)
@@ -286,7 +286,7 @@ def linearise(reducer: Reducer, table: Table) -> Linearised | None:
 
 
 def item_chances(table: Table) -> tuple[Floats, Floats]:
-    """Return each item's accuracy under guessing, and its term in the standard error of that."""
+    """Return each item's chance level, and the jackknife values for their mean's error."""
     assert table.chance is not None
     if not isinstance(table.chance, AnswerLabels):
         return table.chance, table.chance

@@ -239,7 +239,7 @@ DUAL = (
 
 
 def has_contrast(halves: Sequence[Mapping[str, Any]]) -> bool:
-    """Tell whether a model prefers the right sentence, summed over a question and its variant.
+    """Tell whether right-minus-wrong sentence scores, summed over two paired questions, are > 0.
 
     It takes the rounded scores that samples hold, so that stored runs get the same verdicts.
     """

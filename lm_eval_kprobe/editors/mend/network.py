@@ -51,7 +51,7 @@ class Factors:
 
 
 def gradient_factors(batch: Batch, projections: Sequence[Projection]) -> list[Factors]:
-    """Return the gradient of a batch's loss for each matrix, as per-token keys and values."""
+    """Return each matrix's loss gradient as two factors: per-token inputs and output gradients."""
     keys: dict[int, Tensor] = {}
     taps: dict[int, Tensor] = {}
 

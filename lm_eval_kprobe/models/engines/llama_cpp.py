@@ -116,7 +116,7 @@ class LlamaServer(Engine):
         return np.array([scores[token] for token in tokens])
 
     def _force_token(self, prefix: Tokens, forced: int, listed: int) -> dict[str, Any]:
-        """Force the next token by `logit_bias`. Return its entry, with the top `listed` tokens."""
+        """Make the server generate token `forced`. Return its score and the top `listed` ones."""
         body = {
             "prompt": prefix,
             "n_predict": 1,

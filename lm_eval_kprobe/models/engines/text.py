@@ -81,7 +81,7 @@ class TextRequestModel(Model):
         return {"scorer": "harness", "window": str(self._window), **super().settings()}
 
     def _requests_for(self, gap: Gap) -> tuple[list[ContextAndAnswer], list[int] | None, int]:
-        """Return a (context, answer) pair per answer, their token counts and the longest input."""
+        """Return (context, answer) pairs, their token counts, and the longest input's length."""
         text, space = split_trailing_space(gap.before)
         if self.encoder is None:
             # Without a space between them, any answer may share a token with the last word.

@@ -246,7 +246,7 @@ def waits_for_mask(model: PreTrainedModel) -> bool:
 
 
 def runs_ahead(model: PreTrainedModel) -> bool:
-    """Tell whether the model runs asynchronously, that is, on any device but the CPU."""
+    """Tell whether the model is on an accelerator, which computes while Python goes on."""
     return input_device(model).type != "cpu"
 
 

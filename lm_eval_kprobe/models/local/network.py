@@ -126,7 +126,7 @@ class Network:
 
     @torch.no_grad()
     def read(self, rows: Sequence[Row]) -> list[Readout]:
-        """Run token sequences through the model in batches, and score their target tokens."""
+        """Run token sequences, all trees or all plain, in batches, and score their targets."""
         if not rows:
             return []
         with evaluating(self.module):
@@ -141,7 +141,7 @@ class Network:
         return [found[place] for place in np.argsort(order)]
 
     def logits(self, rows: Sequence[Row]) -> torch.Tensor:
-        """Run token sequences in one pass, and return logits, with gradients, for their targets."""
+        """Run one pass, and return logits with gradients at the rows' ascending `columns`."""
         return (self._shared_forward or self.forward())(rows).logits()
 
     @contextmanager

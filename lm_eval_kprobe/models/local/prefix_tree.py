@@ -68,7 +68,7 @@ class PrefixTree:
         self.longest_path = max(self._depths) + 1
 
     def read(self, network: Network, rows_of_nodes: Iterable[Cut]) -> list[Readout]:
-        """Run the tree's tokens through the model as the given sequences. Return request scores."""
+        """Score the requests, by running the model on the tree laid out as these input rows."""
         cuts = list(rows_of_nodes)
         row_of = np.empty(len(self._tokens), dtype=np.intp)
         column_of = np.empty_like(row_of)
@@ -248,7 +248,7 @@ def _tree_of_texts(encoder: TextEncoder, texts: Sequence[Tokens]) -> PrefixTree:
 
 
 def _failed_check(network: Network, tree: PrefixTree, cuts: Iterable[Cut], rows: str) -> str | None:
-    """Return a message if a fast layout's scores differ from one-text-per-row ones, else None."""
+    """Return a message if scoring with shared prefixes differs from plain scoring, else None."""
     plain = Readout.join(tree.read(network, tree.paths())).logprobs
     try:
         fast = Readout.join(tree.read(network, cuts)).logprobs

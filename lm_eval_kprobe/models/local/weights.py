@@ -49,7 +49,7 @@ class Batch:
         return torch.stack([part.mean() for part in parts])
 
     def losses(self, logits: Tensor | None = None) -> Tensor:
-        """Return each row's mean loss per target, from a new pass or from the given logits."""
+        """Return each sequence's mean cross-entropy over its target tokens."""
         logits = self.logits() if logits is None else logits
         targets = torch.from_numpy(np.concatenate([row.targets for row in self.rows]))
         return self.means(

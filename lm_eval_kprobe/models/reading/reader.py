@@ -123,7 +123,7 @@ class ReaderModel(ModelWithoutScores):
         self._tokens_per_pass = tokens_per_pass
 
     def windows(self, passage: Passage) -> list[Window]:
-        """Cut a passage into overlapping model inputs. Return [] if the question is too long."""
+        """Cut a passage into overlapping model inputs. [] if empty or the question is too long."""
         pair = self.tokenizer(
             passage.question,
             passage.text,

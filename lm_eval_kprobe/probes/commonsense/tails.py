@@ -102,7 +102,7 @@ class TailProbe(Probe[Queries]):
         self.items = round_robin(by_relation)
 
     def _relation_groups(self) -> Iterable[Sequence[str]]:
-        """Return the tuples of relations that each make one item. By default, one relation each."""
+        """Return the groups of relations to ask about each head: one alone, or two opposites."""
         return [(relation,) for relation in sorted(self._tails)]
 
     @abstractmethod
@@ -194,7 +194,7 @@ def _top(candidates: Candidates, scores: Floats, k: int, *, with_ties: bool = Fa
 
 
 def _recall(golds: Sequence[str], candidates: Candidates, top: set[str]) -> float:
-    """Return the share of true answers that are in `top`, of those that could be ranked."""
+    """Return the share of true answers in `top`. In "vocab" mode, skip those outside it."""
     asked = {gold for gold in golds if not candidates.excuses(gold)}
     return len(asked & top) / len(asked)
 

@@ -261,7 +261,7 @@ class Pmi(TripleProbe):
 
 
 def _two_gaussians(scores: Floats, seed: int) -> tuple[float, list[Any]]:
-    """Fit a two-Gaussian mixture. Return its AIC, and whether each score is in the upper one."""
+    """Fit two Gaussians. Return the AIC, and if each score is in the upper (None if all tie)."""
     from sklearn.mixture import GaussianMixture
 
     if not np.ptp(scores):

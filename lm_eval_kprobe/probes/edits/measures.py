@@ -98,7 +98,7 @@ def forgetting(old_before: float, old_after: float) -> dict[str, float]:
 
 
 def over_editing(new: float, under_wrong: Sequence[Floats], threshold: float) -> dict[str, float]:
-    """Return the log ratio of the new answer's probability to that under decoy prompts (CKA)."""
+    """Return the new answer's log ratio to decoy prompts (CKA), and if it is under `threshold`."""
     if not under_wrong:
         return {}
     log_mean = np.logaddexp.reduce(np.concatenate(under_wrong)) - math.log(len(under_wrong))
@@ -152,7 +152,7 @@ class Measures:
         return [question(stated + n.prompt, n.answer, record.new) for n in record.neighbours]
 
     def room(self, record: EditRecord) -> list[Gap]:
-        """Return placeholder questions that reserve context window space for optional metrics."""
+        """Return dummy questions as long as the optional metrics' own, to test that they fit."""
         gaps = self.primed(record)
         if "portability" in self._names:
             gaps += [question(c.prompt, c.answer) for c in _answerable_consequences(record)]

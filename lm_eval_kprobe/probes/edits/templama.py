@@ -68,7 +68,7 @@ def _judge(item: Item[Chain], after_first: EditedAnswers, after_all: EditedAnswe
 
 
 def _edits(chain: Chain) -> list[tuple[Edit, Sequence[Quiz]]]:
-    """Build two edits with their questions: one of the first year's answer, one of all years'."""
+    """Build two edits and their test questions: one teaches the first year, one teaches all."""
     record, answers = chain.as_record(), dict.fromkeys(gold for _, gold in chain.answers)
     facts = [NewFact(chain.prompt(y), gold, chain.subject_span(y)) for y, gold in chain.answers]
     questions = [question(fact.prompt, *answers) for fact in facts]

@@ -188,7 +188,7 @@ class FactProbe(Probe[Fact]):
 
     @abstractmethod
     def _protocol(self, model: Model, relation: str, fit: Any) -> RelationProtocol:
-        """Return how to test a relation: its prompts, which scores to skip, and how to grade."""
+        """Return how to test a relation: its prompts, its rule for pruning, and how to grade."""
 
 
 def _own_candidates(fact: Fact) -> tuple[str, ...]:

@@ -86,12 +86,12 @@ class LamaEnsemble(FactProbe):
     tokens_per_item = 400
 
     def __init__(self, setup: EnsembleSetup, options: EnsembleOptions, inputs: Inputs) -> None:
-        def published(names: Collection[str] | None) -> list[Relation]:
+        def read_published(names: Collection[str] | None) -> list[Relation]:
             if setup.data == "mini":
                 return read_mini_facts(inputs, names)
             return read_trex(inputs, names, setup.prompt_sets, setup.training_set)
 
-        relations = load_relations(published, inputs, options, options.seed)
+        relations = load_relations(read_published, inputs, options, options.seed)
         super().__init__(relations, options, inputs)
         self._train_facts = options.train_facts
         tested = [item.record for item in self.items]
@@ -113,7 +113,7 @@ class LamaEnsemble(FactProbe):
         return as_items(relation, first(usable, self._train_facts))
 
     def measure(self, model: Model, training: Sequence[Item[Fact]]) -> list[Measurement]:
-        """Return each training fact's log-probabilities by prompt and candidate answer."""
+        """Return each training fact's (prompt x candidate) scores, empty if it can't be asked."""
         tables = {}
         if prompts := self._usable_for(model, training[0]):
             candidates = self._candidates(model, training[0].group)

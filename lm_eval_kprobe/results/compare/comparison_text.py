@@ -103,7 +103,7 @@ def _reason(finding: Finding) -> str:
 
 
 def _describe_causes(task: TaskComparison) -> Iterator[str]:
-    """Yield sentences on changed answers, one answer dominating, and relations that halved."""
+    """Yield hints on why a score fell, such as one answer given to most questions."""
     if task.causes.answers_changed > 0:
         yield f"{task.causes.answers_changed:.1%} of the answers changed."
     phrases = [

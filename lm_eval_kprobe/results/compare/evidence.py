@@ -76,7 +76,7 @@ class TaskPair:
         return None
 
     def with_logp_gate(self) -> "TaskPair":
-        """Return a copy with a default limit on the drop in log-probability, if that compares."""
+        """Return a copy that limits the drop in `logp` by default, unless the tokenizers differ."""
         if self.why_incomparable(LOGP):
             return self
         rules = with_tolerance(self.rules, LOGP, LOGP_TOLERANCE)
@@ -125,13 +125,13 @@ class Evidence:
 
     @property
     def largest_drop(self) -> float:
-        """The largest drop in the confidence interval, with unanswered items counted as wrong."""
+        """The worst drop that the interval allows, if each unanswered item became wrong."""
         low, high = self.difference.low, self.difference.high
         return _with_missing(-low if self.metric.higher_is_better else high, self.missing, 1)
 
     @property
     def largest_gain(self) -> float:
-        """The largest gain in the confidence interval, with unanswered items counted as right."""
+        """The best gain that the interval allows, if each unanswered item became right."""
         low, high = self.difference.low, self.difference.high
         return _with_missing(high if self.metric.higher_is_better else -low, self.missing, 1)
 

@@ -259,7 +259,7 @@ class MakeupChange:
 
 
 def makeup_changes(baseline: Makeup, candidate: Makeup) -> list[MakeupChange]:
-    """List the config, tokenizer and chat template settings in which two models differ."""
+    """List the settings, such as of config or tokenizer, that both models show and differ in."""
     return [
         MakeupChange(part, key, before.get(key), after.get(key))
         for part, before in baseline.items()

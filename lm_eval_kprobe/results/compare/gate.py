@@ -235,7 +235,7 @@ def _as_finding(
 
 
 def _items_needed(paired: int, growth: float) -> int | None:
-    """Estimate the items needed for a clear verdict: `paired` x `growth`, rounded up. Or None."""
+    """Return the current number of items times `growth`, rounded up, or None if infinite."""
     if not math.isfinite(growth):
         return None
     items = max(paired + 1, math.ceil(paired * growth))

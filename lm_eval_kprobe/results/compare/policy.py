@@ -107,7 +107,7 @@ class Policy(BaseModel):
         return rules
 
     def _headline_settings(self, tasks: Mapping[str, Gateable]) -> Iterator[_Setting]:
-        """Yield the policy-wide tolerance and min_gain, applied to each task's main metric."""
+        """Yield the policy-wide tolerance and min_gain, for the main metrics that they apply to."""
         to_learn = [name for name in tasks if tasks[name].has_own_files] or list(tasks)
         for key, names in (("tolerance", list(tasks)), ("min_gain", to_learn)):
             if (value := getattr(self, key)) is None:

@@ -203,7 +203,7 @@ def _signature_to_match(record: TaskRecord) -> dict[str, Any]:
 
 
 def _shared_items(entries: Sequence[Entry], task: str) -> set[str] | None:
-    """Return the item ids that all models were tested on, or None if their items are identical."""
+    """Return the item ids that all models were tested on, or None if nothing needs cutting."""
     different = {entry.records[task].signature.items: entry.run for entry in entries}.values()
     if len(different) == 1:
         return None
@@ -238,7 +238,7 @@ def _main_suite(entries: Sequence[Entry]) -> Suite | None:
     """Choose the suite that the runs cover best. In a tie, prefer one with reference models."""
 
     def preference(suite: Suite) -> tuple[float, bool]:
-        """Return a sort key: how much of the suite was run, then if known models have it."""
+        """Return a sort key: the share of the suite that ran, then having reference scores."""
         own = [{t: e.records[t] for t in suite.tasks if t in e.records} for e in entries]
         return sum(map(len, own)) / len(suite.tasks), any(map(reference_models, own))
 

@@ -95,7 +95,7 @@ def _board(board_key: BoardKey, entries: Sequence[Entry], data: ReportData) -> B
 
 
 def _verdicts(entry: Entry) -> dict[str, dict[str, Score]]:
-    """Return the shares of right, wrong and declined replies, by task that is graded so."""
+    """Return the shares of right, wrong and declined replies for each generation task."""
     return {
         task: {verdict: entry.scores[task][metric] for metric, verdict in _VERDICTS.items()}
         for task, score in entry.headlines.items()

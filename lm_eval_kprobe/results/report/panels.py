@@ -101,7 +101,7 @@ def task_cards(data: ReportData, entries: Sequence[Entry]) -> dict[str, Card]:
 
 
 def by_family(cards: dict[str, Card], suite: Suite | None) -> dict[str, list[Card]]:
-    """Group the report's task sections by task family, such as "facts", or else under ""."""
+    """Group the report's task sections by task family. Tasks in no family go under ""."""
     families = suite.families if suite else {}
     return map_reduce(
         cards.values(), lambda card: next((f for f in families if card.task in families[f]), "")

@@ -100,7 +100,7 @@ def judge_chat(
 
 
 def _find_decline(before: ChatSample, after: ChatSample) -> ChatCheck | None:
-    """Return "fail" if half as many replies are right or ended, "inconclusive" if fewer end."""
+    """Return "fail" or "inconclusive" if the new model chats much worse than the old, else None."""
     reason = f"the candidate {after.describe()}. The baseline {before.describe()}."
     for old, new in ((before.answered, after.answered), (before.stopped, after.stopped)):
         if old >= _HALF and 2 * new < old:
