@@ -45,9 +45,9 @@ class UnfittedProbe(FactProbe):
     def __init__(
         self, relations: Sequence[Relation], options: RelationOptions, inputs: Inputs
     ) -> None:
+        """Set up the items. If facts bring their own wrong answers, measure chance among those."""
         super().__init__(relations, options, inputs)
-        # If facts bring their own wrong answers, chance is measured among those. Another fact's
-        # answer, or the commonest, may then not even be among an item's candidates.
+        # Another fact's answer, or the commonest, may then not even be among an item's candidates.
         self._chance_by_item = any(item.record.wrong for item in self.items)
         if self._chance_by_item:
             self.metrics = [
