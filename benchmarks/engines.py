@@ -1,6 +1,6 @@
 """Time whole tasks on a backend, against one request per answer to the same loaded model.
 
-python benchmarks/engines.py hf pretrained=openai-community/gpt2,batch_size=64 --facts 40
+python benchmarks/engines.py hf pretrained=openai-community/gpt2,device=cpu,batch_size=64 --facts 40
 python benchmarks/engines.py vllm pretrained=MODEL --facts 10 --cases 2 [--edits FILE]
 python benchmarks/engines.py local-completions model=MODEL,base_url=URL,batch_size=64 --facts 10
 """
