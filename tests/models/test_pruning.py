@@ -3,6 +3,7 @@
 import math
 from contextlib import contextmanager
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -111,6 +112,17 @@ def counting_tokens(lm):
     layer = lm.model.get_input_embeddings()
     with layer.register_forward_pre_hook(lambda _, args: counted.append(args[0].numel())):
         yield counted
+
+
+def test_a_larger_batch_makes_a_cpu_prune_no_less(fact_probe):
+    objects = [f"{start}{end} river" for start in "BDKLMNPRST" for end in ("ana", "ovo", "ulu")]
+    facts, targets = relation([(f"Town {n}", text) for n, text in enumerate(objects * 2)]), {}
+    for batch_size in (1, 64):
+        model = tiny.scorer("gpt2", batch_size=batch_size, device="cpu")
+        with patch.object(model.network, "read", wraps=model.network.read) as read:
+            run_probe(fact_probe(Lama, facts), model)
+        targets[batch_size] = sum(len(r.targets) for call in read.mock_calls for r in call.args[0])
+    assert targets[64] == targets[1]
 
 
 @pytest.mark.parametrize("family", ["gpt2", "bert"])

@@ -14,8 +14,8 @@ from lm_eval_kprobe.common import log, warn_once
 from lm_eval_kprobe.models.answers import ScoreCache, ScoreRequest
 from lm_eval_kprobe.models.base import Capability, Origin
 from lm_eval_kprobe.models.causal import CausalModel
-from lm_eval_kprobe.models.local.forward import Readout
-from lm_eval_kprobe.models.local.network import Network, RowTooLongError
+from lm_eval_kprobe.models.local.forward import Readout, runs_ahead
+from lm_eval_kprobe.models.local.network import DEFAULT_TOKENS_PER_PASS, Network, RowTooLongError
 from lm_eval_kprobe.models.local.prefix_tree import (
     Cut,
     PrefixTree,
@@ -107,7 +107,9 @@ class LocalCausalModel(CausalModel):
         super().__init__(encoder, origin, prefix=prefix, window=window)
         self.network = network
         self.tokens_per_call = _PASSES_PER_CALL * network.tokens_per_pass
-        self.small_round = network.tokens_per_pass // 4
+        # A CPU's time grows with every token, however large a batch it is allowed.
+        full = network.tokens_per_pass if runs_ahead(network.module) else DEFAULT_TOKENS_PER_PASS
+        self.small_round = min(full, network.tokens_per_pass) // 4
         self._plain_encoder = encoder
         self._attention_window = attention_window(network.module)
         # Self-checks, run when first needed. Each tells why a faster way is ruled out, or None.
