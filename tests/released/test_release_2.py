@@ -14,7 +14,8 @@ import tiny
 from probing import pretrained
 from public_names import public_names
 from results.stored_runs import kprobe
-from test_released_files import assert_holds, mini_results
+from test_released_files import MODEL, assert_holds
+from test_released_files import assert_repeats as assert_repeats_release_1
 
 from lm_eval_kprobe import evaluate, load_model
 from lm_eval_kprobe.results.store import read_run
@@ -113,8 +114,10 @@ def test_every_run_opens_whole(run):
 
 
 @pytest.mark.slow
-def test_ranked_runs_are_what_they_were(tmp_path):
-    assert_repeats("ranked", mini_results(), tmp_path)
+def test_whole_runs_of_the_mini_tasks_are_what_they_were_in_both_releases(tmp_path):
+    results = evaluate(pretrained(MODEL), "kprobex_mini")
+    assert_repeats("ranked", results, tmp_path / "second")
+    assert_repeats_release_1("mini", results, tmp_path / "first")
 
 
 def test_a_run_in_words_compares_with_another_model_s(tmp_path):

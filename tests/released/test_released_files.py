@@ -26,11 +26,6 @@ def stored(run):
     return json.loads(next((V1 / run).glob("results_*.json")).read_text())
 
 
-@cache
-def mini_results():
-    return lm_eval_kprobe.evaluate(pretrained(MODEL), "kprobex_mini")
-
-
 def assert_holds(new, old, place="", tolerance=1e-4):
     """Every field that was there still is, with its value. New fields and metrics may be too."""
     if isinstance(old, dict):
@@ -65,11 +60,6 @@ def assert_repeats(run, results, folder):
             (0, 0)
         ] * len(results)
     assert kprobe("report", V1 / run, folder, "-o", folder / "report.html").code == 0
-
-
-@pytest.mark.slow
-def test_whole_runs_of_the_mini_tasks_are_what_they_were(tmp_path):
-    assert_repeats("mini", mini_results(), tmp_path)
 
 
 @pytest.mark.slow
