@@ -42,7 +42,10 @@ def cached_each(
     *,
     mapped: bool = False,
 ) -> list[Array]:
-    """Return an array per key from the disk cache. `compute` gets all missing keys at once."""
+    """Return an array per key from the disk cache. `compute` gets all missing keys at once.
+
+    With `mapped`, the arrays are memory-mapped from their files, and so need little memory.
+    """
     folder = cache_folder() / f"{kind}-v{_CACHE_VERSION}"
     paths = [folder / f"{digest(key)}.npy" for key in keys]
     load = partial(np.load, mmap_mode="c" if mapped else None)  # torch takes no read-only array

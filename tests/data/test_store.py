@@ -8,6 +8,7 @@ from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
+import numpy as np
 import pytest
 from probing import load_task
 from support import in_processes
@@ -16,7 +17,7 @@ from typer.testing import CliRunner
 from lm_eval_kprobe import KprobeError, data
 from lm_eval_kprobe.cli import app
 from lm_eval_kprobe.data import sources
-from lm_eval_kprobe.data.cache import write_atomically
+from lm_eval_kprobe.data.cache import cached, write_atomically
 from lm_eval_kprobe.data.sources import PinnedFile
 
 EDITS = Path(data.__file__).parent / "mini" / "edits.jsonl"
@@ -143,6 +144,12 @@ def test_an_unwritable_cache_names_the_variable(server, cache):
     cache.write_text("a file where the folder should be")
     with pytest.raises(KprobeError, match="KPROBE_CACHE"):
         sources.fetch(pinned(server.server_port, "good"))
+
+
+def test_a_cache_of_arrays_that_cannot_be_entered_names_the_variable(tmp_path, monkeypatch):
+    monkeypatch.setenv("KPROBE_CACHE", str(tmp_path / ("too long" * 50)))
+    with pytest.raises(KprobeError, match="KPROBE_CACHE"):
+        cached("zeros", 3, lambda: np.zeros(3))
 
 
 def test_counterfact_is_downloaded_when_no_file_is_named(server, monkeypatch):

@@ -40,3 +40,12 @@ def test_a_loaded_model_answers_like_any_model_and_still_serves_the_harness():
     assert (lm.kind, lm.rank, lm.weights.module) == ("causal", 0, lm.model)
     assert {"generate", "score_answers", "generate_until"} <= set(dir(lm))
     assert not hasattr(lm, "accelerator")
+
+
+def test_an_error_without_a_message_is_named_by_its_type(monkeypatch):
+    def backend(**_):
+        raise AssertionError
+
+    monkeypatch.setattr("lm_eval_kprobe.harness.loading.get_model", lambda _: backend)
+    with pytest.raises(KprobeError, match=r"Could not load .* \(AssertionError\)"):
+        NamedModel.parse("vllm:any", "").load()

@@ -116,13 +116,16 @@ def counting_tokens(lm):
 
 def test_a_larger_batch_makes_a_cpu_prune_no_less(fact_probe):
     objects = [f"{start}{end} river" for start in "BDKLMNPRST" for end in ("ana", "ovo", "ulu")]
-    facts, targets = relation([(f"Town {n}", text) for n, text in enumerate(objects * 2)]), {}
-    for batch_size in (1, 64):
+    facts = relation([(f"Town {n}", text) for n, text in enumerate(objects * 2)])
+
+    def tokens_scored(batch_size, small_round=None):
         model = tiny.scorer("gpt2", batch_size=batch_size, device="cpu")
+        model.small_round = small_round or model.small_round
         with patch.object(model.network, "read", wraps=model.network.read) as read:
             run_probe(fact_probe(Lama, facts), model)
-        targets[batch_size] = sum(len(r.targets) for call in read.mock_calls for r in call.args[0])
-    assert targets[64] == targets[1]
+        return sum(len(row.targets) for call in read.mock_calls for row in call.args[0])
+
+    assert tokens_scored(64) == tokens_scored(1) < tokens_scored(64, small_round=10**9)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "bert"])
