@@ -43,7 +43,10 @@ def test_every_page_opens_with_an_example(page):
 
 def pages_with_commands(*, needing_data):
     chosen = [page for page in WITH_COMMANDS if (page.name in NEED_PUBLISHED_DATA) == needing_data]
-    return pytest.mark.parametrize("page", chosen, ids=lambda page: page.name)
+    # The example in results.md is a value that test_reference.py always checks.
+    marks = {"results.md": pytest.mark.reference}
+    cases = [pytest.param(page, id=page.name, marks=marks.get(page.name, ())) for page in chosen]
+    return pytest.mark.parametrize("page", cases)
 
 
 @pytest.fixture

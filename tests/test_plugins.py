@@ -58,17 +58,14 @@ def test_the_example_installs_and_runs_with_the_cache_and_compare(tiny_checkpoin
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]
     subprocess.run([*pip, "--target", site, source], check=True)
     path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
-    command = [
-        sys.executable,
-        "-m",
-        "lm_eval",
-        "--model",
-        "kprobe",
-        "--log_samples",
-        "--limit",
-        "30",
-    ]
-    command += ["--device", "cpu"]
+    # This is `lm_eval`, less the seconds in which it indexes the harness's own tasks.
+    program = (
+        "import functools, lm_eval.tasks as tasks, lm_eval.__main__ as main\n"
+        "tasks.TaskManager = functools.partial(tasks.TaskManager, include_defaults=False)\n"
+        "main.cli_evaluate()"
+    )
+    command = [sys.executable, "-c", program, "--model", "kprobe", "--log_samples"]
+    command += ["--limit", "30", "--device", "cpu"]
     command += ["--model_args", f"pretrained={tiny_checkpoints['causal']}", "--output_path", "old"]
     command += ["--include_path", source / "tasks", "--tasks", "sums,imagined_edits"]
     command += ["--use_cache", "cache", "--metadata", '{"kprobe": {"largest": 6}}']

@@ -15,6 +15,7 @@ from results.stored_runs import kprobe
 from support import ROOT
 
 import lm_eval_kprobe
+from lm_eval_kprobe.data import lama
 from lm_eval_kprobe.results.format import Signature
 from lm_eval_kprobe.results.migration import canonical_signature
 
@@ -75,6 +76,14 @@ def test_a_task_yaml_with_its_prompt_set_and_fit_gives_what_it_gave(tmp_path, mo
 @pytest.mark.slow
 def test_every_task_has_the_signature_metrics_and_options_that_it_had(published, monkeypatch):
     monkeypatch.chdir(ROOT / "lm_eval_kprobe" / "data" / "mini")
+    read_facts, facts = lama._read_facts, {}
+
+    def read_once(file, relation):  # ten of the tasks share T-REx's files
+        if (key := (file.sha256, relation)) not in facts:
+            facts[key] = read_facts(file, relation)
+        return facts[key]
+
+    monkeypatch.setattr(lama, "_read_facts", read_once)
 
     @cache
     def loaded(task, options):
