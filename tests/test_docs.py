@@ -43,10 +43,7 @@ def test_every_page_opens_with_an_example(page):
 
 def pages_with_commands(*, needing_data):
     chosen = [page for page in WITH_COMMANDS if (page.name in NEED_PUBLISHED_DATA) == needing_data]
-    # The example in results.md is a value that test_reference.py always checks.
-    marks = {"results.md": pytest.mark.reference}
-    cases = [pytest.param(page, id=page.name, marks=marks.get(page.name, ())) for page in chosen]
-    return pytest.mark.parametrize("page", cases)
+    return pytest.mark.parametrize("page", chosen, ids=lambda page: page.name)
 
 
 @pytest.fixture
@@ -65,6 +62,7 @@ def test_the_quick_commands_print_what_the_docs_show(page, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.reference  # test_reference.py always checks a value of these families
 @pytest.mark.usefixtures("published", "_beside_the_examples")
 @pages_with_commands(needing_data=True)
 def test_the_quick_commands_on_published_data_print_what_the_docs_show(page, capsys):
