@@ -46,7 +46,7 @@ class AnswerTree:
     def next_tokens(
         self, wanted: Bools, *, to_the_end: bool, root: bool = False
     ) -> ScoreRequest | None:
-        """Request each wanted answer's next unscored token, or with `to_the_end` all its rest."""
+        """Request each wanted answer's next token, or all its remaining ones if `to_the_end`."""
         answers, unknown = self.request.answers, self.scores == UNKNOWN
         stem_list, stem_before = answers.stems
         ahead = unknown & wanted.repeat(answers.lengths)

@@ -107,9 +107,9 @@ class LocalCausalModel(CausalModel):
         super().__init__(encoder, origin, prefix=prefix, window=window)
         self.network = network
         self.tokens_per_call = _PASSES_PER_CALL * network.tokens_per_pass
-        # A CPU's time grows with every token, however large a batch it is allowed.
-        full = network.tokens_per_pass if runs_ahead(network.module) else DEFAULT_TOKENS_PER_PASS
-        self.small_round = min(full, network.tokens_per_pass) // 4
+        self.small_round = network.tokens_per_pass // 4
+        if not runs_ahead(network.module):  # on a CPU, a larger batch makes no token cheaper
+            self.small_round = min(self.small_round, DEFAULT_TOKENS_PER_PASS // 4)
         self._plain_encoder = encoder
         self._attention_window = attention_window(network.module)
         # Self-checks, run when first needed. Each tells why a faster way is ruled out, or None.
