@@ -1,5 +1,7 @@
 """Jinja templates, rendered in a sandbox in which an undefined name is an error."""
 
+from functools import lru_cache
+
 from jinja2 import StrictUndefined, TemplateError, TemplateSyntaxError, nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -8,6 +10,8 @@ from lm_eval_kprobe.common import KprobeError
 _ENVIRONMENT = ImmutableSandboxedEnvironment(
     undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
 )
+# Each commonsense task compiles the same sentence templates.
+_compile = lru_cache(maxsize=1024)(_ENVIRONMENT.from_string)
 
 
 class Template:
@@ -16,7 +20,7 @@ class Template:
     def __init__(self, source: str, origin: str) -> None:
         self.origin, self._source = origin, source
         try:
-            self._template = _ENVIRONMENT.from_string(source)
+            self._template = _compile(source)
         except TemplateSyntaxError as error:
             raise KprobeError(f"{origin}, line {error.lineno}: {error.message}") from error
 

@@ -39,7 +39,8 @@ def open_store(path: Path | None = None) -> Iterator[Store]:
         # SqliteDict would meet a damaged file in a thread, which prints a traceback.
         with closing(sqlite3.connect(path)) as connection:
             connection.execute("PRAGMA schema_version")
-        store = SqliteDict(str(path), autocommit=True)
+        # By default it would record the call stack at every read and write, for its error log.
+        store = SqliteDict(str(path), autocommit=True, outer_stack=False)
     except (OSError, sqlite3.Error) as error:
         raise KprobeError(
             f"Cannot use {path} ({error}). Delete it, or set KPROBE_CACHE to a writable folder."

@@ -13,7 +13,9 @@ import torch
 from accelerate.utils import align_module_device
 from torch import Tensor, nn
 
-_NUMBERS_AT_ONCE = 2**20
+# A CPU is quickest on blocks that fit its cores' caches, and a GPU on fewer, larger ones.
+_NUMBERS_PER_THREAD = 2**17
+_NUMBERS_ON_A_GPU = 2**20
 
 
 def checksum(module: nn.Module) -> str:
@@ -58,7 +60,8 @@ def _row_and_column_sums(tensor: Tensor) -> Tensor:
     rows = tensor.reshape(-1, tensor.shape[-1] if tensor.dim() else 1).contiguous()
     numbers = rows.view(torch.uint8 if rows.element_size() == 1 else torch.int16)
     by_row, by_column = [], numbers.new_zeros(numbers.shape[1], dtype=torch.int32)
-    for block in torch.split(numbers, max(1, _NUMBERS_AT_ONCE // numbers.shape[1])):
+    at_once = _NUMBERS_PER_THREAD * torch.get_num_threads() if tensor.is_cpu else _NUMBERS_ON_A_GPU
+    for block in torch.split(numbers, max(1, at_once // numbers.shape[1])):
         wide = block.int()
         by_row.append(wide.sum(dim=1, dtype=torch.int32))
         by_column += wide.sum(dim=0, dtype=torch.int32)

@@ -1,5 +1,6 @@
 """Ranks the tails of a head and a relation: hits, and opposite relations (Kwon et al. 2019)."""
 
+import heapq
 from abc import abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -97,7 +98,8 @@ class TailProbe(Probe[Queries]):
             else:
                 self._tails[triple.relation][triple.head].add(triple.tail)
                 self._uses[triple.relation][triple.tail] += 1
-        self._commonest_overall = _commonest_words(sum(self._uses.values(), Counter()))
+        all_uses = Counter(word for uses in self._uses.values() for word in uses.elements())
+        self._commonest_overall = _commonest_words(all_uses)
         by_relation = (self._items(relations) for relations in self._relation_groups())
         self.items = round_robin(by_relation)
 
@@ -184,7 +186,7 @@ def _ranking(query: TailQuery, candidates: Candidates) -> Ranking:
 
 def _commonest_words(uses: Counter[str]) -> list[str]:
     """Return the 1000 most frequent words, most frequent first. Ties go alphabetically."""
-    return sorted(uses, key=lambda word: (-uses[word], word))[:_CANDIDATES]
+    return heapq.nsmallest(_CANDIDATES, uses, key=lambda word: (-uses[word], word))
 
 
 def _top(candidates: Candidates, scores: Floats, k: int, *, with_ties: bool = False) -> set[str]:
