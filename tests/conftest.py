@@ -1,19 +1,22 @@
 import gc
 import logging
 import os
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import jinja2
 import pytest
 from hypothesis import settings
-from support import missing
+from support import call_in_processes, collect_garbage_rarely, missing, no_survey_of_the_machine
 
 from lm_eval_kprobe.common import log, warn_once
 from lm_eval_kprobe.data import sources
 from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.probes.facts import base as facts_base
 from lm_eval_kprobe.probes.facts import ensemble, lama_bear
+from lm_eval_kprobe.results.report import page
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     # The workers share the cores. This is read when torch is first imported.
@@ -23,8 +26,18 @@ settings.register_profile("quick", max_examples=40, derandomize=True, deadline=N
 settings.load_profile("quick")
 
 
-def pytest_collection_finish():
-    # The garbage collector need not search the imported libraries again and again.
+def pytest_sessionstart():
+    collect_garbage_rarely()
+
+
+def pytest_collection_modifyitems(items):
+    # The tests that start processes come first, so one worker gets them and one fork server starts.
+    items.sort(key=lambda item: "in_processes" not in item.fixturenames)
+
+
+def pytest_runtest_logstart():
+    # What is older than this test, such as a library or a cached model, need not be searched again.
+    gc.collect()
     gc.freeze()
 
 
@@ -39,10 +52,22 @@ def pytest_runtest_protocol(item):
 
 @pytest.fixture(autouse=True, scope="session")
 def _no_survey_of_the_machine():
-    """Spare each run of the harness the seconds that it takes to list the installed software."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("torch.utils.collect_env.get_pretty_env_info", lambda: "")
+    with no_survey_of_the_machine():
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _report_templates_compiled_once(tmp_path_factory):
+    compiled = jinja2.FileSystemBytecodeCache(tmp_path_factory.mktemp("templates"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(page, "Environment", partial(jinja2.Environment, bytecode_cache=compiled))
+        yield
+
+
+@pytest.fixture
+def in_processes():
+    """`support.call_in_processes`, as a fixture so that the tests that use it can be found."""
+    return call_in_processes
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -57,7 +57,8 @@ def run(command, exit_code=0):
     assert program == "lm_eval"
     # The harness's own tasks take far longer to index than these commands to run.
     only_ours = partial(TaskManager, include_defaults=False)
-    arguments += ["--include_path", str(shipped_folder("tasks"))]
+    if "--include_path" not in arguments:
+        arguments += ["--include_path", str(shipped_folder("tasks"))]
     with (
         patch("sys.argv", [program, *arguments]),
         patch("lm_eval.tasks.TaskManager", only_ours),

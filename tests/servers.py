@@ -1,7 +1,6 @@
 """Servers on loopback: a stand-in that runs a model of ours, and real programs."""
 
 import json
-import socket
 import subprocess
 import threading
 import time
@@ -11,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import requests
 import torch
+from support import free_port
 
 
 @contextmanager
@@ -78,18 +78,17 @@ class Completions:
 @contextmanager
 def started(command, log, environment=None):
     """Run a real server on a free port, and yield its address once it is healthy."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     address, where = f"http://127.0.0.1:{port}", ["--host", "127.0.0.1", "--port", str(port)]
     with log.open("w") as output:
         server = subprocess.Popen([*command, *where], stdout=output, stderr=output, env=environment)
     try:
-        for _ in range(1200):
+        for _ in range(6000):
             assert server.poll() is None, log.read_text()[-2000:]
             with suppress(requests.ConnectionError):
                 if requests.get(f"{address}/health", timeout=60).ok:
                     break
-            time.sleep(0.5)
+            time.sleep(0.1)
         yield address
     finally:
         server.terminate()

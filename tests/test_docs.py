@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 from manual import PAGES, blocks, missing_lines, run, sessions, shown_exit_code, words
 from probing import pretrained
-from support import ROOT
+from support import ROOT, on_request
 from typer.main import get_command
 
 from lm_eval_kprobe.cli import app
@@ -14,6 +14,7 @@ from lm_eval_kprobe.harness.catalog import find_tasks
 
 QUICK_PYTHON = ("python-api.md", "statistics.md")
 NEED_PUBLISHED_DATA = ("editing.md", "results.md")
+NEED_MORE_MODELS = ("models.md", "ranking.md", "reading.md", "running.md")
 WITH_COMMANDS = [p for p in PAGES if p.name in QUICK_PYTHON or "console" in dict(blocks(p))]
 
 
@@ -43,7 +44,8 @@ def test_every_page_opens_with_an_example(page):
 
 def pages_with_commands(*, needing_data):
     chosen = [page for page in WITH_COMMANDS if (page.name in NEED_PUBLISHED_DATA) == needing_data]
-    return pytest.mark.parametrize("page", chosen, ids=lambda page: page.name)
+    marked = [on_request(page) if page.name in NEED_MORE_MODELS else page for page in chosen]
+    return pytest.mark.parametrize("page", marked, ids=lambda page: page.name)
 
 
 @pytest.fixture

@@ -1,11 +1,13 @@
 import math
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
 
+import manual
 import numpy as np
 import pytest
 import tiny
@@ -52,24 +54,24 @@ def install(tmp_path, monkeypatch):
     return declare
 
 
+def run_installed(site, folder, command):
+    sys.path.insert(0, str(site))
+    os.chdir(folder)
+    manual.run(command)
+
+
 @pytest.mark.slow
-def test_the_example_installs_and_runs_with_the_cache_and_compare(tiny_checkpoints, tmp_path):
+def test_the_example_installs_and_runs_with_the_cache_and_compare(
+    in_processes, tiny_checkpoints, tmp_path
+):
     source, site = shutil.copytree(EXAMPLE, tmp_path / "source"), tmp_path / "site"
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]
     subprocess.run([*pip, "--target", site, source], check=True)
-    path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
-    # This is `lm_eval`, less the seconds in which it indexes the harness's own tasks.
-    program = (
-        "import functools, lm_eval.tasks as tasks, lm_eval.__main__ as main\n"
-        "tasks.TaskManager = functools.partial(tasks.TaskManager, include_defaults=False)\n"
-        "main.cli_evaluate()"
-    )
-    command = [sys.executable, "-c", program, "--model", "kprobe", "--log_samples"]
-    command += ["--limit", "30", "--device", "cpu"]
+    command = ["lm_eval", "--model", "kprobe", "--log_samples", "--limit", "30", "--device", "cpu"]
     command += ["--model_args", f"pretrained={tiny_checkpoints['causal']}", "--output_path", "old"]
-    command += ["--include_path", source / "tasks", "--tasks", "sums,imagined_edits"]
+    command += ["--include_path", "source/tasks", "--tasks", "sums,imagined_edits"]
     command += ["--use_cache", "cache", "--metadata", '{"kprobe": {"largest": 6}}']
-    subprocess.run(command, check=True, cwd=tmp_path, env=os.environ | {"PYTHONPATH": path})
+    assert in_processes((run_installed, site, tmp_path, shlex.join(command))) == [0]
 
     lm, tokens = lm_eval_kprobe.load_model(tiny_checkpoints["causal"], device="cpu"), []
     lm.model.get_input_embeddings().register_forward_pre_hook(

@@ -6,9 +6,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from manual import run
-from support import ROOT, missing
+from support import ROOT, missing, on_request
 from typer.testing import CliRunner
 
 from lm_eval_kprobe import KprobeError, evaluate
@@ -17,6 +17,7 @@ from lm_eval_kprobe.data.inputs import Inputs
 from lm_eval_kprobe.data.own_facts import read_facts
 
 MINE = "mine corpus.txt --facts facts.csv --prompts prompt.txt -o mined.jsonl"
+TRANSLATOR = "google/flan-t5-base"
 
 
 @pytest.fixture(autouse=True)
@@ -33,14 +34,16 @@ def rows(name):
 
 
 @pytest.mark.slow
-def test_the_walk_through_in_the_docs():
+@pytest.mark.parametrize("translator", ["google/flan-t5-small", on_request(TRANSLATOR)])
+def test_the_walk_through_in_the_docs(translator):
     try:
-        for name in ("google/flan-t5-base", "distilbert/distilgpt2"):
-            snapshot_download(name, allow_patterns="config.json")
+        for name in (translator, "distilbert/distilgpt2"):
+            hf_hub_download(name, "config.json")
     except OSError as error:
         missing(str(error))
     script = re.search(r"```sh\n(.*?)```", (ROOT / "docs/own-data.md").read_text(), re.DOTALL)[1]
-    *_, table = map(run, script.replace("\\\n", " ").splitlines())
+    assert TRANSLATOR in script
+    *_, table = map(run, script.replace(TRANSLATOR, translator).replace("\\\n", " ").splitlines())
     assert {row["origin"] for row in rows("prompts.jsonl")} == {"given", "mined", "paraphrased"}
     assert "[X] was founded in [Y]." in [row["prompt"] for row in rows("prompts.jsonl")]
     assert re.search(r"companies +accuracy +[01]\.\d+ +[01]\.\d+ to ", table)

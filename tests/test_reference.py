@@ -4,12 +4,12 @@ One value of each family is always tested. The others are marked `reference`.
 """
 
 import math
-from functools import partial
 
 import naive
 import numpy as np
 import pytest
 from probing import pretrained, values
+from support import on_request
 
 from lm_eval_kprobe import edit, evaluate
 from lm_eval_kprobe.data.edits import read_edits
@@ -20,7 +20,6 @@ pytestmark = pytest.mark.slow
 
 BERT, GPT2 = "google-bert/bert-base-cased", "openai-community/gpt2"
 SMALL = "distilbert/distilgpt2"
-on_request = partial(pytest.param, marks=pytest.mark.reference)
 
 
 def assert_gives(model, task, expected, **arguments):
@@ -107,7 +106,7 @@ def corpus(tmp_path):
     return file
 
 
-@pytest.mark.parametrize(("editor", "least"), [("ft", 0.98), ("rome", 0.9)])
+@pytest.mark.parametrize(("editor", "least"), [("ft", 0.98), on_request("rome", 0.9)])
 def test_a_weight_editor_makes_a_real_model_say_the_new_answer(editor, least, corpus):
     options = {"corpus": corpus, "corpus_tokens": 3200} if editor == "rome" else {}
     lm, prompt = pretrained(SMALL), "The Eiffel Tower is located in the city of"

@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 from probing import load_task
-from support import in_processes
 from typer.testing import CliRunner
 
 from lm_eval_kprobe import KprobeError, data
@@ -192,7 +191,9 @@ def fetch_and_rewrite(file, shared):
 
 
 @pytest.mark.slow
-def test_runs_that_fill_the_same_folders_at_once_only_ever_see_whole_files(server, cache):
+def test_runs_that_fill_the_same_folders_at_once_only_ever_see_whole_files(
+    in_processes, server, cache
+):
     call = (fetch_and_rewrite, pinned(server.server_port, "good"), cache / "derived")
     assert in_processes(call, call, call) == [0, 0, 0]
     assert {path.name for path in files_in(cache)} == {"counterfact.json", "derived"}

@@ -30,6 +30,7 @@ def own_facts(name, **more):
     return {"facts": FILES / f"{name}.csv", "prompts": FILES / f"{name}-prompt.txt", **more}
 
 
+@pytest.mark.usefixtures("_short_fingerprint")
 @pytest.mark.parametrize("backend", ["local", "unpruned", "harness", "server", "text"])
 def test_all_candidates_are_scored_from_the_same_point(backend):
     model, options = pretrained(SMALL), own_facts("suffix")

@@ -85,6 +85,7 @@ def test_a_server_with_several_models_and_a_key(tmp_path, monkeypatch):
 
 
 # One test, so that one server serves all of it.
+@pytest.mark.usefixtures("_short_fingerprint")
 def test_llama_server_gives_what_transformers_gives(published, tmp_path):
     program, file = program_and_file()
     exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]

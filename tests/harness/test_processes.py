@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import tiny
 from harness_run import QUICK_OPTIONS, assert_same_numbers, docs, harness, numbers, record
-from support import in_processes
+from support import ON_THIS_CPU, become_rank, free_port, on_request
 
 from lm_eval_kprobe import KprobeError, load_model
 from lm_eval_kprobe.probes.registry import PROBES
@@ -49,22 +49,38 @@ def run_every_family(checkpoint):
         return harness(lm, ONE_OF_EACH_FAMILY, options, limit=5), measured
 
 
-@pytest.mark.slow
-def test_two_ranks_share_the_fitting_and_give_the_result_of_one(
-    published, tiny_checkpoints, tmp_path
-):
-    (script := tmp_path / "ranks.py").write_text(
-        "import json, os, sys\n"
-        f"sys.path[:0] = {sys.path!r}\n"
-        f"from {Path(__file__).stem} import run_every_family\n"
-        "with open(f'{sys.argv[2]}/{os.environ[\"RANK\"]}.json', 'w') as file:\n"
-        "    json.dump(run_every_family(sys.argv[1]), file, default=str)\n"
+def store_this_rank(checkpoint, folder):
+    results = json.dumps(run_every_family(checkpoint), default=str)
+    Path(folder, f"{os.environ['RANK']}.json").write_text(results)
+
+
+def run_as_rank(rank, port, *arguments):
+    become_rank(rank, port)
+    store_this_rank(*arguments)
+
+
+def torchrun(checkpoint, folder):
+    (script := folder / "ranks.py").write_text(
+        f"import sys\nsys.path[:0] = {sys.path!r}\n"
+        f"from {Path(__file__).stem} import store_this_rank\nstore_this_rank(*sys.argv[1:])\n"
     )
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    on_cpu = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
-    checkpoint = tiny_checkpoints["causal"]
-    subprocess.run([*launcher, script, checkpoint, tmp_path], check=True, timeout=600, env=on_cpu)
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command += [script, checkpoint, folder]
+    subprocess.run(command, check=True, timeout=600, env=os.environ | ON_THIS_CPU)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["fork", on_request("torchrun")])
+def test_two_ranks_share_the_fitting_and_give_the_result_of_one(
+    launcher, published, in_processes, tiny_checkpoints, tmp_path
+):
+    checkpoint, port = tiny_checkpoints["causal"], free_port()
+    if launcher == "torchrun":
+        torchrun(checkpoint, tmp_path)
+    else:
+        ranks = [(run_as_rank, rank, port, checkpoint, tmp_path) for rank in (0, 1)]
+        assert in_processes(*ranks) == [0, 0]
     (shared, by_first), (_, by_second) = (
         json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1)
     )
@@ -108,7 +124,9 @@ def counted_run(checkpoint, options, cache=None, kill_after=None):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("share", "while_fitting"), [(0.25, True), (0.5, False)])
-def test_a_killed_run_resumes_where_it_stopped(share, while_fitting, tiny_checkpoints, tmp_path):
+def test_a_killed_run_resumes_where_it_stopped(
+    share, while_fitting, in_processes, tiny_checkpoints, tmp_path
+):
     checkpoint, cache = tiny_checkpoints["causal"], tmp_path / "cache"
     whole, needed = counted_run(checkpoint, {}, tmp_path / "unbroken")
     killed = in_processes((counted_run, checkpoint, {}, cache, share * needed))
@@ -143,7 +161,7 @@ def test_a_fit_that_was_broken_off_keeps_its_measurements(tiny_checkpoints, tmp_
 
 
 @pytest.mark.slow
-def test_two_runs_can_fill_one_cache_at_once(tiny_checkpoints, tmp_path):
+def test_two_runs_can_fill_one_cache_at_once(in_processes, tiny_checkpoints, tmp_path):
     run = (tiny_checkpoints["causal"], {}, tmp_path / "cache")
     assert in_processes((counted_run, *run), (counted_run, *run)) == [0, 0]
     cached, tokens = counted_run(*run)

@@ -110,6 +110,7 @@ def test_the_stock_command_runs_our_tasks_beside_others(tiny_checkpoints, tmp_pa
         *("-m", "lm_eval", "--model", "kprobe", "--tasks", "kprobex_mini,other.yaml"),
         *("--model_args", f"pretrained={tiny_checkpoints['masked']}", "--limit", "2"),
         *("--output_path", "out", "--log_samples"),
+        *("--metadata", '{"kprobe": {"sentences": "template"}}'),  # grammar takes seconds to load
         cwd=tmp_path,
         HF_DATASETS_CACHE=str(tmp_path / "datasets"),
         HF_HUB_OFFLINE="1",

@@ -6,11 +6,14 @@ import pytest
 import tiny
 import torch
 from probing import pretrained
+from support import on_request
 
 from lm_eval_kprobe import KprobeError, load_model
 from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.models.local import prefix_tree
 from lm_eval_kprobe.models.queries import Gap, Sentence
+
+pytestmark = pytest.mark.usefixtures("_unchanging_models")
 
 ANSWERS = ("Paris", "South America", "South Africa", "Ouagadougou", "a")
 SHORT = [Gap(text, ANSWERS) for text in ("Kenya is in ", "Kenya lies near ", "Peru is in ", "")]
@@ -45,9 +48,9 @@ def test_every_architecture_equals_the_naive_loop(family):
     ("name", "dtype"),
     [
         ("openai-community/gpt2", "float32"),
-        ("HuggingFaceTB/SmolLM2-135M", "float32"),
+        on_request("HuggingFaceTB/SmolLM2-135M", "float32"),
         # In float32 this model's own rounding moves even the naive loop by over 1e-3.
-        ("EleutherAI/pythia-70m", "float64"),
+        on_request("EleutherAI/pythia-70m", "float64"),
     ],
 )
 def test_real_models_pack_and_equal_the_naive_loop(name, dtype):

@@ -2,20 +2,23 @@ import naive
 import pytest
 import tiny
 from probing import pretrained
+from support import on_request
 
 from lm_eval_kprobe import KprobeError
 from lm_eval_kprobe.harness.adapters import open_model
 from lm_eval_kprobe.models.queries import Gap, HiddenSpan, Sentence
 
+pytestmark = pytest.mark.usefixtures("_unchanging_models")
+
 REAL = [
-    "google-bert/bert-base-cased",
-    "FacebookAI/roberta-base",
-    "distilbert/distilbert-base-uncased",
+    pytest.param("google-bert/bert-base-cased", marks=pytest.mark.slow),
+    on_request("FacebookAI/roberta-base"),
+    on_request("distilbert/distilbert-base-uncased"),
 ]
 ANSWERS = ("Paris", "South America", "Ouagadougou", "Asia")
 
 
-@pytest.fixture(params=[*tiny.MASKED, *(pytest.param(n, marks=pytest.mark.slow) for n in REAL)])
+@pytest.fixture(params=[*tiny.MASKED, *REAL])
 def lm(request):
     return tiny.lm(request.param) if request.param in tiny.MASKED else pretrained(request.param)
 

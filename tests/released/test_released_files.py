@@ -16,6 +16,7 @@ from support import ROOT
 
 import lm_eval_kprobe
 from lm_eval_kprobe.data import lama
+from lm_eval_kprobe.editors import ike
 from lm_eval_kprobe.results.format import Signature
 from lm_eval_kprobe.results.migration import canonical_signature
 
@@ -84,6 +85,7 @@ def test_every_task_has_the_signature_metrics_and_options_that_it_had(published,
         return facts[key]
 
     monkeypatch.setattr(lama, "_read_facts", read_once)
+    monkeypatch.setattr(ike, "cached", lambda *_: None)  # a signature needs no embeddings
 
     @cache
     def loaded(task, options):

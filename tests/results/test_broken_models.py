@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from probing import pretrained
 from stored_runs import kprobe
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -50,7 +51,7 @@ def broken(tmp_path_factory):
 
 def verdicts(broken_model, tasks, limit, options, folder):
     """Yield by task what `compare` finds without a tolerance, and then what `check` finds."""
-    for role, model in (("old", BASELINE), ("new", broken_model)):
+    for role, model in (("old", pretrained(BASELINE)), ("new", broken_model)):
         evaluate(model, tasks, limit=limit, options=options).save(folder / role)
     yield kprobe("compare", folder / "old", folder / "new", "--format", "json")
     flags = "--options", json.dumps(options), "--format", "json"

@@ -1,13 +1,11 @@
 """`KprobeCallback`, in a real Trainer."""
 
-import os
-import socket
 from copy import deepcopy
 
 import pytest
 import tiny
 import torch
-from support import in_processes
+from support import become_rank, free_port
 from transformers import Trainer, TrainerCallback, TrainingArguments, default_data_collator
 
 from lm_eval_kprobe import KprobeCallback, KprobeError, evaluate, load_model
@@ -100,8 +98,7 @@ def test_a_model_that_diverged_does_not_stop_the_training(tmp_path, logged):
 
 
 def train_as_rank(rank, port, folder):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), OMP_NUM_THREADS="1")
+    become_rank(rank, port)
     plain, _ = train(folder, watched=False, ddp_backend="gloo", max_steps=4)
     watched, logged = train(folder, watched=True, ddp_backend="gloo", max_steps=4)
     assert watched.args.world_size == 2
@@ -113,9 +110,8 @@ def train_as_rank(rank, port, folder):
 
 
 @pytest.mark.slow
-def test_several_processes_share_the_items_and_save_one_run(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+def test_several_processes_share_the_items_and_save_one_run(in_processes, tmp_path):
+    port = free_port()
     assert in_processes(*((train_as_rank, rank, port, tmp_path) for rank in (0, 1))) == [0, 0]
     assert len(read_run(tmp_path / "runs" / "step-4").outcomes("kprobex_mini_lama")) == 8
 

@@ -2,11 +2,10 @@ import html
 import json
 import re
 import shlex
-import sys
 from dataclasses import replace
 
+import manual
 import pytest
-from lm_eval.__main__ import cli_evaluate
 from stored_runs import facts, kprobe, unpadded, write_run
 
 from lm_eval_kprobe import evaluate
@@ -108,8 +107,7 @@ def test_the_command_on_the_page_gives_the_run_s_scores(tiny_checkpoints, tmp_pa
     first = evaluate(tiny_checkpoints["masked"], "kprobex_mini_dual", limit=5, options=options)
     page = report_page([read_run(first.save("first"))], ["*"])
     (command,) = re.findall("<pre>(.*)</pre>", page)
-    monkeypatch.setattr(sys, "argv", [*shlex.split(html.unescape(command)), "--device", "cpu"])
-    cli_evaluate()
+    manual.run(f"{html.unescape(command)} --device cpu")
     before, after = (read_run(tmp_path / folder) for folder in ("first", "runs"))
     scores = [
         {(o.id, name): value for o in run.outcomes(*run.tasks) for name, value in o.values.items()}
