@@ -13,6 +13,7 @@ from lm_eval_kprobe.data.cache import cache_folder
 from lm_eval_kprobe.editors import moment
 from lm_eval_kprobe.editors.weights import find_projection
 from lm_eval_kprobe.harness.adapters import open_model
+from lm_eval_kprobe.models.local import cpu_kernels
 from lm_eval_kprobe.models.local.forward import ANY_ROW
 
 
@@ -63,12 +64,18 @@ def test_memit_leaves_its_factors_on_disk():
     assert factor[-1, -1] == 0 < factor[0, 0]
 
 
+@pytest.mark.parametrize("emulated", [False, True])
 @pytest.mark.parametrize(
     ("name", "options"),
     [("ft", {}), ("rome", {"corpus_tokens": 64}), ("memit", {"corpus_tokens": 64})],
 )
-def test_the_steps_of_an_edit_share_one_copy_of_the_output_layer(name, options):
+def test_an_edits_steps_share_one_copy_of_the_output_layer(name, options, emulated, monkeypatch):
+    monkeypatch.setattr(cpu_kernels, "_is_emulated", lambda _: emulated)
     model, editor = llama(torch.bfloat16), build(name, steps=3, **options)
+    if emulated:
+        # Such a CPU converts every layer for each token of the text that the first edit samples.
+        with editor.applied(model, edit(FACT)):
+            pass
     weights = model.weights
     head = weights.module.lm_head.weight
     with Conversions(head) as conversions, editor.applied(model, edit(FACT, OTHER_FACT, at_once=2)):
