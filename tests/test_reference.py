@@ -106,7 +106,7 @@ def corpus(tmp_path):
     return file
 
 
-@pytest.mark.parametrize(("editor", "least"), [("ft", 0.98), on_request("rome", 0.9)])
+@pytest.mark.parametrize(("editor", "least"), [("ft", 0.98), ("rome", 0.9)])
 def test_a_weight_editor_makes_a_real_model_say_the_new_answer(editor, least, corpus):
     options = {"corpus": corpus, "corpus_tokens": 3200} if editor == "rome" else {}
     lm, prompt = pretrained(SMALL), "The Eiffel Tower is located in the city of"

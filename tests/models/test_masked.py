@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("_unchanging_models")
 
 REAL = [
     pytest.param("google-bert/bert-base-cased", marks=pytest.mark.slow),
-    on_request("FacebookAI/roberta-base"),
+    pytest.param("FacebookAI/roberta-base", marks=pytest.mark.slow),
     on_request("distilbert/distilbert-base-uncased"),
 ]
 ANSWERS = ("Paris", "South America", "Ouagadougou", "Asia")
