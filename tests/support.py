@@ -14,7 +14,7 @@ ROOT = Path(__file__).parent.parent
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 ON_THIS_CPU = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": _LOOPBACK}
 # These take seconds to import, so one process imports them and new ones are forked from it.
-# None may start CUDA, as spaCy does, since a forked process could not use it.
+# spaCy is left out: it starts CUDA, which a forked process cannot use.
 _SLOW_IMPORTS = [
     *("lm_eval.evaluator", "lm_eval_kprobe.api.evaluation", "lm_eval_kprobe.harness.backend"),
     *("transformers.trainer", "inflect"),

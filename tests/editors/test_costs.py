@@ -73,7 +73,7 @@ def test_an_edits_steps_share_one_copy_of_the_output_layer(name, options, emulat
     monkeypatch.setattr(cpu_kernels, "_is_emulated", lambda _: emulated)
     model, editor = llama(torch.bfloat16), build(name, steps=3, **options)
     if emulated:
-        # Such a CPU converts every layer for each token of the text that the first edit samples.
+        # The first edit samples text, and emulation converts every layer for each of its tokens.
         with editor.applied(model, edit(FACT)):
             pass
     weights = model.weights
