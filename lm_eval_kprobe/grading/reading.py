@@ -78,9 +78,10 @@ def read_replies(
         says_none = miss == "declined" or _NOT_IN_PASSAGE.search(" ".join(normalised(text)))
         if says_none and key.may_lack_answer and not key.exact_match(text):
             text = ""
-        is_right = bool(statement.answer or miss == "declined") and key.exact_match(text)
+        answer = text if statement.answer or miss == "declined" else None
+        is_right = key.exact_match(answer)
         grades.append(statement.grade(is_right))
-        texts.append(text if statement.answer or miss == "declined" else None)
+        texts.append(answer)
         wordy += not is_right and statement.gives(key.golds, whole=True)
     # A reply has no probability. The more wordings agree on it, the surer it is.
     votes = Counter(key.words(text) for text in texts if text is not None)
