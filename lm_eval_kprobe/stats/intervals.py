@@ -13,7 +13,7 @@ _BISECTIONS = 50
 _NO_ERROR = 1e-12
 
 
-def critical_z(alpha: float = ALPHA) -> float:
+def critical_z(alpha: float) -> float:
     """Return the two-sided critical z value for the significance level `alpha`: 1.96 for 0.05."""
     return NormalDist().inv_cdf(1 - alpha / 2)
 
@@ -53,7 +53,7 @@ def _wilson_interval(share: float, stderr: float, counted: int, z: float) -> tup
 
 
 def difference_interval(
-    difference: float, stderr: float, items: float, alpha: float = ALPHA
+    difference: float, stderr: float, items: float, alpha: float
 ) -> tuple[float, float]:
     """Return a score interval for the mean of paired changes that lie between -1 and 1.
 

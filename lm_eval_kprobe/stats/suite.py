@@ -202,7 +202,7 @@ def task_skill(metric: Metric, outcomes: Sequence[Outcome]) -> Skill | None:
 
 
 def skills_by_task(
-    tasks: Mapping[str, tuple[Sequence[Metric], Sequence[Outcome]]], members: Collection[str] = ()
+    tasks: Mapping[str, tuple[Sequence[Metric], Sequence[Outcome]]], members: Collection[str]
 ) -> dict[str, Skill]:
     """Return each task's chance-corrected score, plus any "TASK/METRIC" named in `members`."""
     skills = {}

@@ -26,7 +26,7 @@ class Gateable:
     """The metrics and relations of one task, which a policy can set rules for."""
 
     metrics: Mapping[str, Metric]
-    relations: Collection[str] = ()
+    relations: Collection[str]
     has_own_files: bool = False
     """Whether it asks about the user's files, and so about what a fine-tune was to learn."""
 
