@@ -1,6 +1,5 @@
 """Asks a baseline and a candidate in stages, and stops each task when its verdict is settled."""
 
-import gc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -92,8 +91,7 @@ class ModelSide:
         """Free the model's memory, if a model is loaded."""
         if self._runner is not None:
             self._runner = None
-            gc.collect()
-            clear_device_cache()
+            clear_device_cache(garbage_collection=True)
 
     def _with_earlier_stages(self, result: Result) -> Result:
         """Add earlier rounds' run time to a result. Raise if the model's weights changed since."""
