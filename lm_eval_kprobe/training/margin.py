@@ -108,11 +108,9 @@ def margin_loss(
     `batch` holds (true, false) pairs of sentences. Without a margin, only the first term counts.
     """
     true_texts, false_texts = zip(*batch, strict=True)
-    texts = true_texts if margin is None else true_texts + false_texts
-    log_perplexities = weights.losses(weights.sentence_rows(texts))
     if margin is None:
-        return log_perplexities.mean()
-    true, false = log_perplexities.chunk(2)
+        return weights.losses(weights.sentence_rows(true_texts)).mean()
+    true, false = weights.losses(weights.sentence_rows(true_texts + false_texts)).chunk(2)
     return (true + (true - false + margin).relu()).mean()
 
 
