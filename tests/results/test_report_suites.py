@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from dataclasses import replace
 
 import pytest
@@ -42,6 +43,13 @@ def test_a_suite_with_its_own_families_has_them_and_its_index_in_every_format(tm
     kprobe("report", folder, run(tmp_path / "n", suite(), 50), "--output", tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
     assert [part for part in ("Our products", "Law.eu", "<b>0.675</b>") if part not in page] == []
+
+
+def test_a_task_that_counts_by_one_metric_alone_is_shown_under_its_family(tmp_path):
+    folder = run(tmp_path / "m", suite(families={"products": ["t"], "law": ["u/kept"]}))
+    kprobe("report", folder, "--output", tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert re.findall(r'id="family-(\w*)"', page) == ["products", "law"]
 
 
 def test_of_several_suites_one_is_shown_and_a_note_says_how_to_get_the_other(tmp_path):

@@ -103,9 +103,9 @@ def task_cards(data: ReportData, entries: Sequence[Entry]) -> dict[str, Card]:
 def by_family(cards: dict[str, Card], suite: Suite | None) -> dict[str, list[Card]]:
     """Group the report's task sections by task family. Tasks in no family go under ""."""
     families = suite.families if suite else {}
-    return map_reduce(
-        cards.values(), lambda card: next((f for f in families if card.task in families[f]), "")
-    )
+    # Backwards, so that a task of several families goes under the first.
+    family_of = {task_of_member(m): f for f in reversed(families) for m in families[f]}
+    return map_reduce(cards.values(), lambda card: family_of.get(card.task, ""))
 
 
 @dataclass(frozen=True)
