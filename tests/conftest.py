@@ -66,7 +66,7 @@ def _report_templates_compiled_once(tmp_path_factory):
 
 @pytest.fixture
 def in_processes():
-    """`support.call_in_processes`, as a fixture so that the tests that use it can be found."""
+    """Return `call_in_processes`. It is a fixture so that its tests can be sorted to the front."""
     return call_in_processes
 
 

@@ -16,8 +16,11 @@ ON_THIS_CPU = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": _LOOPBACK}
 # These take seconds to import, so one process imports them and new ones are forked from it.
 # spaCy is left out: it starts CUDA, which a forked process cannot use.
 _SLOW_IMPORTS = [
-    *("lm_eval.evaluator", "lm_eval_kprobe.api.evaluation", "lm_eval_kprobe.harness.backend"),
-    *("transformers.trainer", "inflect"),
+    "lm_eval.evaluator",
+    "lm_eval_kprobe.api.evaluation",
+    "lm_eval_kprobe.harness.backend",
+    "transformers.trainer",
+    "inflect",
 ]
 
 
@@ -34,7 +37,7 @@ def missing(reason):
 
 
 def collect_garbage_rarely():
-    """By default, the collector takes up to half of the time in which a large data set loads."""
+    """Run the garbage collector less often, since it slows the loading of large data sets."""
     gc.freeze()
     gc.set_threshold(200_000)
 

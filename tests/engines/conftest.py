@@ -10,6 +10,6 @@ def _no_proxy(monkeypatch):
 
 @pytest.fixture
 def _short_fingerprint(monkeypatch):
-    """Identify a served model by two questions. All would take more requests than a small task."""
+    """Cut a served model's fingerprint to two questions, since all of them take many requests."""
     for questions in ("_GAPS", "_PROMPTS"):
         monkeypatch.setattr(identity, questions, getattr(identity, questions)[:2])

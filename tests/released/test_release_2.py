@@ -14,6 +14,7 @@ import tiny
 from probing import pretrained
 from public_names import public_names
 from results.stored_runs import kprobe
+from support import on_request
 from test_released_files import MODEL, assert_holds
 from test_released_files import assert_repeats as assert_repeats_release_1
 
@@ -129,7 +130,7 @@ def test_a_run_in_words_compares_with_another_model_s(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("tasks", "limit"),
-    [(["kprobex_mini_generate"], 2), pytest.param(list(IN_WORDS), 24, marks=pytest.mark.reference)],
+    [(["kprobex_mini_generate"], 2), on_request(list(IN_WORDS), 24)],
     ids=["two facts", "all"],
 )
 def test_stored_replies_are_read_with_the_verdicts_of_a_new_run(tasks, limit):
